@@ -1,1 +1,37 @@
-fn main() {}
+//! Development commands, run as `cargo xtask COMMAND`. Internal, with no stable interface.
+
+mod build_ebpf;
+mod host;
+mod packages;
+mod test;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Development commands of reopt. Each installs what it needs on Debian or Ubuntu.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    BuildEbpf(build_ebpf::Args),
+    Test(test::Args),
+}
+
+fn run(task: Task) -> Result<()> {
+    let sh = &host::shell()?;
+    match task {
+        Task::BuildEbpf(args) => build_ebpf::run(sh, &args),
+        Task::Test(args) => test::run(sh, &args),
+    }
+}
+
+fn main() -> ExitCode {
+    match run(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
