@@ -1,3 +1,28 @@
-//! process
+//! All of `reopt`'s dealings with the kernel: ptrace, perf, BPF and `/proc`. The only home of `unsafe`.
+//!
+//! Internal to `reopt`: nothing here is a stable interface.
+#![allow(unsafe_code)]
 
+mod error;
+mod events;
+mod inject;
+mod pause;
+mod priority;
+mod sampler;
+mod seccomp;
+mod target;
 pub mod trigger;
+
+pub use error::{ProcessError, Result};
+pub use events::{Events, Wake};
+pub use inject::{STUB_LEN, Syscall};
+pub use nix::errno::Errno;
+pub use pause::Paused;
+pub use sampler::{Clock, Sample, Sampler};
+pub use target::{Backing, Mapping, Target};
+
+pub const PAGE: u64 = 4096;
+
+pub fn effective_user() -> u32 {
+    nix::unistd::geteuid().as_raw()
+}

@@ -1,0 +1,58 @@
+//! What can go wrong between us and the kernel, worded for the person who has to fix it.
+
+use std::error::Error;
+
+pub type Result<T> = std::result::Result<T, ProcessError>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ProcessError {
+    #[error("no such process: {0}")]
+    NoSuchProcess(i32),
+    #[error("{tid} is a thread of process {pid}: give the process ID")]
+    IsThread { tid: i32, pid: i32 },
+    #[error("process {pid} runs no program to optimize: {why}")]
+    NoProgram { pid: i32, why: &'static str },
+    #[error("no permission to trace process {pid}: {remedy}")]
+    PtraceDenied { pid: i32, remedy: String },
+    #[error("no permission to sample process {pid}: {remedy}")]
+    SamplingDenied { pid: i32, remedy: String },
+    #[error("process {pid} is already traced by process {tracer}: detach that debugger or tracer first")]
+    Traced { pid: i32, tracer: i32 },
+    #[error("the target has exited or replaced its program")]
+    Gone,
+    /// Nothing was changed, and the same request may succeed later.
+    #[error("the target could not be paused: {0}")]
+    Busy(&'static str),
+    #[error("the target's seccomp policy {0}")]
+    Seccomp(String),
+    #[error("{action} failed: {source}")]
+    System { action: &'static str, source: Box<dyn Error + Send + Sync> },
+}
+
+fn sysctl(name: &str) -> Option<i32> {
+    std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?.trim().parse().ok()
+}
+
+impl ProcessError {
+    pub(crate) fn system(action: &'static str, source: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+        Self::System { action, source: source.into() }
+    }
+
+    pub(crate) fn ptrace_denied(pid: i32) -> Self {
+        let remedy = match sysctl("kernel.yama.ptrace_scope") {
+            Some(3) => "kernel.yama.ptrace_scope is 3, which forbids all tracing until a reboot".to_owned(),
+            Some(scope @ 1..) => format!(
+                "run as root or with CAP_SYS_PTRACE; for your own processes, lower kernel.yama.ptrace_scope from \
+                 {scope} to 0"
+            ),
+            _ => "run as root or with CAP_SYS_PTRACE".to_owned(),
+        };
+        Self::PtraceDenied { pid, remedy }
+    }
+
+    pub(crate) fn sampling_denied(pid: i32) -> Self {
+        let now = sysctl("kernel.perf_event_paranoid").map_or_else(String::new, |level| format!(" (it is {level})"));
+        let remedy = format!("run as root or with CAP_PERFMON, or set kernel.perf_event_paranoid to 2 or less{now}");
+        Self::SamplingDenied { pid, remedy }
+    }
+}

@@ -1,0 +1,63 @@
+//! Waiting for time to pass, for a request to quit, or for the target to exit.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+use crate::{ProcessError, Result, Target};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wake {
+    /// The time is up, or the extra descriptor is readable.
+    Continue,
+    Quit,
+    TargetExited,
+}
+
+pub struct Events {
+    signals: SignalFd,
+}
+
+impl Events {
+    /// From now on SIGINT, SIGTERM and SIGHUP only wake `wait`. Call it before starting any thread.
+    pub fn catch_signals() -> Result<Self> {
+        let quit = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+        let signals = quit.thread_block().and_then(|()| SignalFd::with_flags(&quit, SfdFlags::SFD_CLOEXEC));
+        Ok(Self { signals: signals.map_err(|errno| ProcessError::system("catching signals", errno))? })
+    }
+
+    /// A request to quit stays pending, so every later wait reports it too.
+    pub fn wait(&self, target: &Target, extra: Option<BorrowedFd>, timeout: Duration) -> Wake {
+        let watched = [target.as_fd(), self.signals.as_fd()].into_iter().chain(extra);
+        let mut watched: Vec<PollFd> = watched.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        // An interrupted wait is merely a short one.
+        let _ = ppoll(&mut watched, Some(timeout.into()), None);
+        match (watched[0].any(), watched[1].any()) {
+            (Some(true), _) => Wake::TargetExited,
+            (_, Some(true)) => Wake::Quit,
+            _ => Wake::Continue,
+        }
+    }
+}
+
+/// Keeps Ctrl-Z and terminal output from stopping us while it lives, as they must not during a pause.
+pub(crate) struct NoJobControl(Option<SigSet>);
+
+impl NoJobControl {
+    pub(crate) fn new() -> Self {
+        let stops = SigSet::from_iter([Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU]);
+        Self(stops.thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK).ok())
+    }
+}
+
+impl Drop for NoJobControl {
+    fn drop(&mut self) {
+        if let Some(before) = self.0 {
+            // Setting a mask that the kernel gave us cannot fail.
+            let _ = before.thread_set_mask();
+        }
+    }
+}

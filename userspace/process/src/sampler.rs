@@ -1,0 +1,196 @@
+//! Perf samples of every thread of one process, present and future.
+//!
+//! Each existing thread gets one event per CPU, which the threads that it starts inherit. The kernel lets inherited
+//! events share a buffer only per CPU.
+
+use std::collections::{HashMap, HashSet, hash_map::Entry};
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
+
+use crate::{PAGE, ProcessError, Result, Target};
+
+/// Holds half a second of samples at 5 kHz, and fits the locked memory that an unprivileged user gets per CPU.
+const RING_BYTES: usize = 128 << 10;
+const STACK_POINTER: u64 = 1 << 7;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    pub tid: i32,
+    pub ip: u64,
+    pub sp: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Clock {
+    Cycles,
+    CpuClock,
+}
+
+impl Clock {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cycles => "cycles",
+            Self::CpuClock => "cpu-clock",
+        }
+    }
+}
+
+pub struct Sampler {
+    pid: i32,
+    pub clock: Clock,
+    pub frequency: u64,
+    rings: HashMap<i32, Ring>,
+    events: Vec<OwnedFd>,
+}
+
+impl Sampler {
+    /// Samples user code `frequency` times per second of each thread's CPU time.
+    pub fn start(target: &Target, frequency: u64) -> Result<Self> {
+        if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            // Too low a limit shows up below, as an error that names it.
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+        }
+        let allowed = std::fs::read_to_string("/proc/sys/kernel/perf_event_max_sample_rate");
+        let frequency = frequency.min(allowed.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(u64::MAX));
+        let threads = target.threads()?;
+        let with = |clock| {
+            let mut sampler = Self { pid: target.pid(), clock, frequency, rings: HashMap::new(), events: Vec::new() };
+            sampler.follow(target, threads.clone()).map(|()| sampler)
+        };
+        with(Clock::Cycles).or_else(|_| with(Clock::CpuClock)).map_err(|error| match error.kind() {
+            _ if !target.is_alive() => ProcessError::Gone,
+            io::ErrorKind::PermissionDenied => ProcessError::sampling_denied(target.pid()),
+            _ => ProcessError::system("perf_event_open", error),
+        })
+    }
+
+    fn follow(&mut self, target: &Target, threads: Vec<i32>) -> io::Result<()> {
+        // SAFETY: sysconf takes an integer and touches no memory.
+        let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as i32;
+        let mut known = HashSet::new();
+        // The second listing catches threads that were started, by one not yet followed, during the first pass.
+        for tid in threads.into_iter().chain(std::iter::once_with(|| target.threads()).flatten().flatten()) {
+            if known.insert(tid) {
+                (0..cpus).try_for_each(|cpu| self.follow_on(tid, cpu))?;
+            }
+        }
+        if self.rings.is_empty() { Err(io::Error::from_raw_os_error(libc::ENODEV)) } else { Ok(()) }
+    }
+
+    fn follow_on(&mut self, tid: i32, cpu: i32) -> io::Result<()> {
+        // Before Linux 5.13 child processes inherit too; `drain` leaves their samples out.
+        let event = match self.open(tid, cpu, true).or_else(|_| self.open(tid, cpu, false)) {
+            Ok(event) => event,
+            // The thread has ended, or the CPU is offline.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENODEV)) => return Ok(()),
+            Err(error) => return Err(error),
+        };
+        match self.rings.entry(cpu) {
+            Entry::Vacant(entry) => _ = entry.insert(Ring::map(event)?),
+            Entry::Occupied(ring) => {
+                // SAFETY: both are open perf events, and the request takes a descriptor by value.
+                if unsafe { ioctls::SET_OUTPUT(event.as_raw_fd(), ring.get().event.as_raw_fd()) } < 0 {
+                    return Err(io::Error::last_os_error());
+                }
+                self.events.push(event);
+            }
+        }
+        Ok(())
+    }
+
+    fn open(&self, tid: i32, cpu: i32, threads_only: bool) -> io::Result<OwnedFd> {
+        let mut attributes = perf::perf_event_attr { size: size_of::<perf::perf_event_attr>() as u32, ..Default::default() };
+        (attributes.type_, attributes.config) = match self.clock {
+            Clock::Cycles => (perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_CPU_CYCLES.into()),
+            Clock::CpuClock => (perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK.into()),
+        };
+        attributes.sample_type = (perf::PERF_SAMPLE_IP | perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_REGS_USER).into();
+        attributes.sample_regs_user = STACK_POINTER;
+        attributes.__bindgen_anon_1.sample_freq = self.frequency;
+        attributes.set_freq(1);
+        attributes.set_inherit(1);
+        attributes.set_inherit_thread(threads_only.into());
+        attributes.set_exclude_kernel(1);
+        attributes.set_exclude_hv(1);
+        // SAFETY: `attributes` is a whole, initialised perf_event_attr that states its own size.
+        let event = unsafe { perf_event_open(&raw mut attributes, tid, cpu, -1, perf::PERF_FLAG_FD_CLOEXEC.into()) };
+        if event < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
+        Ok(unsafe { OwnedFd::from_raw_fd(event) })
+    }
+
+    /// The samples taken since the last call. Those that did not fit the buffers are lost.
+    pub fn drain(&mut self) -> Vec<Sample> {
+        let mut samples = Vec::new();
+        for ring in self.rings.values_mut() {
+            let bytes = ring.take();
+            let mut rest = bytes.as_chunks::<8>().0;
+            while let Some(header) = rest.first().map(|word| u64::from_le_bytes(*word))
+                && let Some((record, after)) = rest.split_at_checked(((header >> 48) as usize / 8).max(1))
+            {
+                rest = after;
+                if header as u32 == perf::PERF_RECORD_SAMPLE
+                    && let [_, ip, ids, _abi, sp] = *record
+                    && u64::from_le_bytes(ids) as i32 == self.pid
+                {
+                    let tid = (u64::from_le_bytes(ids) >> 32) as i32;
+                    samples.push(Sample { tid, ip: u64::from_le_bytes(ip), sp: u64::from_le_bytes(sp) });
+                }
+            }
+        }
+        samples
+    }
+}
+
+/// One page of control fields, then the records.
+struct Ring {
+    event: OwnedFd,
+    base: NonNull<libc::c_void>,
+}
+
+impl Ring {
+    const LEN: NonZeroUsize = NonZeroUsize::new(PAGE as usize + RING_BYTES).unwrap();
+
+    fn map(event: OwnedFd) -> io::Result<Self> {
+        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a new mapping at an address that the kernel chooses disturbs nothing.
+        let base = unsafe { mmap(None, Self::LEN, protection, MapFlags::MAP_SHARED, &event, 0) }?;
+        Ok(Self { event, base })
+    }
+
+    fn take(&mut self) -> Vec<u8> {
+        let control = self.base.as_ptr().cast::<perf::perf_event_mmap_page>();
+        // SAFETY: the mapping starts with this structure and lives as long as `self`. Both fields are aligned, and the
+        // kernel reads and writes them atomically.
+        let (head, tail) = unsafe {
+            (AtomicU64::from_ptr(&raw mut (*control).data_head), AtomicU64::from_ptr(&raw mut (*control).data_tail))
+        };
+        let (start, end) = (tail.load(Ordering::Relaxed), head.load(Ordering::Acquire));
+        let (offset, len) = (start as usize % RING_BYTES, (end.wrapping_sub(start) as usize).min(RING_BYTES));
+        let before_wrap = len.min(RING_BYTES - offset);
+        // SAFETY: both parts lie inside the mapping, and the kernel leaves them alone until the tail moves.
+        let bytes = unsafe {
+            let records = self.base.as_ptr().cast::<u8>().add(PAGE as usize);
+            let first = std::slice::from_raw_parts(records.add(offset), before_wrap);
+            [first, std::slice::from_raw_parts(records, len - before_wrap)].concat()
+        };
+        tail.store(end, Ordering::Release);
+        bytes
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `map` made, and no reference into it outlives `take`.
+        let _ = unsafe { munmap(self.base, Self::LEN.get()) };
+    }
+}
