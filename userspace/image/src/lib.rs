@@ -3,9 +3,11 @@
 //! Internal to `reopt`: nothing here is a stable interface. The files are untrusted, so every read is bounded and a
 //! malformed file is an error, never a panic.
 
+pub mod block_map;
 mod elf;
 mod frames;
 mod lsda;
+pub mod trigger_note;
 
 pub use elf::{Image, Segment, Symbol};
 pub use frames::{Cfa, Frame, Personality, RBP, RETURN_ADDRESS, RSP, Row, Rule};
