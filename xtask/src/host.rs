@@ -42,3 +42,9 @@ pub fn sudo(sh: &Shell) -> Result<Option<&'static str>> {
     ensure!(has_program("sudo"), "this step needs root: run it as root, or install sudo");
     Ok(Some("sudo"))
 }
+
+/// Builds `reopt` for release and returns its path.
+pub fn build_reopt(sh: &Shell) -> Result<PathBuf> {
+    cmd!(sh, "cargo build --release --locked --package reopt").run()?;
+    Ok(target_dir().join("release/reopt"))
+}

@@ -1,9 +1,14 @@
 //! Development commands, run as `cargo xtask COMMAND`. Internal, with no stable interface.
 
 mod build_ebpf;
+mod demo;
 mod host;
+mod lint;
 mod packages;
+mod shop;
 mod test;
+mod trigger_cost;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -15,14 +20,20 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     BuildEbpf(build_ebpf::Args),
+    Demo(demo::Args),
+    Lint(lint::Args),
     Test(test::Args),
+    TriggerCost(trigger_cost::Args),
 }
 
 fn run(task: Task) -> Result<()> {
     let sh = &host::shell()?;
     match task {
         Task::BuildEbpf(args) => build_ebpf::run(sh, &args),
+        Task::Demo(args) => demo::run(sh, &args),
+        Task::Lint(args) => lint::run(sh, &args),
         Task::Test(args) => test::run(sh, &args),
+        Task::TriggerCost(args) => trigger_cost::run(sh, &args),
     }
 }
 

@@ -1,12 +1,17 @@
 //! Installs Debian or Ubuntu packages.
 
+use std::fs;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Once;
+
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::host;
 
-/// The versions of clang that `reopt cc` is tested with, best first.
-const CLANG_VERSIONS: [u32; 7] = [22, 21, 20, 19, 18, 17, 16];
+/// The versions of clang that `reopt cc` is written for.
+const CLANG_VERSIONS: RangeInclusive<u32> = 16..=22;
 
 /// Installs those of `packages` that are missing. Needs neither root nor a network if none is.
 pub fn install(sh: &Shell, packages: &[impl AsRef<str>]) -> Result<()> {
@@ -24,24 +29,46 @@ pub fn install(sh: &Shell, packages: &[impl AsRef<str>]) -> Result<()> {
         .with_context(|| format!("cannot install {names}"))
 }
 
-/// Installs the newest clang on offer with its LLVM tools, headers and linker, unless there is one already.
-pub fn install_clang(sh: &Shell) -> Result<()> {
-    let find =
-        |wanted: fn(&Shell, &str) -> bool| CLANG_VERSIONS.into_iter().find(|v| wanted(sh, &format!("clang-{v}")));
-    let version = match find(is_installed) {
+/// Installs the clang that `reopt cc` will choose, with its LLVM tools, headers and linker. Returns its version.
+pub fn install_clang(sh: &Shell) -> Result<u32> {
+    let newest = |is: fn(&Shell, &str) -> bool| CLANG_VERSIONS.rev().find(|n| is(sh, &format!("clang-{n}")));
+    let plain = cmd!(sh, "clang -dumpversion").ignore_stderr().read().ok();
+    let plain = plain.and_then(|text| text.split('.').next()?.parse().ok()).filter(|n| CLANG_VERSIONS.contains(n));
+    let version = match plain.or_else(|| newest(is_installed)) {
         Some(version) => version,
         None => {
             update(sh)?;
-            find(is_offered).context("this distribution offers no clang of version 16 or later")?
+            newest(is_offered).context("this distribution offers no clang of version 16 or later")?
         }
     };
     let names = ["clang-@", "lld-@", "llvm-@", "llvm-@-dev"];
-    install(sh, &names.map(|name| name.replace('@', &version.to_string())))
+    install(sh, &names.map(|name| name.replace('@', &version.to_string())))?;
+    Ok(version)
+}
+
+/// Downloads `package` and unpacks it in the cache, without installing it. Returns the folder.
+pub fn unpack(sh: &Shell, package: &str) -> Result<PathBuf> {
+    let cache = sh.create_dir(host::cache_dir()?)?;
+    let unpacked = cache.join(package);
+    if !unpacked.exists() {
+        update(sh)?;
+        let scratch = cache.join(format!("{package}.unfinished"));
+        sh.remove_path(&scratch)?;
+        let _in_scratch = sh.push_dir(sh.create_dir(&scratch)?);
+        // Reading the output hides a warning that apt gives root for any folder of root's own.
+        let download = cmd!(sh, "apt-get download -qq {package}").ignore_status().output()?;
+        ensure!(download.status.success(), "cannot download {package}: {}", String::from_utf8_lossy(&download.stderr));
+        let archive = sh.read_dir(".")?.pop().with_context(|| format!("apt downloaded no {package}"))?;
+        cmd!(sh, "dpkg-deb --extract {archive} files").quiet().run()?;
+        fs::rename(scratch.join("files"), &unpacked)?;
+        sh.remove_path(&scratch)?;
+    }
+    Ok(unpacked)
 }
 
 /// Refreshes the package lists, once in a run.
 pub fn update(sh: &Shell) -> Result<()> {
-    static UPDATED: std::sync::Once = std::sync::Once::new();
+    static UPDATED: Once = Once::new();
     let sudo = host::sudo(sh)?;
     UPDATED.call_once(|| {
         // One unreachable source fails the update, although the others may have every package that is wanted.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{host, packages};
+use crate::{host, packages, vm};
 
 /// The packages that tests use, besides clang and LLVM. One a line, sorted.
 #[rustfmt::skip]
@@ -23,7 +23,13 @@ const PACKAGES: &[&str] = &[
 /// Install what the tests need, and run them
 #[derive(clap::Args)]
 pub struct Args {
-    /// Passed on to `cargo test --workspace`
+    /// Afterwards, run the integration tests in QEMU on Linux 6.1 and 6.12
+    #[arg(long)]
+    vm: bool,
+    /// Run only in QEMU. Programs that no earlier run on the host has built are compiled there, slowly
+    #[arg(long, conflicts_with = "vm")]
+    vm_only: bool,
+    /// Passed on to `cargo test --workspace`. With a VM, they must be parts of test names
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     cargo_args: Vec<String>,
 }
@@ -31,13 +37,19 @@ pub struct Args {
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     packages::install(sh, PACKAGES)?;
     packages::install_clang(sh)?;
-    let cargo_args = &args.cargo_args;
-    let mut test = cmd!(sh, "cargo test --workspace {cargo_args...}");
-    if host::sudo(sh)?.is_some() {
-        // Only the test binaries become root; Cargo does not. sudo would replace PATH, where tests look for rustc.
-        let path = format!("PATH={}", sh.var("PATH")?);
-        let runner = format!("target.'cfg(unix)'.runner=['sudo', '--preserve-env', 'env', {path:?}]");
-        test = cmd!(sh, "cargo --config {runner} test --workspace {cargo_args...}");
+    if !args.vm_only {
+        run_on_host(sh, &args.cargo_args)?;
     }
-    Ok(test.run()?)
+    if args.vm || args.vm_only {
+        vm::run(sh, &args.cargo_args)?;
+    }
+    Ok(())
+}
+
+fn run_on_host(sh: &Shell, cargo_args: &[String]) -> Result<()> {
+    // Only the test binaries become root; Cargo does not. sudo would replace PATH, where tests look for rustc.
+    let (path, home) = (format!("PATH={}", sh.var("PATH")?), format!("HOME={}", sh.var("HOME").unwrap_or_default()));
+    let runner = host::sudo(sh)?.map(|sudo| serde_json::json!([sudo, "--preserve-env", "env", path, home]));
+    let config = runner.map(|runner| format!("--config=target.'cfg(unix)'.runner={runner}"));
+    Ok(cmd!(sh, "cargo test --workspace {config...} {cargo_args...}").run()?)
 }

@@ -1,0 +1,74 @@
+//! `cargo xtask lint`: checks the code that `cargo fmt` and `cargo clippy` do not reach from the main workspace.
+//! `ebpf/` needs its own toolchain, so `build-ebpf --check` covers it.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::{host, packages};
+
+/// Pinned, so that a new release of a linter never fails code that has not changed.
+const PYTHON_TOOLS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
+
+/// Lint the shell, C, C++ and Python code, and the demo's Rust
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(sh: &Shell, _: &Args) -> Result<()> {
+    packages::install(sh, &["cppcheck", "gcc", "git", "libc6-dev", "shellcheck"])?;
+    shell(sh)?;
+    c_and_cxx(sh)?;
+    python(sh)?;
+    shop(sh)
+}
+
+/// The files that match one of git's `patterns`, whether committed yet or not.
+fn files(sh: &Shell, patterns: &[&str]) -> Result<Vec<String>> {
+    let listing = cmd!(sh, "git ls-files -z --cached --others --exclude-standard -- {patterns...}").read()?;
+    Ok(listing.split_terminator('\0').filter(|file| sh.path_exists(file)).map(str::to_owned).collect())
+}
+
+fn shell(sh: &Shell) -> Result<()> {
+    let scripts = files(sh, &["*.sh", ".ci/run"])?;
+    Ok(cmd!(sh, "shellcheck {scripts...}").run()?)
+}
+
+fn c_and_cxx(sh: &Shell) -> Result<()> {
+    let sources = files(sh, &["*.c", "*.cc", "*.cpp"])?;
+    let checks = ["--enable=warning,portability", "--library=posix,gnu", "--inline-suppr", "--error-exitcode=1"];
+    Ok(cmd!(sh, "cppcheck --quiet {checks...} {sources...}").run()?)
+}
+
+fn python(sh: &Shell) -> Result<()> {
+    let all = files(sh, &["*.py"])?;
+    if all.is_empty() {
+        return Ok(());
+    }
+    let tools = install_python_tools(sh)?;
+    cmd!(sh, "{tools}/ruff check --no-cache {all...}").run()?;
+    let cache = host::target_dir().join("mypy");
+    let sources = files(sh, &["*.py", ":!tests/", ":!*/tests/*"])?;
+    if !sources.is_empty() {
+        cmd!(sh, "{tools}/mypy --strict --cache-dir {cache} {sources...}").run()?;
+    }
+    Ok(())
+}
+
+/// Returns the folder of the programs.
+fn install_python_tools(sh: &Shell) -> Result<PathBuf> {
+    packages::install(sh, &["python3-venv"])?;
+    let environment = host::cache_dir()?.join("python");
+    if !environment.join("bin/pip").exists() {
+        cmd!(sh, "python3 -m venv {environment}").run()?;
+    }
+    cmd!(sh, "{environment}/bin/pip install --quiet {PYTHON_TOOLS...}").run()?;
+    Ok(environment.join("bin"))
+}
+
+fn shop(sh: &Shell) -> Result<()> {
+    let target_dir = host::target_dir().join("shop/lint");
+    let _in_shop = sh.push_dir("xtask/shop");
+    cmd!(sh, "cargo fmt --check").run()?;
+    Ok(cmd!(sh, "cargo clippy --locked --all-targets --target-dir {target_dir} -- -D warnings").run()?)
+}

@@ -1,0 +1,68 @@
+//! What the guest boots from: a kernel unpacked from its package, and an initramfs.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::{host, packages};
+
+/// Kernel modules that mount the root, as patterns for `find`. A kernel may have some of them built in.
+const MODULES: [&str; 3] = ["*/drivers/virtio/*.ko*", "*/fs/fuse/*.ko*", "*/fs/overlayfs/*.ko*"];
+/// The part of the host's environment that tests see.
+const VARIABLES: [&str; 6] = ["CARGO_HOME", "HOME", "PATH", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "XDG_CACHE_HOME"];
+
+pub struct Kernel {
+    /// As `uname -r` prints it.
+    pub release: String,
+    pub image: PathBuf,
+    unpacked: PathBuf,
+}
+
+impl Kernel {
+    /// Fetches the kernel that `meta_package` stands for at present.
+    pub fn fetch(sh: &Shell, meta_package: &str) -> Result<Self> {
+        packages::update(sh)?;
+        let depends = cmd!(sh, "apt-cache depends {meta_package}").ignore_status().read()?;
+        let release = depends.lines().find_map(|line| line.trim().strip_prefix("Depends: linux-image-"));
+        let release = release.with_context(|| format!("apt has no {meta_package}: the VM tests need Debian 12"))?;
+        let unpacked = packages::unpack(sh, &format!("linux-image-{release}"))?;
+        Ok(Self { release: release.to_owned(), image: unpacked.join(format!("boot/vmlinuz-{release}")), unpacked })
+    }
+}
+
+/// Builds, in `dir`, an initramfs that runs `tests` of `binary` and powers off.
+pub fn build_initramfs(sh: &Shell, kernel: &Kernel, dir: &Path, binary: &Path, tests: &[&str]) -> Result<PathBuf> {
+    // Installing this package would remove the host's own busybox.
+    let busybox = packages::unpack(sh, "busybox-static")?.join("bin/busybox");
+    let tree = dir.join("initramfs");
+    let modules = sh.create_dir(tree.join("lib/modules").join(&kernel.release))?;
+    let unpacked = &kernel.unpacked;
+    for pattern in MODULES {
+        for module in cmd!(sh, "find {unpacked} -path {pattern}").read()?.lines() {
+            sh.copy_file(module, &modules)?;
+        }
+    }
+    sh.copy_file(&busybox, &tree)?;
+    sh.write_file(tree.join("init"), include_str!("init.sh"))?;
+    sh.write_file(tree.join("tests.sh"), test_script(binary, tests)?)?;
+
+    let _in_tree = sh.push_dir(&tree);
+    cmd!(sh, "chmod +x init").quiet().run()?;
+    let files = cmd!(sh, "find .").read()?;
+    let archive = cmd!(sh, "{busybox} cpio -o -H newc").stdin(files + "\n").output()?.stdout;
+    let initramfs = dir.join("initramfs.cpio");
+    sh.write_file(&initramfs, archive)?;
+    Ok(initramfs)
+}
+
+/// Runs the tests as Cargo would.
+fn test_script(binary: &Path, tests: &[&str]) -> Result<String> {
+    let package_dir = host::root().join("userspace/cli").display().to_string();
+    let mut words = vec!["exec".to_owned(), "env".to_owned(), format!("CARGO_MANIFEST_DIR={package_dir}")];
+    words.extend(VARIABLES.iter().filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?))));
+    words.extend([binary.display().to_string(), "--color=never".to_owned(), "--exact".to_owned()]);
+    words.extend(tests.iter().map(|&test| test.to_owned()));
+    Ok(format!("cd {} && {}\n", shlex::try_quote(&package_dir)?, shlex::try_join(words.iter().map(String::as_str))?))
+}
