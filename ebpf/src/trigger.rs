@@ -41,6 +41,17 @@ fn count_trigger(context: ProbeContext) -> u32 {
     0
 }
 
+/// For `reopt record --exact`, which loads the object for itself: counts hits by the probed address.
+#[uprobe]
+fn count_entry(context: ProbeContext) -> u32 {
+    // SAFETY: the kernel passes the probed thread's registers.
+    if let Some(counter) = site_counter(unsafe { (*context.regs).rip }) {
+        // SAFETY: as in `hit`.
+        unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::SeqCst }>(counter, 1) };
+    }
+    0
+}
+
 #[inline(always)]
 fn count(context: &ProbeContext) -> Option<()> {
     let [threshold, budget] = *LIMITS.get(0)?;

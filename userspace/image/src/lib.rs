@@ -8,10 +8,12 @@ mod elf;
 mod frames;
 mod lsda;
 pub mod trigger_note;
+mod walk;
 
 pub use elf::{Image, Segment, Symbol};
 pub use frames::{Cfa, Frame, Personality, RBP, RETURN_ADDRESS, RSP, Row, Rule};
 pub use lsda::{CallSite, Handlers};
+pub use walk::Registers;
 
 /// An address as the ELF file states it. The address in a process is this plus the module's load bias.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -34,7 +34,8 @@ pub struct Handlers {
 
 impl Handlers {
     pub(crate) fn parse(image: &Image, at: Svma, function: &Range<u64>, bias: u64) -> Result<Self, ImageError> {
-        let read = |at: u64, len| image.read(Svma(at), len).ok_or(ImageError::Unsupported("unreadable exception table"));
+        let read =
+            |at: u64, len| image.read(Svma(at), len).ok_or(ImageError::Unsupported("unreadable exception table"));
         let header = read(at.0, MAX_HEADER)?;
         let mut input = Slice::new(&header, LittleEndian);
         let here = |input: &Slice| at.0.wrapping_add((header.len() - input.len()) as u64);

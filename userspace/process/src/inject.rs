@@ -83,7 +83,8 @@ impl Paused<'_> {
         let mut configuration = [0u64; 3];
         // SAFETY: the kernel writes at most the given number of bytes, which is the size of `configuration`.
         unsafe { libc::syscall(libc::SYS_ptrace, GET_RSEQ_CONFIGURATION, thread.tid, 24usize, &raw mut configuration) };
-        let field = |base: u64, offset: u64| (base != 0).then(|| self.target.read_u64(base.wrapping_add(offset)).ok())?;
+        let field =
+            |base: u64, offset: u64| (base != 0).then(|| self.target.read_u64(base.wrapping_add(offset)).ok())?;
         let inside = || {
             let sequence = field(configuration[0], 8)?;
             Some(thread.registers.rip.wrapping_sub(field(sequence, 8)?) < field(sequence, 16)?)
@@ -124,7 +125,9 @@ fn wait(tid: i32) -> Result<Stop> {
         match poll_stop(tid) {
             Some(Stop::Exited) => return Err(ProcessError::Gone),
             Some(stop) => return Ok(stop),
-            None if Instant::now() > deadline => return Err(ProcessError::system("a system call in the target", Errno::ETIMEDOUT)),
+            None if Instant::now() > deadline => {
+                return Err(ProcessError::system("a system call in the target", Errno::ETIMEDOUT));
+            }
             None => nap(),
         }
     }

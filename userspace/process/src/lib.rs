@@ -3,22 +3,28 @@
 //! Internal to `reopt`: nothing here is a stable interface.
 #![allow(unsafe_code)]
 
+mod entry_probes;
 mod error;
 mod events;
 mod inject;
+mod launch;
 mod pause;
 mod priority;
 mod sampler;
 mod seccomp;
+mod stack_sampler;
 mod target;
 pub mod trigger;
 
+pub use entry_probes::EntryProbes;
 pub use error::{ProcessError, Result};
 pub use events::{Events, Wake};
 pub use inject::{STUB_LEN, Syscall};
+pub use launch::Launched;
 pub use nix::errno::Errno;
 pub use pause::Paused;
 pub use sampler::{Clock, Sample, Sampler};
+pub use stack_sampler::{StackSample, StackSampler};
 pub use target::{Backing, Mapping, Target};
 
 pub const PAGE: u64 = 4096;

@@ -14,7 +14,7 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 
-use crate::{PAGE, ProcessError, Result, Target};
+use crate::{PAGE, ProcessError, Result, Target, stack_sampler};
 
 /// Holds half a second of samples at 5 kHz, and fits the locked memory that an unprivileged user gets per CPU.
 const RING_BYTES: usize = 128 << 10;
@@ -48,11 +48,17 @@ pub struct Sampler {
     pub frequency: u64,
     rings: HashMap<i32, Ring>,
     events: Vec<OwnedFd>,
+    /// The size of each buffer, if samples hold stacks.
+    stack_ring_bytes: Option<usize>,
 }
 
 impl Sampler {
     /// Samples user code `frequency` times per second of each thread's CPU time.
     pub fn start(target: &Target, frequency: u64) -> Result<Self> {
+        Self::start_with(target, frequency, None)
+    }
+
+    pub(crate) fn start_with(target: &Target, frequency: u64, stack_ring_bytes: Option<usize>) -> Result<Self> {
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             // Too low a limit shows up below, as an error that names it.
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
@@ -61,7 +67,14 @@ impl Sampler {
         let frequency = frequency.min(allowed.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(u64::MAX));
         let threads = target.threads()?;
         let with = |clock| {
-            let mut sampler = Self { pid: target.pid(), clock, frequency, rings: HashMap::new(), events: Vec::new() };
+            let mut sampler = Self {
+                pid: target.pid(),
+                clock,
+                frequency,
+                rings: HashMap::new(),
+                events: Vec::new(),
+                stack_ring_bytes,
+            };
             sampler.follow(target, threads.clone()).map(|()| sampler)
         };
         with(Clock::Cycles).or_else(|_| with(Clock::CpuClock)).map_err(|error| match error.kind() {
@@ -93,7 +106,7 @@ impl Sampler {
             Err(error) => return Err(error),
         };
         match self.rings.entry(cpu) {
-            Entry::Vacant(entry) => _ = entry.insert(Ring::map(event)?),
+            Entry::Vacant(entry) => _ = entry.insert(Ring::map(event, self.stack_ring_bytes.unwrap_or(RING_BYTES))?),
             Entry::Occupied(ring) => {
                 // SAFETY: both are open perf events, and the request takes a descriptor by value.
                 if unsafe { ioctls::SET_OUTPUT(event.as_raw_fd(), ring.get().event.as_raw_fd()) } < 0 {
@@ -106,13 +119,19 @@ impl Sampler {
     }
 
     fn open(&self, tid: i32, cpu: i32, threads_only: bool) -> io::Result<OwnedFd> {
-        let mut attributes = perf::perf_event_attr { size: size_of::<perf::perf_event_attr>() as u32, ..Default::default() };
+        let mut attributes =
+            perf::perf_event_attr { size: size_of::<perf::perf_event_attr>() as u32, ..Default::default() };
         (attributes.type_, attributes.config) = match self.clock {
             Clock::Cycles => (perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_CPU_CYCLES.into()),
             Clock::CpuClock => (perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK.into()),
         };
         attributes.sample_type = (perf::PERF_SAMPLE_IP | perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_REGS_USER).into();
         attributes.sample_regs_user = STACK_POINTER;
+        if self.stack_ring_bytes.is_some() {
+            attributes.sample_type |= u64::from(perf::PERF_SAMPLE_STACK_USER);
+            attributes.sample_regs_user = stack_sampler::REGISTERS;
+            attributes.sample_stack_user = stack_sampler::STACK_BYTES;
+        }
         attributes.__bindgen_anon_1.sample_freq = self.frequency;
         attributes.set_freq(1);
         attributes.set_inherit(1);
@@ -131,6 +150,14 @@ impl Sampler {
     /// The samples taken since the last call. Those that did not fit the buffers are lost.
     pub fn drain(&mut self) -> Vec<Sample> {
         let mut samples = Vec::new();
+        self.visit(|tid, ip, rest| {
+            samples.extend(rest.first().map(|sp| Sample { tid, ip, sp: u64::from_le_bytes(*sp) }))
+        });
+        samples
+    }
+
+    /// Passes on each new sample's thread, instruction pointer, and words from the registers on.
+    pub(crate) fn visit(&mut self, mut visit: impl FnMut(i32, u64, &[[u8; 8]])) {
         for ring in self.rings.values_mut() {
             let bytes = ring.take();
             let mut rest = bytes.as_chunks::<8>().0;
@@ -139,15 +166,14 @@ impl Sampler {
             {
                 rest = after;
                 if header as u32 == perf::PERF_RECORD_SAMPLE
-                    && let [_, ip, ids, _abi, sp] = *record
+                    && let [_, ip, ids, _abi, ref words @ ..] = *record
                     && u64::from_le_bytes(ids) as i32 == self.pid
                 {
                     let tid = (u64::from_le_bytes(ids) >> 32) as i32;
-                    samples.push(Sample { tid, ip: u64::from_le_bytes(ip), sp: u64::from_le_bytes(sp) });
+                    visit(tid, u64::from_le_bytes(ip), words);
                 }
             }
         }
-        samples
     }
 }
 
@@ -155,16 +181,16 @@ impl Sampler {
 struct Ring {
     event: OwnedFd,
     base: NonNull<libc::c_void>,
+    bytes: usize,
 }
 
 impl Ring {
-    const LEN: NonZeroUsize = NonZeroUsize::new(PAGE as usize + RING_BYTES).unwrap();
-
-    fn map(event: OwnedFd) -> io::Result<Self> {
+    fn map(event: OwnedFd, bytes: usize) -> io::Result<Self> {
+        let len = NonZeroUsize::new(PAGE as usize + bytes).ok_or(io::ErrorKind::InvalidInput)?;
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new mapping at an address that the kernel chooses disturbs nothing.
-        let base = unsafe { mmap(None, Self::LEN, protection, MapFlags::MAP_SHARED, &event, 0) }?;
-        Ok(Self { event, base })
+        let base = unsafe { mmap(None, len, protection, MapFlags::MAP_SHARED, &event, 0) }?;
+        Ok(Self { event, base, bytes })
     }
 
     fn take(&mut self) -> Vec<u8> {
@@ -175,8 +201,8 @@ impl Ring {
             (AtomicU64::from_ptr(&raw mut (*control).data_head), AtomicU64::from_ptr(&raw mut (*control).data_tail))
         };
         let (start, end) = (tail.load(Ordering::Relaxed), head.load(Ordering::Acquire));
-        let (offset, len) = (start as usize % RING_BYTES, (end.wrapping_sub(start) as usize).min(RING_BYTES));
-        let before_wrap = len.min(RING_BYTES - offset);
+        let (offset, len) = (start as usize % self.bytes, (end.wrapping_sub(start) as usize).min(self.bytes));
+        let before_wrap = len.min(self.bytes - offset);
         // SAFETY: both parts lie inside the mapping, and the kernel leaves them alone until the tail moves.
         let bytes = unsafe {
             let records = self.base.as_ptr().cast::<u8>().add(PAGE as usize);
@@ -191,6 +217,6 @@ impl Ring {
 impl Drop for Ring {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `map` made, and no reference into it outlives `take`.
-        let _ = unsafe { munmap(self.base, Self::LEN.get()) };
+        let _ = unsafe { munmap(self.base, PAGE as usize + self.bytes) };
     }
 }

@@ -29,7 +29,10 @@ pub struct Mapping {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Backing {
     /// A file is the same file while its device and inode are, whatever happens to its path.
-    File { id: (i32, i32, u64), path: PathBuf },
+    File {
+        id: (i32, i32, u64),
+        path: PathBuf,
+    },
     Anonymous,
     Heap,
     Stack,
@@ -97,7 +100,11 @@ impl Target {
         !matches!(self.memory.read_at(&mut [0], 0), Ok(0))
     }
 
-    fn failure(&self, action: &'static str, error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> ProcessError {
+    fn failure(
+        &self,
+        action: &'static str,
+        error: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> ProcessError {
         if self.is_alive() { ProcessError::system(action, error) } else { ProcessError::Gone }
     }
 
@@ -175,7 +182,10 @@ impl Target {
             .map_err(|error| self.failure("reading the target's page map", error))?;
         let entries = entries.as_chunks::<8>().0.iter().map(|entry| u64::from_le_bytes(*entry));
         let pages = range.step_by(PAGE as usize).zip(entries);
-        Ok(pages.filter(|(_, bits)| bits & PRESENT_OR_SWAPPED != 0 && bits & FILE_PAGE == 0).map(|(at, _)| at).collect())
+        Ok(pages
+            .filter(|(_, bits)| bits & PRESENT_OR_SWAPPED != 0 && bits & FILE_PAGE == 0)
+            .map(|(at, _)| at)
+            .collect())
     }
 
     pub fn threads(&self) -> Result<Vec<i32>> {

@@ -13,7 +13,7 @@ use aya::programs::uprobe::UProbeScope;
 use aya::{Ebpf, include_bytes_aligned};
 
 /// Built by `cargo xtask build-ebpf`.
-static OBJECT: &[u8] = include_bytes_aligned!("trigger.bpf.o");
+pub(crate) static OBJECT: &[u8] = include_bytes_aligned!("trigger.bpf.o");
 /// The record that stands in the ring for a spent budget.
 const BUDGET_SPENT: u64 = 0;
 /// The flag of a map update that replaces an entry and never adds one.
@@ -21,7 +21,7 @@ const BPF_EXIST: u64 = 2;
 /// Present when the kernel has uprobe events.
 const UPROBE_PMU: &str = "/sys/bus/event_source/devices/uprobe";
 
-type Cause = Box<dyn Error + Send + Sync>;
+pub(crate) type Cause = Box<dyn Error + Send + Sync>;
 
 /// Why triggers cannot be counted.
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +39,7 @@ pub enum TriggerError {
 
 impl TriggerError {
     /// aya wraps the system call's error at varying depths, so this finds the innermost cause.
-    fn new(step: &'static str, error: impl Into<Cause>) -> Self {
+    pub(crate) fn new(step: &'static str, error: impl Into<Cause>) -> Self {
         let error = error.into();
         let mut cause: &(dyn Error + 'static) = &*error;
         while let Some(source) = cause.source() {
@@ -144,6 +144,6 @@ fn uprobe(program: &mut Ebpf) -> Result<&mut UProbe, Cause> {
     Ok(program.program_mut("count_trigger").ok_or("the BPF object has no count_trigger")?.try_into()?)
 }
 
-fn take_map<T: TryFrom<Map, Error = MapError>>(program: &mut Ebpf, name: &str) -> Result<T, Cause> {
+pub(crate) fn take_map<T: TryFrom<Map, Error = MapError>>(program: &mut Ebpf, name: &str) -> Result<T, Cause> {
     Ok(program.take_map(name).ok_or_else(|| format!("the BPF object has no map {name}"))?.try_into()?)
 }

@@ -1,0 +1,155 @@
+//! Starting a program, and holding it once its libraries are loaded but before any of their code has run.
+//!
+//! The held process is not traced and not stopped, so it can be paused and injected into like any other. It waits in a
+//! stub that reads from a pipe, and goes on when the pipe closes: when we say so, or when we die.
+
+use std::io::{self, PipeWriter};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus};
+use std::time::{Duration, Instant};
+
+use libc::user_regs_struct;
+use nix::errno::Errno;
+use nix::sys::ptrace;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+use crate::{PAGE, ProcessError, Result, Target};
+
+const BREAKPOINT: u8 = 0xcc;
+const SYSCALL: [u8; 2] = [0x0f, 0x05];
+/// The loader's entry in glibc: `mov rdi, rsp`, then a call that returns when everything is relocated.
+const LOADER_ENTRY: [u8; 4] = [0x48, 0x89, 0xe7, 0xe8];
+const LOADER_ENTRY_LEN: u64 = 8;
+
+pub struct Launched {
+    child: Child,
+    hold: Option<PipeWriter>,
+}
+
+fn failed(error: impl Into<io::Error>) -> ProcessError {
+    ProcessError::system("starting the command", error.into())
+}
+
+impl Launched {
+    /// Starts `command`, with no signal blocked, and holds it.
+    pub fn spawn(mut command: Command) -> Result<Self> {
+        let (reader, writer) = io::pipe().map_err(failed)?;
+        let pipe = reader.as_raw_fd();
+        // SAFETY: between fork and exec the closure only makes three system calls, and allocates nothing.
+        unsafe {
+            command.pre_exec(move || {
+                Errno::result(libc::fcntl(pipe, libc::F_SETFD, 0))?;
+                SigSet::empty().thread_set_mask()?;
+                Ok(ptrace::traceme()?)
+            });
+        }
+        let name = command.get_program().to_string_lossy().into_owned();
+        let child = command.spawn().map_err(|error| failed(io::Error::other(format!("{name}: {error}"))))?;
+        let mut launched = Self { child, hold: Some(writer) };
+        if let Err(error) = hold(Pid::from_raw(launched.pid()), pipe) {
+            launched.abandon();
+            return Err(error);
+        }
+        Ok(launched)
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.child.id() as i32
+    }
+
+    /// Lets the program begin.
+    pub fn release(&mut self) {
+        self.hold = None;
+    }
+
+    /// Ends a program that has not begun. One that has is left alone.
+    pub fn abandon(&mut self) {
+        if self.hold.is_some() {
+            // Both fail only if it has already ended.
+            let _ = self.child.kill().and_then(|()| self.child.wait());
+        }
+    }
+
+    /// Waits for the program to end. After `grace`, if there is one, it is asked to with SIGTERM.
+    pub fn wait(mut self, grace: Option<Duration>) -> Result<ExitStatus> {
+        self.release();
+        if let Some(deadline) = grace.map(|grace| Instant::now() + grace) {
+            while self.child.try_wait().map_err(failed)?.is_none() {
+                if Instant::now() >= deadline {
+                    kill(Pid::from_raw(self.pid()), Signal::SIGTERM).map_err(failed)?;
+                    break;
+                }
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+        self.child.wait().map_err(failed)
+    }
+}
+
+/// Waits for the next trap, and passes on any other signal.
+fn trap(pid: Pid) -> Result<user_regs_struct> {
+    loop {
+        match waitpid(pid, None).map_err(failed)? {
+            WaitStatus::Stopped(_, Signal::SIGTRAP) => return ptrace::getregs(pid).map_err(failed),
+            WaitStatus::Stopped(_, signal) => ptrace::cont(pid, signal).map_err(failed)?,
+            _ => return Err(failed(io::Error::other("it ended before its libraries were loaded"))),
+        }
+    }
+}
+
+/// Runs `code`, which is put at `at` for the moment, from `registers` until it reaches its end.
+fn run_until(target: &Target, at: u64, code: &[u8], registers: user_regs_struct) -> Result<user_regs_struct> {
+    let (pid, before) = (Pid::from_raw(target.pid()), target.read_vec(at, code.len() + 1)?);
+    target.write(at, &[code, &[BREAKPOINT]].concat())?;
+    ptrace::setregs(pid, registers).and_then(|()| ptrace::cont(pid, None)).map_err(failed)?;
+    let after = trap(pid)?;
+    target.write(at, &before)?;
+    Ok(user_regs_struct { rip: after.rip - 1, ..after })
+}
+
+fn hold(pid: Pid, pipe: i32) -> Result<()> {
+    let mut registers = trap(pid)?;
+    // While breakpoints are in its code the child cannot do without us. It has done nothing yet that could be lost.
+    ptrace::setoptions(pid, ptrace::Options::PTRACE_O_EXITKILL).map_err(failed)?;
+    let target = Target::open(pid.as_raw())?;
+    let entry = target.entry_point().ok_or(ProcessError::Gone)?;
+    if registers.rip != entry {
+        let is_glibc = target.read_vec(registers.rip, LOADER_ENTRY.len())? == LOADER_ENTRY;
+        let loaded = if is_glibc { registers.rip + LOADER_ENTRY_LEN } else { entry };
+        registers = run_until(&target, loaded, &[], registers)?;
+    }
+    let (rdx, r10) = ((libc::PROT_READ | libc::PROT_EXEC) as u64, (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64);
+    let map =
+        user_regs_struct { rax: libc::SYS_mmap as u64, rdi: 0, rsi: PAGE, rdx, r10, r8: u64::MAX, r9: 0, ..registers };
+    let page = run_until(&target, registers.rip, &SYSCALL, map)?.rax;
+    if (-4095..0).contains(&(page as i64)) {
+        return Err(failed(Errno::from_raw(-(page as i32))));
+    }
+    target.write(page, &waiting_stub(pipe, &registers))?;
+    ptrace::setregs(pid, user_regs_struct { rip: page, ..registers }).map_err(failed)?;
+    ptrace::detach(pid, None).map_err(failed)
+}
+
+/// Reads from the pipe until it closes, closes it, and goes on with the `saved` registers.
+fn waiting_stub(pipe: i32, saved: &user_regs_struct) -> Vec<u8> {
+    let load =
+        |register: u8, value: u64| [&[0x48 | register >> 3, 0xb8 | register & 7][..], &value.to_le_bytes()].concat();
+    let mut code =
+        [load(0, libc::SYS_read as u64), load(7, pipe as u64), load(6, saved.rsp - 256), load(2, 1)].concat();
+    code.extend(SYSCALL);
+    code.extend([0x83, 0xf8, (-libc::EINTR) as u8]); // cmp eax, -EINTR
+    code.extend([0x74, (-(code.len() as i8 + 2)) as u8]); // je to the start
+    code.extend(load(0, libc::SYS_close as u64));
+    code.extend(SYSCALL);
+    for (register, value) in
+        [(0, saved.rax), (1, saved.rcx), (2, saved.rdx), (6, saved.rsi), (7, saved.rdi), (11, saved.r11)]
+    {
+        code.extend(load(register, value));
+    }
+    code.extend([0xff, 0x25, 0, 0, 0, 0]); // jmp [rip]
+    code.extend(saved.rip.to_le_bytes());
+    code
+}
