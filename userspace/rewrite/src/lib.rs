@@ -1,1 +1,30 @@
-//! rewrite
+//! Bytes and counts in, bytes out: decoding, instrumenting, laying out and emitting x86-64 code. No I/O.
+//!
+//! Internal to `reopt`: nothing here is a stable interface. Every address is one in the target.
+//!
+//! One rule makes the rest simple. Wherever emitted code can fault, call or leave, the live registers, live flags and
+//! stack are what the original has at a known address. Leaving is then a plain jump, any instruction can be a way in,
+//! and an emitted instruction borrows its unwind row from its original.
+
+mod asm;
+mod callee;
+mod counts;
+mod decode;
+mod fragment;
+mod function;
+pub mod instrument;
+pub mod optimize;
+mod refusal;
+mod regs;
+pub mod runtime;
+pub mod sites;
+mod table_guess;
+mod unwind;
+
+pub use asm::EmitError;
+pub use callee::{Habits, stub_slot};
+pub use counts::{BlockCount, FunctionCounts};
+pub use decode::{Callee, Program, decode};
+pub use fragment::{CodeMap, Fragment, Metadata, Span, SpanKind};
+pub use function::{Block, Destination, Exit, Function, Insn};
+pub use refusal::Refusal;

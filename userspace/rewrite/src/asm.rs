@@ -1,0 +1,436 @@
+//! The assembler behind every kind of cache code: labels, short branches, relocation, and a record of which original
+//! address each byte stands for.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use iced_x86::code_asm::CodeAssembler;
+use iced_x86::{Decoder, DecoderOptions, IcedError, Mnemonic, Register};
+use reopt_image::Frame;
+use rustc_hash::FxHashMap;
+
+use crate::fragment::{Fragment, Span, SpanKind};
+use crate::function::{Block, Exit, Function, Insn};
+use crate::sites::PATCH_LEN;
+
+#[derive(Debug, thiserror::Error)]
+pub enum EmitError {
+    #[error("the code cache is full")]
+    Full,
+    #[error("{0:#x} is out of reach of the code cache")]
+    OutOfReach(u64),
+    #[error("cannot encode an instruction: {0}")]
+    Encode(#[from] IcedError),
+    #[error("cannot encode unwind data: {0}")]
+    Unwind(#[from] gimli::write::Error),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Label(u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Label(Label),
+    Address(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum To {
+    Label(Label),
+    Address(u64),
+    /// Wherever the pointer at this address says.
+    Slot(u64),
+}
+
+/// Condition codes.
+pub(crate) mod cc {
+    pub const BELOW: u8 = 2;
+    pub const NOT_BELOW: u8 = 3;
+    pub const NOT_EQUAL: u8 = 5;
+    pub const SIGN: u8 = 8;
+    pub const NOT_SIGN: u8 = 9;
+}
+
+/// A point in the output: after this many fixed bytes and this many gaps.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    fixed: u32,
+    gaps: u32,
+}
+
+/// Output whose size depends on addresses.
+struct Gap {
+    fixed: u32,
+    size: u8,
+    kind: GapKind,
+}
+
+enum GapKind {
+    Jump { condition: Option<u8>, to: Place },
+    Align { to: u8, most: u8 },
+}
+
+/// A 32-bit displacement that ends `tail` bytes before its instruction does.
+struct Field {
+    at: Position,
+    tail: u8,
+    to: Place,
+}
+
+pub(crate) struct Asm {
+    room: Range<u64>,
+    fixed: Vec<u8>,
+    gaps: Vec<Gap>,
+    labels: Vec<Position>,
+    fields: Vec<Field>,
+    /// Until `finish`, a span's offset counts fixed bytes; beside it is its number of gaps.
+    spans: Vec<(Span, u32)>,
+    frames: Vec<Arc<Frame>>,
+    far: Vec<(u64, Label)>,
+    far_labels: FxHashMap<u64, Label>,
+    /// Whether the spans being added are ways in.
+    pub entries: bool,
+}
+
+impl Asm {
+    pub fn new(room: Range<u64>) -> Self {
+        let (fixed, gaps, labels, fields, spans, frames, far, far_labels) = Default::default();
+        Self { room, fixed, gaps, labels, fields, spans, frames, far, far_labels, entries: true }
+    }
+
+    fn here(&self) -> Position {
+        Position { fixed: self.fixed.len() as u32, gaps: self.gaps.len() as u32 }
+    }
+
+    pub fn label(&mut self) -> Label {
+        self.labels.push(Position::default());
+        Label(self.labels.len() as u32 - 1)
+    }
+
+    pub fn bind(&mut self, label: Label) {
+        self.labels[label.0 as usize] = self.here();
+    }
+
+    pub fn bound_label(&mut self) -> Label {
+        let label = self.label();
+        self.bind(label);
+        label
+    }
+
+    /// The code that follows unwinds as `frame` does.
+    pub fn enter(&mut self, frame: &Arc<Frame>) {
+        if !self.frames.last().is_some_and(|last| Arc::ptr_eq(last, frame)) {
+            self.frames.push(frame.clone());
+        }
+    }
+
+    fn span(&mut self, original: u64, kind: SpanKind, is_entry: bool) {
+        let (here, frame) = (self.here(), self.frames.len() as u32 - 1);
+        self.spans.push((Span { offset: here.fixed, frame, original, kind, is_entry }, here.gaps));
+    }
+
+    /// What follows begins in the state that the original has at `original`.
+    pub fn stands(&mut self, original: u64) {
+        self.span(original, SpanKind::Stands, false);
+    }
+
+    /// What follows does the work of the instruction at `original`.
+    pub fn replaces(&mut self, original: u64) {
+        self.span(original, SpanKind::Stands, self.entries);
+    }
+
+    pub fn probe(&mut self, original: u64, stack: u16) {
+        self.span(original, SpanKind::Probe { stack }, false);
+    }
+
+    pub fn bytes(&mut self, bytes: &[u8]) {
+        self.fixed.extend_from_slice(bytes);
+    }
+
+    /// An instruction with a RIP-relative operand between `head` and `tail`.
+    pub fn rip(&mut self, head: &[u8], to: Place, tail: &[u8]) {
+        self.bytes(head);
+        self.fields.push(Field { at: self.here(), tail: tail.len() as u8, to });
+        self.bytes(&[0; 4]);
+        self.bytes(tail);
+    }
+
+    /// `lea rsp, [rsp + bytes]`, which changes no flag.
+    pub fn move_stack(&mut self, bytes: i32) {
+        match i8::try_from(bytes) {
+            Ok(short) => self.bytes(&[0x48, 0x8d, 0x64, 0x24, short as u8]),
+            Err(_) => self.bytes(&[[0x48, 0x8d, 0xa4, 0x24], bytes.to_le_bytes()].concat()),
+        }
+    }
+
+    /// One instruction that is not a relative branch, still using the original's data.
+    pub fn relocated(&mut self, function: &Function, insn: &Insn) {
+        let bytes = function.bytes_of(insn);
+        let (head, rest) = bytes.split_at(insn.rip_field.into());
+        match rest.split_first_chunk::<4>() {
+            Some((field, tail)) if insn.rip_field != 0 => {
+                let target = insn.end().wrapping_add_signed(i32::from_le_bytes(*field).into());
+                self.rip(head, Place::Address(target), tail);
+            }
+            _ => self.bytes(bytes),
+        }
+    }
+
+    /// Copies instructions that are not relative branches, leaving out padding and trigger calls.
+    pub fn copy(&mut self, function: &Function, insns: &[Insn]) {
+        for insn in insns {
+            if insn.is_nop {
+                self.replaces(insn.at);
+                continue;
+            }
+            let here = self.here();
+            let continues = self.spans.last().is_some_and(|(last, gaps)| {
+                (last.kind, last.is_entry, *gaps) == (SpanKind::Copied, self.entries, here.gaps)
+                    && last.frame as usize + 1 == self.frames.len()
+                    && last.original + u64::from(here.fixed - last.offset) == insn.at
+            });
+            if !continues {
+                self.span(insn.at, SpanKind::Copied, self.entries);
+            }
+            self.relocated(function, insn);
+        }
+    }
+
+    pub fn is_near(&self, address: u64) -> bool {
+        [self.room.start, self.room.end].iter().all(|from| from.abs_diff(address) < i32::MAX as u64)
+    }
+
+    /// `Ok` with a place that a displacement reaches, or `Err` with a pointer to go through.
+    fn route(&mut self, to: To) -> Result<Place, Place> {
+        match to {
+            To::Label(label) => Ok(Place::Label(label)),
+            To::Address(address) if self.is_near(address) => Ok(Place::Address(address)),
+            To::Slot(slot) => Err(Place::Address(slot)),
+            To::Address(address) => Err(Place::Label(self.far_labels.get(&address).copied().unwrap_or_else(|| {
+                let label = self.label();
+                self.far_labels.insert(address, label);
+                self.far.push((address, label));
+                label
+            }))),
+        }
+    }
+
+    pub fn jump(&mut self, condition: Option<u8>, to: To) {
+        match self.route(to) {
+            Ok(to) => {
+                let size = if matches!(to, Place::Label(_)) { 2 } else { long_size(condition) };
+                self.gaps.push(Gap { fixed: self.here().fixed, size, kind: GapKind::Jump { condition, to } });
+            }
+            Err(pointer) => {
+                if let Some(condition) = condition {
+                    self.bytes(&[0x70 | (condition ^ 1), 6]);
+                }
+                self.rip(&[0xff, 0x25], pointer, &[]);
+            }
+        }
+    }
+
+    /// `loop` or `jrcxz`, which reach no further than a long jump placed beside them.
+    pub fn count_branch(&mut self, function: &Function, insn: &Insn, to: To) {
+        let (bytes, taken, fall) = (function.bytes_of(insn), 2, self.label());
+        self.replaces(insn.at);
+        self.bytes(&bytes[..bytes.len() - 1]);
+        self.bytes(&[taken]);
+        // Only the long jump lies between this one and `fall`, so it is two bytes.
+        self.jump(None, To::Label(fall));
+        self.jump(None, to);
+        self.bind(fall);
+    }
+
+    /// A call whose return address means nothing to the original.
+    pub fn bare_call(&mut self, to: To) {
+        match self.route(to) {
+            Ok(place) => self.rip(&[0xe8], place, &[]),
+            Err(pointer) => self.rip(&[0xff, 0x15], pointer, &[]),
+        }
+    }
+
+    /// A call that stands for `insn`.
+    pub fn call(&mut self, insn: &Insn, to: To) {
+        self.span(insn.at, SpanKind::Call, self.entries);
+        self.bare_call(to);
+        self.returns(insn);
+    }
+
+    /// A copy of the indirect call `insn`, padded so that a jump can replace it when the fragment is retired.
+    pub fn indirect_call(&mut self, function: &Function, insn: &Insn) {
+        const IGNORED_PREFIX: u8 = 0x2e;
+        self.span(insn.at, SpanKind::Call, self.entries);
+        self.bytes(&[IGNORED_PREFIX; PATCH_LEN][PATCH_LEN.min(insn.len.into())..]);
+        self.relocated(function, insn);
+        self.returns(insn);
+    }
+
+    pub fn returns(&mut self, call: &Insn) {
+        self.span(call.end(), SpanKind::Return, false);
+    }
+
+    /// Copies the instruction that ends `block`, sending a direct transfer wherever `link` says.
+    pub fn exit(&mut self, function: &Function, block: &Block, link: impl FnOnce(u64) -> To) {
+        let last = function.last(block);
+        match block.exit {
+            Exit::Next => {}
+            Exit::Jump(to) => {
+                self.replaces(last.at);
+                self.jump(None, link(to.address));
+            }
+            Exit::Branch { condition, to } => {
+                self.replaces(last.at);
+                self.jump(Some(condition), link(to.address));
+            }
+            Exit::CountBranch(to) => self.count_branch(function, last, link(to.address)),
+            Exit::Call(to) => self.call(last, link(to.address)),
+            Exit::IndirectCall => self.indirect_call(function, last),
+            Exit::IndirectJump | Exit::Return => self.copy(function, &[*last]),
+        }
+    }
+
+    /// Pads to a multiple of `to` if that takes no more than `most` bytes.
+    pub fn align(&mut self, original: u64, to: u8, most: u8) {
+        self.probe(original, 0);
+        self.gaps.push(Gap { fixed: self.here().fixed, size: 0, kind: GapKind::Align { to, most } });
+    }
+
+    /// Hand-written, position-independent code, whose stack depth follows from reading it top to bottom.
+    pub fn routine(
+        &mut self,
+        original: u64,
+        write: impl FnOnce(&mut CodeAssembler) -> Result<(), IcedError>,
+    ) -> Result<(), EmitError> {
+        let mut assembler = CodeAssembler::new(64)?;
+        write(&mut assembler)?;
+        let (bytes, mut stack) = (assembler.assemble(0)?, 0);
+        self.probe(original, 0);
+        for instruction in Decoder::new(64, &bytes, DecoderOptions::NONE) {
+            self.bytes(&bytes[instruction.ip() as usize..instruction.next_ip() as usize]);
+            let growth = match instruction.mnemonic() {
+                Mnemonic::Lea if instruction.op0_register() == Register::RSP => -(instruction.memory_displacement64() as i32),
+                Mnemonic::Call | Mnemonic::Ret => 0,
+                _ => -instruction.stack_pointer_increment(),
+            };
+            if growth != 0 {
+                stack += growth;
+                self.probe(original, stack as u16);
+            }
+        }
+        Ok(())
+    }
+
+    /// Grows short jumps until all reach. Returns, for each number of gaps, their total size.
+    fn relax(&mut self) -> Vec<u32> {
+        loop {
+            let mut before = vec![0];
+            for gap in &mut self.gaps {
+                let total = before[before.len() - 1];
+                if let GapKind::Align { to, most } = gap.kind {
+                    let padding = (self.room.start + u64::from(gap.fixed + total)).wrapping_neg() % u64::from(to);
+                    gap.size = if padding <= most.into() { padding as u8 } else { 0 };
+                }
+                before.push(total + u32::from(gap.size));
+            }
+            let mut settled = true;
+            for (gap, after) in self.gaps.iter_mut().zip(&before[1..]) {
+                if let (2, GapKind::Jump { condition, to: Place::Label(label) }) = (gap.size, &gap.kind) {
+                    let target = self.labels[label.0 as usize];
+                    let distance = i64::from(target.fixed + before[target.gaps as usize]) - i64::from(gap.fixed + after);
+                    if i8::try_from(distance).is_err() {
+                        (gap.size, settled) = (long_size(*condition), false);
+                    }
+                }
+            }
+            if settled {
+                return before;
+            }
+        }
+    }
+
+    /// Returns the fragment and the address of each label.
+    pub fn finish(mut self) -> Result<(Fragment, Labels), EmitError> {
+        let code_end = self.here();
+        self.gaps.push(Gap { fixed: code_end.fixed, size: 0, kind: GapKind::Align { to: 8, most: 7 } });
+        let mut far_pointers = Vec::new();
+        for (address, label) in std::mem::take(&mut self.far) {
+            self.bind(label);
+            far_pointers.push(self.here());
+            self.bytes(&address.to_le_bytes());
+        }
+        let (before, base) = (self.relax(), self.room.start);
+        let offset = |at: Position| at.fixed + before[at.gaps as usize];
+        let labels = Labels(self.labels.iter().map(|&at| base + u64::from(offset(at))).collect());
+        let displacement = |to: Place, from: usize| {
+            let target = match to {
+                Place::Label(label) => labels.address(label),
+                Place::Address(address) => address,
+            };
+            i32::try_from(target.wrapping_sub(base + from as u64) as i64).map_err(|_| EmitError::OutOfReach(target))
+        };
+        if u64::from(offset(self.here())) > self.room.end - base {
+            return Err(EmitError::Full);
+        }
+        let (mut bytes, mut copied) = (Vec::with_capacity(offset(self.here()) as usize), 0);
+        for gap in &self.gaps {
+            bytes.extend(&self.fixed[copied..gap.fixed as usize]);
+            copied = gap.fixed as usize;
+            match gap.kind {
+                GapKind::Align { .. } => pad(&mut bytes, gap.size.into()),
+                GapKind::Jump { condition, to } => {
+                    let distance = displacement(to, bytes.len() + usize::from(gap.size))?;
+                    encode_jump(&mut bytes, condition, gap.size, distance);
+                }
+            }
+        }
+        bytes.extend(&self.fixed[copied..]);
+        for field in &self.fields {
+            let at = offset(field.at) as usize;
+            bytes[at..at + 4].copy_from_slice(&displacement(field.to, at + 4 + usize::from(field.tail))?.to_le_bytes());
+        }
+        let placed = |(span, gaps): (Span, u32)| Span { offset: offset(Position { fixed: span.offset, gaps }), ..span };
+        let spans = self.spans.into_iter().map(placed).collect();
+        let far_pointers = far_pointers.into_iter().map(offset).collect();
+        Ok((Fragment { base, bytes, code_len: offset(code_end), spans, frames: self.frames, far_pointers }, labels))
+    }
+}
+
+pub(crate) struct Labels(Vec<u64>);
+
+impl Labels {
+    pub fn address(&self, label: Label) -> u64 {
+        self.0[label.0 as usize]
+    }
+}
+
+fn long_size(condition: Option<u8>) -> u8 {
+    if condition.is_some() { 6 } else { 5 }
+}
+
+fn encode_jump(bytes: &mut Vec<u8>, condition: Option<u8>, size: u8, distance: i32) {
+    match (size, condition) {
+        (2, _) => return bytes.extend([condition.map_or(0xeb, |code| 0x70 | code), distance as u8]),
+        (_, Some(code)) => bytes.extend([0x0f, 0x80 | code]),
+        (_, None) => bytes.push(0xe9),
+    }
+    bytes.extend(distance.to_le_bytes());
+}
+
+fn pad(bytes: &mut Vec<u8>, mut len: usize) {
+    const NOPS: [&[u8]; 8] = [
+        &[0x90],
+        &[0x66, 0x90],
+        &[0x0f, 0x1f, 0],
+        &[0x0f, 0x1f, 0x40, 0],
+        &[0x0f, 0x1f, 0x44, 0, 0],
+        &[0x66, 0x0f, 0x1f, 0x44, 0, 0],
+        &[0x0f, 0x1f, 0x80, 0, 0, 0, 0],
+        &[0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0],
+    ];
+    while len > 0 {
+        let nop = NOPS[len.min(NOPS.len()) - 1];
+        bytes.extend(nop);
+        len -= nop.len();
+    }
+}

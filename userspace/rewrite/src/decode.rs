@@ -1,0 +1,259 @@
+//! Finding a function's blocks by following control flow from addresses known to be code.
+
+use std::sync::Arc;
+
+use iced_x86::{
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register,
+};
+use reopt_image::{Cfa, Frame, RSP};
+
+use crate::function::{Block, Destination, Exit, Function, Insn};
+use crate::regs::{Effects, Regs};
+use crate::sites::PATCH_LEN;
+use crate::{Refusal, table_guess, unwind};
+
+const PAGE: u64 = 4096;
+
+/// What the rest of the process looks like from one function.
+pub trait Program {
+    /// What a direct call or jump to `target` reaches, past any linker stub that can be bound.
+    fn callee(&mut self, target: u64) -> Callee;
+    /// What a call or jump through the pointer at `slot` reaches, if that can never change.
+    fn bound(&mut self, slot: u64) -> Option<Callee>;
+    /// Up to `len` bytes of the function's module at `at`, if the program cannot change them.
+    fn constant(&mut self, at: u64, len: usize) -> Option<Vec<u8>>;
+    /// False where unwinders could not walk a call made from the cache.
+    fn may_copy_calls(&self) -> bool;
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Callee {
+    pub address: u64,
+    pub kills_flags: bool,
+    /// It may use its return address for more than returning, so calls to it run from the original site.
+    pub looks_at_caller: bool,
+    /// A first-level trigger, which does nothing: copies omit calls to it.
+    pub is_trigger: bool,
+}
+
+/// Decodes what can be reached from the function's start and from `entries`, which must have been seen to run.
+pub fn decode(frame: Frame, bytes: Vec<u8>, entries: &[u64], program: &mut dyn Program) -> Result<Function, Refusal> {
+    if !unwind::can_move(&frame) || bytes.len() as u64 != frame.range.end - frame.range.start {
+        return Err(Refusal::UnwindData);
+    }
+    let mut walk = Walk {
+        frame: &frame,
+        decoder: Decoder::with_ip(64, &bytes, frame.range.start, DecoderOptions::NONE),
+        factory: InstructionInfoFactory::new(),
+        marks: vec![0; bytes.len()],
+        decoded: Vec::new(),
+        original_calls: Vec::new(),
+        data_references: Vec::new(),
+        program,
+    };
+    let mut jump_targets: Vec<u64> = entries.iter().copied().filter(|at| frame.range.contains(at)).collect();
+    for &entry in [frame.range.start].iter().chain(&jump_targets) {
+        walk.follow(entry)?;
+    }
+    jump_targets.extend(walk.follow_tables()?);
+    jump_targets.sort_unstable();
+    jump_targets.dedup();
+    let (blocks, insns) = walk.blocks();
+    let original_calls = walk.original_calls;
+    let mut function = Function { frame: Arc::new(frame), bytes, blocks, insns, jump_targets, original_calls };
+    function.compute_liveness();
+    Ok(function)
+}
+
+/// What is known about one byte.
+const STARTS_INSN: u8 = 1;
+const INSIDE_INSN: u8 = 2;
+const STARTS_BLOCK: u8 = 4;
+const IS_TARGET: u8 = 8;
+
+struct Walk<'a> {
+    frame: &'a Frame,
+    decoder: Decoder<'a>,
+    factory: InstructionInfoFactory,
+    marks: Vec<u8>,
+    decoded: Vec<(Insn, Exit)>,
+    original_calls: Vec<std::ops::Range<u64>>,
+    data_references: Vec<u64>,
+    program: &'a mut dyn Program,
+}
+
+impl Walk<'_> {
+    fn offset(&self, at: u64) -> Option<usize> {
+        self.frame.range.contains(&at).then(|| (at - self.frame.range.start) as usize)
+    }
+
+    fn follow(&mut self, entry: u64) -> Result<(), Refusal> {
+        let mut pending = vec![(entry, STARTS_BLOCK | IS_TARGET)];
+        while let Some((at, role)) = pending.pop() {
+            let Some(offset) = self.offset(at) else { continue };
+            if self.marks[offset] & STARTS_INSN != 0 {
+                self.marks[offset] |= STARTS_BLOCK | IS_TARGET;
+                continue;
+            }
+            self.marks[offset] |= role | STARTS_INSN;
+            self.decoder.set_position(offset).map_err(|_| Refusal::Instruction)?;
+            self.decoder.set_ip(at);
+            let instruction = self.decoder.decode();
+            if instruction.is_invalid() {
+                continue;
+            }
+            self.marks[offset + 1..offset + instruction.len()].iter_mut().for_each(|mark| *mark |= INSIDE_INSN);
+            let mut insn = self.describe(&instruction)?;
+            let Some(exit) = self.classify(&instruction, &mut insn)? else {
+                if instruction.is_call_near() || instruction.is_call_near_indirect() {
+                    self.original_calls.push(at..insn.end());
+                    pending.push((insn.end(), STARTS_BLOCK | IS_TARGET));
+                }
+                continue;
+            };
+            let block = Block { start: at, end: insn.end(), exit, insns: 0..0, is_target: false };
+            pending.extend(block.jump_target().map(|target| (target, STARTS_BLOCK | IS_TARGET)));
+            if block.continues() {
+                pending.push((block.end, if exit == Exit::Next { 0 } else { STARTS_BLOCK }));
+            }
+            self.decoded.push((insn, exit));
+        }
+        Ok(())
+    }
+
+    fn describe(&mut self, instruction: &Instruction) -> Result<Insn, Refusal> {
+        let (at, len) = (instruction.ip(), instruction.len());
+        let rip_field = match instruction.memory_base() {
+            Register::RIP => self.decoder.get_constant_offsets(instruction).displacement_offset() as u8,
+            Register::EIP => return Err(Refusal::Instruction),
+            _ => 0,
+        };
+        self.data_references.extend(table_guess::reference(instruction));
+        let is_nop = instruction.mnemonic() == Mnemonic::Nop;
+        let effects = if is_nop { Effects::default() } else { Effects::of(instruction, &mut self.factory) };
+        let loads_stack_pointer = matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Xchg | Mnemonic::Pop)
+            && instruction.op0_register() == Register::RSP;
+        if loads_stack_pointer && matches!(self.frame.row_at(at).cfa, Cfa::Register { register: RSP, .. }) {
+            return Err(Refusal::SwitchesStack);
+        }
+        // Other tools patch NOPs. A write that crosses a page can be torn by our death.
+        let patchable =
+            len >= PATCH_LEN && !is_nop && !instruction.has_lock_prefix() && at % PAGE + PATCH_LEN as u64 <= PAGE;
+        Ok(Insn { at, len: len as u8, rip_field, is_nop, patchable, effects, live: Regs::NONE })
+    }
+
+    /// `None` if the instruction has to run in the original.
+    fn classify(&mut self, instruction: &Instruction, insn: &mut Insn) -> Result<Option<Exit>, Refusal> {
+        let target = instruction.near_branch_target();
+        Ok(Some(match (instruction.flow_control(), instruction.code()) {
+            (_, Code::Syscall | Code::Sysenter | Code::Int_imm8) => return Err(Refusal::SystemCall),
+            (FlowControl::Next, _) => Exit::Next,
+            (FlowControl::Exception | FlowControl::Interrupt, _) => return Ok(None),
+            (_, Code::Retnq | Code::Retnq_imm16) => Exit::Return,
+            (_, Code::Jmp_rel8_64 | Code::Jmp_rel32_64) => Exit::Jump(self.jump_to(target)),
+            (FlowControl::ConditionalBranch, _) if instruction.op0_kind() == OpKind::NearBranch64 => {
+                let to = self.jump_to(target);
+                match instruction.is_jcc_short_or_near() {
+                    true => Exit::Branch { condition: instruction.condition_code() as u8 - 1, to },
+                    false => Exit::CountBranch(to),
+                }
+            }
+            // A call into the function's own body is a way to read or replace the instruction pointer.
+            (_, Code::Call_rel32_64) if self.offset(target).is_none_or(|offset| offset == 0) => {
+                let callee = self.program.callee(target);
+                return Ok(self.call(callee, insn));
+            }
+            (flow, Code::Call_rm64 | Code::Jmp_rm64) if instruction.op0_register() != Register::RSP => {
+                let through_slot = insn.rip_field != 0;
+                if through_slot && matches!(instruction.segment_prefix(), Register::FS | Register::GS) {
+                    return Err(Refusal::Instruction);
+                }
+                let bound = through_slot.then(|| self.program.bound(instruction.ip_rel_memory_address())).flatten();
+                match (flow, bound) {
+                    (FlowControl::IndirectCall, Some(callee)) => return Ok(self.call(callee, insn)),
+                    (FlowControl::IndirectCall, None) if !self.program.may_copy_calls() => return Ok(None),
+                    (FlowControl::IndirectCall, None) => Exit::IndirectCall,
+                    (_, Some(callee)) => Exit::Jump(destination(callee)),
+                    (_, None) => Exit::IndirectJump,
+                }
+            }
+            _ => return Err(Refusal::Instruction),
+        }))
+    }
+
+    fn jump_to(&mut self, address: u64) -> Destination {
+        match self.offset(address) {
+            Some(_) => Destination { address, kills_flags: false },
+            None => destination(self.program.callee(address)),
+        }
+    }
+
+    fn call(&self, callee: Callee, insn: &mut Insn) -> Option<Exit> {
+        if callee.is_trigger {
+            *insn = Insn { is_nop: true, rip_field: 0, effects: Effects::default(), ..*insn };
+            return Some(Exit::Next);
+        }
+        (!callee.looks_at_caller && self.program.may_copy_calls()).then(|| Exit::Call(destination(callee)))
+    }
+
+    /// Decodes the likely targets of the function's indirect jumps, and returns them. A wrong guess only wastes space:
+    /// a copy is entered by exact address, and only code that was seen to run is ever patched.
+    fn follow_tables(&mut self) -> Result<Vec<u64>, Refusal> {
+        let (mut found, mut tried) = (Vec::new(), rustc_hash::FxHashSet::default());
+        if !self.decoded.iter().any(|(_, exit)| *exit == Exit::IndirectJump) {
+            return Ok(found);
+        }
+        while !self.data_references.is_empty() {
+            let mut tables = std::mem::take(&mut self.data_references);
+            tables.retain(|table| tried.insert(*table));
+            tables.sort_unstable();
+            for (index, &table) in tables.iter().enumerate() {
+                let limit = tables.get(index + 1).copied().unwrap_or(u64::MAX);
+                for target in table_guess::targets(self.program, table..limit, &self.frame.range) {
+                    let mark = self.offset(target).map_or(0, |offset| self.marks[offset]);
+                    if mark & (STARTS_INSN | INSIDE_INSN) == INSIDE_INSN {
+                        break;
+                    }
+                    self.follow(target)?;
+                    found.push(target);
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn blocks(&mut self) -> (Vec<Block>, Vec<Insn>) {
+        self.decoded.sort_unstable_by_key(|(insn, _)| insn.at);
+        for pad in self.frame.handlers.iter().flat_map(|handlers| handlers.landing_pads()) {
+            if let Some(offset) = self.offset(pad) {
+                self.marks[offset] |= IS_TARGET;
+            }
+        }
+        let marks = |insn: &Insn| &self.marks[(insn.at - self.frame.range.start) as usize..][..usize::from(insn.len)];
+        let (mut blocks, mut insns) = (Vec::new(), Vec::with_capacity(self.decoded.len()));
+        for (mut index, (first, _)) in self.decoded.iter().enumerate() {
+            if marks(first)[0] & STARTS_BLOCK == 0 {
+                continue;
+            }
+            let from = insns.len() as u32;
+            let (end, exit) = loop {
+                let (insn, exit) = self.decoded[index];
+                let alone = marks(&insn)[0] & INSIDE_INSN == 0
+                    && marks(&insn)[1..].iter().all(|mark| mark & (STARTS_INSN | IS_TARGET) == 0);
+                insns.push(Insn { patchable: insn.patchable && alone, ..insn });
+                let mut later = self.decoded[index..].iter().take_while(|(next, _)| next.at <= insn.end());
+                match later.position(|(next, _)| next.at == insn.end() && marks(next)[0] & STARTS_BLOCK == 0) {
+                    Some(step) if exit == Exit::Next => index += step,
+                    _ => break (insn.end(), exit),
+                }
+            };
+            let is_target = marks(first)[0] & IS_TARGET != 0;
+            blocks.push(Block { start: first.at, end, exit, insns: from..insns.len() as u32, is_target });
+        }
+        (blocks, insns)
+    }
+}
+
+fn destination(callee: Callee) -> Destination {
+    Destination { address: callee.address, kills_flags: callee.kills_flags }
+}

@@ -1,0 +1,165 @@
+//! A finished piece of cache code, and the map between it and the original.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use reopt_image::Frame;
+
+use crate::{EmitError, unwind};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SpanKind {
+    /// The original's instructions, at the same offsets from the span's start.
+    Copied,
+    /// At its first byte the machine is in the state that the original has.
+    Stands,
+    /// Like `Stands`, and one call of five bytes or more.
+    Call,
+    /// Empty: the address to which the call before it returns.
+    Return,
+    /// Our own code, with the stack pointer this many bytes below the original's.
+    Probe { stack: u16 },
+}
+
+/// Describes the code from `offset` to the next span.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub offset: u32,
+    /// Indexes `Fragment::frames`.
+    pub frame: u32,
+    pub original: u64,
+    pub kind: SpanKind,
+    /// Code arriving at `original` from outside may continue here.
+    pub is_entry: bool,
+}
+
+pub struct Fragment {
+    pub base: u64,
+    pub bytes: Vec<u8>,
+    /// The bytes after this are constants.
+    pub code_len: u32,
+    pub spans: Vec<Span>,
+    pub frames: Vec<Arc<Frame>>,
+    /// The offsets of the pointers through which it reaches code that is too far for a direct jump.
+    pub far_pointers: Vec<u32>,
+}
+
+/// What the target needs in order to unwind a fragment and to map it back to the original.
+pub struct Metadata {
+    pub bytes: Vec<u8>,
+    pub eh_frame_hdr: u64,
+    pub span_table: Range<u64>,
+}
+
+impl Fragment {
+    /// Each span with the offset at which it ends.
+    pub fn extents(&self) -> impl Iterator<Item = (&Span, u32)> {
+        self.spans.iter().zip(self.spans.iter().skip(1).map(|next| next.offset).chain([self.code_len]))
+    }
+
+    pub fn map(&self) -> CodeMap {
+        let way_in = |(span, end): (&Span, u32)| {
+            let len = if span.kind == SpanKind::Copied { end - span.offset } else { 1 };
+            span.is_entry.then_some(WayIn { original: span.original, offset: span.offset, len })
+        };
+        let mut ways_in: Vec<WayIn> = self.extents().filter_map(way_in).collect();
+        ways_in.sort_unstable_by_key(|way| way.original);
+        ways_in.shrink_to_fit();
+        let packed = self.spans.iter().map(|span| pack(span.offset, span.original, span.kind));
+        CodeMap { range: self.base..self.base + u64::from(self.code_len), spans: packed.collect(), ways_in }
+    }
+
+    /// Builds the metadata for address `at`, which is aligned to 8. Without `all_spans` the span table has only the
+    /// return points.
+    pub fn metadata(&self, at: u64, all_spans: bool) -> Result<Metadata, EmitError> {
+        let (mut bytes, eh_frame_hdr) = unwind::emit(self, at)?;
+        let start = at + bytes.len() as u64;
+        for span in self.spans.iter().filter(|span| all_spans || span.kind == SpanKind::Return) {
+            bytes.extend(pack(span.offset, span.original, span.kind));
+        }
+        Ok(Metadata { span_table: start..at + bytes.len() as u64, bytes, eh_frame_hdr })
+    }
+
+    /// Replaces each far pointer for which `link` has a better destination.
+    pub fn link_far(&mut self, link: impl Fn(u64) -> Option<u64>) {
+        for &offset in &self.far_pointers {
+            if let Some(pointer) = self.bytes[offset as usize..].first_chunk_mut::<8>()
+                && let Some(better) = link(u64::from_le_bytes(*pointer))
+            {
+                *pointer = better.to_le_bytes();
+            }
+        }
+    }
+}
+
+/// A span as the target stores it: a 32-bit offset, a 56-bit original address and a kind.
+pub(crate) const PACKED_LEN: usize = 12;
+pub(crate) const PACKED_RETURN: u8 = 3;
+type Packed = [u8; PACKED_LEN];
+
+fn pack(offset: u32, original: u64, kind: SpanKind) -> Packed {
+    let mut packed = [0; PACKED_LEN];
+    packed[..4].copy_from_slice(&offset.to_le_bytes());
+    packed[4..].copy_from_slice(&original.to_le_bytes());
+    packed[11] = match kind {
+        SpanKind::Copied => 0,
+        SpanKind::Stands => 1,
+        SpanKind::Call => 2,
+        SpanKind::Return => PACKED_RETURN,
+        SpanKind::Probe { .. } => 4,
+    };
+    packed
+}
+
+fn unpack(&[a, b, c, d, e, f, g, h, i, j, k, kind]: &Packed) -> (u64, u64, SpanKind) {
+    let kinds = [SpanKind::Copied, SpanKind::Stands, SpanKind::Call, SpanKind::Return];
+    let kind = kinds.get(usize::from(kind)).copied().unwrap_or(SpanKind::Probe { stack: 0 });
+    (u32::from_le_bytes([a, b, c, d]).into(), u64::from_le_bytes([e, f, g, h, i, j, k, 0]), kind)
+}
+
+#[derive(Clone, Copy)]
+struct WayIn {
+    original: u64,
+    offset: u32,
+    len: u32,
+}
+
+/// Translates addresses between a fragment and the original. Every address given must be that of an instruction.
+pub struct CodeMap {
+    pub range: Range<u64>,
+    spans: Vec<Packed>,
+    ways_in: Vec<WayIn>,
+}
+
+impl CodeMap {
+    /// From a whole span table read back from a target. Such a map knows only the ways out.
+    pub fn from_span_table(range: Range<u64>, table: &[u8]) -> Self {
+        Self { range, spans: table.as_chunks().0.to_vec(), ways_in: Vec::new() }
+    }
+
+    /// Where a thread at `original` can continue in the fragment.
+    pub fn way_in(&self, original: u64) -> Option<u64> {
+        let before = &self.ways_in[..self.ways_in.partition_point(|way| way.original <= original)];
+        let way = before.iter().rev().take(2).find(|way| original - way.original < way.len.into())?;
+        Some(self.range.start + u64::from(way.offset) + (original - way.original))
+    }
+
+    /// The original code that `at` stands for, and whether a thread at `at` can continue there.
+    pub fn origin(&self, at: u64) -> Option<(u64, bool)> {
+        let offset = self.range.contains(&at).then(|| at - self.range.start)?;
+        let before = &self.spans[..self.spans.partition_point(|span| unpack(span).0 <= offset)];
+        let (start, original, kind) = unpack(before.last()?);
+        Some(match kind {
+            SpanKind::Copied => (original + offset.checked_sub(start)?, true),
+            SpanKind::Probe { .. } => (original, false),
+            _ => (original, offset == start),
+        })
+    }
+
+    /// Each call in the fragment, with the original call that it stands for.
+    pub fn calls(&self) -> impl Iterator<Item = (u64, u64)> + '_ {
+        let calls = self.spans.iter().map(unpack).filter(|(.., kind)| *kind == SpanKind::Call);
+        let placed = calls.map(|(offset, original, _)| (self.range.start.wrapping_add(offset), original));
+        placed.filter(|(at, _)| self.range.contains(at))
+    }
+}

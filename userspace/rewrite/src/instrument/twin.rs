@@ -1,0 +1,106 @@
+//! Twins: plain copies of the functions that are patched for profiling.
+//!
+//! A patch leads to a gate in the twin. While the window is open the gate passes the thread to the instrumented copy.
+//! Otherwise the thread stays in the twin at full speed, where going back to the original would meet the patch again.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::probe::{Spare, compare_stack, count, with_flags};
+use super::{Environment, control};
+use crate::asm::{Asm, Label, Place, To, cc};
+use crate::{EmitError, Fragment, Function, Insn};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Gate {
+    pub site: Insn,
+    /// The same instruction in the instrumented copy.
+    pub instrumented: u64,
+    /// Counts the threads that pass.
+    pub counter: u64,
+}
+
+pub struct Twins {
+    pub fragment: Fragment,
+    /// Each gate's site, and where its patch should jump.
+    pub patches: Vec<(u64, u64)>,
+}
+
+pub fn emit_twins(
+    room: Range<u64>,
+    environment: &Environment,
+    functions: &[(&Function, Vec<Gate>)],
+) -> Result<Twins, EmitError> {
+    let mut asm = Asm::new(room);
+    asm.entries = false;
+    let blocks = functions.iter().flat_map(|(function, _)| &function.blocks);
+    let labels: FxHashMap<u64, Label> = blocks.map(|block| (block.start, asm.label())).collect();
+    let link = |original: u64| labels.get(&original).map_or(To::Address(original), |label| To::Label(*label));
+    let mut patches = Vec::new();
+    for (function, gates) in functions {
+        asm.enter(&function.frame);
+        let mut detours = Vec::new();
+        for (index, block) in function.blocks.iter().enumerate() {
+            asm.bind(labels[&block.start]);
+            let mut needs_way_out = block.jump_target().is_some_and(|target| target < block.end);
+            for (position, insn) in function.insns(block).iter().enumerate() {
+                let gate = gates.iter().find(|gate| gate.site.at == insn.at);
+                if let Some(gate) = gate {
+                    patches.push((insn.at, asm.bound_label()));
+                    let detour = asm.label();
+                    if_open(&mut asm, environment, insn, To::Label(detour));
+                    detours.push((gate, detour, asm.bound_label()));
+                } else if needs_way_out && insn.flags_dead() {
+                    // Or a loop that never ends would stay in the twin for ever.
+                    if_open(&mut asm, environment, insn, To::Address(insn.at));
+                }
+                needs_way_out &= gate.is_none() && !insn.flags_dead();
+                if position < function.body(block).len() {
+                    asm.copy(function, &[*insn]);
+                }
+            }
+            asm.exit(function, block, link);
+            if block.continues() && function.blocks.get(index + 1).is_none_or(|next| next.start != block.end) {
+                asm.stands(block.end);
+                asm.jump(None, link(block.end));
+            }
+        }
+        for (gate, detour, stay) in detours {
+            asm.bind(detour);
+            decide(&mut asm, environment, gate, stay);
+        }
+    }
+    let (fragment, addresses) = asm.finish()?;
+    Ok(Twins { fragment, patches: patches.into_iter().map(|(at, label)| (at, addresses.address(label))).collect() })
+}
+
+fn if_open(asm: &mut Asm, environment: &Environment, before: &Insn, to: To) {
+    with_flags(asm, before.at, before.flags_dead(), [to], |asm, [to]| {
+        compare_stack(asm, environment.control + control::LOW);
+        asm.jump(Some(cc::NOT_BELOW), to);
+    });
+}
+
+/// The rest of a gate, off the twin's path. It closes the window when the fuel has run out.
+fn decide(asm: &mut Asm, environment: &Environment, gate: &Gate, stay: Label) {
+    let (at, flags_dead, enter) = (gate.site.at, gate.site.flags_dead(), asm.label());
+    let word = |offset: u64| Place::Address(environment.control + offset);
+    let compare_with_zero = |asm: &mut Asm, offset| asm.rip(&[0x48, 0x83, 0x3d], word(offset), &[0]);
+    let exits = [To::Address(at), To::Label(stay), To::Label(enter)];
+    with_flags(asm, at, flags_dead, exits, |asm, [leave, stay, enter]| {
+        compare_with_zero(asm, control::LEAVING);
+        asm.jump(Some(cc::NOT_EQUAL), leave);
+        compare_stack(asm, environment.control + control::HIGH);
+        asm.jump(Some(cc::NOT_BELOW), stay);
+        compare_with_zero(asm, control::FUEL);
+        asm.jump(Some(cc::NOT_SIGN), enter);
+        asm.rip(&[0x48, 0xc7, 0x05], word(control::LOW), &(control::CLOSED as u32).to_le_bytes()); // mov
+    });
+    asm.stands(at);
+    asm.jump(None, To::Label(stay));
+    asm.bind(enter);
+    count(asm, environment, at, gate.counter, if flags_dead { Spare::Flags } else { Spare::Nothing });
+    asm.stands(at);
+    asm.jump(None, To::Address(gate.instrumented));
+}

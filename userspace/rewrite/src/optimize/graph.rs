@@ -1,0 +1,122 @@
+//! The code that ran, as one graph across functions. Passes change it; layout and emission only read it.
+
+use rustc_hash::FxHashMap;
+
+use crate::{Block, Exit, Function, FunctionCounts, Insn};
+
+/// A function with what was counted in it.
+pub struct Unit {
+    pub function: Function,
+    pub counts: FunctionCounts,
+}
+
+pub(super) type NodeId = usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Goal {
+    Node(NodeId),
+    /// Code that is not copied.
+    Original(u64),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Edge {
+    pub to: Goal,
+    pub count: u64,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum End {
+    Goto(Edge),
+    Branch { condition: u8, taken: Edge, fall: Edge },
+    CountBranch { taken: Edge, fall: Edge },
+    Call { callee: Goal, next: Edge },
+    IndirectCall { next: Edge },
+    /// An indirect jump or a return, as the original has it.
+    Leave,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Node {
+    pub unit: usize,
+    pub block: usize,
+    pub count: u64,
+    pub end: End,
+}
+
+impl Node {
+    /// The edges on which it goes on within its frame, or leaves it by a jump.
+    pub fn edges(&self) -> impl Iterator<Item = Edge> + '_ {
+        let pair = match self.end {
+            End::Goto(next) | End::Call { next, .. } | End::IndirectCall { next } => [Some(next), None],
+            End::Branch { taken, fall, .. } | End::CountBranch { taken, fall } => [Some(fall), Some(taken)],
+            End::Leave => [None, None],
+        };
+        pair.into_iter().flatten()
+    }
+}
+
+pub(super) struct Graph<'a> {
+    pub units: &'a [Unit],
+    pub nodes: Vec<Node>,
+    /// The node for each copied block, by its original address.
+    pub copies: FxHashMap<u64, NodeId>,
+}
+
+impl<'a> Graph<'a> {
+    pub fn build(units: &'a [Unit]) -> Self {
+        let mut graph = Self { units, nodes: Vec::new(), copies: FxHashMap::default() };
+        let mut taken = Vec::new();
+        for (index, unit) in units.iter().enumerate() {
+            let counts = unit.counts.per_block(&unit.function).into_iter().enumerate();
+            for (block, counted) in counts.filter(|(_, counted)| counted.runs > 0) {
+                graph.copies.insert(counted.range.start, graph.nodes.len());
+                // The counters are the target's, so they are kept far from overflow.
+                graph.nodes.push(Node { unit: index, block, count: counted.runs.min(1 << 40), end: End::Leave });
+                taken.push(counted.taken.min(1 << 40));
+            }
+        }
+        for (id, taken) in taken.into_iter().enumerate() {
+            let (block, count) = (graph.block(&graph.nodes[id]), graph.nodes[id].count);
+            let edge = |at, count| Edge { to: graph.goal(at), count };
+            let (next, fall) = (edge(block.end, count), edge(block.end, count - taken));
+            graph.nodes[id].end = match block.exit {
+                Exit::Next => End::Goto(next),
+                Exit::Jump(to) => End::Goto(edge(to.address, count)),
+                Exit::Branch { condition, to } => End::Branch { condition, taken: edge(to.address, taken), fall },
+                Exit::CountBranch(to) => End::CountBranch { taken: edge(to.address, taken), fall },
+                Exit::Call(to) => End::Call { callee: graph.goal(to.address), next },
+                Exit::IndirectCall => End::IndirectCall { next },
+                Exit::IndirectJump | Exit::Return => End::Leave,
+            };
+        }
+        graph
+    }
+
+    pub fn goal(&self, original: u64) -> Goal {
+        self.copies.get(&original).map_or(Goal::Original(original), |&id| Goal::Node(id))
+    }
+
+    pub fn function(&self, node: &Node) -> &'a Function {
+        &self.units[node.unit].function
+    }
+
+    pub fn block(&self, node: &Node) -> &'a Block {
+        &self.function(node).blocks[node.block]
+    }
+
+    pub fn last(&self, node: &Node) -> &'a Insn {
+        self.function(node).last(self.block(node))
+    }
+
+    /// Roughly how many bytes the node will take.
+    pub fn size(&self, node: &Node) -> u32 {
+        let body = self.function(node).body(self.block(node)).iter().filter(|insn| !insn.is_nop);
+        let end = match node.end {
+            End::Goto(_) | End::Leave => 1,
+            End::Branch { .. } => 4,
+            End::Call { .. } | End::IndirectCall { .. } | End::CountBranch { .. } => 5,
+        };
+        body.map(|insn| u32::from(insn.len)).sum::<u32>() + end
+    }
+}

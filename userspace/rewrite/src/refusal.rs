@@ -1,0 +1,43 @@
+//! Every reason for leaving code alone, as users read it.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, thiserror::Error)]
+pub enum Refusal {
+    #[error("not in a mapped file (generated code, or the vDSO)")]
+    NotInFile,
+    #[error("in writable or shared memory")]
+    Writable,
+    #[error("its file cannot be read as x86-64 ELF")]
+    UnreadableFile,
+    #[error("the loader rewrites its file's code")]
+    TextRelocations,
+    #[error("its runtime looks up its own program counters")]
+    ManagedRuntime,
+    #[error("its file hashes its own code")]
+    SelfHashing,
+    #[error("part of the dynamic loader")]
+    Loader,
+    #[error("no unwind entry says where the function is")]
+    NoUnwindEntry,
+    #[error("a linker stub; its callers are bound past it")]
+    LinkerStub,
+    #[error("its unwind data cannot be moved")]
+    UnwindData,
+    #[error("larger than 16 MB")]
+    TooLarge,
+    #[error("its bytes differ from the file (a breakpoint or another tool's patch)")]
+    Modified,
+    #[error("makes system calls")]
+    SystemCall,
+    #[error("switches stacks")]
+    SwitchesStack,
+    #[error("reads its own return address")]
+    LooksAtCaller,
+    #[error("holds a restartable sequence")]
+    RestartableSequence,
+    #[error("has an instruction that cannot be moved")]
+    Instruction,
+    #[error("makes calls, and only call-free code is copied in this process")]
+    MakesCalls,
+    #[error("no free address space within reach")]
+    NoRoom,
+}

@@ -1,0 +1,203 @@
+//! `.eh_frame`, its search table and exception tables for a fragment.
+//!
+//! Each run of code from one function gets one entry, whose rows are the original's. Landing pads and type tables stay
+//! where they are: by the same-state rule a handler in the original code can take over from any copied call.
+
+use std::ops::Range;
+
+use gimli::leb128::write::unsigned as write_uleb;
+use gimli::write::{
+    Address, CallFrameInstruction as Op, CommonInformationEntry, EhFrame, EndianVec, Expression, FrameDescriptionEntry,
+    FrameTable,
+};
+use gimli::{Encoding, EndianSlice, Format, LittleEndian, Operation, Register, constants as dw};
+use reopt_image::{Cfa, Frame, Handlers, RETURN_ADDRESS, RSP, Row, Rule};
+
+use crate::EmitError;
+use crate::fragment::{Fragment, Span, SpanKind};
+
+const ENCODING: Encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 1 };
+/// rax, rdx, rcx, rsi and rdi, which probes borrow without telling the unwinder.
+const BORROWED: [u16; 5] = [0, 1, 2, 4, 5];
+
+/// Whether the frame's rows stay true at another address and inside probes.
+pub(crate) fn can_move(frame: &Frame) -> bool {
+    let stable = |register: u16| !BORROWED.contains(&register) && register != RSP && register != RETURN_ADDRESS;
+    let stable_expression = |bytes: &[u8]| {
+        let mut operations = gimli::Expression(EndianSlice::new(bytes, LittleEndian)).operations(ENCODING);
+        std::iter::from_fn(|| operations.next().transpose()).all(|operation| match operation {
+            Ok(Operation::RegisterOffset { register, .. } | Operation::Register { register }) => stable(register.0),
+            Ok(Operation::Address { .. }) | Err(_) => false,
+            Ok(_) => true,
+        })
+    };
+    let movable = |row: &Row| {
+        let cfa = match &row.cfa {
+            Cfa::Register { register, .. } => *register == RSP || stable(*register),
+            Cfa::Expression(bytes) => stable_expression(bytes),
+        };
+        cfa && row.saved.iter().all(|(_, rule)| match rule {
+            Rule::Register(register) => stable(*register),
+            Rule::Expression(bytes) | Rule::ValExpression(bytes) => stable_expression(bytes),
+            _ => true,
+        })
+    };
+    !frame.is_signal_trampoline && frame.rows.iter().all(|(_, row)| movable(row))
+}
+
+/// The fragment's unwind data for address `at`, and the address of its search table.
+pub(crate) fn emit(fragment: &Fragment, at: u64) -> Result<(Vec<u8>, u64), EmitError> {
+    let (mut bytes, mut table, mut starts) = (Vec::new(), FrameTable::default(), Vec::new());
+    let spans: Vec<(&Span, u32)> = fragment.extents().filter(|(span, end)| span.offset < *end).collect();
+    for run in spans.chunk_by(|a, b| a.0.frame == b.0.frame) {
+        let frame = &fragment.frames[run[0].0.frame as usize];
+        let (start, end) = (run[0].0.offset, run[run.len() - 1].1);
+        starts.push(fragment.base + u64::from(start));
+        let mut entry = FrameDescriptionEntry::new(Address::Constant(fragment.base + u64::from(start)), end - start);
+        add_rows(&mut entry, frame, run);
+        if let Some(handlers) = &frame.handlers {
+            entry.lsda = Some(Address::Constant(at + bytes.len() as u64));
+            exception_table(&mut bytes, at, handlers, run);
+        }
+        let common = table.add_cie(common_entry(frame));
+        table.add_fde(common, entry);
+    }
+    bytes.resize(bytes.len().next_multiple_of(8), 0);
+    let section_at = at + bytes.len() as u64;
+    let mut section = EhFrame(EndianVec::new(LittleEndian));
+    table.write_eh_frame(&mut section)?;
+    let section = section.0.into_vec();
+    bytes.extend(&section);
+    bytes.extend([0; 8]);
+
+    let header_at = at + bytes.len() as u64;
+    let relative = |address: u64, from: u64| {
+        let distance = i32::try_from(address.wrapping_sub(from) as i64);
+        distance.map(i32::to_le_bytes).map_err(|_| EmitError::OutOfReach(address))
+    };
+    let word = dw::DW_EH_PE_sdata4.0;
+    bytes.extend([1, dw::DW_EH_PE_pcrel.0 | word, dw::DW_EH_PE_udata4.0, dw::DW_EH_PE_datarel.0 | word]);
+    bytes.extend(relative(section_at, header_at + 4)?);
+    bytes.extend((starts.len() as u32).to_le_bytes());
+    for (start, offset) in starts.into_iter().zip(entry_offsets(&section)) {
+        bytes.extend(relative(start, header_at)?);
+        bytes.extend(relative(section_at + offset as u64, header_at)?);
+    }
+    Ok((bytes, header_at))
+}
+
+/// The offset of each frame description entry. Common entries, among them, have a zero after their length.
+fn entry_offsets(section: &[u8]) -> impl Iterator<Item = usize> + '_ {
+    let word = |at: usize| Some(u32::from_le_bytes(*section.get(at..)?.first_chunk()?));
+    std::iter::successors(Some(0), move |&at| Some(at + 4 + word(at)? as usize))
+        .filter(move |&at| word(at + 4).is_some_and(|id| id != 0))
+}
+
+fn common_entry(frame: &Frame) -> CommonInformationEntry {
+    let mut entry = CommonInformationEntry::new(ENCODING, 1, -1, Register(RETURN_ADDRESS));
+    entry.personality = frame.personality.map(|personality| {
+        let encoding = if personality.indirect { dw::DW_EH_PE_indirect } else { dw::DW_EH_PE_absptr };
+        (encoding, Address::Constant(personality.address))
+    });
+    entry.lsda_encoding = frame.handlers.as_ref().map(|_| dw::DW_EH_PE_absptr);
+    entry.add_instruction(Op::Cfa(Register(RSP), 8));
+    entry.add_instruction(Op::Offset(Register(RETURN_ADDRESS), -8));
+    entry
+}
+
+/// The original addresses that a span stands for: one for each of its bytes, or a single one for all.
+fn originals(span: &Span, end: u32) -> Range<u64> {
+    span.original..span.original + if span.kind == SpanKind::Copied { u64::from(end - span.offset) } else { 1 }
+}
+
+fn add_rows(entry: &mut FrameDescriptionEntry, frame: &Frame, run: &[(&Span, u32)]) {
+    let initial = Row::at_entry();
+    let mut current = (&initial, 0);
+    for &(span, end) in run {
+        let stack = if let SpanKind::Probe { stack } = span.kind { stack.into() } else { 0 };
+        let (covered, first) = (originals(span, end), frame.row_index(span.original));
+        let later = frame.rows[first + 1..].iter().take_while(|(from, _)| *from < covered.end);
+        for (from, row) in [&frame.rows[first]].into_iter().chain(later) {
+            let offset = span.offset - run[0].0.offset + from.saturating_sub(covered.start) as u32;
+            if !std::ptr::eq(current.0, &**row) || current.1 != stack {
+                change_row(current, (row, stack), |operation| entry.add_instruction(offset, operation));
+                current = (row, stack);
+            }
+        }
+    }
+}
+
+fn change_row((old, old_stack): (&Row, i32), (new, new_stack): (&Row, i32), mut add: impl FnMut(Op)) {
+    let expression = |bytes: &[u8]| Expression::raw(bytes.to_vec());
+    let cfa = |row: &Row, stack: i32| match row.cfa {
+        Cfa::Register { register: RSP, offset } => Cfa::Register { register: RSP, offset: offset + stack },
+        ref other => other.clone(),
+    };
+    match (cfa(old, old_stack), cfa(new, new_stack)) {
+        (before, after) if before == after => {}
+        (Cfa::Register { register: before, .. }, Cfa::Register { register, offset }) if before == register => {
+            add(Op::CfaOffset(offset));
+        }
+        (_, Cfa::Register { register, offset }) => add(Op::Cfa(Register(register), offset)),
+        (_, Cfa::Expression(bytes)) => add(Op::CfaExpression(expression(&bytes))),
+    }
+    for &(register, _) in old.saved.iter().filter(|(register, _)| new.saved.iter().all(|(kept, _)| kept != register)) {
+        add(if register == RETURN_ADDRESS { Op::SameValue(Register(register)) } else { Op::Restore(Register(register)) });
+    }
+    for (register, rule) in new.saved.iter().filter(|saved| !old.saved.contains(saved)) {
+        let register = Register(*register);
+        add(match rule {
+            Rule::Undefined => Op::Undefined(register),
+            Rule::Offset(offset) => Op::Offset(register, *offset),
+            Rule::ValOffset(offset) => Op::ValOffset(register, *offset),
+            Rule::Register(other) => Op::Register(register, Register(*other)),
+            Rule::Expression(bytes) => Op::Expression(register, expression(bytes)),
+            Rule::ValExpression(bytes) => Op::ValExpression(register, expression(bytes)),
+        });
+    }
+    if old.args_size != new.args_size {
+        add(Op::ArgsSize(new.args_size));
+    }
+}
+
+fn uleb(bytes: &mut Vec<u8>, value: u64) {
+    // Writing to a vector cannot fail.
+    let _ = write_uleb(bytes, value);
+}
+
+fn exception_table(bytes: &mut Vec<u8>, at: u64, handlers: &Handlers, run: &[(&Span, u32)]) {
+    let mut sites: Vec<(Range<u64>, u64, u64)> = Vec::new();
+    for &(span, end) in run {
+        let (covered, here) = (originals(span, end), u64::from(span.offset - run[0].0.offset));
+        let first = handlers.call_sites.partition_point(|site| site.range.end <= covered.start);
+        for site in handlers.call_sites[first..].iter().take_while(|site| site.range.start < covered.end) {
+            let moved = |original: u64| here + original.clamp(covered.start, covered.end) - covered.start;
+            let range = match span.kind {
+                SpanKind::Copied => moved(site.range.start)..moved(site.range.end),
+                _ => here..here + u64::from(end - span.offset),
+            };
+            match sites.last_mut() {
+                Some((last, pad, action)) if (last.end, *pad, *action) == (range.start, site.landing_offset, site.action) => {
+                    last.end = range.end;
+                }
+                _ => sites.push((range, site.landing_offset, site.action)),
+            }
+        }
+    }
+    bytes.push(dw::DW_EH_PE_absptr.0);
+    bytes.extend(handlers.landing_base.to_le_bytes());
+    bytes.push(handlers.types.map_or(dw::DW_EH_PE_omit.0, |(encoding, _)| encoding));
+    if let Some((_, types)) = handlers.types {
+        // The offset is unsigned and counted from its own end. At a fixed ten bytes it can wrap around to any address.
+        let offset = types.wrapping_sub(at + bytes.len() as u64 + 10);
+        bytes.extend((0..10).map(|digit| (offset >> (7 * digit)) as u8 & 0x7f | if digit < 9 { 0x80 } else { 0 }));
+    }
+    let mut table = Vec::new();
+    for (range, pad, action) in sites {
+        [range.start, range.end - range.start, pad, action].into_iter().for_each(|value| uleb(&mut table, value));
+    }
+    bytes.push(dw::DW_EH_PE_uleb128.0);
+    uleb(bytes, table.len() as u64);
+    bytes.extend(table);
+    bytes.extend(&handlers.actions);
+}
