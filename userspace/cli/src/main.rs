@@ -1,1 +1,43 @@
-fn main() {}
+//! The `reopt` command. Results go to standard output and progress to standard error. The exit status is 0, 1 for a
+//! failure, or 2 for a usage error.
+
+mod attach;
+mod detach;
+mod units;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Makes a running x86-64 Linux program faster, with no source, symbols, rebuild or restart.
+#[derive(Parser)]
+#[command(name = "reopt", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Optimize a running process, and put its code back on Ctrl-C
+    Attach(attach::Arguments),
+    /// Put back the code of a process that `attach --keep` or a killed reopt left optimized
+    Detach(detach::Arguments),
+}
+
+/// Progress is not worth failing for, so a closed standard error is ignored.
+fn say(message: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "reopt: {message}");
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Attach(arguments) => attach::run(&arguments),
+        Command::Detach(arguments) => detach::run(&arguments),
+    };
+    outcome.unwrap_or_else(|error| {
+        say(format_args!("error: {error}"));
+        ExitCode::FAILURE
+    })
+}

@@ -1,1 +1,64 @@
-//! controller
+//! Policy: what to profile, what to install, and when to take it out again.
+//!
+//! Internal to `reopt`: nothing here is a stable interface.
+
+mod arena;
+mod attach;
+mod burst;
+mod cache;
+mod code;
+mod detach;
+mod error;
+mod hooks;
+mod journal;
+mod modules;
+mod optimizer;
+mod patcher;
+mod placement;
+mod profiler;
+mod report;
+mod state_dir;
+mod subject;
+mod survey;
+mod tracee;
+mod triggers;
+mod watch;
+
+use std::time::Duration;
+
+pub use attach::attach;
+pub use detach::detach;
+pub use error::{Error, Result};
+pub use reopt_rewrite::optimize::Pass;
+pub use report::{Ending, Progress, Skipped, Summary};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Leave after this long.
+    pub duration: Option<Duration>,
+    /// Leave the optimized code running.
+    pub keep: bool,
+    /// Wait for an idle process to get busy.
+    pub wait: bool,
+    /// Samples per second while looking for hot code. Zero takes none.
+    pub frequency: u64,
+    /// Calls after which a trigger site is hot.
+    pub trigger_threshold: u64,
+    pub limits: Limits,
+    pub disabled_passes: Vec<Pass>,
+}
+
+/// How much the target may be disturbed.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub pause: Duration,
+    /// The share of any five seconds that profiling may cost.
+    pub overhead: f64,
+    pub memory_bytes: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { pause: Duration::from_millis(5), overhead: 0.1, memory_bytes: 256 << 20 }
+    }
+}

@@ -11,7 +11,7 @@ use crate::{ProcessError, Result, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wake {
-    /// The time is up, or the extra descriptor is readable.
+    /// The time is up, or an extra descriptor is readable.
     Continue,
     Quit,
     TargetExited,
@@ -30,8 +30,8 @@ impl Events {
     }
 
     /// A request to quit stays pending, so every later wait reports it too.
-    pub fn wait(&self, target: &Target, extra: Option<BorrowedFd>, timeout: Duration) -> Wake {
-        let watched = [target.as_fd(), self.signals.as_fd()].into_iter().chain(extra);
+    pub fn wait(&self, target: &Target, extra: &[BorrowedFd], timeout: Duration) -> Wake {
+        let watched = [target.as_fd(), self.signals.as_fd()].into_iter().chain(extra.iter().copied());
         let mut watched: Vec<PollFd> = watched.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // An interrupted wait is merely a short one.
         let _ = ppoll(&mut watched, Some(timeout.into()), None);

@@ -309,7 +309,9 @@ impl Asm {
         for instruction in Decoder::new(64, &bytes, DecoderOptions::NONE) {
             self.bytes(&bytes[instruction.ip() as usize..instruction.next_ip() as usize]);
             let growth = match instruction.mnemonic() {
-                Mnemonic::Lea if instruction.op0_register() == Register::RSP => -(instruction.memory_displacement64() as i32),
+                Mnemonic::Lea if instruction.op0_register() == Register::RSP => {
+                    -(instruction.memory_displacement64() as i32)
+                }
                 Mnemonic::Call | Mnemonic::Ret => 0,
                 _ => -instruction.stack_pointer_increment(),
             };
@@ -337,7 +339,8 @@ impl Asm {
             for (gap, after) in self.gaps.iter_mut().zip(&before[1..]) {
                 if let (2, GapKind::Jump { condition, to: Place::Label(label) }) = (gap.size, &gap.kind) {
                     let target = self.labels[label.0 as usize];
-                    let distance = i64::from(target.fixed + before[target.gaps as usize]) - i64::from(gap.fixed + after);
+                    let distance =
+                        i64::from(target.fixed + before[target.gaps as usize]) - i64::from(gap.fixed + after);
                     if i8::try_from(distance).is_err() {
                         (gap.size, settled) = (long_size(*condition), false);
                     }

@@ -24,7 +24,9 @@ impl Habits {
             habits.touches_return_address |= touches_return_address(&instruction, frame);
             match instruction.flow_control() {
                 FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => {
-                    habits.tail_calls.extend(Some(instruction.near_branch_target()).filter(|to| !frame.range.contains(to)));
+                    habits
+                        .tail_calls
+                        .extend(Some(instruction.near_branch_target()).filter(|to| !frame.range.contains(to)));
                 }
                 FlowControl::IndirectBranch if instruction.is_ip_rel_memory_operand() => {
                     habits.tail_slots.push(instruction.ip_rel_memory_address());

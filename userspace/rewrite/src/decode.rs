@@ -32,6 +32,8 @@ pub struct Callee {
     pub kills_flags: bool,
     /// It may use its return address for more than returning, so calls to it run from the original site.
     pub looks_at_caller: bool,
+    /// Its unwind row is not that of a function's start. Called, it may do anything with the stack.
+    pub unusual_entry: bool,
     /// A first-level trigger, which does nothing: copies omit calls to it.
     pub is_trigger: bool,
 }
@@ -193,7 +195,8 @@ impl Walk<'_> {
             *insn = Insn { is_nop: true, rip_field: 0, effects: Effects::default(), ..*insn };
             return Some(Exit::Next);
         }
-        (!callee.looks_at_caller && self.program.may_copy_calls()).then(|| Exit::Call(destination(callee)))
+        (!callee.looks_at_caller && !callee.unusual_entry && self.program.may_copy_calls())
+            .then(|| Exit::Call(destination(callee)))
     }
 
     /// Decodes the likely targets of the function's indirect jumps, and returns them. A wrong guess only wastes space:

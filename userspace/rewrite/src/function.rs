@@ -47,7 +47,10 @@ pub enum Exit {
     Next,
     Jump(Destination),
     /// `condition` is the low four bits of the opcode.
-    Branch { condition: u8, to: Destination },
+    Branch {
+        condition: u8,
+        to: Destination,
+    },
     /// `loop` or `jrcxz`, which have no long form and no inverse.
     CountBranch(Destination),
     Call(Destination),
@@ -167,7 +170,9 @@ impl Function {
         let successors = |block: &Block| match block.exit {
             Exit::Next => [flow(block.end, Regs::ALL), Flow::Needs(Regs::NONE)],
             Exit::Jump(to) => [flow(to.address, beyond(to)), Flow::Needs(Regs::NONE)],
-            Exit::Branch { to, .. } | Exit::CountBranch(to) => [flow(to.address, beyond(to)), flow(block.end, Regs::ALL)],
+            Exit::Branch { to, .. } | Exit::CountBranch(to) => {
+                [flow(to.address, beyond(to)), flow(block.end, Regs::ALL)]
+            }
             Exit::Call(to) => [Flow::Needs(beyond(to)), Flow::Needs(Regs::NONE)],
             Exit::IndirectCall | Exit::IndirectJump | Exit::Return => [Flow::Needs(Regs::ALL), Flow::Needs(Regs::NONE)],
         };

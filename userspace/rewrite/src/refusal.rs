@@ -32,6 +32,8 @@ pub enum Refusal {
     SwitchesStack,
     #[error("reads its own return address")]
     LooksAtCaller,
+    #[error("a first-level trigger; copies omit the calls to it")]
+    Trigger,
     #[error("holds a restartable sequence")]
     RestartableSequence,
     #[error("has an instruction that cannot be moved")]

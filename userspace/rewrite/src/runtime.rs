@@ -30,7 +30,12 @@ pub mod entry {
 }
 
 /// Leaves `rax` at the entry that holds `address`, or goes to `missing`.
-fn find_entry(a: &mut CodeAssembler, directory: u64, address: AsmRegister64, missing: CodeLabel) -> Result<(), IcedError> {
+fn find_entry(
+    a: &mut CodeAssembler,
+    directory: u64,
+    address: AsmRegister64,
+    missing: CodeLabel,
+) -> Result<(), IcedError> {
     let mut next = a.create_label();
     a.mov(rax, directory - entry::LEN)?;
     a.set_label(&mut next)?;
@@ -80,12 +85,17 @@ pub fn find_object_hook(room: Range<u64>, directory: u64, previous: u64, anchor:
 /// For a function that looks at its caller, such as `dlsym`: a stub that swaps a return address in the cache for the
 /// original one, so that a call through a pointer or a tail call is seen to come from the right library. Returns the
 /// instruction to patch, or `None` if the function has none before it first branches or uses the address.
-pub fn caller_hook(room: Range<u64>, directory: u64, function: &Function) -> Result<Option<(u64, Fragment)>, EmitError> {
+pub fn caller_hook(
+    room: Range<u64>,
+    directory: u64,
+    function: &Function,
+) -> Result<Option<(u64, Fragment)>, EmitError> {
     let Some(first) = function.block_index(function.start()) else { return Ok(None) };
     let body = function.body(&function.blocks[first]);
     let Some(index) = body.iter().position(|insn| insn.patchable) else { return Ok(None) };
     let (site, earlier) = (&body[index], &body[..index]);
-    let too_late = earlier.iter().any(|insn| callee::touches_return_address(&function.instruction(insn), &function.frame));
+    let too_late =
+        earlier.iter().any(|insn| callee::touches_return_address(&function.instruction(insn), &function.frame));
     let (false, Cfa::Register { register: RSP, offset }) = (too_late, &function.frame.row_at(site.at).cfa) else {
         return Ok(None);
     };

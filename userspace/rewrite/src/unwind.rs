@@ -142,7 +142,11 @@ fn change_row((old, old_stack): (&Row, i32), (new, new_stack): (&Row, i32), mut 
         (_, Cfa::Expression(bytes)) => add(Op::CfaExpression(expression(&bytes))),
     }
     for &(register, _) in old.saved.iter().filter(|(register, _)| new.saved.iter().all(|(kept, _)| kept != register)) {
-        add(if register == RETURN_ADDRESS { Op::SameValue(Register(register)) } else { Op::Restore(Register(register)) });
+        add(if register == RETURN_ADDRESS {
+            Op::SameValue(Register(register))
+        } else {
+            Op::Restore(Register(register))
+        });
     }
     for (register, rule) in new.saved.iter().filter(|saved| !old.saved.contains(saved)) {
         let register = Register(*register);
@@ -177,7 +181,9 @@ fn exception_table(bytes: &mut Vec<u8>, at: u64, handlers: &Handlers, run: &[(&S
                 _ => here..here + u64::from(end - span.offset),
             };
             match sites.last_mut() {
-                Some((last, pad, action)) if (last.end, *pad, *action) == (range.start, site.landing_offset, site.action) => {
+                Some((last, pad, action))
+                    if (last.end, *pad, *action) == (range.start, site.landing_offset, site.action) =>
+                {
                     last.end = range.end;
                 }
                 _ => sites.push((range, site.landing_offset, site.action)),

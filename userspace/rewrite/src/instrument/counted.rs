@@ -125,7 +125,13 @@ impl Emitter<'_> {
                 self.asm.jump(None, onward);
             }
             let outgoing = block.destination().map(|to| to.address).filter(|&to| !function.contains(to));
-            blocks.push(CountedBlock { range: block.start..block.end, counted_before, runs: counters[index], not_taken, outgoing });
+            blocks.push(CountedBlock {
+                range: block.start..block.end,
+                counted_before,
+                runs: counters[index],
+                not_taken,
+                outgoing,
+            });
         }
         Ok(CountedFunction { start: function.start(), blocks })
     }

@@ -89,7 +89,14 @@ impl Helpers {
     }
 
     /// Stands for the indirect call or jump `insn`.
-    pub fn transfer(self, asm: &mut Asm, function: &Function, insn: &Insn, site: u32, scope: u16) -> Result<(), EmitError> {
+    pub fn transfer(
+        self,
+        asm: &mut Asm,
+        function: &Function,
+        insn: &Insn,
+        site: u32,
+        scope: u16,
+    ) -> Result<(), EmitError> {
         let mut push = function.instruction(insn);
         let is_call = push.is_call_near_indirect();
         asm.replaces(insn.at);
@@ -154,7 +161,8 @@ fn home_entry(a: &mut CodeAssembler, table: u64) -> Result<(), IcedError> {
 fn helper(a: &mut CodeAssembler, environment: &Environment, is_call: bool) -> Result<(), IcedError> {
     let (return_address, site, target) = (qword_ptr(rsp + 40), dword_ptr(rsp + 48), qword_ptr(rsp + 56));
     let answer = if is_call { qword_ptr(rsp + (64 + RED_ZONE - 8)) } else { target };
-    let [mut probe, mut next, mut found, mut counted, mut search, mut allowed, mut done] = [(); 7].map(|()| a.create_label());
+    let [mut probe, mut next, mut found, mut counted, mut search, mut allowed, mut done] =
+        [(); 7].map(|()| a.create_label());
     a.push(rax)?;
     a.lahf()?;
     a.seto(al)?;

@@ -7,7 +7,12 @@ use super::{Options, Pass};
 use crate::asm::{Asm, Label, To};
 use crate::{EmitError, Exit, Fragment};
 
-pub(super) fn emit(room: Range<u64>, graph: &Graph, order: &[NodeId], options: &Options) -> Result<Fragment, EmitError> {
+pub(super) fn emit(
+    room: Range<u64>,
+    graph: &Graph,
+    order: &[NodeId],
+    options: &Options,
+) -> Result<Fragment, EmitError> {
     let mut asm = Asm::new(room);
     let labels = graph.nodes.iter().map(|_| asm.label()).collect();
     let mut emitter = Emitter { asm, graph, labels };
@@ -16,7 +21,10 @@ pub(super) fn emit(room: Range<u64>, graph: &Graph, order: &[NodeId], options: &
         let node = &graph.nodes[id];
         let (function, block) = (graph.function(node), graph.block(node));
         emitter.asm.enter(&function.frame);
-        if options.runs(Pass::Align) && jumped_to[id].0 >= options.hot_count.max(1) && jumped_to[id].0 > 8 * jumped_to[id].1 {
+        if options.runs(Pass::Align)
+            && jumped_to[id].0 >= options.hot_count.max(1)
+            && jumped_to[id].0 > 8 * jumped_to[id].1
+        {
             let (to, most) = (super::knob("ALIGN", 64) as u8, super::knob("MOST", 15) as u8);
             emitter.asm.align(block.start, to, most);
         }
@@ -31,7 +39,8 @@ pub(super) fn emit(room: Range<u64>, graph: &Graph, order: &[NodeId], options: &
 fn jump_counts(graph: &Graph, order: &[NodeId]) -> Vec<(u64, u64)> {
     let mut counts: Vec<(u64, u64)> = graph.nodes.iter().map(|node| (node.count, 0)).collect();
     for pair in order.windows(2) {
-        let fallen = graph.nodes[pair[0]].edges().filter(|edge| edge.to == Goal::Node(pair[1])).map(|edge| edge.count).sum();
+        let fallen =
+            graph.nodes[pair[0]].edges().filter(|edge| edge.to == Goal::Node(pair[1])).map(|edge| edge.count).sum();
         counts[pair[1]] = (counts[pair[1]].0.saturating_sub(fallen), fallen);
     }
     counts

@@ -13,7 +13,9 @@ pub(super) fn sites(graph: &Graph) -> Vec<u64> {
         let blocks = function.blocks.iter().enumerate().filter(|(index, _)| ran(*index));
         let loop_heads = blocks.filter_map(|(_, block)| block.jump_target().filter(|&target| target < block.end));
         let returns = function.original_calls.iter().map(|call| call.end);
-        for entry in [function.start()].into_iter().chain(function.jump_targets.iter().copied()).chain(loop_heads).chain(returns) {
+        for entry in
+            [function.start()].into_iter().chain(function.jump_targets.iter().copied()).chain(loop_heads).chain(returns)
+        {
             sites.extend(first_on_each_path(function, entry, ran, |_| true).iter().map(|site| site.insn.at));
         }
     }

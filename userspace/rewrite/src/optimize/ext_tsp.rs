@@ -115,7 +115,8 @@ impl Layout<'_> {
         arcs.sort_by(|a, b| b.weight.total_cmp(&a.weight));
         for arc in arcs {
             let ((x, last, _), (y, first, _)) = (self.places[arc.from], self.places[arc.to]);
-            let sizable = arc.weight * MAX_DENSITY_RATIO >= self.vertices[arc.from].count.max(self.vertices[arc.to].count) as f64;
+            let sizable =
+                arc.weight * MAX_DENSITY_RATIO >= self.vertices[arc.from].count.max(self.vertices[arc.to].count) as f64;
             if x != y && first == 0 && last + 1 == self.chains[x].vertices.len() && sizable {
                 self.join(x, y, last + 1, X1_Y_X2);
             }
@@ -208,7 +209,8 @@ mod tests {
 
     fn order(counts: &[u64], arcs: &[(usize, usize, u32)]) -> Vec<Vec<usize>> {
         let vertices: Vec<_> = counts.iter().map(|&count| Vertex { size: 16, count }).collect();
-        let arcs: Vec<_> = arcs.iter().map(|&(from, to, n)| Arc { from, to, weight: n.into(), can_fall: true }).collect();
+        let arcs: Vec<_> =
+            arcs.iter().map(|&(from, to, n)| Arc { from, to, weight: n.into(), can_fall: true }).collect();
         chains(&vertices, &arcs, Some(0))
     }
 

@@ -28,10 +28,22 @@ pub(super) struct Edge {
 #[derive(Clone, Debug)]
 pub(super) enum End {
     Goto(Edge),
-    Branch { condition: u8, taken: Edge, fall: Edge },
-    CountBranch { taken: Edge, fall: Edge },
-    Call { callee: Goal, next: Edge },
-    IndirectCall { next: Edge },
+    Branch {
+        condition: u8,
+        taken: Edge,
+        fall: Edge,
+    },
+    CountBranch {
+        taken: Edge,
+        fall: Edge,
+    },
+    Call {
+        callee: Goal,
+        next: Edge,
+    },
+    IndirectCall {
+        next: Edge,
+    },
     /// An indirect jump or a return, as the original has it.
     Leave,
 }

@@ -46,7 +46,8 @@ fn chains(graph: &Graph, unit: usize, ids: &[NodeId]) -> Vec<Vec<NodeId>> {
 fn function_order(graph: &Graph, parts: &[Vec<NodeId>]) -> Vec<usize> {
     let mut members = vec![Member::default(); parts.len()];
     let mut calls: FxHashMap<(usize, usize), u64> = FxHashMap::default();
-    for (caller, node) in parts.iter().enumerate().flat_map(|(i, ids)| ids.iter().map(move |&id| (i, &graph.nodes[id]))) {
+    for (caller, node) in parts.iter().enumerate().flat_map(|(i, ids)| ids.iter().map(move |&id| (i, &graph.nodes[id])))
+    {
         members[caller].size += u64::from(graph.size(node));
         members[caller].heat += node.count as f64 * f64::from(graph.size(node));
         let mut reached: Vec<(Goal, u64)> = node.edges().map(|edge| (edge.to, edge.count)).collect();

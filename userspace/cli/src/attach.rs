@@ -1,0 +1,158 @@
+//! `reopt attach`
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use reopt_controller::{Ending, Limits, Options, Progress, Summary};
+
+use crate::say;
+use crate::units::{self, count, show_size};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The process to optimize
+    #[arg(short, long, value_parser = clap::value_parser!(i32).range(1..))]
+    pid: i32,
+    /// Leave after this long, such as 30s or 5m [default: until Ctrl-C]
+    #[arg(short, long, value_parser = units::duration)]
+    duration: Option<Duration>,
+    /// Leave the optimized code running: exit once it is installed, or after --duration
+    #[arg(long)]
+    keep: bool,
+    /// If the process is idle, wait until it works
+    #[arg(long)]
+    wait: bool,
+    /// Samples per second while looking for hot code; 0 uses only the program's triggers
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 4999)]
+    freq: u64,
+    /// Calls to llvm_first_trigger after which a loop is hot
+    #[arg(long, value_name = "CALLS", default_value_t = 500, value_parser = clap::value_parser!(u64).range(1..))]
+    trigger_threshold: u64,
+    /// The longest that the process is stopped at a time
+    #[arg(long, value_name = "DURATION", default_value = "5ms", value_parser = units::duration)]
+    max_pause: Duration,
+    /// The share of any five seconds that profiling may cost
+    #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = units::percentage)]
+    max_overhead: f64,
+    /// The most memory that reopt adds to the process, over all attaches
+    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = units::size)]
+    max_memory: u64,
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
+    let options = Options {
+        duration: arguments.duration,
+        keep: arguments.keep,
+        wait: arguments.wait,
+        frequency: arguments.freq,
+        trigger_threshold: arguments.trigger_threshold,
+        limits: Limits {
+            pause: arguments.max_pause.clamp(Duration::from_micros(100), Duration::from_secs(60)),
+            overhead: arguments.max_overhead,
+            memory_bytes: arguments.max_memory,
+        },
+        disabled_passes: Vec::new(),
+    };
+    let summary = reopt_controller::attach(arguments.pid, &options, &mut |progress| say(describe(progress)))?;
+    let text =
+        if arguments.json { format!("{:#}\n", json(arguments.pid, &summary)) } else { table(arguments.pid, &summary) };
+    match io::stdout().write_all(text.as_bytes()) {
+        // Ctrl-C ends the reader of a pipe too, and the work is done.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn describe(progress: Progress) -> String {
+    match progress {
+        Progress::Attached { pid, name, threads, clock } => {
+            let feed = clock.map_or("using its triggers".to_owned(), |clock| format!("sampling {clock}"));
+            format!("watching {} (process {pid}, {}), {feed}", name.escape_debug(), count(threads, "thread"))
+        }
+        Progress::Note(note) => note,
+        Progress::Counting { samples, trigger_sites: 0 } => {
+            format!("counting the code behind {}", count(samples, "sample"))
+        }
+        Progress::Counting { samples, trigger_sites } => {
+            format!("counting the code behind {} and {}", count(samples, "sample"), count(trigger_sites, "hot trigger"))
+        }
+        Progress::Counted { functions, pages, rounds } => {
+            format!(
+                "counted {} on {} in {}",
+                count(functions, "function"),
+                count(pages, "page"),
+                count(rounds, "round")
+            )
+        }
+        Progress::Optimized { functions, bytes, patches } => {
+            format!(
+                "optimized {} into {}, entered by {}",
+                count(functions, "function"),
+                show_size(bytes),
+                count(patches, "patch")
+            )
+        }
+        Progress::NewPhase => "the program has moved on to other code".to_owned(),
+    }
+}
+
+fn table(pid: i32, summary: &Summary) -> String {
+    let mut lines = vec![match summary.ending {
+        Ending::Restored => format!("Process {pid} runs its own code again."),
+        Ending::Kept => format!("Process {pid} stays optimized; `reopt detach -p {pid}` undoes that."),
+        Ending::TargetGone => format!("Process {pid} has exited or started another program."),
+    }];
+    let mut row = |name: &str, value: String| lines.push(format!("  {name:<22}{value}"));
+    row(
+        "samples in the cache",
+        summary.share_in_cache.map_or("not measured".into(), |share| format!("{:.1}%", share * 100.0)),
+    );
+    row("copied", format!("{}, {}", count(summary.functions_copied, "function"), show_size(summary.bytes_copied)));
+    row("memory added", show_size(summary.memory_added));
+    row(
+        "longest pause",
+        format!("{:.2} ms of {}", summary.longest_pause.as_secs_f64() * 1e3, count(summary.pauses, "pause")),
+    );
+    if summary.skipped.is_empty() {
+        row("skipped", "nothing".into());
+    }
+    for skipped in &summary.skipped {
+        let examples: Vec<String> = skipped.examples.iter().map(|name| name.escape_debug().to_string()).collect();
+        let examples = if examples.is_empty() { String::new() } else { format!(" ({})", examples.join(", ")) };
+        let amount =
+            format!("{}, {:.1}% of samples", count(skipped.functions, "function"), skipped.sample_share * 100.0);
+        row("skipped", format!("{amount}: {}{examples}", skipped.reason));
+    }
+    lines.join("\n") + "\n"
+}
+
+fn json(pid: i32, summary: &Summary) -> serde_json::Value {
+    let skipped = summary.skipped.iter().map(|skipped| {
+        serde_json::json!({
+            "reason": skipped.reason,
+            "functions": skipped.functions,
+            "sample_share": skipped.sample_share,
+            "examples": skipped.examples,
+        })
+    });
+    serde_json::json!({
+        "pid": pid,
+        "ending": match summary.ending {
+            Ending::Restored => "restored",
+            Ending::Kept => "kept",
+            Ending::TargetGone => "target_gone",
+        },
+        "share_in_cache": summary.share_in_cache,
+        "functions_copied": summary.functions_copied,
+        "bytes_copied": summary.bytes_copied,
+        "patches": summary.patches,
+        "memory_added_bytes": summary.memory_added,
+        "pauses": summary.pauses,
+        "longest_pause_seconds": summary.longest_pause.as_secs_f64(),
+        "skipped": skipped.collect::<Vec<_>>(),
+    })
+}

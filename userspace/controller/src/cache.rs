@@ -1,0 +1,213 @@
+//! All the arenas in one process, and the directory through which unwinders and later runs find their fragments.
+
+use std::ops::Range;
+
+use reopt_process::{PAGE, Target};
+use reopt_rewrite::runtime::entry;
+use reopt_rewrite::sites::{self, PATCH_LEN};
+use reopt_rewrite::{CodeMap, Fragment};
+
+use crate::arena::{Arena, Region};
+use crate::modules::Modules;
+use crate::patcher::{self, Change};
+use crate::placement::{self, HUGE_PAGE};
+use crate::tracee::Tracee;
+use crate::{Error, Result};
+
+const DIRECTORY_ENTRIES: u64 = 16384;
+const MB: u64 = 1 << 20;
+/// Modules this near each other share an arena.
+const CLUSTER_SPAN: u64 = 1 << 30;
+
+/// What a directory entry describes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Code that leaves by itself, or that must stay.
+    Support = 0,
+    Optimized = 1,
+    /// Optimized code whose calls now all lead back to the original.
+    Retired = 2,
+    /// No code: the entry's start is a control block.
+    Control = 3,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub role: Role,
+    pub code: Range<u64>,
+    spans: Range<u64>,
+}
+
+pub(crate) struct Cache {
+    pub arenas: Vec<Arena>,
+    pub entries: Vec<Entry>,
+    limit_bytes: u64,
+}
+
+impl Cache {
+    /// Finds what earlier runs left in the process, or in the one that it was forked from.
+    pub fn adopt(target: &Target, limit_bytes: u64) -> Result<Self> {
+        let mappings = target.mappings()?;
+        let arenas = mappings.iter().filter_map(|mapping| Arena::adopt(target, mapping, &mappings)).collect();
+        let mut cache = Self { arenas, entries: Vec::new(), limit_bytes };
+        let Some(directory) = cache.arenas.iter().find_map(|arena| arena.directory) else { return Ok(cache) };
+        for index in 0..DIRECTORY_ENTRIES - 1 {
+            let bytes = target.read_vec(directory + index * entry::LEN, entry::LEN as usize)?;
+            let word = |offset: i32| bytes[offset as usize..].first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
+            if word(entry::READY) == 0 {
+                break;
+            }
+            let (code, spans) =
+                (word(entry::START)..word(entry::END), word(entry::SPANS_START)..word(entry::SPANS_END));
+            // The target could have written anything here, so believe only ranges that are ours.
+            let within = |region, range: &Range<u64>| {
+                cache.arenas.iter().any(|a| a.holds(region, range.start) && a.holds(region, range.end.wrapping_sub(1)))
+            };
+            let has_map = within(Region::Optimized, &code) && within(Region::Counting, &spans);
+            let role = match word(entry::ROLE) {
+                1 if has_map => Role::Optimized,
+                2 if has_map => Role::Retired,
+                3 if cache.arenas.iter().any(|arena| arena.holds(Region::Data, code.start)) => Role::Control,
+                _ => Role::Support,
+            };
+            cache.entries.push(Entry { role, code, spans });
+        }
+        Ok(cache)
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.arenas.iter().map(Arena::used_bytes).sum()
+    }
+
+    pub fn contains(&self, at: u64) -> bool {
+        self.arenas.iter().any(|arena| arena.range().contains(&at))
+    }
+
+    pub fn has_code_at(&self, at: u64) -> bool {
+        self.entries.iter().any(|entry| entry.code.contains(&at))
+    }
+
+    /// An arena that already reaches all of `code`.
+    pub fn arena_reaching(&self, code: &Range<u64>) -> Option<usize> {
+        self.arenas.iter().position(|arena| placement::reaches(&arena.range(), code))
+    }
+
+    /// An arena that reaches all of `code`, reserved now if need be. `None` if there is no room for one.
+    pub fn arena_for(&mut self, tracee: &mut Tracee, modules: &Modules, code: &Range<u64>) -> Result<Option<usize>> {
+        if let Some(index) = self.arena_reaching(code) {
+            return Ok(Some(index));
+        }
+        let (mut cluster, mut text_bytes) = (code.clone(), 0);
+        for module in modules.iter().filter(|module| module.extent.start.abs_diff(code.start) < CLUSTER_SPAN / 2) {
+            cluster = cluster.start.min(module.extent.start)..cluster.end.max(module.extent.end);
+            text_bytes += module.text.iter().map(|mapping| mapping.range.end - mapping.range.start).sum::<u64>();
+        }
+        let size = |wish: u64| wish.min(self.limit_bytes).next_multiple_of(HUGE_PAGE);
+        let sizes = [size(64 * MB + text_bytes * 16), size(32 * MB + text_bytes * 4), size(32 * MB + text_bytes)];
+        let (len, (stack_limit, address_limit)) = (Arena::footprint(sizes), tracee.target.stack_and_address_limits());
+        let program_end = modules.iter().find(|module| module.is_main).map_or(0, |module| module.extent.end);
+        for _ in 0..4 {
+            let mappings = tracee.target.mappings()?;
+            let mapped: u64 = mappings.iter().map(|mapping| mapping.range.end - mapping.range.start).sum();
+            if address_limit.is_some_and(|limit| limit.saturating_sub(mapped) / 8 < len) {
+                return Err(Error::CacheRefused(
+                    "its address space limit (ulimit -v) leaves too little to spare".into(),
+                ));
+            }
+            let place = |code| placement::find(&mappings, code, len, program_end, stack_limit);
+            let Some(start) = place(&cluster).or_else(|| place(code)) else { break };
+            if let Some(arena) = Arena::create(tracee, modules, start, sizes)? {
+                self.arenas.push(arena);
+                return Ok(Some(self.arenas.len() - 1));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn take(&mut self, target: &Target, arena: usize, region: Region, len: u64) -> Result<u64> {
+        if self.used_bytes() + len > self.limit_bytes {
+            return Err(Error::MemoryCap);
+        }
+        self.arenas[arena].take(target, region, len)
+    }
+
+    /// The directory's address. It is made in the first arena, which must exist.
+    pub fn directory(&mut self, target: &Target) -> Result<u64> {
+        if let Some(directory) = self.arenas.iter().find_map(|arena| arena.directory) {
+            return Ok(directory);
+        }
+        let directory = self.take(target, 0, Region::Counting, DIRECTORY_ENTRIES * entry::LEN)?;
+        self.arenas[0].directory = Some(directory);
+        self.arenas[0].save(target).map(|()| directory)
+    }
+
+    /// Takes the space of a fragment that was emitted for the start of a region's room.
+    pub fn claim(&mut self, target: &Target, arena: usize, region: Region, fragment: &Fragment) -> Result<()> {
+        let at = self.take(target, arena, region, fragment.bytes.len() as u64)?;
+        assert_eq!(at, fragment.base, "the region was used between emitting a fragment and claiming its space");
+        Ok(())
+    }
+
+    /// Writes a claimed fragment and makes it known to unwinders. Nothing leads into it yet.
+    pub fn publish(&mut self, target: &Target, arena: usize, fragment: &Fragment, role: Role) -> Result<()> {
+        let metadata = fragment.metadata(self.arenas[arena].room(Region::Counting).start, role == Role::Optimized)?;
+        let at = self.take(target, arena, Region::Counting, metadata.bytes.len() as u64)?;
+        target.write(fragment.base, &fragment.bytes)?;
+        target.write(at, &metadata.bytes)?;
+        let code = fragment.base..fragment.base + u64::from(fragment.code_len);
+        self.add_entry(target, Entry { role, code, spans: metadata.span_table }, metadata.eh_frame_hdr)
+    }
+
+    /// Claims and publishes a fragment in the counting region.
+    pub fn add_support(&mut self, target: &Target, arena: usize, fragment: &Fragment) -> Result<()> {
+        self.claim(target, arena, Region::Counting, fragment)?;
+        self.publish(target, arena, fragment, Role::Support)
+    }
+
+    pub fn add_control(&mut self, target: &Target, control: u64) -> Result<()> {
+        self.add_entry(target, Entry { role: Role::Control, code: control..control, spans: 0..0 }, 0)
+    }
+
+    fn add_entry(&mut self, target: &Target, new: Entry, eh_frame_hdr: u64) -> Result<()> {
+        // The last entry stays empty, to end every search.
+        if self.entries.len() as u64 + 1 >= DIRECTORY_ENTRIES {
+            return Err(Error::MemoryCap);
+        }
+        let at = self.directory(target)? + self.entries.len() as u64 * entry::LEN;
+        let words = [new.code.start, new.code.end, eh_frame_hdr, new.spans.start, new.spans.end, new.role as u64];
+        target.write(at, words.map(u64::to_le_bytes).as_flattened())?;
+        target.write(at + entry::READY as u64, &[1])?;
+        self.entries.push(new);
+        Ok(())
+    }
+
+    /// The ways out of the optimized or retired fragment that holds `at`.
+    pub fn map_at(&self, target: &Target, at: u64) -> Option<CodeMap> {
+        let has_map = |entry: &&Entry| matches!(entry.role, Role::Optimized | Role::Retired);
+        let entry = self.entries.iter().filter(has_map).find(|entry| entry.code.contains(&at))?;
+        let table =
+            target.read_vec(entry.spans.start, entry.spans.end.checked_sub(entry.spans.start)? as usize).ok()?;
+        Some(CodeMap::from_span_table(entry.code.clone(), &table))
+    }
+
+    /// Replaces each call in the optimized fragments with a jump to the original call, so that a frame that is still in
+    /// one leaves at its next call. These too are one-instruction patches, and every return point stays as it is.
+    pub fn retire_optimized(&mut self, tracee: &mut Tracee) -> Result<()> {
+        for index in 0..self.entries.len() {
+            let Entry { role: Role::Optimized, code, .. } = self.entries[index].clone() else { continue };
+            let bytes = tracee.target.read_vec(code.start, code.end.saturating_sub(code.start) as usize)?;
+            let change = |(at, original): (u64, u64)| {
+                let from = *bytes.get((at - code.start) as usize..)?.first_chunk()?;
+                (at % PAGE + PATCH_LEN as u64 <= PAGE).then_some(Change { at, from, to: sites::jump(at, original)? })
+            };
+            let map = self.map_at(&tracee.target, code.start);
+            let mut changes: Vec<Change> = map.iter().flat_map(CodeMap::calls).filter_map(change).collect();
+            changes.sort_unstable_by_key(|change| change.at);
+            patcher::rewrite(tracee, &changes, |_| true, |_, _| {})?;
+            let role_at = self.directory(&tracee.target)? + index as u64 * entry::LEN + entry::ROLE as u64;
+            tracee.target.write(role_at, &[Role::Retired as u8])?;
+            self.entries[index].role = Role::Retired;
+        }
+        Ok(())
+    }
+}

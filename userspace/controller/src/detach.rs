@@ -1,0 +1,146 @@
+//! Putting a process's code back, whether we patched it or an earlier run did.
+
+use std::collections::BTreeMap;
+
+use reopt_process::{PAGE, STUB_LEN};
+use reopt_rewrite::instrument::control;
+use reopt_rewrite::sites::{self, PATCH_LEN};
+
+use crate::cache::Role;
+use crate::journal::Record;
+use crate::patcher::{self, Change, Layer};
+use crate::subject::Subject;
+use crate::{Limits, Result, tracee, triggers};
+
+/// Undoes what `--keep` or a killed controller left. Returns the number of patches that it removed.
+pub fn detach(pid: i32) -> Result<usize> {
+    let (mut subject, records) = Subject::open(pid, Limits::default())?;
+    let (hooks, others): (Vec<Change>, Vec<Change>) =
+        subject.leftovers(&records)?.into_iter().partition(|change| subject.is_hook_site(change.at));
+    patcher::rewrite(&mut subject.tracee, &others, |_| true, |_, _| {})?;
+    subject.evacuate()?;
+    patcher::rewrite(&mut subject.tracee, &hooks, |_| true, |_, _| {})?;
+    subject.erase_stubs(&records)?;
+    subject.tracee.journal.clear();
+    Ok(hooks.len() + others.len())
+}
+
+impl Subject {
+    /// Removes this run's patches, and gets the threads out of the caches.
+    pub fn restore(&mut self) -> Result<()> {
+        self.withdraw()?;
+        self.patch(Layer::Triggers, BTreeMap::new())?;
+        self.patch(Layer::Hooks, BTreeMap::new())?;
+        self.tracee.journal.clear();
+        Ok(())
+    }
+
+    /// Stops using the instrumented and the optimized code.
+    pub fn withdraw(&mut self) -> Result<()> {
+        self.patch(Layer::Entries, BTreeMap::new())?;
+        self.evacuate()
+    }
+
+    /// Makes every twin and instrumented function leave at its next check. No patch may lead to a gate any more.
+    pub fn dismiss_twins(&self) -> Result<()> {
+        for entry in self.cache.entries.iter().filter(|entry| entry.role == Role::Control) {
+            let set = |word: u64, value: u64| self.tracee.target.write(entry.code.start + word, &value.to_le_bytes());
+            set(control::FUEL, (i64::MIN / 2) as u64)?;
+            set(control::HIGH, 0)?;
+            set(control::LEAVING, 1)?;
+            set(control::LOW, 0)?;
+        }
+        Ok(())
+    }
+
+    /// Once no patch leads into the caches: sends what is still running there back to the original.
+    fn evacuate(&mut self) -> Result<()> {
+        self.dismiss_twins()?;
+        let was_optimized = self.cache.entries.iter().any(|entry| entry.role == Role::Optimized);
+        self.cache.retire_optimized(&mut self.tracee)?;
+        if was_optimized { self.move_out_of_retired() } else { Ok(()) }
+    }
+
+    /// A loop without calls leaves retired code only if its thread is moved.
+    pub fn move_out_of_retired(&mut self) -> Result<()> {
+        let mut maps: Vec<reopt_rewrite::CodeMap> = Vec::new();
+        for _ in 0..16 {
+            let retired: Vec<_> = self.cache.entries.iter().filter(|entry| entry.role == Role::Retired).collect();
+            let stuck = self.tracee.pause(|paused| {
+                paused.move_threads(|at, _| maps.iter().find_map(|map| map.origin(at)).filter(|o| o.1).map(|o| o.0));
+                let positions = paused.positions().map(|(at, _)| at);
+                Ok(positions.filter(|at| retired.iter().any(|entry| entry.code.contains(at))).collect::<Vec<_>>())
+            })?;
+            if stuck.is_empty() {
+                break;
+            }
+            for at in stuck {
+                if !maps.iter().any(|map| map.range.contains(&at)) {
+                    maps.extend(self.cache.map_at(&self.tracee.target, at));
+                }
+            }
+            std::thread::sleep(self.tracee.batch_time());
+        }
+        Ok(())
+    }
+
+    /// The changes that would undo earlier runs' patches, in order. The journal lists them, but a forked child has
+    /// none and a journal can be damaged, so the code is also compared with its files.
+    pub fn leftovers(&self, records: &[Record]) -> Result<Vec<Change>> {
+        let target = &self.tracee.target;
+        let mut found = BTreeMap::new();
+        for record in records {
+            let Record::Patches { patches } = record else { continue };
+            for patch in patches {
+                // After an `exec` the journal describes another program.
+                let same_file = || {
+                    self.modules.at(patch.at)?.file_bytes(patch.at, PATCH_LEN).filter(|bytes| *bytes == patch.original)
+                };
+                if target.read_vec(patch.at, PATCH_LEN).is_ok_and(|bytes| bytes == patch.patched)
+                    && same_file().is_some()
+                {
+                    found.insert(patch.at, Change { at: patch.at, from: patch.patched, to: patch.original });
+                }
+            }
+        }
+        for module in self.modules.iter().filter(|module| !self.cache.arenas.is_empty() || module.trigger.is_some()) {
+            for mapping in &module.text {
+                for page in target.private_pages(mapping.range.clone())? {
+                    let (Ok(memory), Some(file)) =
+                        (target.read_vec(page, PAGE as usize), module.file_bytes(page, PAGE as usize))
+                    else {
+                        continue;
+                    };
+                    let windows = memory.array_windows().zip(file.array_windows()).zip(page..);
+                    let mut free_from = 0;
+                    for ((&from, &to), at) in windows.filter(|((from, to), _)| from != to) {
+                        let is_jump = sites::jump_target(at, from).is_some_and(|to| self.cache.has_code_at(to));
+                        if at >= free_from && (is_jump || triggers::is_removed_call(module, at, from, to)) {
+                            found.insert(at, Change { at, from, to });
+                            free_from = at + PATCH_LEN as u64;
+                        }
+                    }
+                }
+            }
+        }
+        Ok(found.into_values().collect())
+    }
+
+    /// Clears the padding that a controller killed in the middle of a system call left its stub in.
+    fn erase_stubs(&mut self, records: &[Record]) -> Result<()> {
+        for module in self.modules.iter().filter(|module| module.permanent) {
+            let Some(at) = tracee::padding(module) else { continue };
+            let Some(original) = module.file_bytes(at, STUB_LEN) else { continue };
+            let ours = records.contains(&Record::Stub { at, len: STUB_LEN });
+            if ours && self.tracee.target.read_vec(at, STUB_LEN)? != original {
+                self.tracee.pause(|paused| {
+                    if paused.positions().any(|(ip, _)| ip.wrapping_sub(at) < STUB_LEN as u64) {
+                        return Err(reopt_process::ProcessError::Busy("a thread is still in a system call stub"));
+                    }
+                    paused.target().write(at, &original)
+                })?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,53 @@
+//! Why a run ends early.
+
+use std::path::PathBuf;
+
+use reopt_process::ProcessError;
+use reopt_rewrite::EmitError;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Process(#[from] ProcessError),
+    #[error("process {0} is not an x86-64 program")]
+    NotX86_64(i32),
+    #[error("process {pid} cannot be optimized: {why}")]
+    Unsupported { pid: i32, why: String },
+    #[error("process {0} is already optimized: run `reopt detach -p {0}` first")]
+    AlreadyOptimized(i32),
+    #[error("process {0} is already optimized by another reopt, which is still running: stop that one first")]
+    Controlled(i32),
+    #[error("process {0} is idle: it used under 2% of a CPU. Attach while it is working, or pass --wait")]
+    Idle(i32),
+    #[error("cannot use {path}: {source}")]
+    State { path: PathBuf, source: std::io::Error },
+    #[error("the undo journal {path} has format version {version}, which needs a newer reopt")]
+    NewerJournal { path: PathBuf, version: u64 },
+    #[error("the memory that reopt may add to the target is used up (see --max-memory)")]
+    MemoryCap,
+    #[error("the target refused memory for a code cache: {0}")]
+    CacheRefused(String),
+    #[error("a library was unloaded or changed")]
+    ModuleChanged,
+    #[error("this is a bug in reopt: {0}")]
+    Emit(EmitError),
+    #[error("process {pid} still runs patched code, which is safe: {cause}. Run `reopt detach -p {pid}` later")]
+    NotRestored { pid: i32, cause: Box<Error> },
+    /// Not a failure: we were asked to leave, or the time is up.
+    #[error("interrupted")]
+    Quit,
+}
+
+impl From<EmitError> for Error {
+    fn from(error: EmitError) -> Self {
+        if matches!(error, EmitError::Full) { Self::MemoryCap } else { Self::Emit(error) }
+    }
+}
+
+impl Error {
+    pub(crate) fn is_gone(&self) -> bool {
+        matches!(self, Self::Process(ProcessError::Gone))
+    }
+}

@@ -1,0 +1,178 @@
+//! The undo journal: what we are about to write into a process's code, recorded before we write it.
+//!
+//! Each line is a CRC-32 in hex, a space, and the JSON record that it covers. A damaged line is passed over: its write
+//! never happened, or `detach` finds the patch by comparing the code with its file. The file's lock marks the one
+//! controller that a process may have.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use reopt_process::Target;
+use reopt_rewrite::sites::PATCH_LEN;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, state_dir};
+
+const VERSION: u64 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Patch {
+    pub at: u64,
+    pub original: [u8; PATCH_LEN],
+    pub patched: [u8; PATCH_LEN],
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub(crate) enum Record {
+    Header {
+        version: u64,
+        boot_id: String,
+        pid: i32,
+        start_ticks: u64,
+    },
+    Patches {
+        patches: Vec<Patch>,
+    },
+    /// Padding that holds a system call stub for a moment.
+    Stub {
+        at: u64,
+        len: usize,
+    },
+}
+
+pub(crate) struct Journal {
+    path: PathBuf,
+    file: File,
+    header: Record,
+    started: bool,
+}
+
+impl Journal {
+    /// Takes the process's journal, and returns what earlier controllers left in it.
+    pub fn open(target: &Target) -> Result<(Self, Vec<Record>)> {
+        let folder = state_dir::ensure()?;
+        remove_orphans(&folder);
+        let path = folder.join(format!("{}.journal", target.pid()));
+        let failed = |source| Error::State { path: path.clone(), source };
+        let mut file = lock(&path).map_err(failed)?.ok_or(Error::Controlled(target.pid()))?;
+        let mut text = Vec::new();
+        file.read_to_end(&mut text).map_err(failed)?;
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
+        let header = Record::Header { version: VERSION, boot_id, pid: target.pid(), start_ticks: target.start_ticks() };
+        let mut records = parse(&text).map_err(|version| Error::NewerJournal { path: path.clone(), version })?;
+        // An earlier process may have had this ID.
+        let started = records.first() == Some(&header);
+        if !started {
+            records.clear();
+        }
+        Ok((Self { path, file, header, started }, records))
+    }
+
+    pub fn append(&mut self, record: &Record) -> Result<()> {
+        let mut write = || {
+            if !self.started {
+                self.file.set_len(0)?;
+                self.file.write_all(&line(&self.header)?)?;
+                self.started = true;
+            }
+            self.file.write_all(&line(record)?)
+        };
+        write().map_err(|source| Error::State { path: self.path.clone(), source })
+    }
+
+    /// Forgets everything, once none of it is left in the process.
+    pub fn clear(&mut self) {
+        self.started = false;
+    }
+}
+
+impl Drop for Journal {
+    fn drop(&mut self) {
+        if !self.started {
+            // A journal that stays behind describes nothing, and is removed by a later run.
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// `None` if another process holds the lock.
+fn lock(path: &Path) -> io::Result<Option<File>> {
+    loop {
+        let file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            Err(TryLockError::Error(error)) => return Err(error),
+            // Its last holder may have removed it meanwhile.
+            Ok(()) if file.metadata()?.nlink() > 0 => return Ok(Some(file)),
+            Ok(()) => {}
+        }
+    }
+}
+
+/// Removes the journals of processes that have ended.
+fn remove_orphans(folder: &Path) {
+    for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        let ours = || fs::read_link("/proc/self/ns/pid").is_ok_and(|link| link == Path::new("pid:[4026531836]"));
+        let pid = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".journal")?.parse::<u32>().ok());
+        // Only from the initial PID namespace is every process visible.
+        if pid.is_some_and(|pid| !Path::new(&format!("/proc/{pid}")).exists())
+            && ours()
+            && let Ok(Some(_held)) = lock(&path)
+        {
+            let _ = fs::remove_file(&path);
+        }
+    }
+}
+
+/// It starts with a line break, which ends whatever a torn write left before it.
+fn line(record: &Record) -> io::Result<Vec<u8>> {
+    let json = serde_json::to_string(record)?;
+    Ok(format!("\n{:08x} {json}", crc32fast::hash(json.as_bytes())).into_bytes())
+}
+
+/// Fails with the version of a format that is too new.
+fn parse(text: &[u8]) -> std::result::Result<Vec<Record>, u64> {
+    let text = String::from_utf8_lossy(text);
+    let intact = text.lines().filter_map(|line| {
+        let (checksum, json) = line.split_once(' ')?;
+        (u32::from_str_radix(checksum, 16) == Ok(crc32fast::hash(json.as_bytes()))).then_some(json)
+    });
+    let first = intact.clone().next().and_then(|json| serde_json::from_str::<serde_json::Value>(json).ok());
+    match first.and_then(|header| header["version"].as_u64()) {
+        Some(version) if version > VERSION => Err(version),
+        _ => Ok(intact.filter_map(|json| serde_json::from_str(json).ok()).collect()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: &[u8] = include_bytes!("../samples/v1.journal");
+
+    #[test]
+    fn the_version_1_sample_opens_whole() {
+        let patch = Patch { at: 0x401136, original: [0xb8, 1, 0, 0, 0], patched: [0xe9, 0xc5, 0xee, 0x9f, 0x7a] };
+        let header = Record::Header { version: 1, boot_id: "sample".into(), pid: 4242, start_ticks: 1000 };
+        let stub = Record::Stub { at: 0x401f00, len: 106 };
+        assert_eq!(parse(SAMPLE), Ok(vec![header, stub, Record::Patches { patches: vec![patch] }]));
+    }
+
+    #[test]
+    fn a_torn_line_costs_no_other_record() {
+        let later = Record::Stub { at: 1, len: 2 };
+        let torn = [&SAMPLE[..SAMPLE.len() - 9], &line(&later).unwrap()].concat();
+        let mut expected = parse(SAMPLE).unwrap();
+        expected[2] = later;
+        assert_eq!(parse(&torn), Ok(expected));
+    }
+
+    #[test]
+    fn a_newer_version_is_named() {
+        let header = Record::Header { version: 7, boot_id: String::new(), pid: 1, start_ticks: 1 };
+        assert_eq!(parse(&line(&header).unwrap()), Err(7));
+    }
+}

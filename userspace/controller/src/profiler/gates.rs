@@ -1,0 +1,120 @@
+//! The patches through which threads enter the instrumented copy.
+
+use std::collections::BTreeMap;
+
+use reopt_rewrite::Function;
+use reopt_rewrite::instrument::{self, CountedFunction, Gate};
+use reopt_rewrite::sites::{self, Site};
+
+use super::Profiler;
+use crate::Result;
+use crate::arena::Region;
+use crate::patcher::Layer;
+use crate::subject::Subject;
+
+/// Each new gate costs its function another twin.
+const MAX_GATE_ENTRIES: usize = 24;
+const BATCH_FUNCTIONS: usize = 1024;
+
+impl Profiler {
+    /// Lets threads in soon after each of `addresses`, where their functions are copied.
+    pub(super) fn add_gates(&mut self, subject: &mut Subject, addresses: &[u64]) -> Result<()> {
+        let mut by_arena: BTreeMap<usize, Vec<u64>> = BTreeMap::new();
+        for &at in addresses {
+            let Ok(range) = subject.modules.function_at(at) else { continue };
+            let Some(tracked) = self.functions.get_mut(&range.start).filter(|t| !t.copies.is_empty()) else { continue };
+            if (self.atomic || tracked.gate_entries.len() < MAX_GATE_ENTRIES) && !tracked.gate_entries.contains(&at) {
+                tracked.gate_entries.push(at);
+                if let Some(arena) = subject.arena_at(at)? {
+                    by_arena.entry(arena).or_default().push(range.start);
+                }
+            }
+        }
+        if by_arena.is_empty() {
+            return Ok(());
+        }
+        for (arena, mut starts) in by_arena {
+            starts.sort_unstable();
+            starts.dedup();
+            for batch in starts.chunks(BATCH_FUNCTIONS) {
+                self.add_twins(subject, arena, batch)?;
+            }
+        }
+        let jumps = self.gates.iter().filter_map(|(&site, &gate)| Some((site, sites::jump(site, gate)?)));
+        subject.patch(Layer::Entries, jumps.collect())
+    }
+
+    fn add_twins(&mut self, subject: &mut Subject, arena: usize, starts: &[u64]) -> Result<()> {
+        let Some(environment) = self.banks.get(&arena).map(|bank| bank.environment) else { return Ok(()) };
+        let mut found: Vec<(Function, Vec<Site>)> = Vec::new();
+        for start in starts {
+            let tracked = &self.functions[start];
+            let Ok(function) = subject.code().copyable(*start, &tracked.entries) else { continue };
+            let mut sites: Vec<Site> = Vec::new();
+            for &entry in &tracked.gate_entries {
+                let copied = |insn: &reopt_rewrite::Insn| self.way_in(insn.at).is_some();
+                let mut new = sites::first_on_each_path(&function, entry, |_| true, copied);
+                new.retain(|site| sites.iter().all(|known| known.insn.at != site.insn.at));
+                sites.append(&mut new);
+            }
+            if sites.iter().any(|site| !self.gates.contains_key(&site.insn.at)) {
+                found.push((function, sites));
+            }
+        }
+        if found.is_empty() {
+            return Ok(());
+        }
+        let mut counter =
+            self.take_counters(subject, arena, found.iter().map(|(_, sites)| sites.len() as u64).sum())?;
+        let mut twins = Vec::new();
+        for (function, sites) in &found {
+            let mut gates = Vec::new();
+            for site in sites {
+                gates.extend(self.way_in(site.insn.at).map(|instrumented| Gate {
+                    site: site.insn,
+                    instrumented,
+                    counter,
+                }));
+                let copy = self.functions[&function.start()].copies.last();
+                self.credits.extend(copy.map(|copy| (counter, bypassed(function, copy, site))));
+                counter += 8;
+            }
+            twins.push((function, gates));
+        }
+        let emitted = instrument::emit_twins(subject.cache.arenas[arena].room(Region::Counting), &environment, &twins)?;
+        subject.cache.add_support(&subject.tracee.target, arena, &emitted.fragment)?;
+        self.twin_maps.push(emitted.fragment.map());
+        self.gates.extend(emitted.patches);
+        Ok(())
+    }
+
+    /// Moves the threads that are in copied functions into the copy, for loops that have no instruction to patch.
+    pub fn move_threads_in(&self, subject: &mut Subject, stacks: &std::ops::Range<u64>) -> Result<()> {
+        subject.move_threads(
+            |range| self.has_copies_in(range),
+            |at, stack| {
+                let original = self.origin(at).map_or(Some(at), |(original, exact)| exact.then_some(original))?;
+                self.way_in(original).filter(|_| stacks.contains(&stack) && !self.is_instrumented(at))
+            },
+        )
+    }
+}
+
+/// The counters that a thread would have passed between the gate's entry and its site, had it been in the copy.
+fn bypassed(function: &Function, copy: &CountedFunction, site: &Site) -> Vec<u64> {
+    let mut counters = Vec::new();
+    let counted = |index: usize| {
+        let start = function.blocks[index].start;
+        copy.blocks.binary_search_by_key(&start, |block| block.range.start).ok().map(|index| &copy.blocks[index])
+    };
+    for (step, block) in site.path.iter().enumerate().filter_map(|(step, &index)| Some((step, counted(index)?))) {
+        let next = site.path.get(step + 1).and_then(|&index| counted(index));
+        if next.is_some() || block.counted_before <= site.insn.at {
+            counters.push(block.runs);
+        }
+        // A block that only this branch reaches shares its counter, and is dealt with in the next step.
+        let falls = next.filter(|next| next.range.start == block.range.end);
+        counters.extend(falls.and_then(|next| block.not_taken.filter(|&counter| counter != next.runs)));
+    }
+    counters
+}

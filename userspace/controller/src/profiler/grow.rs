@@ -1,0 +1,264 @@
+//! Adding functions to the instrumented copy, and linking what is already there to them.
+
+use std::collections::BTreeMap;
+
+use reopt_process::PAGE;
+use reopt_rewrite::instrument::{self, Environment, Linker, MAX_SCOPE, MAX_SITES, PAIRS_LEN, TargetMap, control};
+use reopt_rewrite::{Function, Program};
+use rustc_hash::FxHashMap;
+
+use super::{Bank, Profiler, Slots, Wishes};
+use crate::Result;
+use crate::arena::Region;
+use crate::modules::Modules;
+use crate::subject::Subject;
+
+/// The original code in one fragment, which bounds the controller's memory.
+const BATCH_BYTES: usize = 768 << 10;
+const MAX_COPIES: usize = 6;
+
+impl Profiler {
+    /// Copies what is wished for, then links and patches. Returns the number of functions copied.
+    pub fn grow(&mut self, subject: &mut Subject, wishes: &Wishes) -> Result<usize> {
+        let mut by_arena: BTreeMap<usize, Vec<(u64, Vec<u64>)>> = BTreeMap::new();
+        for (start, addresses) in self.missing(subject, wishes) {
+            match subject.arena_at(start)? {
+                Some(arena) => by_arena.entry(arena).or_default().push((start, addresses)),
+                None => subject.skip(start, reopt_rewrite::Refusal::NoRoom, 0),
+            }
+        }
+        let mut copied = 0;
+        for (arena, wanted) in by_arena {
+            let (mut batch, mut bytes) = (Vec::new(), 0);
+            for (index, (start, addresses)) in wanted.iter().enumerate() {
+                match self.decode(subject, *start, addresses) {
+                    Ok(function) => {
+                        bytes += function.bytes.len();
+                        batch.push(function);
+                    }
+                    Err(refusal) => {
+                        subject.skip(*start, refusal, addresses.iter().filter_map(|at| wishes.code.get(at)).sum())
+                    }
+                }
+                if !batch.is_empty() && (bytes > BATCH_BYTES || index + 1 == wanted.len()) {
+                    self.add(subject, arena, &batch)?;
+                    (copied, bytes) = (copied + batch.len(), 0);
+                    batch.clear();
+                }
+            }
+        }
+        self.link(subject)?;
+        self.add_gates(subject, &wishes.gates)?;
+        Ok(copied)
+    }
+
+    /// The functions to copy, or to copy again, each with the wished-for addresses in it. New entries are recorded.
+    fn missing(&mut self, subject: &mut Subject, wishes: &Wishes) -> BTreeMap<u64, Vec<u64>> {
+        let mut wanted: BTreeMap<u64, Vec<u64>> = BTreeMap::new();
+        let code = wishes.code.iter().map(|(&at, &samples)| (at, samples, false));
+        let others =
+            wishes.entries.iter().map(|&at| (at, 0, true)).chain(wishes.gates.iter().map(|&at| (at, 0, false)));
+        for (at, samples, is_entry) in code.chain(others) {
+            let start = match subject.modules.function_at(at) {
+                Ok(function) => function.start,
+                Err(refusal) => {
+                    subject.skip(at, refusal, samples);
+                    continue;
+                }
+            };
+            if let Some((_, skipped_samples)) = subject.skipped.get_mut(&start) {
+                *skipped_samples += samples;
+                continue;
+            }
+            let covered = if is_entry { self.landed.contains(&at) } else { self.way_in(at).is_some() };
+            let tracked = self.functions.entry(start).or_default();
+            let tried = tracked.entries.contains(&at) || tracked.original_calls.iter().any(|call| call.start == at);
+            if tracked.copies.is_empty() || !(covered || tried || at == start || tracked.copies.len() >= MAX_COPIES) {
+                if is_entry && at != start && !tried {
+                    tracked.entries.push(at);
+                }
+                wanted.entry(start).or_default().push(at);
+            }
+        }
+        wanted
+    }
+
+    /// Decodes a function so that it has an instruction at each of `addresses`, which were seen to run.
+    fn decode(
+        &mut self,
+        subject: &mut Subject,
+        start: u64,
+        addresses: &[u64],
+    ) -> std::result::Result<Function, reopt_rewrite::Refusal> {
+        let tracked = self.functions.entry(start).or_default();
+        let mut decoded = subject.code().copyable(start, &tracked.entries);
+        if let Ok(function) = &decoded {
+            let known =
+                |at: u64| function.locate(at).is_some() || function.original_calls.iter().any(|call| call.start == at);
+            let hidden: Vec<u64> = addresses.iter().copied().filter(|&at| !known(at)).collect();
+            if !hidden.is_empty() {
+                tracked.entries.extend(hidden);
+                decoded = subject.code().copyable(start, &tracked.entries);
+            }
+        }
+        match &decoded {
+            Ok(function) => tracked.original_calls = function.original_calls.clone(),
+            Err(_) if tracked.copies.is_empty() => _ = self.functions.remove(&start),
+            Err(_) => {}
+        }
+        decoded
+    }
+
+    fn bank(&mut self, subject: &mut Subject, arena: usize) -> Result<Environment> {
+        if let Some(bank) = self.banks.get(&arena) {
+            return Ok(bank.environment);
+        }
+        let (target, cache) = (&subject.tracee.target, &mut subject.cache);
+        cache.directory(target)?;
+        // Whole pages, so that no entry of a table straddles two.
+        let mut pages = |region, len| cache.take(target, arena, region, len + PAGE).map(|at| at.next_multiple_of(PAGE));
+        let (pairs, targets) = match self.banks.values().next() {
+            Some(bank) => (bank.environment.pairs, bank.environment.targets),
+            None => (pages(Region::Data, PAIRS_LEN)?, pages(Region::Counting, TargetMap::LEN)?),
+        };
+        let control = cache.take(target, arena, Region::Data, control::LEN)?;
+        target.write(control + control::LOW, &control::CLOSED.to_le_bytes())?;
+        cache.add_control(target, control)?;
+        let environment = Environment { control, pairs, targets, atomic: self.atomic };
+        let counters = cache.arenas[arena].room(Region::Data).start;
+        self.banks.insert(arena, Bank { environment, counters: counters..counters });
+        Ok(environment)
+    }
+
+    /// Takes counters for the arena's bank, which must exist. Returns the first one's address.
+    pub(super) fn take_counters(&mut self, subject: &mut Subject, arena: usize, count: u64) -> Result<u64> {
+        let at = subject.cache.take(&subject.tracee.target, arena, Region::Data, count * 8)?;
+        self.banks.entry(arena).and_modify(|bank| bank.counters.end = at + count * 8);
+        Ok(at)
+    }
+
+    fn add(&mut self, subject: &mut Subject, arena: usize, functions: &[Function]) -> Result<()> {
+        let environment = self.bank(subject, arena)?;
+        let mut outgoing: Vec<u64> = Vec::new();
+        for function in functions {
+            let ends = function
+                .blocks
+                .iter()
+                .flat_map(|block| block.destination().map(|to| to.address).into_iter().chain([block.end]));
+            outgoing.extend(ends.filter(|&at| !function.contains(at) && !self.starts.contains_key(&at)));
+        }
+        outgoing.sort_unstable();
+        outgoing.dedup();
+        let slots = subject.cache.take(&subject.tracee.target, arena, Region::Counting, outgoing.len() as u64 * 8)?;
+        let counters = subject.cache.arenas[arena].room(Region::Data).start;
+        let mut linker = BatchLinker {
+            profiler: self,
+            modules: &subject.modules,
+            next_counter: counters,
+            slots: Slots { base: slots, links: Vec::new() },
+            slot_of: FxHashMap::default(),
+        };
+        let emitted =
+            instrument::emit(subject.cache.arenas[arena].room(Region::Counting), &environment, functions, &mut linker)?;
+        let BatchLinker { next_counter, slots, .. } = linker;
+        self.take_counters(subject, arena, (next_counter - counters) / 8)?;
+        subject.tracee.target.write(slots.base, &slots.bytes())?;
+        subject.cache.add_support(&subject.tracee.target, arena, &emitted.fragment)?;
+        self.slots.push(slots);
+        self.maps.push(emitted.fragment.map());
+        self.starts.extend(emitted.block_starts);
+        for (original, landing) in emitted.landings {
+            self.landed.insert(original);
+            match subject.modules.at(original) {
+                Some(module) if module.permanent => self.target_map.insert(original, landing, 0),
+                _ if scope(&subject.modules, original) == 0 => {}
+                _ => self.target_map.insert(original, landing, scope(&subject.modules, original)),
+            }
+        }
+        for counted in emitted.functions {
+            self.functions.entry(counted.start).or_default().copies.push(counted);
+        }
+        Ok(())
+    }
+
+    /// Points slots and the target map at the newest copies. A running thread could see half of a pointer, so this
+    /// happens in pauses.
+    fn link(&mut self, subject: &mut Subject) -> Result<()> {
+        let Some(targets) = self.banks.values().next().map(|bank| bank.environment.targets) else { return Ok(()) };
+        let mut writes: Vec<(u64, Vec<u8>)> = Vec::new();
+        for slots in &mut self.slots {
+            let mut changed = false;
+            for (original, value) in &mut slots.links {
+                if let Some(&copy) = self.starts.get(original) {
+                    changed |= std::mem::replace(value, copy) != copy;
+                }
+            }
+            writes.extend(changed.then(|| (slots.base, slots.bytes())));
+        }
+        writes.extend(self.target_map.take_changes().into_iter().map(|(offset, page)| (targets + offset, page)));
+        for (at, bytes) in &writes {
+            // Rewriting a byte now takes the page fault out of the pause.
+            subject.tracee.target.write(*at, &subject.tracee.target.read_vec(*at, bytes.len().min(1))?)?;
+        }
+        subject.tracee.in_batches(&writes, |_| true, |target, (at, bytes)| target.write(*at, bytes))
+    }
+
+    /// Follows a linker stub that the loader has bound since the code that calls it was copied.
+    pub(super) fn rebind(&mut self, subject: &mut Subject, stub: u64) -> u64 {
+        let callee = subject.code().callee(stub);
+        if callee.address != stub && !callee.looks_at_caller {
+            let links = self.slots.iter_mut().flat_map(|slots| &mut slots.links);
+            links.filter(|(original, _)| *original == stub).for_each(|(original, _)| *original = callee.address);
+        }
+        callee.address
+    }
+}
+
+impl Slots {
+    fn bytes(&self) -> Vec<u8> {
+        self.links.iter().flat_map(|(_, value)| value.to_le_bytes()).collect()
+    }
+}
+
+/// Zero once the scopes have run out.
+fn scope(modules: &Modules, at: u64) -> u16 {
+    modules.at(at).and_then(|module| u16::try_from(module.id + 1).ok()).filter(|&id| id <= MAX_SCOPE).unwrap_or(0)
+}
+
+struct BatchLinker<'a> {
+    profiler: &'a mut Profiler,
+    modules: &'a Modules,
+    next_counter: u64,
+    slots: Slots,
+    slot_of: FxHashMap<u64, u64>,
+}
+
+impl Linker for BatchLinker<'_> {
+    fn counter(&mut self) -> u64 {
+        self.next_counter += 8;
+        self.next_counter - 8
+    }
+
+    fn site(&mut self, function: u64, at: u64) -> u32 {
+        if self.profiler.sites.len() as u32 + 1 >= MAX_SITES {
+            return 0;
+        }
+        self.profiler.sites.push((function, at));
+        self.profiler.sites.len() as u32
+    }
+
+    fn scope(&self, function: u64) -> u16 {
+        scope(self.modules, function)
+    }
+
+    fn copy_of(&self, original: u64) -> Option<u64> {
+        self.profiler.starts.get(&original).copied()
+    }
+
+    fn slot(&mut self, original: u64) -> u64 {
+        *self.slot_of.entry(original).or_insert_with(|| {
+            self.slots.links.push((original, original));
+            self.slots.base + (self.slots.links.len() as u64 - 1) * 8
+        })
+    }
+}

@@ -1,0 +1,120 @@
+//! The instrumented copy of a process, grown round by round until it covers the working set.
+//!
+//! The copy only ever grows. A call to a function that is not copied yet goes through a slot, which is pointed at the
+//! copy once there is one. Few places in the original are patched: the copy keeps a thread once it has it.
+
+mod gates;
+mod grow;
+mod tally;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use reopt_process::Target;
+use reopt_rewrite::CodeMap;
+use reopt_rewrite::instrument::{CountedFunction, Environment, TargetMap, control};
+use rustc_hash::FxHashMap;
+pub(crate) use tally::{Counts, Snapshot};
+
+use crate::Result;
+
+/// Lasts from a twentieth of a second in the tightest loop to a few seconds in straight code.
+const FUEL: u64 = 30_000_000;
+
+/// What one round should add.
+#[derive(Debug, Default)]
+pub(crate) struct Wishes {
+    /// Addresses that ran, with their numbers of samples: their functions should be copied.
+    pub code: FxHashMap<u64, usize>,
+    /// Addresses that calls or jumps reach: the copy should be entered there.
+    pub entries: Vec<u64>,
+    /// Addresses that ran in the original: threads should be let in soon after.
+    pub gates: Vec<u64>,
+}
+
+#[derive(Default)]
+struct Tracked {
+    /// Ways in that decoding from the start does not reveal.
+    entries: Vec<u64>,
+    /// A function is copied again when it turns out to have another entry. All its copies count.
+    copies: Vec<CountedFunction>,
+    gate_entries: Vec<u64>,
+    /// Calls that run in the original, after which the copy has to be entered again.
+    original_calls: Vec<Range<u64>>,
+}
+
+/// The part of the copy that is in one arena.
+struct Bank {
+    environment: Environment,
+    counters: Range<u64>,
+}
+
+/// Pointers through which copied code reaches code that had no copy yet: each one's original address and value.
+struct Slots {
+    base: u64,
+    links: Vec<(u64, u64)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Profiler {
+    /// Whether counts stay exact when threads race.
+    pub atomic: bool,
+    functions: BTreeMap<u64, Tracked>,
+    banks: BTreeMap<usize, Bank>,
+    slots: Vec<Slots>,
+    target_map: TargetMap,
+    /// The copied code for each address at which the copy can be entered and still count.
+    starts: FxHashMap<u64, u64>,
+    landed: rustc_hash::FxHashSet<u64>,
+    /// The function and address of each indirect transfer, by its number less one.
+    sites: Vec<(u64, u64)>,
+    /// Newest last.
+    maps: Vec<CodeMap>,
+    twin_maps: Vec<CodeMap>,
+    /// Each patched instruction, and its gate.
+    gates: BTreeMap<u64, u64>,
+    /// Each gate's counter, and the counters that a thread passing it has bypassed.
+    credits: Vec<(u64, Vec<u64>)>,
+}
+
+impl Profiler {
+    pub fn function_count(&self) -> usize {
+        self.functions.len()
+    }
+
+    pub fn has_copies_in(&self, range: &Range<u64>) -> bool {
+        self.functions.range(range.clone()).next().is_some()
+    }
+
+    pub fn is_instrumented(&self, at: u64) -> bool {
+        self.maps.iter().any(|map| map.range.contains(&at))
+    }
+
+    /// The original code that an address in a copy or twin stands for, and whether a thread can continue there.
+    pub fn origin(&self, at: u64) -> Option<(u64, bool)> {
+        self.maps.iter().chain(&self.twin_maps).find_map(|map| map.origin(at))
+    }
+
+    fn way_in(&self, original: u64) -> Option<u64> {
+        self.maps.iter().rev().find_map(|map| map.way_in(original))
+    }
+
+    /// Lets in the threads whose stack pointers are in `stacks`, and renews the fuel. It must be called again within
+    /// some tens of milliseconds, or the copy expires.
+    pub fn open(&self, target: &Target, stacks: &Range<u64>) -> Result<()> {
+        self.set(target, control::FUEL, FUEL)?;
+        self.set(target, control::HIGH, stacks.end)?;
+        self.set(target, control::LOW, stacks.start)
+    }
+
+    pub fn close(&self, target: &Target) -> Result<()> {
+        self.set(target, control::LOW, control::CLOSED)
+    }
+
+    fn set(&self, target: &Target, word: u64, value: u64) -> Result<()> {
+        for bank in self.banks.values() {
+            target.write(bank.environment.control + word, &value.to_le_bytes())?;
+        }
+        Ok(())
+    }
+}

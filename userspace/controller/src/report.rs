@@ -1,0 +1,63 @@
+//! What the controller tells its caller, as it goes and at the end.
+
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub enum Progress {
+    Attached {
+        pid: i32,
+        name: String,
+        threads: usize,
+        clock: Option<&'static str>,
+    },
+    /// Something that limits the result but does not end the run.
+    Note(String),
+    Counting {
+        samples: usize,
+        trigger_sites: usize,
+    },
+    Counted {
+        functions: usize,
+        pages: usize,
+        rounds: usize,
+    },
+    Optimized {
+        functions: usize,
+        bytes: u64,
+        patches: usize,
+    },
+    /// The program has moved on to code that the cache serves badly.
+    NewPhase,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ending {
+    #[default]
+    Restored,
+    Kept,
+    TargetGone,
+}
+
+#[derive(Clone, Debug)]
+pub struct Skipped {
+    pub reason: String,
+    pub functions: usize,
+    /// Of the samples that chose the hot code.
+    pub sample_share: f64,
+    /// The hottest few.
+    pub examples: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    pub ending: Ending,
+    /// Of the latest samples, if any were taken after optimizing.
+    pub share_in_cache: Option<f64>,
+    pub functions_copied: usize,
+    pub bytes_copied: u64,
+    pub patches: usize,
+    pub memory_added: u64,
+    pub pauses: usize,
+    pub longest_pause: Duration,
+    pub skipped: Vec<Skipped>,
+}
