@@ -89,3 +89,12 @@ fn a_damaged_byte_never_gives_a_trigger_outside_the_file_or_an_empty_block() {
         }
     }
 }
+
+#[test]
+fn a_function_in_several_sections_keeps_its_entry() {
+    let map = BlockMap::from_elf(include_bytes!("data/triggers-sections.so")).unwrap();
+    let blocks: Vec<_> = map.blocks().iter().map(|block| (block.function.0, block.id, block.start.0)).collect();
+    let starts = [(0, 0x2010), (1, 0x201d), (3, 0x2030), (4, 0x2043), (6, 0x204d), (5, 0x2055)];
+    assert_eq!(blocks[..6], starts.map(|(id, start)| (0x2010, id, start)));
+    assert_eq!(blocks[6..], [(0x2060, 0, 0x2060)]);
+}
