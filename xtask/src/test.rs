@@ -8,6 +8,7 @@ use crate::{host, packages, vm};
 /// The packages that tests use, besides clang and LLVM. One a line, sorted.
 #[rustfmt::skip]
 const PACKAGES: &[&str] = &[
+    "autoconf",
     "binutils",
     "cmake",
     "g++",
