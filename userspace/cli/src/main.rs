@@ -2,6 +2,7 @@
 //! failure, or 2 for a usage error.
 
 mod attach;
+mod cc;
 mod detach;
 mod units;
 
@@ -24,6 +25,11 @@ enum Command {
     Attach(attach::Arguments),
     /// Put back the code of a process that `attach --keep` or a killed reopt left optimized
     Detach(detach::Arguments),
+    /// Compile C with clang, adding a trigger to every loop
+    Cc(cc::Arguments),
+    /// Compile C++ with clang, adding a trigger to every loop
+    #[command(name = "c++")]
+    Cxx(cc::Arguments),
 }
 
 /// Progress is not worth failing for, so a closed standard error is ignored.
@@ -35,6 +41,8 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Attach(arguments) => attach::run(&arguments),
         Command::Detach(arguments) => detach::run(&arguments),
+        Command::Cc(arguments) => cc::run(cc::Language::C, &arguments),
+        Command::Cxx(arguments) => cc::run(cc::Language::Cxx, &arguments),
     };
     outcome.unwrap_or_else(|error| {
         say(format_args!("error: {error}"));

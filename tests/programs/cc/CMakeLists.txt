@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.16)
+project(triggers C CXX)
+add_library(steps SHARED collatz.c)
+add_executable(collatz collatz_main.c)
+target_link_libraries(collatz steps)
+add_executable(mixed mixed.cpp)
