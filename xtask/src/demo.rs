@@ -3,15 +3,15 @@
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use xshell::{Shell, cmd};
 
-use crate::shop::{self, Shop};
+use crate::shop::{self, Comparison, Shop};
 use crate::{host, packages};
 
 const MEASURED_SECONDS: u32 = 5;
+const TURNS_PER_SECOND: u32 = 5;
 
 /// Build everything, start SQLite, attach to it, and show its throughput
 #[derive(clap::Args)]
@@ -30,32 +30,40 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
         cmd!(sh, "{sudo} true").run()?;
     }
 
-    let mut shop = Shop::start(&program)?;
-    println!("\nSQLite, built with gcc -O2 and stripped, is taking orders as process {}.", shop.pid());
-    let before = shop::median(watch(&mut shop, "before", MEASURED_SECONDS)?);
-    println!("$ sudo reopt attach -p {}", shop.pid());
-    let mut attachment = Attachment::start(sh, &reopt, shop.pid())?;
-    watch(&mut shop, "settling", args.settle)?;
-    let attached = shop::median(watch(&mut shop, "attached", MEASURED_SECONDS)?);
+    let mut shops = [Shop::start(&program)?, Shop::start(&program)?];
+    let target = shops[1].pid();
+    println!("\nSQLite, built with gcc -O2 and stripped, is taking orders as process {target}.");
+    println!("An untouched twin takes turns with it, so that the machine's own drift shows in both.\n");
+    println!("  orders a second    twin  target");
+    let before = watch(&mut shops, "before", MEASURED_SECONDS)?;
+    println!("$ sudo reopt attach -p {target}");
+    let mut attachment = Attachment::start(sh, &reopt, target)?;
+    watch(&mut shops, "settling", args.settle)?;
+    let attached = watch(&mut shops, "attached", MEASURED_SECONDS)?;
     println!("^C");
     attachment.interrupt()?;
-    let restored = shop::median(watch(&mut shop, "restored", MEASURED_SECONDS)?);
+    let restored = watch(&mut shops, "restored", MEASURED_SECONDS)?;
 
-    println!("\nMedian orders a second, with the same answers throughout:");
-    for (phase, rate) in [("before", before), ("attached", attached), ("restored", restored)] {
-        println!("  {phase:<9}{rate:>8.0}  {:.2}x", rate / before);
+    println!("\nMedians, with the same answers throughout:");
+    for (phase, comparison) in [("before", before), ("attached", attached), ("restored", restored)] {
+        show(phase, &comparison);
     }
     Ok(())
 }
 
-/// Prints and returns the throughput of each of the next `seconds`.
-fn watch(shop: &mut Shop, phase: &str, seconds: u32) -> Result<Vec<f64>> {
-    let second = |_| {
-        let rate = shop.throughput(Duration::from_secs(1))?;
-        println!("  {phase:<9}{rate:>8.0} orders/s");
-        Ok(rate)
-    };
-    (0..seconds).map(second).collect()
+/// Prints the throughput in each of the next `seconds`, and returns all their turns.
+fn watch([twin, target]: &mut [Shop; 2], phase: &str, seconds: u32) -> Result<Comparison> {
+    let mut all = Comparison::default();
+    for _ in 0..seconds {
+        let second = Comparison::measure(twin, target, TURNS_PER_SECOND)?;
+        show(phase, &second);
+        all.0.extend(second.0);
+    }
+    Ok(all)
+}
+
+fn show(phase: &str, figures: &Comparison) {
+    println!("  {phase:<15}{:>8.0}{:>8.0}   {:.2}x", figures.baseline(), figures.subject(), figures.speed_up());
 }
 
 /// `reopt attach`, running as root. It ends by itself when its target does.

@@ -10,6 +10,9 @@ use xshell::{Shell, cmd};
 
 use crate::host;
 
+/// Short, so that two shops that take turns meet the same drift in the machine's speed.
+const TURN: Duration = Duration::from_millis(100);
+
 /// Builds the shop with `cc` compiling SQLite, in a folder of its own for each `variant`. Returns the program.
 pub fn build(sh: &Shell, variant: &str, cc: &str, rustc_args: &[String]) -> Result<PathBuf> {
     let dir = host::target_dir().join("shop").join(variant);
@@ -25,7 +28,7 @@ pub struct Shop {
     child: Child,
     replies: BufReader<ChildStdout>,
     /// Of the first round's query results. Every later round must match it.
-    pub digest: String,
+    digest: String,
 }
 
 impl Shop {
@@ -42,10 +45,10 @@ impl Shop {
         self.child.id()
     }
 
-    /// Serves whole rounds for `duration` or a little longer, and returns orders per second.
-    pub fn throughput(&mut self, duration: Duration) -> Result<f64> {
+    /// Serves whole rounds for a turn or a little longer, and returns orders per second.
+    fn throughput(&mut self) -> Result<f64> {
         let (start, mut total) = (Instant::now(), 0);
-        while start.elapsed() < duration {
+        while start.elapsed() < TURN {
             let (orders, digest) = self.round()?;
             ensure!(digest == self.digest, "the shop's answers changed: digest {digest}, was {}", self.digest);
             total += orders;
@@ -69,8 +72,31 @@ impl Drop for Shop {
     }
 }
 
-/// The middle one of `values`, which must not be empty.
-pub fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+/// The orders per second of two shops, in each of their turns.
+#[derive(Default)]
+pub struct Comparison(pub Vec<[f64; 2]>);
+
+impl Comparison {
+    pub fn measure(baseline: &mut Shop, subject: &mut Shop, turns: u32) -> Result<Self> {
+        ensure!(baseline.digest == subject.digest, "the two shops give different answers");
+        (0..turns).map(|_| Ok([baseline.throughput()?, subject.throughput()?])).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn baseline(&self) -> f64 {
+        self.median(|[baseline, _]| baseline)
+    }
+
+    pub fn subject(&self) -> f64 {
+        self.median(|[_, subject]| subject)
+    }
+
+    pub fn speed_up(&self) -> f64 {
+        self.median(|[baseline, subject]| subject / baseline)
+    }
+
+    fn median(&self, figure: fn([f64; 2]) -> f64) -> f64 {
+        let mut figures: Vec<f64> = self.0.iter().copied().map(figure).collect();
+        figures.sort_by(f64::total_cmp);
+        figures.get(figures.len() / 2).copied().unwrap_or(f64::NAN)
+    }
 }

@@ -1,16 +1,12 @@
 //! `cargo xtask trigger-cost`: what a build by `reopt cc` costs when nothing is attached.
 
 use std::fs;
-use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::shop::{self, Shop};
+use crate::shop::{self, Comparison, Shop};
 use crate::{host, packages};
-
-/// Short turns, so that both builds meet the same drift in the machine's speed.
-const TURN: Duration = Duration::from_millis(100);
 
 /// Compare SQLite built by `reopt cc -O2` with SQLite built by `clang -O2`
 #[derive(clap::Args)]
@@ -32,9 +28,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     let programs = [shop::build(sh, &clang, &clang, &[])?, with_triggers];
 
     let (mut plain, mut triggered) = (Shop::start(&programs[0])?, Shop::start(&programs[1])?);
-    ensure!(plain.digest == triggered.digest, "the two builds give different answers");
-    let ratios = (0..args.turns).map(|_| Ok(triggered.throughput(TURN)? / plain.throughput(TURN)?));
-    let ratio = shop::median(ratios.collect::<Result<_>>()?);
+    let ratio = Comparison::measure(&mut plain, &mut triggered, args.turns)?.speed_up();
 
     println!("SQLite by `reopt cc` against {clang}, with the same answers:");
     println!("  throughput  {ratio:.3}x (median of {} turns)", args.turns);
