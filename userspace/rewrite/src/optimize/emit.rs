@@ -21,6 +21,7 @@ pub(super) fn emit(
         let node = &graph.nodes[id];
         let (function, block) = (graph.function(node), graph.block(node));
         emitter.asm.enter(&function.frame);
+        emitter.asm.entries = !node.is_duplicate;
         if options.runs(Pass::Align)
             && jumped_to[id].0 >= options.hot_count.max(1)
             && jumped_to[id].0 > 8 * jumped_to[id].1

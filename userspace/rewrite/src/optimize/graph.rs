@@ -54,12 +54,24 @@ pub(super) struct Node {
     pub block: usize,
     pub count: u64,
     pub end: End,
+    /// Another copy of a block that already has a node, and so no way in from the original.
+    pub is_duplicate: bool,
 }
 
 impl Node {
     /// The edges on which it goes on within its frame, or leaves it by a jump.
     pub fn edges(&self) -> impl Iterator<Item = Edge> + '_ {
         let pair = match self.end {
+            End::Goto(next) | End::Call { next, .. } | End::IndirectCall { next } => [Some(next), None],
+            End::Branch { taken, fall, .. } | End::CountBranch { taken, fall } => [Some(fall), Some(taken)],
+            End::Leave => [None, None],
+        };
+        pair.into_iter().flatten()
+    }
+
+    #[allow(dead_code)]
+    pub fn edges_mut(&mut self) -> impl Iterator<Item = &mut Edge> {
+        let pair = match &mut self.end {
             End::Goto(next) | End::Call { next, .. } | End::IndirectCall { next } => [Some(next), None],
             End::Branch { taken, fall, .. } | End::CountBranch { taken, fall } => [Some(fall), Some(taken)],
             End::Leave => [None, None],
@@ -84,7 +96,13 @@ impl<'a> Graph<'a> {
             for (block, counted) in counts.filter(|(_, counted)| counted.runs > 0) {
                 graph.copies.insert(counted.range.start, graph.nodes.len());
                 // The counters are the target's, so they are kept far from overflow.
-                graph.nodes.push(Node { unit: index, block, count: counted.runs.min(1 << 40), end: End::Leave });
+                graph.nodes.push(Node {
+                    unit: index,
+                    block,
+                    count: counted.runs.min(1 << 40),
+                    end: End::Leave,
+                    is_duplicate: false,
+                });
                 taken.push(counted.taken.min(1 << 40));
             }
         }
@@ -103,6 +121,13 @@ impl<'a> Graph<'a> {
             };
         }
         graph
+    }
+
+    /// A second copy of a node, with the same edges and counts. Nothing leads to it yet.
+    #[allow(dead_code)]
+    pub fn duplicate(&mut self, id: NodeId) -> NodeId {
+        self.nodes.push(Node { is_duplicate: true, ..self.nodes[id].clone() });
+        self.nodes.len() - 1
     }
 
     pub fn goal(&self, original: u64) -> Goal {
