@@ -1,0 +1,5 @@
+//! Tests of the `reopt` binary on real processes. They run as root, on the host and in the VM.
+
+mod attach;
+mod cc;
+mod support;

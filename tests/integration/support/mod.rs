@@ -1,0 +1,44 @@
+//! What the tests share: building programs, driving them and `reopt`, and looking into a process.
+//!
+//! Every wait is for a condition. [`PATIENCE`] only turns a hang into a failure.
+// A toolbox: a helper stays while no test happens to need it.
+#![allow(dead_code)]
+
+mod build;
+mod child;
+mod inspect;
+mod reopt;
+mod target;
+
+use std::time::{Duration, Instant};
+
+pub use build::Build;
+#[allow(unused_imports)]
+pub use {
+    child::{Child, Outcome},
+    inspect::Process,
+    nix::sys::signal::Signal,
+    reopt::{REOPT, Reopt},
+    target::Target,
+};
+
+/// Enough for an emulated processor on a loaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(180);
+
+/// Polls until `probe` has an answer.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(answer) = probe() {
+            return answer;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
