@@ -1,16 +1,16 @@
 //! `reopt cc` and `reopt c++`, with the real clang, opt, linkers and build systems.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use reopt_image::block_map::BlockMap;
 use reopt_image::trigger_note::TriggerNote;
 use reopt_process::trigger::TriggerFeed;
 
-const REOPT: &str = env!("CARGO_BIN_EXE_reopt");
+use crate::support::{Child, REOPT};
+
 const SHAPES_OUTPUT: &str = "5 11 42 31 41 50\n";
 /// The hits of each trigger in one run of shapes.ll, in ascending order.
 const SHAPES_HITS: [u64; 6] = [10, 20, 21, 30, 40, 50];
@@ -74,17 +74,14 @@ impl Project {
 
     /// Runs `program` with a uprobe on the trigger of `module`. Returns its answer and the sorted hits of its sites.
     fn run_probed(&self, program: &str, module: &str) -> (String, Vec<u64>) {
-        let mut command = self.command(&format!("exec ./{program}"));
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        assert_eq!(lines.next().unwrap().unwrap(), "ready");
+        let mut child = Child::spawn(&mut self.command(&format!("exec ./{program}")));
+        child.stdout_line("ready");
         let offset = self.note(module).trigger_file_offset;
-        let feed = TriggerFeed::attach(child.id() as i32, &self.file(module), offset, u64::MAX, u64::MAX).unwrap();
-        writeln!(child.stdin.take().unwrap()).unwrap();
-        assert!(child.wait().unwrap().success());
+        let feed = TriggerFeed::attach(child.pid(), &self.file(module), offset, u64::MAX, u64::MAX).unwrap();
+        let output = child.finish().success().stdout;
         let mut hits: Vec<u64> = feed.counts().into_iter().map(|(_, hits)| hits).collect();
         hits.sort_unstable();
-        (lines.next().unwrap().unwrap() + "\n", hits)
+        (output.replace("ready\n", ""), hits)
     }
 }
 

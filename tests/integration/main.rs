@@ -3,3 +3,4 @@
 mod attach;
 mod cc;
 mod support;
+mod trigger_feed;

@@ -1,4 +1,4 @@
-/* Says that it is ready and waits for a line. Then calls the trigger with a known value in every general register,
+/* Says that it is ready and waits for its input to end. Then calls the trigger with a known value in every general register,
  * once with the status flags all set and once with them all clear, and prints how many values changed. */
 #include <stdio.h>
 

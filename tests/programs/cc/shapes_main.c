@@ -1,4 +1,4 @@
-/* Says that it is ready, waits for a line, and runs each loop of shapes.ll a different number of times. */
+/* Says that it is ready, waits for its input to end, and runs each loop of shapes.ll a different number of times. */
 #include <stdio.h>
 
 int no_loop(int), bottom_tested(int), two_latches(int), switch_latch(int), irreducible(int), computed_goto(int);

@@ -1,55 +1,43 @@
-//! The trigger feed, on real processes with a real uprobe. Needs root.
+//! The BPF feed of trigger calls by itself, with a real uprobe on real processes.
 
-use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Stdio};
-use std::sync::LazyLock;
+use std::process::Command;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use procfs::process::Process;
 use reopt_process::trigger::{TriggerError, TriggerFeed};
+use rustix::thread::{Uid, set_thread_res_uid};
+
+use crate::support::{Build, Child, Process};
 
 const NOP: u64 = 0x90;
 const NEVER: u64 = u64::MAX;
 
-static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("trigger_sites");
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/trigger_sites.c");
-    assert!(Command::new("cc").args(["-O1", "-pthread", source, "-o"]).arg(&program).status().unwrap().success());
-    program
-});
-
 struct Target {
     child: Child,
-    output: BufReader<ChildStdout>,
     trigger: u64,
     sites: [u64; 2],
 }
 
-fn read_numbers(output: &mut impl BufRead) -> Vec<u64> {
-    let mut line = String::new();
-    output.read_line(&mut line).unwrap();
-    line.split_whitespace().map(|number| number.parse().unwrap()).collect()
+fn read_numbers(child: &mut Child) -> Vec<u64> {
+    child.stdout_line("").split_whitespace().map(|number| number.parse().unwrap()).collect()
 }
 
 impl Target {
     fn start() -> Self {
-        let mut child = Command::new(&*PROGRAM).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let mut output = BufReader::new(child.stdout.take().unwrap());
-        let addresses = read_numbers(&mut output);
-        Self { child, output, trigger: addresses[0], sites: [addresses[1], addresses[2]] }
+        let mut child = Child::spawn(&mut Command::new(Build::new("trigger_feed/sites.c").program()));
+        let addresses = read_numbers(&mut child);
+        Self { child, trigger: addresses[0], sites: [addresses[1], addresses[2]] }
     }
 
     fn pid(&self) -> i32 {
-        self.child.id() as i32
+        self.child.pid()
     }
 
     fn trigger_in_file(&self) -> (PathBuf, u64) {
-        let maps = Process::new(self.pid()).unwrap().maps().unwrap();
-        let map = maps.iter().find(|map| (map.address.0..map.address.1).contains(&self.trigger)).unwrap();
-        let (start, end) = map.address;
-        (format!("/proc/{}/map_files/{start:x}-{end:x}", self.pid()).into(), self.trigger - start + map.offset)
+        let map = Process(self.pid()).mappings().into_iter().find(|map| map.range.contains(&self.trigger)).unwrap();
+        let path = format!("/proc/{}/map_files/{:x}-{:x}", self.pid(), map.range.start, map.range.end);
+        (path.into(), self.trigger - map.range.start + map.file_offset)
     }
 
     fn feed(&self, threshold: u64, budget: u64) -> TriggerFeed {
@@ -59,15 +47,8 @@ impl Target {
 
     /// Returns the trigger's first byte, as the target sees it afterwards.
     fn call(&mut self, site: usize, calls: u64, threads: u64) -> u64 {
-        writeln!(self.child.stdin.as_ref().unwrap(), "{site} {calls} {threads}").unwrap();
-        read_numbers(&mut self.output)[0]
-    }
-}
-
-impl Drop for Target {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        self.child.send(&format!("{site} {calls} {threads}"));
+        read_numbers(&mut self.child)[0]
     }
 }
 
@@ -104,7 +85,7 @@ fn lukewarm_sites_wake_the_controller_once_at_the_budget() {
         assert!(!woken(&feed) && !feed.budget_spent());
         target.call(1, 1, 1);
         assert!(woken(&feed) && feed.budget_spent());
-        assert_eq!(feed.take_hot(), []);
+        assert!(feed.take_hot().is_empty());
         target.call(0, 500, 1);
         assert!(!woken(&feed));
         feed.reset_budget();
@@ -148,10 +129,8 @@ fn a_missing_capability_is_named() {
     // aya probes the kernel's features once, and must not do so without rights.
     drop(target.feed(1, 1));
     let unprivileged = std::thread::spawn(move || {
-        // SAFETY: the raw system call takes no pointer, and unlike libc's wrapper it affects this thread alone.
-        #[allow(unsafe_code)]
-        let status = unsafe { libc::syscall(libc::SYS_setresuid, 65534, 65534, 65534) };
-        assert_eq!(status, 0);
+        let nobody = Uid::from_raw(65534);
+        set_thread_res_uid(nobody, nobody, nobody).unwrap();
         TriggerFeed::attach(pid, &file, offset, 1, 1).err()
     });
     let error = unprivileged.join().unwrap().expect("attached without rights");
@@ -162,6 +141,6 @@ fn a_missing_capability_is_named() {
 #[test]
 fn a_missing_file_is_an_error_that_says_so() {
     let target = Target::start();
-    let error = TriggerFeed::attach(target.pid(), &PROGRAM.with_extension("absent"), 0, 1, 1).err().unwrap();
+    let error = TriggerFeed::attach(target.pid(), Path::new("/no/such/file"), 0, 1, 1).err().unwrap();
     assert!(error.to_string().contains("No such file"), "{error}");
 }
