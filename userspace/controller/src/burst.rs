@@ -79,6 +79,7 @@ impl Bursts {
         cpu_time: Duration,
         fetch: bool,
     ) -> Result<Burst> {
+        let cpu_time = subject.tracee.pace.time(cpu_time);
         let (mut burst, mut spent) = (Burst { outside: Vec::new(), inside: Vec::new() }, Duration::ZERO);
         while spent < cpu_time {
             while self.available(subject) < (cpu_time - spent).mul_f64(LOSS).min(self.allowance / 4) {

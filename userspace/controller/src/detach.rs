@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use reopt_process::{PAGE, STUB_LEN};
+use reopt_process::{PAGE, STUB_LEN, is_stub};
 use reopt_rewrite::instrument::control;
 use reopt_rewrite::sites::{self, PATCH_LEN};
 
@@ -20,7 +20,7 @@ pub fn detach(pid: i32) -> Result<usize> {
     patcher::rewrite(&mut subject.tracee, &others, |_| true, |_, _| {})?;
     subject.evacuate()?;
     patcher::rewrite(&mut subject.tracee, &hooks, |_| true, |_, _| {})?;
-    subject.erase_stubs(&records)?;
+    subject.erase_stubs()?;
     subject.tracee.journal.clear();
     Ok(hooks.len() + others.len())
 }
@@ -28,8 +28,9 @@ pub fn detach(pid: i32) -> Result<usize> {
 impl Subject {
     /// Removes this run's patches, and gets the threads out of the caches.
     pub fn restore(&mut self) -> Result<()> {
-        self.withdraw()?;
+        // First, or removing an entry would write the trigger's NOP that it covers.
         self.patch(Layer::Triggers, BTreeMap::new())?;
+        self.withdraw()?;
         self.patch(Layer::Hooks, BTreeMap::new())?;
         self.tracee.journal.clear();
         Ok(())
@@ -79,7 +80,7 @@ impl Subject {
                     maps.extend(self.cache.map_at(&self.tracee.target, at));
                 }
             }
-            std::thread::sleep(self.tracee.batch_time());
+            std::thread::sleep(self.tracee.rest());
         }
         Ok(())
     }
@@ -126,13 +127,14 @@ impl Subject {
         Ok(found.into_values().collect())
     }
 
-    /// Clears the padding that a controller killed in the middle of a system call left its stub in.
-    fn erase_stubs(&mut self, records: &[Record]) -> Result<()> {
+    /// Clears the padding that a controller killed in the middle of a system call left its stub in. A stub is known by
+    /// its shape, so that a damaged journal or a `fork` loses none.
+    pub fn erase_stubs(&mut self) -> Result<()> {
         for module in self.modules.iter().filter(|module| module.permanent) {
             let Some(at) = tracee::padding(module) else { continue };
             let Some(original) = module.file_bytes(at, STUB_LEN) else { continue };
-            let ours = records.contains(&Record::Stub { at, len: STUB_LEN });
-            if ours && self.tracee.target.read_vec(at, STUB_LEN)? != original {
+            let memory = self.tracee.target.read_vec(at, STUB_LEN)?;
+            if memory != original && is_stub(&memory) {
                 self.tracee.pause(|paused| {
                     if paused.positions().any(|(ip, _)| ip.wrapping_sub(at) < STUB_LEN as u64) {
                         return Err(reopt_process::ProcessError::Busy("a thread is still in a system call stub"));

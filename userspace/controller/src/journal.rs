@@ -11,13 +11,16 @@ use std::path::{Path, PathBuf};
 
 use reopt_process::Target;
 use reopt_rewrite::sites::PATCH_LEN;
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, state_dir};
 
 const VERSION: u64 = 1;
+/// How many patches that are no longer in the process a journal may always hold.
+const STALE_PATCHES: usize = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Patch {
     pub at: u64,
     pub original: [u8; PATCH_LEN],
@@ -48,6 +51,9 @@ pub(crate) struct Journal {
     file: File,
     header: Record,
     started: bool,
+    /// What this run has recorded in the file.
+    patches: FxHashSet<Patch>,
+    stub: Option<u64>,
 }
 
 impl Journal {
@@ -68,10 +74,38 @@ impl Journal {
         if !started {
             records.clear();
         }
-        Ok((Self { path, file, header, started }, records))
+        Ok((Self { path, file, header, started, patches: FxHashSet::default(), stub: None }, records))
     }
 
-    pub fn append(&mut self, record: &Record) -> Result<()> {
+    pub fn record_stub(&mut self, at: u64, len: usize) -> Result<()> {
+        if self.stub != Some(at) {
+            self.append(&Record::Stub { at, len })?;
+            self.stub = Some(at);
+        }
+        Ok(())
+    }
+
+    /// Records those of `new` that it does not hold yet. `applied` are all that may be in the process, and the others
+    /// are dropped once they make up most of the file.
+    pub fn record_patches<'a>(
+        &mut self,
+        new: impl Iterator<Item = &'a Patch> + Clone,
+        applied: impl ExactSizeIterator<Item = &'a Patch>,
+    ) -> Result<()> {
+        let missing: Vec<Patch> = new.clone().filter(|patch| !self.patches.contains(patch)).copied().collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let mostly_stale = self.patches.len() > STALE_PATCHES + 2 * (applied.len() + new.clone().count());
+        if mostly_stale && self.replace(applied.chain(new).copied().collect()).is_ok() {
+            return Ok(());
+        }
+        self.append(&Record::Patches { patches: missing.clone() })?;
+        self.patches.extend(missing);
+        Ok(())
+    }
+
+    fn append(&mut self, record: &Record) -> Result<()> {
         let mut write = || {
             if !self.started {
                 self.file.set_len(0)?;
@@ -83,9 +117,21 @@ impl Journal {
         write().map_err(|source| Error::State { path: self.path.clone(), source })
     }
 
+    /// Swaps in a file that holds only `patches`. At every moment the journal's name is on a whole, locked file.
+    fn replace(&mut self, patches: Vec<Patch>) -> io::Result<()> {
+        let draft = self.path.with_extension("draft");
+        let mut file = lock(&draft)?.ok_or(io::ErrorKind::WouldBlock)?;
+        let text = [line(&self.header)?, line(&Record::Patches { patches: patches.clone() })?].concat();
+        let written = file.set_len(0).and_then(|()| file.write_all(&text));
+        written.and_then(|()| fs::rename(&draft, &self.path)).inspect_err(|_| _ = fs::remove_file(&draft))?;
+        (self.file, self.stub, self.patches) = (file, None, patches.into_iter().collect());
+        Ok(())
+    }
+
     /// Forgets everything, once none of it is left in the process.
     pub fn clear(&mut self) {
-        self.started = false;
+        (self.started, self.stub) = (false, None);
+        self.patches.clear();
     }
 }
 
@@ -116,7 +162,7 @@ fn lock(path: &Path) -> io::Result<Option<File>> {
 fn remove_orphans(folder: &Path) {
     for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
         let ours = || fs::read_link("/proc/self/ns/pid").is_ok_and(|link| link == Path::new("pid:[4026531836]"));
-        let pid = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".journal")?.parse::<u32>().ok());
+        let pid = path.file_stem().and_then(|name| name.to_str()?.parse::<u32>().ok());
         // Only from the initial PID namespace is every process visible.
         if pid.is_some_and(|pid| !Path::new(&format!("/proc/{pid}")).exists())
             && ours()
@@ -168,6 +214,27 @@ mod tests {
         let mut expected = parse(SAMPLE).unwrap();
         expected[2] = later;
         assert_eq!(parse(&torn), Ok(expected));
+    }
+
+    #[test]
+    fn a_long_run_keeps_the_file_small_and_locked_and_every_live_patch_in_it() {
+        let target = Target::open(std::process::id() as i32).unwrap();
+        let (mut journal, _) = Journal::open(&target).unwrap();
+        let mut applied: Vec<Patch> = Vec::new();
+        for round in 0..200 {
+            let new: Vec<_> = (0..100).map(|at| Patch { at, original: [0; 5], patched: [round; 5] }).collect();
+            journal.record_patches(new.iter(), applied.iter()).unwrap();
+            let lists = parse(&fs::read(&journal.path).unwrap()).unwrap().into_iter().map(|record| match record {
+                Record::Patches { patches } => patches,
+                _ => Vec::new(),
+            });
+            let held: Vec<Patch> = lists.flatten().collect();
+            assert!(new.iter().chain(&applied).all(|patch| held.contains(patch)));
+            assert!(held.len() <= STALE_PATCHES + 500, "{} patches", held.len());
+            applied = new;
+        }
+        assert!(matches!(Journal::open(&target), Err(Error::Controlled(_))));
+        journal.clear();
     }
 
     #[test]

@@ -13,6 +13,7 @@ mod hooks;
 mod journal;
 mod modules;
 mod optimizer;
+mod pace;
 mod patcher;
 mod placement;
 mod profiler;

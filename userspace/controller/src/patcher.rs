@@ -6,7 +6,7 @@ use reopt_process::{PAGE, Target};
 use reopt_rewrite::sites::PATCH_LEN;
 
 use crate::Result;
-use crate::journal::{Patch, Record};
+use crate::journal::Patch;
 use crate::modules::{self, Modules};
 use crate::tracee::Tracee;
 
@@ -61,7 +61,7 @@ impl Patcher {
         layer: Layer,
         patches: BTreeMap<u64, Bytes>,
     ) -> Result<()> {
-        self.wanted.insert(layer, patches);
+        let earlier = self.wanted.insert(layer, patches).unwrap_or_default();
         let wanted: BTreeMap<u64, Bytes> = self.wanted.values().flatten().map(|(&at, &bytes)| (at, bytes)).collect();
         let undone = self.applied.values().filter(|patch| !wanted.contains_key(&patch.at));
         let mut changes: Vec<Change> = undone.map(|p| Change { at: p.at, from: p.patched, to: p.original }).collect();
@@ -76,8 +76,10 @@ impl Patcher {
                 changes.push(Change { at, from: current.map_or(original, |patch| patch.patched), to: patched });
             }
         }
-        if !added.is_empty() {
-            tracee.journal.append(&Record::Patches { patches: added.values().copied().collect() })?;
+        if let Err(error) = tracee.journal.record_patches(added.values(), self.applied.values()) {
+            // Taking the other layers out must not depend on the journal too.
+            self.wanted.insert(layer, earlier);
+            return Err(error);
         }
         changes.sort_unstable_by_key(|change| change.at);
         copy_pages_early(&tracee.target, modules, added.keys().copied())?;

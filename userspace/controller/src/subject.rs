@@ -53,11 +53,12 @@ impl Subject {
 
     /// Like `open`, for a process that must be fit to change and free of earlier patches.
     pub fn open_unpatched(pid: i32, limits: Limits) -> Result<Self> {
-        let (subject, records) = Self::open(pid, limits)?;
+        let (mut subject, records) = Self::open(pid, limits)?;
         subject.check_runtime()?;
         if !subject.leftovers(&records)?.is_empty() {
             return Err(Error::AlreadyOptimized(pid));
         }
+        subject.erase_stubs()?;
         Ok(subject)
     }
 

@@ -38,7 +38,7 @@ pub(crate) fn find_hot_code(
     watch.take_samples();
     loop {
         let (began, before, mut used) = (Instant::now(), subject.tracee.target.cpu_time()?, Duration::ZERO);
-        while used < SAMPLING_TIME && began.elapsed() < IDLE_TIME {
+        while used < subject.tracee.pace.time(SAMPLING_TIME) && began.elapsed() < IDLE_TIME {
             watch.nap(subject, Duration::from_millis(50))?;
             used = subject.tracee.target.cpu_time()?.saturating_sub(before);
         }
@@ -73,7 +73,7 @@ impl Survey {
     ) -> Result<Vec<Counts>> {
         let before = self.cover(subject, watch, bursts, hot)?;
         let slices = (self.profiler.function_count() / knob("FPS", FUNCTIONS_PER_SLICE as u64) as usize).clamp(4, 32);
-        for _ in 0..slices {
+        for _ in 0..subject.tracee.pace.repeats(slices) {
             self.burst(subject, watch, bursts, SLICE_TIME)?;
         }
         subject.refresh(|range| self.profiler.has_copies_in(range))?;
@@ -103,7 +103,10 @@ impl Survey {
             let added = self.profiler.grow(subject, &wishes)?;
             let t = t.elapsed();
             self.rounds += 1;
-            if quiet >= 2 || self.rounds >= MAX_ROUNDS || self.profiler.function_count() == 0 {
+            if quiet >= 2
+                || self.rounds >= subject.tracee.pace.repeats(MAX_ROUNDS)
+                || self.profiler.function_count() == 0
+            {
                 return Ok(before);
             }
             let time = ROUND_TIME * (1 + self.profiler.function_count() / 2000) as u32;

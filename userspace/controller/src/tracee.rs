@@ -1,20 +1,25 @@
 //! The target with its journal, and the account of how long we have held it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use reopt_process::{Errno, PAGE, Paused, ProcessError, STUB_LEN, Syscall, Target};
 
-use crate::journal::{Journal, Record};
+use crate::journal::Journal;
 use crate::modules::{Module, Modules};
+use crate::pace::Pace;
 use crate::{Error, Limits, Result};
 
-const ATTEMPTS: u32 = 200;
+/// What stopping one thread may take.
+const STOP_TIME: Duration = Duration::from_micros(30);
+const STARVED_ATTEMPTS: u32 = 8;
+const RETRY_FOR: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 
 pub(crate) struct Tracee {
     pub target: Target,
     pub journal: Journal,
     pub limits: Limits,
+    pub pace: Pace,
     pub pauses: usize,
     pub longest_pause: Duration,
     pub total_pause: Duration,
@@ -22,7 +27,8 @@ pub(crate) struct Tracee {
 
 impl Tracee {
     pub fn new(target: Target, journal: Journal, limits: Limits) -> Self {
-        Self { target, journal, limits, pauses: 0, longest_pause: Duration::ZERO, total_pause: Duration::ZERO }
+        let (pauses, longest_pause, total_pause) = Default::default();
+        Self { target, journal, limits, pace: Pace::chosen(), pauses, longest_pause, total_pause }
     }
 
     /// Work that can be split stops at this point in a pause. The rest of the limit is for letting go, and for noise.
@@ -30,22 +36,34 @@ impl Tracee {
         self.limits.pause / 4
     }
 
-    /// Runs `work` with every thread stopped, trying again for a while if the target is busy. A process with too many
-    /// threads to stop within the limit gets a little longer each time.
+    /// How long the target runs between the pauses of one job.
+    pub fn rest(&self) -> Duration {
+        self.pace.time(self.limits.pause.min(Limits::default().pause) / 2)
+    }
+
+    /// Runs `work` with every thread stopped, trying again for a while if the target is busy.
     pub fn pause<T: Send>(
         &mut self,
         mut work: impl FnMut(&mut Paused) -> reopt_process::Result<T> + Send,
     ) -> Result<T> {
-        let mut attempt = 0;
+        let (give_up, mut starved) = (Instant::now() + RETRY_FOR, 0);
         loop {
-            let (result, held) = self.target.pause(self.limits.pause / 2 * (1 + attempt / 4), &mut work);
+            let patience = patience(self.limits.pause, self.target.threads()?.len(), starved);
+            let (result, held) = self.target.pause(patience, &mut work);
             self.pauses += 1;
             self.longest_pause = self.longest_pause.max(held);
             self.total_pause += held;
-            attempt += 1;
-            match result {
-                Err(ProcessError::Busy(_)) if attempt < ATTEMPTS => std::thread::sleep(RETRY_AFTER.max(held * 4)),
-                other => return Ok(other?),
+            if !matches!(result, Err(ProcessError::Busy(_))) {
+                return Ok(result?);
+            }
+            starved += u32::from(!self.target.has_unstoppable_thread());
+            std::thread::sleep(RETRY_AFTER.max(held.div_f64(self.limits.overhead)).min(RETRY_FOR));
+            // Holding the other threads again would achieve nothing.
+            while self.target.has_unstoppable_thread() && Instant::now() < give_up {
+                std::thread::sleep(RETRY_AFTER);
+            }
+            if Instant::now() >= give_up {
+                return Ok(result?);
             }
         }
     }
@@ -76,7 +94,7 @@ impl Tracee {
                 return Err(Error::ModuleChanged);
             }
             if !rest.is_empty() {
-                std::thread::sleep(batch_time * 2);
+                std::thread::sleep(self.rest());
             }
         }
         Ok(())
@@ -86,9 +104,16 @@ impl Tracee {
     pub fn syscall(&mut self, modules: &Modules, call: Syscall) -> Result<std::result::Result<u64, Errno>> {
         let no_room = || Error::CacheRefused("its code has no padding from which to make a system call".into());
         let at = modules.iter().filter(|module| module.permanent).find_map(padding).ok_or_else(no_room)?;
-        self.journal.append(&Record::Stub { at, len: STUB_LEN })?;
+        self.journal.record_stub(at, STUB_LEN)?;
         self.pause(|paused| paused.syscall(at, &call))
     }
+}
+
+/// How long to wait for all threads to stop. It passes the limit only if there are too many to stop within it, or if
+/// they have been `starved` of the CPU that they need in order to stop in many attempts.
+fn patience(limit: Duration, threads: usize, starved: u32) -> Duration {
+    let usual = (limit / 2).max(STOP_TIME * threads as u32);
+    usual * (1 << (starved / STARVED_ATTEMPTS).min(3))
 }
 
 /// Executable bytes that the module does not use: between the end of its code and the end of that page.
@@ -100,4 +125,17 @@ pub(crate) fn padding(module: &Module) -> Option<u64> {
         let shared = segments().any(|(_, other)| (end..at + STUB_LEN as u64).contains(&other));
         (at >= end && !shared && module.has_code_at(at)).then_some(at)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patience_passes_the_limit_only_for_a_crowd_or_after_long_starvation() {
+        let limit = Limits::default().pause;
+        assert_eq!(patience(limit, 64, STARVED_ATTEMPTS - 1), limit / 2);
+        assert_eq!(patience(limit, 500, 0), Duration::from_millis(15));
+        assert_eq!(patience(limit, 1, u32::MAX), limit * 4);
+    }
 }

@@ -34,6 +34,7 @@ impl Watch {
 
     /// Waits for up to `time`; less if a trigger fires. Fails with `Quit` when it is time to leave.
     pub fn nap(&mut self, subject: &mut Subject, time: Duration) -> Result<()> {
+        let time = subject.tracee.pace.time(time);
         let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let wake =
             self.events.wait(&subject.tracee.target, &self.triggers.descriptors(), time.min(left.unwrap_or(time)));

@@ -133,6 +133,15 @@ fn wait(tid: i32) -> Result<Stop> {
     }
 }
 
+/// Whether `code` has the shape of a stub, whatever registers it restores.
+pub fn is_stub(code: &[u8]) -> bool {
+    let loads = |middle: &[u8]| middle.chunks(10).all(|mov| mov[0] & !1 == 0x48 && mov[1] & !7 == 0xb8);
+    code.len() == STUB_LEN
+        && code.starts_with(&[0x0f, 0x05])
+        && loads(&code[2..STUB_LEN - 14])
+        && code[STUB_LEN - 14..].starts_with(&[0xff, 0x25, 0, 0, 0, 0])
+}
+
 /// `syscall`, then code that resumes the thread as the kernel would have. It uses no stack and changes no flag.
 fn stub(saved: &user_regs_struct) -> Vec<u8> {
     let (rip, rax) = match (saved.orig_rax as i64, saved.rax as i64) {

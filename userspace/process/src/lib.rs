@@ -19,7 +19,7 @@ pub mod trigger;
 pub use entry_probes::EntryProbes;
 pub use error::{ProcessError, Result};
 pub use events::{Events, Wake};
-pub use inject::{STUB_LEN, Syscall};
+pub use inject::{STUB_LEN, Syscall, is_stub};
 pub use launch::Launched;
 pub use nix::errno::Errno;
 pub use pause::Paused;

@@ -213,6 +213,12 @@ impl Target {
         }
     }
 
+    /// Whether a thread is in uninterruptible sleep, as during disk I/O or `vfork`, and so cannot be stopped just now.
+    pub fn has_unstoppable_thread(&self) -> bool {
+        let asleep = |tid| self.status_field(tid, "State").is_some_and(|state| state.starts_with('D'));
+        self.threads().is_ok_and(|threads| threads.into_iter().any(asleep))
+    }
+
     pub fn has_shadow_stack(&self) -> bool {
         self.status_field(self.pid, "x86_Thread_features").is_some_and(|features| features.contains("shstk"))
     }
