@@ -163,6 +163,10 @@ impl Program for Code<'_> {
         self.target.read_vec(at, len.min((end - here.0) as usize)).ok()
     }
 
+    fn unloadable(&self, at: u64) -> Option<usize> {
+        self.modules.at(at).filter(|module| !module.permanent).map(|module| module.id)
+    }
+
     fn may_copy_calls(&self) -> bool {
         self.may_copy_calls
     }

@@ -46,6 +46,7 @@ pub(crate) enum To {
 pub(crate) mod cc {
     pub const BELOW: u8 = 2;
     pub const NOT_BELOW: u8 = 3;
+    pub const EQUAL: u8 = 4;
     pub const NOT_EQUAL: u8 = 5;
     pub const SIGN: u8 = 8;
     pub const NOT_SIGN: u8 = 9;
@@ -70,10 +71,17 @@ enum GapKind {
     Align { to: u8, most: u8 },
 }
 
-/// A 32-bit displacement that ends `tail` bytes before its instruction does.
+enum Base {
+    /// The end of the instruction, this many bytes after the field's own.
+    Next(u8),
+    Address(u64),
+}
+
+/// Bytes that hold the distance between two addresses.
 struct Field {
     at: Position,
-    tail: u8,
+    len: u8,
+    from: Base,
     to: Place,
 }
 
@@ -86,16 +94,17 @@ pub(crate) struct Asm {
     /// Until `finish`, a span's offset counts fixed bytes; beside it is its number of gaps.
     spans: Vec<(Span, u32)>,
     frames: Vec<Arc<Frame>>,
-    far: Vec<(u64, Label)>,
-    far_labels: FxHashMap<u64, Label>,
+    pool: Vec<(u64, bool, Label)>,
+    pool_labels: FxHashMap<(u64, bool), Label>,
+    code_end: Option<Position>,
     /// Whether the spans being added are ways in.
     pub entries: bool,
 }
 
 impl Asm {
     pub fn new(room: Range<u64>) -> Self {
-        let (fixed, gaps, labels, fields, spans, frames, far, far_labels) = Default::default();
-        Self { room, fixed, gaps, labels, fields, spans, frames, far, far_labels, entries: true }
+        let (fixed, gaps, labels, fields, spans, frames, pool, pool_labels) = Default::default();
+        Self { room, fixed, gaps, labels, fields, spans, frames, pool, pool_labels, code_end: None, entries: true }
     }
 
     fn here(&self) -> Position {
@@ -150,7 +159,7 @@ impl Asm {
     /// An instruction with a RIP-relative operand between `head` and `tail`.
     pub fn rip(&mut self, head: &[u8], to: Place, tail: &[u8]) {
         self.bytes(head);
-        self.fields.push(Field { at: self.here(), tail: tail.len() as u8, to });
+        self.fields.push(Field { at: self.here(), len: 4, from: Base::Next(tail.len() as u8), to });
         self.bytes(&[0; 4]);
         self.bytes(tail);
     }
@@ -206,13 +215,51 @@ impl Asm {
             To::Label(label) => Ok(Place::Label(label)),
             To::Address(address) if self.is_near(address) => Ok(Place::Address(address)),
             To::Slot(slot) => Err(Place::Address(slot)),
-            To::Address(address) => Err(Place::Label(self.far_labels.get(&address).copied().unwrap_or_else(|| {
-                let label = self.label();
-                self.far_labels.insert(address, label);
-                self.far.push((address, label));
-                label
-            }))),
+            To::Address(address) => Err(self.pooled(address, true)),
         }
+    }
+
+    /// A word after the code that holds `value`. A far pointer may later be replaced by that of a copy.
+    fn pooled(&mut self, value: u64, is_far_pointer: bool) -> Place {
+        Place::Label(self.pool_labels.get(&(value, is_far_pointer)).copied().unwrap_or_else(|| {
+            let label = self.label();
+            self.pool_labels.insert((value, is_far_pointer), label);
+            self.pool.push((value, is_far_pointer, label));
+            label
+        }))
+    }
+
+    pub fn constant(&mut self, value: u64) -> Place {
+        self.pooled(value, false)
+    }
+
+    /// One `push` of a 64-bit value.
+    pub fn push_address(&mut self, at: u64, address: u64) {
+        match i32::try_from(address) {
+            Ok(short) => self.bytes(&[&[0x68], &short.to_le_bytes()[..]].concat()),
+            Err(_) if crate::optimize::knob("PUSHIMM", 0) > 0 => {
+                let b = address.to_le_bytes();
+                self.bytes(&[0x68, b[0], b[1], b[2], b[3]]);
+                self.probe(at, 8);
+                self.bytes(&[0xc7, 0x44, 0x24, 4, b[4], b[5], b[6], b[7]]);
+            }
+            Err(_) => {
+                let constant = self.constant(address);
+                self.rip(&[0xff, 0x35], constant, &[]);
+            }
+        }
+    }
+
+    /// Ends the code. Only data may follow.
+    pub fn start_data(&mut self) {
+        self.code_end = self.code_end.or(Some(self.here()));
+        self.gaps.push(Gap { fixed: self.here().fixed, size: 0, kind: GapKind::Align { to: 8, most: 7 } });
+    }
+
+    /// The address of `to` less `base`, in 4 or 8 bytes.
+    pub fn difference(&mut self, to: Place, base: u64, len: u8) {
+        self.fields.push(Field { at: self.here(), len, from: Base::Address(base), to });
+        self.bytes(&[0; 8][..len.into()]);
     }
 
     pub fn jump(&mut self, condition: Option<u8>, to: To) {
@@ -354,23 +401,23 @@ impl Asm {
 
     /// Returns the fragment and the address of each label.
     pub fn finish(mut self) -> Result<(Fragment, Labels), EmitError> {
-        let code_end = self.here();
-        self.gaps.push(Gap { fixed: code_end.fixed, size: 0, kind: GapKind::Align { to: 8, most: 7 } });
-        let mut far_pointers = Vec::new();
-        for (address, label) in std::mem::take(&mut self.far) {
+        self.start_data();
+        let (code_end, mut far_pointers) = (self.code_end.unwrap_or_default(), Vec::new());
+        for (value, is_far_pointer, label) in std::mem::take(&mut self.pool) {
             self.bind(label);
-            far_pointers.push(self.here());
-            self.bytes(&address.to_le_bytes());
+            far_pointers.extend(is_far_pointer.then(|| self.here()));
+            self.bytes(&value.to_le_bytes());
         }
         let (before, base) = (self.relax(), self.room.start);
         let offset = |at: Position| at.fixed + before[at.gaps as usize];
         let labels = Labels(self.labels.iter().map(|&at| base + u64::from(offset(at))).collect());
-        let displacement = |to: Place, from: usize| {
+        let distance = |to: Place, from: u64, len: u8| {
             let target = match to {
                 Place::Label(label) => labels.address(label),
                 Place::Address(address) => address,
             };
-            i32::try_from(target.wrapping_sub(base + from as u64) as i64).map_err(|_| EmitError::OutOfReach(target))
+            let distance = target.wrapping_sub(from) as i64;
+            if len == 8 || i32::try_from(distance).is_ok() { Ok(distance) } else { Err(EmitError::OutOfReach(target)) }
         };
         if u64::from(offset(self.here())) > self.room.end - base {
             return Err(EmitError::Full);
@@ -382,7 +429,7 @@ impl Asm {
             match gap.kind {
                 GapKind::Align { .. } => pad(&mut bytes, gap.size.into()),
                 GapKind::Jump { condition, to } => {
-                    let distance = displacement(to, bytes.len() + usize::from(gap.size))?;
+                    let distance = distance(to, base + bytes.len() as u64 + u64::from(gap.size), 4)? as i32;
                     encode_jump(&mut bytes, condition, gap.size, distance);
                 }
             }
@@ -390,7 +437,12 @@ impl Asm {
         bytes.extend(&self.fixed[copied..]);
         for field in &self.fields {
             let at = offset(field.at) as usize;
-            bytes[at..at + 4].copy_from_slice(&displacement(field.to, at + 4 + usize::from(field.tail))?.to_le_bytes());
+            let from = match field.from {
+                Base::Next(tail) => base + at as u64 + u64::from(field.len + tail),
+                Base::Address(address) => address,
+            };
+            let len = usize::from(field.len);
+            bytes[at..at + len].copy_from_slice(&distance(field.to, from, field.len)?.to_le_bytes()[..len]);
         }
         let placed = |(span, gaps): (Span, u32)| Span { offset: offset(Position { fixed: span.offset, gaps }), ..span };
         let spans = self.spans.into_iter().map(placed).collect();

@@ -24,6 +24,10 @@ pub trait Program {
     fn constant(&mut self, at: u64, len: usize) -> Option<Vec<u8>>;
     /// False where unwinders could not walk a call made from the cache.
     fn may_copy_calls(&self) -> bool;
+    /// A number for the library that holds `at`, if it can be unloaded.
+    fn unloadable(&self, _at: u64) -> Option<usize> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -43,6 +47,7 @@ pub fn decode(frame: Frame, bytes: Vec<u8>, entries: &[u64], program: &mut dyn P
     if !unwind::can_move(&frame) || bytes.len() as u64 != frame.range.end - frame.range.start {
         return Err(Refusal::UnwindData);
     }
+    let unloadable = program.unloadable(frame.range.start);
     let mut walk = Walk {
         frame: &frame,
         decoder: Decoder::with_ip(64, &bytes, frame.range.start, DecoderOptions::NONE),
@@ -51,6 +56,7 @@ pub fn decode(frame: Frame, bytes: Vec<u8>, entries: &[u64], program: &mut dyn P
         decoded: Vec::new(),
         original_calls: Vec::new(),
         data_references: Vec::new(),
+        tables: Vec::new(),
         program,
     };
     let mut jump_targets: Vec<u64> = entries.iter().copied().filter(|at| frame.range.contains(at)).collect();
@@ -61,8 +67,9 @@ pub fn decode(frame: Frame, bytes: Vec<u8>, entries: &[u64], program: &mut dyn P
     jump_targets.sort_unstable();
     jump_targets.dedup();
     let (blocks, insns) = walk.blocks();
-    let original_calls = walk.original_calls;
-    let mut function = Function { frame: Arc::new(frame), bytes, blocks, insns, jump_targets, original_calls };
+    let (original_calls, tables) = (walk.original_calls, walk.tables);
+    let mut function =
+        Function { frame: Arc::new(frame), bytes, blocks, insns, jump_targets, tables, original_calls, unloadable };
     function.compute_liveness();
     Ok(function)
 }
@@ -81,6 +88,7 @@ struct Walk<'a> {
     decoded: Vec<(Insn, Exit)>,
     original_calls: Vec<std::ops::Range<u64>>,
     data_references: Vec<u64>,
+    tables: Vec<(u64, Vec<u8>)>,
     program: &'a mut dyn Program,
 }
 
@@ -212,7 +220,11 @@ impl Walk<'_> {
             tables.sort_unstable();
             for (index, &table) in tables.iter().enumerate() {
                 let limit = tables.get(index + 1).copied().unwrap_or(u64::MAX);
-                for target in table_guess::targets(self.program, table..limit, &self.frame.range) {
+                let targets = table_guess::targets(self.program, table..limit, &self.frame.range);
+                if !targets.is_empty() {
+                    self.tables.extend(self.program.constant(table, PAGE as usize).map(|bytes| (table, bytes)));
+                }
+                for target in targets {
                     let mark = self.offset(target).map_or(0, |offset| self.marks[offset]);
                     if mark & (STARTS_INSN | INSIDE_INSN) == INSIDE_INSN {
                         break;

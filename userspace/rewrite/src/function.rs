@@ -105,8 +105,12 @@ pub struct Function {
     pub(crate) insns: Vec<Insn>,
     /// Blocks that an indirect jump is known or guessed to reach.
     pub jump_targets: Vec<u64>,
+    /// The constant data that those guesses came from: each table's address and first bytes.
+    pub(crate) tables: Vec<(u64, Vec<u8>)>,
     /// Calls that must run in the original, as the instruction's range.
     pub original_calls: Vec<Range<u64>>,
+    /// Its library, if that can be unloaded.
+    pub(crate) unloadable: Option<usize>,
 }
 
 impl Function {

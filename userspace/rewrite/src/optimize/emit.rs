@@ -15,7 +15,9 @@ pub(super) fn emit(
 ) -> Result<Fragment, EmitError> {
     let mut asm = Asm::new(room);
     let labels = graph.nodes.iter().map(|_| asm.label()).collect();
-    let mut emitter = Emitter { asm, graph, labels };
+    let tables = graph.tables.iter().map(|_| asm.label()).collect();
+    let mut emitter = Emitter { asm, graph, labels, tables, repairs: Default::default() };
+    let landings = Emitter::landings(graph);
     let jumped_to = jump_counts(graph, order);
     for (position, &id) in order.iter().enumerate() {
         let node = &graph.nodes[id];
@@ -29,10 +31,23 @@ pub(super) fn emit(
             let (to, most) = (super::knob("ALIGN", 64) as u8, super::knob("MOST", 15) as u8);
             emitter.asm.align(block.start, to, most);
         }
+        // A repair can fall into its node, unless the node before does.
+        if let Some(&repair) = landings.get(&id).and_then(|repairs| repairs.first())
+            && position
+                .checked_sub(1)
+                .is_none_or(|before| graph.nodes[order[before]].edges().all(|edge| edge.to != Goal::Node(id)))
+        {
+            let label = emitter.asm.bound_label();
+            emitter.repairs.insert((id, repair), label);
+            emitter.repair(block.start, repair);
+        }
         emitter.asm.bind(emitter.labels[id]);
-        emitter.asm.copy(function, function.body(block));
-        emitter.end(node, order.get(position + 1).copied());
+        if !matches!(node.end, End::Dispatch(_)) {
+            emitter.asm.copy(function, graph.body(node));
+        }
+        emitter.end(node, order.get(position + 1).copied())?;
     }
+    emitter.tables();
     Ok(emitter.asm.finish()?.0)
 }
 
@@ -47,14 +62,16 @@ fn jump_counts(graph: &Graph, order: &[NodeId]) -> Vec<(u64, u64)> {
     counts
 }
 
-struct Emitter<'a> {
-    asm: Asm,
-    graph: &'a Graph<'a>,
-    labels: Vec<Label>,
+pub(super) struct Emitter<'a> {
+    pub asm: Asm,
+    pub graph: &'a Graph<'a>,
+    pub labels: Vec<Label>,
+    pub repairs: rustc_hash::FxHashMap<(NodeId, (iced_x86::Register, Option<iced_x86::Register>)), Label>,
+    pub tables: Vec<Label>,
 }
 
 impl Emitter<'_> {
-    fn to(&self, goal: Goal) -> To {
+    pub fn to(&self, goal: Goal) -> To {
         match goal {
             Goal::Node(id) => To::Label(self.labels[id]),
             Goal::Original(address) => To::Address(address),
@@ -69,7 +86,16 @@ impl Emitter<'_> {
         }
     }
 
-    fn end(&mut self, node: &Node, next: Option<NodeId>) {
+    /// Like `goto`, where the state is already that of the edge's far end, in another frame.
+    fn go_on(&mut self, edge: Edge, next: Option<NodeId>) {
+        if let Goal::Node(id) = edge.to {
+            let node = &self.graph.nodes[id];
+            self.asm.enter(&self.graph.function(node).frame);
+            self.goto(self.graph.block(node).start, edge, next);
+        }
+    }
+
+    fn end(&mut self, node: &Node, next: Option<NodeId>) -> Result<(), EmitError> {
         let (function, block, last) = (self.graph.function(node), self.graph.block(node), self.graph.last(node));
         match node.end {
             End::Goto(edge) if block.exit == Exit::Next => self.goto(block.end, edge, next),
@@ -95,10 +121,24 @@ impl Emitter<'_> {
                 self.goto(block.end, edge, next);
             }
             End::IndirectCall { next: edge } => {
+                self.restore_flags(node);
                 self.asm.indirect_call(function, last);
                 self.goto(block.end, edge, next);
             }
+            End::Enter(edge) => {
+                self.asm.replaces(last.at);
+                self.asm.push_address(last.at, last.end());
+                self.go_on(edge, next);
+            }
+            End::Resume(edge) => {
+                self.asm.replaces(last.at);
+                self.asm.move_stack(8);
+                self.go_on(edge, next);
+            }
+            End::Guard { target, first, hit, miss } => self.guard(node, target, first, hit, miss, next)?,
+            End::Dispatch(ref dispatch) => self.dispatch(node, dispatch)?,
             End::Leave => self.asm.copy(function, &[*last]),
         }
+        Ok(())
     }
 }

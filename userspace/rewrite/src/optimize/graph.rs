@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::tables::{Dispatch, Table};
 use crate::{Block, Exit, Function, FunctionCounts, Insn};
 
 /// A function with what was counted in it.
@@ -44,6 +45,19 @@ pub(super) enum End {
     IndirectCall {
         next: Edge,
     },
+    /// Stands for a call: pushes the original's return address, and goes on into a copy of the callee.
+    Enter(Edge),
+    /// Stands for the return from such a copy: drops the return address.
+    Resume(Edge),
+    /// Compares the operand of an indirect transfer with a constant. `first` starts a chain of such comparisons.
+    Guard {
+        target: u64,
+        first: bool,
+        hit: Edge,
+        miss: Edge,
+    },
+    /// An indirect jump through one of `Graph::tables`.
+    Dispatch(Dispatch),
     /// An indirect jump or a return, as the original has it.
     Leave,
 }
@@ -56,6 +70,10 @@ pub(super) struct Node {
     pub end: End,
     /// Another copy of a block that already has a node, and so no way in from the original.
     pub is_duplicate: bool,
+    /// The unit with whose code it is laid out: not its own if it was inlined.
+    pub home: usize,
+    /// An earlier node has run the block's body, and guards have changed the flags.
+    pub is_after_guard: bool,
 }
 
 impl Node {
@@ -63,18 +81,21 @@ impl Node {
     pub fn edges(&self) -> impl Iterator<Item = Edge> + '_ {
         let pair = match self.end {
             End::Goto(next) | End::Call { next, .. } | End::IndirectCall { next } => [Some(next), None],
+            End::Enter(next) | End::Resume(next) => [Some(next), None],
+            End::Guard { hit, miss, .. } => [Some(hit), Some(miss)],
             End::Branch { taken, fall, .. } | End::CountBranch { taken, fall } => [Some(fall), Some(taken)],
-            End::Leave => [None, None],
+            End::Dispatch(_) | End::Leave => [None, None],
         };
         pair.into_iter().flatten()
     }
 
-    #[allow(dead_code)]
     pub fn edges_mut(&mut self) -> impl Iterator<Item = &mut Edge> {
         let pair = match &mut self.end {
             End::Goto(next) | End::Call { next, .. } | End::IndirectCall { next } => [Some(next), None],
+            End::Enter(next) | End::Resume(next) => [Some(next), None],
+            End::Guard { hit, miss, .. } => [Some(hit), Some(miss)],
             End::Branch { taken, fall, .. } | End::CountBranch { taken, fall } => [Some(fall), Some(taken)],
-            End::Leave => [None, None],
+            End::Dispatch(_) | End::Leave => [None, None],
         };
         pair.into_iter().flatten()
     }
@@ -85,11 +106,12 @@ pub(super) struct Graph<'a> {
     pub nodes: Vec<Node>,
     /// The node for each copied block, by its original address.
     pub copies: FxHashMap<u64, NodeId>,
+    pub tables: Vec<Table>,
 }
 
 impl<'a> Graph<'a> {
     pub fn build(units: &'a [Unit]) -> Self {
-        let mut graph = Self { units, nodes: Vec::new(), copies: FxHashMap::default() };
+        let mut graph = Self { units, nodes: Vec::new(), copies: FxHashMap::default(), tables: Vec::new() };
         let mut taken = Vec::new();
         for (index, unit) in units.iter().enumerate() {
             let counts = unit.counts.per_block(&unit.function).into_iter().enumerate();
@@ -102,6 +124,8 @@ impl<'a> Graph<'a> {
                     count: counted.runs.min(1 << 40),
                     end: End::Leave,
                     is_duplicate: false,
+                    home: index,
+                    is_after_guard: false,
                 });
                 taken.push(counted.taken.min(1 << 40));
             }
@@ -124,7 +148,6 @@ impl<'a> Graph<'a> {
     }
 
     /// A second copy of a node, with the same edges and counts. Nothing leads to it yet.
-    #[allow(dead_code)]
     pub fn duplicate(&mut self, id: NodeId) -> NodeId {
         self.nodes.push(Node { is_duplicate: true, ..self.nodes[id].clone() });
         self.nodes.len() - 1
@@ -146,14 +169,39 @@ impl<'a> Graph<'a> {
         self.function(node).last(self.block(node))
     }
 
+    /// The instructions that the node copies before its end.
+    pub fn body(&self, node: &Node) -> &'a [Insn] {
+        if node.is_after_guard { &[] } else { self.function(node).body(self.block(node)) }
+    }
+
+    /// The targets of the node's indirect transfer, most frequent first, with its share of their counts.
+    pub fn targets(&self, node: &Node) -> Vec<(u64, u64)> {
+        let mut targets = self.units[node.unit].counts.ranked_targets(self.last(node).at);
+        let total = targets.iter().map(|&(_, count)| count as f64).sum::<f64>().max(1.0);
+        targets.iter_mut().for_each(|(_, count)| *count = (*count as f64 / total * node.count as f64) as u64);
+        targets
+    }
+
+    /// Moves `count` of a node's runs, and as much of each of its edges, to a new duplicate.
+    pub fn split_off(&mut self, id: NodeId, count: u64) -> NodeId {
+        let (copy, count) = (self.duplicate(id), count.min(self.nodes[id].count));
+        let share = count as f64 / self.nodes[id].count.max(1) as f64;
+        let moved = |edge: &Edge| (edge.count as f64 * share).round() as u64;
+        self.nodes[id].edges_mut().for_each(|edge| edge.count = edge.count.saturating_sub(moved(edge)));
+        self.nodes[copy].edges_mut().for_each(|edge| edge.count = moved(edge));
+        self.nodes[id].count -= count;
+        self.nodes[copy].count = count;
+        copy
+    }
+
     /// Roughly how many bytes the node will take.
     pub fn size(&self, node: &Node) -> u32 {
-        let body = self.function(node).body(self.block(node)).iter().filter(|insn| !insn.is_nop);
         let end = match node.end {
             End::Goto(_) | End::Leave => 1,
-            End::Branch { .. } => 4,
-            End::Call { .. } | End::IndirectCall { .. } | End::CountBranch { .. } => 5,
+            End::Branch { .. } | End::Dispatch(_) => 4,
+            End::Guard { .. } => 16,
+            _ => 5,
         };
-        body.map(|insn| u32::from(insn.len)).sum::<u32>() + end
+        self.body(node).iter().filter(|insn| !insn.is_nop).map(|insn| u32::from(insn.len)).sum::<u32>() + end
     }
 }

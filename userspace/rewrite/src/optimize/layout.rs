@@ -13,7 +13,7 @@ const GOTO_BONUS: f64 = 1.05;
 pub(super) fn order(graph: &Graph, options: &Options) -> Vec<NodeId> {
     let mut members: Vec<Vec<NodeId>> = vec![Vec::new(); graph.units.len()];
     for (id, node) in graph.nodes.iter().enumerate() {
-        members[node.unit].push(id);
+        members[node.home].push(id);
     }
     let (mut hot, mut warm) = (vec![Vec::new(); members.len()], vec![Vec::new(); members.len()]);
     for (unit, ids) in members.into_iter().enumerate() {
@@ -54,16 +54,15 @@ fn function_order(graph: &Graph, parts: &[Vec<NodeId>]) -> Vec<usize> {
         match node.end {
             End::Call { callee, .. } => reached.push((callee, node.count)),
             End::IndirectCall { .. } | End::Leave => {
-                let targets = graph.units[node.unit].counts.targets.get(&graph.last(node).at).into_iter().flatten();
-                reached.extend(targets.map(|&(target, count)| (graph.goal(target), count.min(node.count))));
+                reached.extend(graph.targets(node).into_iter().map(|(target, count)| (graph.goal(target), count)));
             }
             _ => {}
         }
         for (goal, count) in reached {
             if let Goal::Node(id) = goal
-                && graph.nodes[id].unit != caller
+                && graph.nodes[id].home != caller
             {
-                *calls.entry((graph.nodes[id].unit, caller)).or_default() += count;
+                *calls.entry((graph.nodes[id].home, caller)).or_default() += count;
             }
         }
     }

@@ -5,7 +5,11 @@ mod emit;
 mod entries;
 mod ext_tsp;
 mod graph;
+mod inline;
 mod layout;
+mod promote;
+mod tables;
+mod tails;
 
 use std::ops::Range;
 
@@ -15,6 +19,10 @@ use crate::{EmitError, Fragment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pass {
+    Tables,
+    Promote,
+    Inline,
+    Tails,
     BlockOrder,
     Split,
     FunctionOrder,
@@ -35,7 +43,10 @@ impl Options {
 }
 
 pub fn knob(name: &str, default: u64) -> u64 {
-    std::env::var(format!("K_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+    static KNOBS: std::sync::LazyLock<Vec<(String, u64)>> = std::sync::LazyLock::new(|| {
+        std::env::vars().filter_map(|(k, v)| Some((k.strip_prefix("K_")?.to_owned(), v.parse().ok()?))).collect()
+    });
+    KNOBS.iter().find(|(k, _)| k == name).map_or(default, |k| k.1)
 }
 
 pub struct Optimized {
@@ -45,7 +56,18 @@ pub struct Optimized {
 }
 
 pub fn optimize(room: Range<u64>, units: &[Unit], options: &Options) -> Result<Optimized, EmitError> {
-    let graph = graph::Graph::build(units);
+    let mut graph = graph::Graph::build(units);
+    let passes: [(Pass, fn(&mut graph::Graph, &Options)); 4] = [
+        (Pass::Tables, tables::run),
+        (Pass::Promote, promote::run),
+        (Pass::Inline, inline::run),
+        (Pass::Tails, tails::run),
+    ];
+    for (pass, run) in passes {
+        if options.runs(pass) {
+            run(&mut graph, options);
+        }
+    }
     let order = layout::order(&graph, options);
     Ok(Optimized { fragment: emit::emit(room, &graph, &order, options)?, sites: entries::sites(&graph) })
 }
