@@ -120,7 +120,9 @@ impl Code<'_> {
         // Recorded early, so that a cycle of tail calls ends.
         self.callees.insert(target, callee);
         for next in habits.tail_calls {
-            let is_code = self.modules.at(next).is_some_and(|module| module.has_code_at(next));
+            // After a call that never returns, compilers leave jumps to the padding beyond a function.
+            let is_code =
+                self.modules.at(next).is_some_and(|module| module.function_at(next).is_some() || module.is_stub(next));
             callee.looks_at_caller |= is_code && depth + 1 < MAX_DEPTH && self.resolve(next, depth + 1).looks_at_caller;
         }
         for slot in habits.tail_slots {

@@ -49,6 +49,11 @@ impl Module {
         self.image.function_at(self.svma(at)).map(|range| self.loaded(range))
     }
 
+    pub fn is_stub(&self, at: u64) -> bool {
+        let holds = |name: &&str| self.image.section(name).is_some_and(|range| range.contains(&self.svma(at)));
+        [".plt", ".plt.got", ".plt.sec"].iter().any(holds)
+    }
+
     pub fn symbol(&self, name: &str) -> Option<u64> {
         self.image.symbol_named(name).map(|symbol| symbol.start.loaded(self.bias))
     }
@@ -230,8 +235,7 @@ impl Modules {
             return Err(if unreadable { Refusal::UnreadableFile } else { Refusal::NotInFile });
         };
         module.refusal.map_or(Ok(()), Err)?;
-        let in_stubs = |name: &&str| module.image.section(name).is_some_and(|range| range.contains(&module.svma(at)));
-        if [".plt", ".plt.got", ".plt.sec"].iter().any(in_stubs) {
+        if module.is_stub(at) {
             return Err(Refusal::LinkerStub);
         }
         module.function_at(at).ok_or(Refusal::NoUnwindEntry)

@@ -32,7 +32,7 @@ pub(super) fn run(graph: &mut Graph, options: &Options) {
         };
         let targets: Vec<_> =
             graph.targets(node).into_iter().filter(usable).take(knob("TARGETS", 3) as usize).collect();
-        if targets.iter().map(|(_, count)| count).sum::<u64>() * 100 >= node.count * knob("COVER", 90)
+        if targets.iter().map(|(_, count)| count).sum::<u64>() * 100 >= node.count * knob("COVER", 96)
             && !targets.is_empty()
         {
             promote(graph, id, &targets, *next);
