@@ -1,5 +1,6 @@
 //! Tests of the `reopt` binary on real processes. They run as root, on the host and in the VM.
 
+mod adapting;
 mod attach;
 mod cc;
 mod support;

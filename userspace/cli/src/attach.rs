@@ -38,6 +38,9 @@ pub struct Arguments {
     /// The most memory that reopt adds to the process, over all attaches
     #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = units::size)]
     max_memory: u64,
+    /// The most optimized code in use at a time; older code is evicted for hotter [default: no limit]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    cache_size: Option<u64>,
     /// Print the summary as JSON
     #[arg(long)]
     json: bool,
@@ -50,6 +53,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         wait: arguments.wait,
         frequency: arguments.freq,
         trigger_threshold: arguments.trigger_threshold,
+        cache_size: arguments.cache_size,
         limits: Limits {
             pause: arguments.max_pause.clamp(Duration::from_micros(100), Duration::from_secs(60)),
             overhead: arguments.max_overhead,
@@ -97,6 +101,7 @@ fn describe(progress: Progress) -> String {
             )
         }
         Progress::NewPhase => "the program has moved on to other code".to_owned(),
+        Progress::Unchanged => "the optimized code still suits it".to_owned(),
     }
 }
 
@@ -112,6 +117,9 @@ fn table(pid: i32, summary: &Summary) -> String {
         summary.share_in_cache.map_or("not measured".into(), |share| format!("{:.1}%", share * 100.0)),
     );
     row("copied", format!("{}, {}", count(summary.functions_copied, "function"), show_size(summary.bytes_copied)));
+    if summary.evictions > 0 {
+        row("evicted", count(summary.evictions, "trace"));
+    }
     row("memory added", show_size(summary.memory_added));
     row(
         "longest pause",
@@ -150,6 +158,7 @@ fn json(pid: i32, summary: &Summary) -> serde_json::Value {
         "functions_copied": summary.functions_copied,
         "bytes_copied": summary.bytes_copied,
         "patches": summary.patches,
+        "evictions": summary.evictions,
         "memory_added_bytes": summary.memory_added,
         "pauses": summary.pauses,
         "longest_pause_seconds": summary.longest_pause.as_secs_f64(),

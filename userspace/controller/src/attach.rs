@@ -1,26 +1,27 @@
 //! The life of `reopt attach`: find the hot code, count it, optimize it, watch it, and leave.
 
-use std::collections::{BTreeMap, VecDeque};
+mod settle;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use reopt_process::{Events, PAGE, ProcessError, Sample};
+use reopt_process::{Events, PAGE, ProcessError};
+use reopt_rewrite::optimize;
 
+use self::settle::TICK;
 use crate::burst::Bursts;
-use crate::optimizer::{self, Installed};
+use crate::phases::{Finding, Phases};
 use crate::profiler::Counts;
 use crate::subject::Subject;
-use crate::survey::{self, Survey};
+use crate::survey::{self, HotCode, Survey};
+use crate::traces::Traces;
 use crate::triggers::Triggers;
 use crate::watch::Watch;
-use crate::{Ending, Error, Options, Progress, Result, Skipped, Summary};
+use crate::{Ending, Error, Options, Progress, Result, Skipped, Summary, heat, optimizer};
 
 /// Once optimized. A prime, so that it keeps step with no timer in the target.
 const SETTLED_FREQUENCY: u64 = 199;
-const TICK: Duration = Duration::from_millis(250);
-/// How many samples a judgement of the cache rests on.
-const RECENT_SAMPLES: usize = 200;
-/// This share of samples, beyond what was usual, in code that could be in the cache starts a new round.
-const PHASE_SHARE: f64 = 0.25;
 const LEAVE_PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn attach(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) -> Result<Summary> {
@@ -32,8 +33,11 @@ pub fn attach(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) -> 
         bursts: Bursts::new(options.limits.overhead),
         options,
         report,
-        installed: None,
-        recent: VecDeque::new(),
+        survey: Survey::default(),
+        surveyed: Surveyed::default(),
+        traces: Traces::new(options.cache_size),
+        phases: Phases::default(),
+        is_capped: false,
         summary: Summary::default(),
         samples_surveyed: 0,
         hooked: false,
@@ -42,13 +46,14 @@ pub fn attach(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) -> 
     run.finish(outcome)
 }
 
-/// Where a sample fell.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Spot {
-    Cache,
-    /// Outside the cache, in code that could be in it.
-    Missed,
-    Uncopyable,
+/// What the instrumented copy and the traces were made from.
+#[derive(Default)]
+struct Surveyed {
+    /// Each module that has copies, by its ID.
+    modules: Vec<(usize, Range<u64>)>,
+    call_free: bool,
+    /// A round broke off, and may have left the instrumented copy half linked.
+    is_spoiled: bool,
 }
 
 struct Run<'a> {
@@ -57,8 +62,12 @@ struct Run<'a> {
     bursts: Bursts,
     options: &'a Options,
     report: &'a mut dyn FnMut(Progress),
-    installed: Option<Installed>,
-    recent: VecDeque<Spot>,
+    survey: Survey,
+    surveyed: Surveyed,
+    traces: Traces,
+    phases: Phases,
+    /// The memory cap has been reached, so there will be no more rounds.
+    is_capped: bool,
     summary: Summary,
     samples_surveyed: usize,
     hooked: bool,
@@ -89,19 +98,10 @@ impl Run<'_> {
 
     /// Optimizes, and does so again whenever the program moves on. `Ok` is for leaving at once with `--keep`.
     fn follow(&mut self) -> Result<()> {
-        let mut rest = Duration::ZERO;
         loop {
-            let outcome = self.optimize().and_then(|()| match self.options.keep && self.options.duration.is_none() {
+            let outcome = self.round().and_then(|()| match self.options.keep && self.options.duration.is_none() {
                 true => Ok(true),
-                false => self.settle(rest).map(|lasted| {
-                    // A program that never settles is not worth chasing.
-                    rest = if lasted > rest + Duration::from_secs(2) {
-                        Duration::ZERO
-                    } else {
-                        rest * 2 + Duration::from_secs(2)
-                    };
-                    false
-                }),
+                false => self.settle().map(|()| false),
             });
             match outcome {
                 Ok(true) => return Ok(()),
@@ -118,11 +118,37 @@ impl Run<'_> {
         }
     }
 
+    fn round(&mut self) -> Result<()> {
+        match self.optimize() {
+            Err(error @ Error::MemoryCap) if self.traces.functions() > 0 => {
+                self.is_capped = true;
+                self.watch.sample_at(&self.subject, self.options.frequency.min(SETTLED_FREQUENCY))?;
+                self.traces.switch_on(&mut self.subject, &self.survey.profiler)?;
+                (self.report)(Progress::Note(format!("{error}; keeping what is installed, and optimizing no more")));
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Starts afresh if a library that has copies has gone, or if copies may no longer make calls.
+    fn forget_stale_copies(&mut self) {
+        let is_loaded =
+            |(id, extent): &(usize, Range<u64>)| self.subject.modules.at(extent.start).is_some_and(|m| m.id == *id);
+        if self.surveyed.is_spoiled
+            || !self.surveyed.modules.iter().all(is_loaded)
+            || self.surveyed.call_free != self.subject.call_free.is_some()
+        {
+            (self.survey, self.surveyed) = Default::default();
+            self.traces.forget();
+        }
+        self.surveyed.call_free = self.subject.call_free.is_some();
+    }
+
     fn optimize(&mut self) -> Result<()> {
-        let first = self.summary.functions_copied == 0 && !self.hooked;
+        let (began, first) = (Instant::now(), !self.hooked);
         if !first {
-            self.installed = None;
-            self.subject.withdraw()?;
+            self.traces.switch_off(&mut self.subject)?;
         }
         self.watch.sample_at(&self.subject, self.options.frequency)?;
         let hot =
@@ -138,72 +164,61 @@ impl Run<'_> {
             }
             self.hooked = true;
         }
-        let mut survey = Survey::default();
-        let counts = survey.count(&mut self.subject, &mut self.watch, &mut self.bursts, &hot)?;
-        let ran = counts.iter().filter(|function| !function.counts.blocks.is_empty());
+        let counts = self.count(&hot)?;
+        let (survey, ran) = (&self.survey, counts.iter().filter(|function| !function.counts.blocks.is_empty()));
         (self.report)(Progress::Counted { functions: ran.count(), pages: pages(&counts), rounds: survey.rounds });
         self.watch.sample_at(&self.subject, self.options.frequency.min(SETTLED_FREQUENCY))?;
-        let installed = optimizer::install(&mut self.subject, counts, &self.options.disabled_passes)?;
-        installed.move_threads_in(&mut self.subject, &survey.profiler)?;
-        let (functions, bytes, patches) = (installed.functions(), installed.bytes, installed.patches);
-        (self.summary.functions_copied, self.summary.bytes_copied, self.summary.patches) = (functions, bytes, patches);
-        (self.report)(Progress::Optimized { functions, bytes, patches });
-        self.installed = Some(installed);
+        let changed = self.install(&counts)?;
+        let common = heat::common_blocks(counts.iter().map(|function| &function.counts));
+        self.phases.learn(&self.subject, &self.traces, Finding { began, hot: &hot, common, changed });
         self.watch.take_samples();
         self.watch.triggers.hot.clear();
-        self.recent.clear();
         Ok(())
     }
 
-    fn note(&mut self, samples: &[Sample]) {
-        let Some(installed) = &self.installed else { return };
-        for sample in samples {
-            let copyable = || {
-                self.subject.modules.function_at(sample.ip).is_ok_and(|f| !self.subject.skipped.contains_key(&f.start))
-            };
-            self.recent.push_back(match () {
-                () if installed.contains(sample.ip) => Spot::Cache,
-                () if self.subject.cache.contains(sample.ip) || copyable() => Spot::Missed,
-                () => Spot::Uncopyable,
-            });
-        }
-        self.recent.drain(..self.recent.len().saturating_sub(RECENT_SAMPLES * 10));
+    /// Counts with the instrumented copy of earlier rounds, adding to it what is new.
+    fn count(&mut self, hot: &HotCode) -> Result<Vec<Counts>> {
+        self.forget_stale_copies();
+        self.survey.rounds = 0;
+        self.survey.profiler.recall(&mut self.subject)?;
+        let counts = self.survey.count(&mut self.subject, &mut self.watch, &mut self.bursts, hot);
+        let copied = self.subject.modules.iter().filter(|module| self.survey.profiler.has_copies_in(&module.extent));
+        self.surveyed.modules = copied.map(|module| (module.id, module.extent.clone())).collect();
+        self.surveyed.is_spoiled = !matches!(counts, Ok(_) | Err(Error::Quit | Error::MemoryCap));
+        counts
     }
 
-    fn share(&self, spot: Spot, latest: usize) -> f64 {
-        let latest = self.recent.iter().rev().take(latest);
-        latest.clone().filter(|found| **found == spot).count() as f64 / latest.len().max(1) as f64
-    }
-
-    /// Watches until the program has moved on, but for at least `rest`. Returns how long that took.
-    fn settle(&mut self, rest: Duration) -> Result<Duration> {
-        let (began, mut refreshed) = (Instant::now(), Instant::now());
-        loop {
-            self.watch.nap(&mut self.subject, TICK)?;
-            let samples = self.watch.take_samples();
-            self.note(&samples);
-            let Some(installed) = &self.installed else { return Ok(began.elapsed()) };
-            if refreshed.elapsed() > TICK * 8 {
-                self.subject.refresh(|range| installed.has_copies_in(range))?;
-                refreshed = Instant::now();
-            }
-            let new_loop = self.watch.triggers.hot.iter().any(|&site| installed.way_in(site).is_none());
-            let missed = self.recent.len() >= RECENT_SAMPLES && self.share(Spot::Missed, RECENT_SAMPLES) > PHASE_SHARE;
-            if (missed || (new_loop && self.watch.sampler.is_none())) && began.elapsed() >= rest {
-                return Ok(began.elapsed());
-            }
-            self.watch.triggers.hot.retain(|&site| self.watch.sampler.is_none() && installed.way_in(site).is_none());
+    /// Returns whether other traces are live than before.
+    fn install(&mut self, counts: &[Counts]) -> Result<bool> {
+        let options = optimize::Options {
+            hot_count: optimizer::hot_count(counts),
+            disabled: self.options.disabled_passes.clone(),
+        };
+        let had_traces = self.traces.functions() > 0;
+        let changed = self.traces.follow(&mut self.subject, counts, &options)?;
+        self.traces.switch_on(&mut self.subject, &self.survey.profiler)?;
+        let (functions, bytes, patches) = (self.traces.functions(), self.traces.bytes(), self.traces.patches());
+        (self.summary.functions_copied, self.summary.bytes_copied, self.summary.patches) = (functions, bytes, patches);
+        (self.report)(match had_traces && !changed {
+            true => Progress::Unchanged,
+            false => Progress::Optimized { functions, bytes, patches },
+        });
+        if had_traces && changed {
+            self.watch.triggers.hasten();
         }
+        Ok(changed)
     }
 
     fn finish(mut self, outcome: Result<()>) -> Result<Summary> {
-        let samples = self.watch.take_samples();
-        self.note(&samples);
+        if self.traces.is_on() {
+            self.phases.note(&self.subject, &self.traces, &self.watch.take_samples());
+        }
         (self.watch.sampler, self.watch.triggers) = (None, Triggers::default());
         let failure = outcome.err().filter(|error| !matches!(error, Error::Quit) && !error.is_gone());
+        let is_kept = self.options.keep && failure.is_none() && self.put_back();
         self.summary.ending = match () {
             () if !self.subject.tracee.target.is_alive() => Ending::TargetGone,
-            () if self.options.keep && self.installed.is_some() && failure.is_none() => Ending::Kept,
+            () if is_kept => Ending::Kept,
             () => self.restore()?,
         };
         if self.summary.ending == Ending::TargetGone {
@@ -212,13 +227,23 @@ impl Run<'_> {
             return Err(error);
         }
         Ok(Summary {
-            share_in_cache: (!self.recent.is_empty()).then(|| self.share(Spot::Cache, usize::MAX)),
+            share_in_cache: self.phases.share_in_cache(),
+            evictions: self.traces.evictions,
             memory_added: self.subject.cache.used_bytes(),
             pauses: self.subject.tracee.pauses,
             longest_pause: self.subject.tracee.longest_pause,
             skipped: skipped(&self.subject, self.samples_surveyed),
             ..self.summary
         })
+    }
+
+    /// For leaving in the middle of a round. Returns whether there are traces, and they are on.
+    fn put_back(&mut self) -> bool {
+        if self.traces.is_on() {
+            return true;
+        }
+        self.forget_stale_copies();
+        self.traces.functions() > 0 && self.traces.switch_on(&mut self.subject, &self.survey.profiler).is_ok()
     }
 
     /// A debugger may hold the target just now, so this waits a while for it.

@@ -1,5 +1,6 @@
 //! All the arenas in one process, and the directory through which unwinders and later runs find their fragments.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use reopt_process::{PAGE, Target};
@@ -38,9 +39,34 @@ pub(crate) struct Entry {
     spans: Range<u64>,
 }
 
+/// All the space that one fragment has.
+#[derive(Clone, Debug)]
+pub(crate) struct Slot {
+    arena: usize,
+    /// Its index in the directory.
+    pub entry: usize,
+    pub code: Range<u64>,
+    metadata: Range<u64>,
+}
+
+impl Slot {
+    pub fn holds(&self, fragment: &Fragment) -> bool {
+        Self::first_to_hold(std::slice::from_ref(self), self.arena, fragment).is_some()
+    }
+
+    pub fn first_to_hold<'a>(slots: &'a [Self], arena: usize, fragment: &Fragment) -> Option<&'a Self> {
+        let fits = |room: &Range<u64>, len: usize| len as u64 <= room.end - room.start;
+        let mut roomy = slots.iter().filter(|s| s.arena == arena && fits(&s.code, fragment.bytes.len())).peekable();
+        let metadata = fragment.metadata(roomy.peek()?.metadata.start, true).ok()?;
+        roomy.find(|slot| fits(&slot.metadata, metadata.bytes.len()))
+    }
+}
+
 pub(crate) struct Cache {
     pub arenas: Vec<Arena>,
     pub entries: Vec<Entry>,
+    /// By entry: the changes that retire a fragment, once it has been retired.
+    retirements: BTreeMap<usize, Vec<Change>>,
     limit_bytes: u64,
 }
 
@@ -49,7 +75,7 @@ impl Cache {
     pub fn adopt(target: &Target, limit_bytes: u64) -> Result<Self> {
         let mappings = target.mappings()?;
         let arenas = mappings.iter().filter_map(|mapping| Arena::adopt(target, mapping, &mappings)).collect();
-        let mut cache = Self { arenas, entries: Vec::new(), limit_bytes };
+        let mut cache = Self { arenas, entries: Vec::new(), retirements: BTreeMap::new(), limit_bytes };
         let Some(directory) = cache.arenas.iter().find_map(|arena| arena.directory) else { return Ok(cache) };
         for index in 0..DIRECTORY_ENTRIES - 1 {
             let bytes = target.read_vec(directory + index * entry::LEN, entry::LEN as usize)?;
@@ -149,19 +175,37 @@ impl Cache {
     }
 
     /// Writes a claimed fragment and makes it known to unwinders. Nothing leads into it yet.
-    pub fn publish(&mut self, target: &Target, arena: usize, fragment: &Fragment, role: Role) -> Result<()> {
+    pub fn publish(&mut self, target: &Target, arena: usize, fragment: &Fragment, role: Role) -> Result<Slot> {
         let metadata = fragment.metadata(self.arenas[arena].room(Region::Counting).start, role == Role::Optimized)?;
         let at = self.take(target, arena, Region::Counting, metadata.bytes.len() as u64)?;
         target.write(fragment.base, &fragment.bytes)?;
         target.write(at, &metadata.bytes)?;
         let code = fragment.base..fragment.base + u64::from(fragment.code_len);
-        self.add_entry(target, Entry { role, code, spans: metadata.span_table }, metadata.eh_frame_hdr)
+        self.add_entry(target, Entry { role, code, spans: metadata.span_table }, metadata.eh_frame_hdr)?;
+        let space = |start: u64, bytes: &[u8]| start..start + bytes.len() as u64;
+        let (code, metadata) = (space(fragment.base, &fragment.bytes), space(at, &metadata.bytes));
+        Ok(Slot { arena, entry: self.entries.len() - 1, code, metadata })
+    }
+
+    /// Publishes optimized code in a slot that holds it, and whose fragment nothing can run or unwind any more. The
+    /// entry keeps its start and stays within the slot, so a search of the directory for another address passes it by.
+    pub fn refill(&mut self, target: &Target, slot: &Slot, fragment: &Fragment) -> Result<()> {
+        let metadata = fragment.metadata(slot.metadata.start, true)?;
+        let code = fragment.base..fragment.base + u64::from(fragment.code_len);
+        self.retirements.remove(&slot.entry);
+        self.set_role(target, slot.entry, Role::Support)?;
+        target.write(fragment.base, &fragment.bytes)?;
+        target.write(slot.metadata.start, &metadata.bytes)?;
+        let new = Entry { role: Role::Optimized, code, spans: metadata.span_table };
+        self.write_entry(target, slot.entry, &new, metadata.eh_frame_hdr)?;
+        self.entries[slot.entry] = new;
+        Ok(())
     }
 
     /// Claims and publishes a fragment in the counting region.
     pub fn add_support(&mut self, target: &Target, arena: usize, fragment: &Fragment) -> Result<()> {
         self.claim(target, arena, Region::Counting, fragment)?;
-        self.publish(target, arena, fragment, Role::Support)
+        self.publish(target, arena, fragment, Role::Support).map(drop)
     }
 
     pub fn add_control(&mut self, target: &Target, control: u64) -> Result<()> {
@@ -173,11 +217,21 @@ impl Cache {
         if self.entries.len() as u64 + 1 >= DIRECTORY_ENTRIES {
             return Err(Error::MemoryCap);
         }
-        let at = self.directory(target)? + self.entries.len() as u64 * entry::LEN;
+        self.write_entry(target, self.entries.len(), &new, eh_frame_hdr)?;
+        self.entries.push(new);
+        Ok(())
+    }
+
+    fn write_entry(&mut self, target: &Target, index: usize, new: &Entry, eh_frame_hdr: u64) -> Result<()> {
+        let at = self.directory(target)? + index as u64 * entry::LEN;
         let words = [new.code.start, new.code.end, eh_frame_hdr, new.spans.start, new.spans.end, new.role as u64];
         target.write(at, words.map(u64::to_le_bytes).as_flattened())?;
-        target.write(at + entry::READY as u64, &[1])?;
-        self.entries.push(new);
+        Ok(target.write(at + entry::READY as u64, &[1])?)
+    }
+
+    fn set_role(&mut self, target: &Target, index: usize, role: Role) -> Result<()> {
+        target.write(self.directory(target)? + index as u64 * entry::LEN + entry::ROLE as u64, &[role as u8])?;
+        self.entries[index].role = role;
         Ok(())
     }
 
@@ -193,21 +247,38 @@ impl Cache {
     /// Replaces each call in the optimized fragments with a jump to the original call, so that a frame that is still in
     /// one leaves at its next call. These too are one-instruction patches, and every return point stays as it is.
     pub fn retire_optimized(&mut self, tracee: &mut Tracee) -> Result<()> {
-        for index in 0..self.entries.len() {
-            let Entry { role: Role::Optimized, code, .. } = self.entries[index].clone() else { continue };
-            let bytes = tracee.target.read_vec(code.start, code.end.saturating_sub(code.start) as usize)?;
-            let change = |(at, original): (u64, u64)| {
-                let from = *bytes.get((at - code.start) as usize..)?.first_chunk()?;
-                (at % PAGE + PATCH_LEN as u64 <= PAGE).then_some(Change { at, from, to: sites::jump(at, original)? })
-            };
-            let map = self.map_at(&tracee.target, code.start);
-            let mut changes: Vec<Change> = map.iter().flat_map(CodeMap::calls).filter_map(change).collect();
-            changes.sort_unstable_by_key(|change| change.at);
-            patcher::rewrite(tracee, &changes, |_| true, |_, _| {})?;
-            let role_at = self.directory(&tracee.target)? + index as u64 * entry::LEN + entry::ROLE as u64;
-            tracee.target.write(role_at, &[Role::Retired as u8])?;
-            self.entries[index].role = Role::Retired;
+        let indices: Vec<usize> =
+            (0..self.entries.len()).filter(|&i| self.entries[i].role == Role::Optimized).collect();
+        for &index in &indices {
+            if !self.retirements.contains_key(&index) {
+                self.retirements.insert(index, self.retirement(&tracee.target, index)?);
+            }
         }
-        Ok(())
+        self.rewrite_calls(tracee, &indices, |change| change)?;
+        indices.into_iter().try_for_each(|index| self.set_role(&tracee.target, index, Role::Retired))
+    }
+
+    /// Puts the calls back in fragments that this run has retired. The role changes first, so that whoever comes after
+    /// our death retires them again.
+    pub fn revive(&mut self, tracee: &mut Tracee, indices: &[usize]) -> Result<()> {
+        indices.iter().try_for_each(|&index| self.set_role(&tracee.target, index, Role::Optimized))?;
+        self.rewrite_calls(tracee, indices, |Change { at, from, to }| Change { at, from: to, to: from })
+    }
+
+    fn rewrite_calls(&self, tracee: &mut Tracee, indices: &[usize], direct: fn(Change) -> Change) -> Result<()> {
+        let lists = indices.iter().filter_map(|index| self.retirements.get(index));
+        let mut changes: Vec<Change> = lists.flatten().copied().map(direct).collect();
+        changes.sort_unstable_by_key(|change| change.at);
+        patcher::rewrite(tracee, &changes, |_| true, |_, _| {})
+    }
+
+    fn retirement(&self, target: &Target, index: usize) -> Result<Vec<Change>> {
+        let code = &self.entries[index].code;
+        let bytes = target.read_vec(code.start, code.end.saturating_sub(code.start) as usize)?;
+        let change = |(at, original): (u64, u64)| {
+            let from = *bytes.get((at - code.start) as usize..)?.first_chunk()?;
+            (at % PAGE + PATCH_LEN as u64 <= PAGE).then_some(Change { at, from, to: sites::jump(at, original)? })
+        };
+        Ok(self.map_at(target, code.start).iter().flat_map(CodeMap::calls).filter_map(change).collect())
     }
 }

@@ -9,12 +9,14 @@ mod cache;
 mod code;
 mod detach;
 mod error;
+mod heat;
 mod hooks;
 mod journal;
 mod modules;
 mod optimizer;
 mod pace;
 mod patcher;
+mod phases;
 mod placement;
 mod profiler;
 mod report;
@@ -22,6 +24,7 @@ mod state_dir;
 mod subject;
 mod survey;
 mod tracee;
+mod traces;
 mod triggers;
 mod watch;
 
@@ -45,6 +48,8 @@ pub struct Options {
     pub frequency: u64,
     /// Calls after which a trigger site is hot.
     pub trigger_threshold: u64,
+    /// The most bytes of optimized code that are in use at a time.
+    pub cache_size: Option<u64>,
     pub limits: Limits,
     pub disabled_passes: Vec<Pass>,
 }

@@ -28,6 +28,8 @@ pub enum Progress {
     },
     /// The program has moved on to code that the cache serves badly.
     NewPhase,
+    /// A round has found that the code in the cache still suits the program, and has put it back.
+    Unchanged,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -56,6 +58,8 @@ pub struct Summary {
     pub functions_copied: usize,
     pub bytes_copied: u64,
     pub patches: usize,
+    /// Traces that were taken out of use for others.
+    pub evictions: usize,
     pub memory_added: u64,
     pub pauses: usize,
     pub longest_pause: Duration,

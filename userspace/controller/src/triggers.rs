@@ -77,6 +77,13 @@ impl Triggers {
         self.feeds.iter().map(AsFd::as_fd).collect()
     }
 
+    /// Starts the back-off again, once the program has changed.
+    pub fn hasten(&mut self) {
+        let soon = Instant::now() + FIRST_REST;
+        self.due = self.due.iter().map(|&Reverse((due, at))| Reverse((due.min(soon), at))).collect();
+        self.rests.clear();
+    }
+
     /// Removes the sites that are hot or over budget, and puts back those that are due.
     pub fn service(&mut self, subject: &mut Subject) -> Result<()> {
         let (now, mut spent, mut changed) = (Instant::now(), Vec::new(), false);

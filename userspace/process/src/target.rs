@@ -219,6 +219,13 @@ impl Target {
         self.threads().is_ok_and(|threads| threads.into_iter().any(asleep))
     }
 
+    /// Whether it has a handler for any signal but the two that libc keeps for itself, or we cannot tell.
+    pub fn catches_signals(&self) -> bool {
+        const LIBC_SIGNALS: u64 = 0b11 << 31;
+        let caught = self.status_field(self.pid, "SigCgt").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+        caught.is_none_or(|mask| mask & !LIBC_SIGNALS != 0)
+    }
+
     pub fn has_shadow_stack(&self) -> bool {
         self.status_field(self.pid, "x86_Thread_features").is_some_and(|features| features.contains("shstk"))
     }

@@ -40,6 +40,10 @@ impl Profiler {
                 self.add_twins(subject, arena, batch)?;
             }
         }
+        self.patch_gates(subject)
+    }
+
+    pub(super) fn patch_gates(&self, subject: &mut Subject) -> Result<()> {
         let jumps = self.gates.iter().filter_map(|(&site, &gate)| Some((site, sites::jump(site, gate)?)));
         subject.patch(Layer::Entries, jumps.collect())
     }

@@ -17,6 +17,7 @@ use rustc_hash::FxHashMap;
 pub(crate) use tally::{Counts, Snapshot};
 
 use crate::Result;
+use crate::subject::Subject;
 
 /// Lasts from a twentieth of a second in the tightest loop to a few seconds in straight code.
 const FUEL: u64 = 30_000_000;
@@ -109,6 +110,13 @@ impl Profiler {
 
     pub fn close(&self, target: &Target) -> Result<()> {
         self.set(target, control::LOW, control::CLOSED)
+    }
+
+    /// Makes a copy that has been dismissed ready for more bursts. No patch may lead to a gate yet.
+    pub fn recall(&self, subject: &mut Subject) -> Result<()> {
+        self.close(&subject.tracee.target)?;
+        self.set(&subject.tracee.target, control::LEAVING, 0)?;
+        self.patch_gates(subject)
     }
 
     fn set(&self, target: &Target, word: u64, value: u64) -> Result<()> {

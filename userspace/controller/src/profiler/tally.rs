@@ -34,6 +34,7 @@ impl Snapshot {
 }
 
 /// What was counted in one function, and the entries that it must be decoded with.
+#[derive(Clone)]
 pub(crate) struct Counts {
     pub start: u64,
     pub entries: Vec<u64>,

@@ -1,0 +1,72 @@
+/* Three workloads that share no hot code, and a switch that turns all their branches the other way.
+ *
+ *   phase N   run workload N from now on
+ *   flip      reverse the branches
+ *   vdso      spend the time in code that cannot be copied
+ *
+ * Every round checks its result against the one from before `ready`.
+ */
+#include <time.h>
+
+#include "../rounds.h"
+
+static volatile uint64_t sink;
+static volatile int flipped;
+static int phase, in_vdso;
+
+/* The compiler is told the opposite of what happens at first, so a better layout has something to gain. */
+#define STEP(n)                                                                                                        \
+    if (__builtin_expect(flipped, 1)) {                                                                                \
+        x = x * 5 + (n), sink = x;                                                                                     \
+    } else {                                                                                                           \
+        sink = x, x += 0x10001 * (n);                                                                                  \
+    }
+#define STEPS(n) STEP(n) STEP(n + 1) STEP(n + 2) STEP(n + 3) STEP(n + 4) STEP(n + 5) STEP(n + 6) STEP(n + 7)
+#define WORKLOAD(name, n)                                                                                              \
+    OPAQUE static uint64_t name##_step(uint64_t x) {                                                                   \
+        STEPS(n) STEPS(n + 8) STEPS(n + 16) STEPS(n + 24) return x;                                                    \
+    }                                                                                                                  \
+    OPAQUE static uint64_t name(uint64_t x) {                                                                          \
+        for (int i = 0; i < 200; i++) {                                                                                \
+            for (int j = 0; j < 50; j++)                                                                               \
+                x = name##_step(x);                                                                                    \
+            x = mix(x, 0x12345678 + i);                                                                                \
+        }                                                                                                              \
+        MET();                                                                                                         \
+        return x;                                                                                                      \
+    }
+
+WORKLOAD(first, 100)
+WORKLOAD(second, 200)
+WORKLOAD(third, 300)
+
+static uint64_t (*const workloads[])(uint64_t) = {first, second, third};
+static uint64_t expected[3][2][SEEDS];
+
+static uint64_t one_round(uint64_t seed) {
+    struct timespec now;
+    if (in_vdso)
+        for (int i = 0; i < 20000; i++)
+            clock_gettime(CLOCK_MONOTONIC, &now);
+    else
+        CHECK(workloads[phase](seed) == expected[phase][flipped][seed]);
+    return seed;
+}
+
+static void command(const char *line) {
+    in_vdso = !strcmp(line, "vdso");
+    if (!strcmp(line, "flip"))
+        flipped = !flipped;
+    else if (!in_vdso)
+        CHECK(sscanf(line, "phase %d", &phase) == 1 && phase >= 0 && phase < 3);
+    answer("done");
+}
+
+int main(void) {
+    for (int i = 0; i < 3 * 2 * SEEDS; i++) {
+        flipped = i / SEEDS % 2;
+        expected[i / SEEDS / 2][flipped][i % SEEDS] = workloads[i / SEEDS / 2](i % SEEDS);
+    }
+    flipped = 0;
+    return run_rounds(one_round, command);
+}
