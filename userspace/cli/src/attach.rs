@@ -41,6 +41,9 @@ pub struct Arguments {
     /// The most optimized code in use at a time; older code is evicted for hotter [default: no limit]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     cache_size: Option<u64>,
+    /// On leaving, save what was counted as a profile
+    #[arg(long, value_name = "FILE")]
+    save: Option<std::path::PathBuf>,
     /// Print the summary as JSON
     #[arg(long)]
     json: bool,
@@ -61,7 +64,11 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         },
         disabled_passes: Vec::new(),
     };
+    arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
     let summary = reopt_controller::attach(arguments.pid, &options, &mut |progress| say(describe(progress)))?;
+    if let (Some(path), Some(profile)) = (&arguments.save, &summary.profile) {
+        profile.save(path)?;
+    }
     let text =
         if arguments.json { format!("{:#}\n", json(arguments.pid, &summary)) } else { table(arguments.pid, &summary) };
     match io::stdout().write_all(text.as_bytes()) {

@@ -4,6 +4,12 @@
 mod attach;
 mod cc;
 mod detach;
+mod export;
+mod merge;
+mod profile_io;
+mod query;
+mod record;
+mod report;
 mod units;
 
 use std::io::Write;
@@ -25,6 +31,16 @@ enum Command {
     Attach(attach::Arguments),
     /// Put back the code of a process that `attach --keep` or a killed reopt left optimized
     Detach(detach::Arguments),
+    /// Profile a process or a command without optimizing it
+    Record(record::Arguments),
+    /// Print a profile's summary and its hottest functions
+    Report(report::Arguments),
+    /// Show counts, branch probabilities, call targets and receiver types at a place in the code
+    Query(query::Arguments),
+    /// Convert a profile for a compiler, BOLT, or a coverage or profile viewer
+    Export(export::Arguments),
+    /// Add up profiles. Different builds of a program stay apart
+    Merge(merge::Arguments),
     /// Compile C with clang, adding a trigger to every loop
     Cc(cc::Arguments),
     /// Compile C++ with clang, adding a trigger to every loop
@@ -41,6 +57,11 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Attach(arguments) => attach::run(&arguments),
         Command::Detach(arguments) => detach::run(&arguments),
+        Command::Record(arguments) => record::run(&arguments),
+        Command::Report(arguments) => profile_io::finish(report::run(&arguments)),
+        Command::Query(arguments) => profile_io::finish(query::run(&arguments)),
+        Command::Export(arguments) => profile_io::finish(export::run(&arguments)),
+        Command::Merge(arguments) => profile_io::finish(merge::run(&arguments)),
         Command::Cc(arguments) => cc::run(cc::Language::C, &arguments),
         Command::Cxx(arguments) => cc::run(cc::Language::Cxx, &arguments),
     };

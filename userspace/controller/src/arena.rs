@@ -81,8 +81,10 @@ impl Arena {
         let arena =
             Self { regions: regions.as_chunks().0.try_into().ok()?, directory: Some(directory).filter(|&at| at != 0) };
         let mapped = |&[start, next, end]: &[u64; 3]| {
-            let holds = |m: &Mapping| m.backing == Backing::Anonymous && m.range.start <= start && end <= m.range.end;
-            start <= next && next <= end && mappings.iter().any(holds)
+            // `record --exact` makes part of the data region shared.
+            let ours = mappings.iter().filter(|m| m.backing == Backing::Anonymous || (m.shared && m.writable));
+            let covered = ours.fold(start, |at, m| if m.range.contains(&at) { m.range.end } else { at });
+            start <= next && next <= end && end <= covered
         };
         let sound = arena.regions.iter().all(mapped) && arena.regions.as_flattened().is_sorted();
         let in_use = |at: u64| (mapping.range.start..arena.regions[0][1]).contains(&at);

@@ -13,6 +13,7 @@ use self::settle::TICK;
 use crate::burst::Bursts;
 use crate::phases::{Finding, Phases};
 use crate::profiler::Counts;
+use crate::record::Published;
 use crate::subject::Subject;
 use crate::survey::{self, HotCode, Survey};
 use crate::traces::Traces;
@@ -28,6 +29,7 @@ pub fn attach(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) -> 
     let events = Events::catch_signals()?;
     let subject = Subject::open_unpatched(pid, options.limits)?;
     let mut run = Run {
+        published: Published::new(&subject)?,
         subject,
         watch: Watch::new(events, options.duration),
         bursts: Bursts::new(options.limits.overhead),
@@ -59,6 +61,7 @@ struct Surveyed {
 struct Run<'a> {
     subject: Subject,
     watch: Watch,
+    published: Published,
     bursts: Bursts,
     options: &'a Options,
     report: &'a mut dyn FnMut(Progress),
@@ -105,11 +108,15 @@ impl Run<'_> {
             });
             match outcome {
                 Ok(true) => return Ok(()),
-                Ok(false) => (self.report)(Progress::NewPhase),
+                Ok(false) => {
+                    self.published.withdrawn("phase change");
+                    (self.report)(Progress::NewPhase);
+                }
                 Err(
                     error
                     @ (Error::ModuleChanged | Error::Process(ProcessError::Busy(_) | ProcessError::Traced { .. })),
                 ) => {
+                    self.published.interrupted(&error);
                     (self.report)(Progress::Note(format!("{error}; starting again")));
                     self.watch.nap(&mut self.subject, Duration::from_secs(1))?;
                 }
@@ -171,6 +178,7 @@ impl Run<'_> {
         let changed = self.install(&counts)?;
         let common = heat::common_blocks(counts.iter().map(|function| &function.counts));
         self.phases.learn(&self.subject, &self.traces, Finding { began, hot: &hot, common, changed });
+        self.published.add(&mut self.subject, &self.traces, &counts, &hot.samples, self.bursts.open_time);
         self.watch.take_samples();
         self.watch.triggers.hot.clear();
         Ok(())
@@ -227,6 +235,7 @@ impl Run<'_> {
             return Err(error);
         }
         Ok(Summary {
+            profile: Some(self.published.take()),
             share_in_cache: self.phases.share_in_cache(),
             evictions: self.traces.evictions,
             memory_added: self.subject.cache.used_bytes(),

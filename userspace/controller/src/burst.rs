@@ -28,6 +28,8 @@ pub(crate) struct Bursts {
     /// Recent stack pointers by thread, if more threads run at once than may count.
     crowd: Vec<u64>,
     turn: usize,
+    /// How long the target has run instrumented.
+    pub open_time: Duration,
 }
 
 /// The samples of one burst.
@@ -39,8 +41,8 @@ pub(crate) struct Burst {
 
 impl Bursts {
     pub fn new(overhead: f64) -> Self {
-        let (costs, paused_before, crowd, turn) = Default::default();
-        Self { allowance: WINDOW.mul_f64(overhead), costs, paused_before, crowd, turn }
+        let (costs, paused_before, crowd, turn, open_time) = Default::default();
+        Self { allowance: WINDOW.mul_f64(overhead), costs, paused_before, crowd, turn, open_time }
     }
 
     /// `parallelism` is the CPU time that the target uses per second.
@@ -95,6 +97,7 @@ impl Bursts {
             // With several threads, time lost by each at once is lost once.
             let used = used?.min(began.elapsed());
             spent += used;
+            self.open_time += used;
             self.costs.push_back((Instant::now(), used.mul_f64(LOSS)));
             for sample in watch.take_samples() {
                 if stacks.contains(&sample.sp) { &mut burst.inside } else { &mut burst.outside }.push(sample);

@@ -12,6 +12,7 @@ use crate::arena::{Arena, Region};
 use crate::modules::Modules;
 use crate::patcher::{self, Change};
 use crate::placement::{self, HUGE_PAGE};
+use crate::record::Layouts;
 use crate::tracee::Tracee;
 use crate::{Error, Result};
 
@@ -68,6 +69,8 @@ pub(crate) struct Cache {
     /// By entry: the changes that retire a fragment, once it has been retired.
     retirements: BTreeMap<usize, Vec<Change>>,
     limit_bytes: u64,
+    /// Hears of each new fragment, if stacks are being walked.
+    pub layouts: Option<Layouts>,
 }
 
 impl Cache {
@@ -75,7 +78,7 @@ impl Cache {
     pub fn adopt(target: &Target, limit_bytes: u64) -> Result<Self> {
         let mappings = target.mappings()?;
         let arenas = mappings.iter().filter_map(|mapping| Arena::adopt(target, mapping, &mappings)).collect();
-        let mut cache = Self { arenas, entries: Vec::new(), retirements: BTreeMap::new(), limit_bytes };
+        let mut cache = Self { arenas, entries: Vec::new(), retirements: BTreeMap::new(), limit_bytes, layouts: None };
         let Some(directory) = cache.arenas.iter().find_map(|arena| arena.directory) else { return Ok(cache) };
         for index in 0..DIRECTORY_ENTRIES - 1 {
             let bytes = target.read_vec(directory + index * entry::LEN, entry::LEN as usize)?;
@@ -178,6 +181,7 @@ impl Cache {
     pub fn publish(&mut self, target: &Target, arena: usize, fragment: &Fragment, role: Role) -> Result<Slot> {
         let metadata = fragment.metadata(self.arenas[arena].room(Region::Counting).start, role == Role::Optimized)?;
         let at = self.take(target, arena, Region::Counting, metadata.bytes.len() as u64)?;
+        self.layouts.iter().for_each(|layouts| layouts.add(fragment));
         target.write(fragment.base, &fragment.bytes)?;
         target.write(at, &metadata.bytes)?;
         let code = fragment.base..fragment.base + u64::from(fragment.code_len);

@@ -15,6 +15,8 @@ pub enum Error {
     NotX86_64(i32),
     #[error("process {pid} cannot be optimized: {why}")]
     Unsupported { pid: i32, why: String },
+    #[error("process {pid} cannot be recorded: {why}")]
+    NotRecorded { pid: i32, why: String },
     #[error("process {0} is already optimized: run `reopt detach -p {0}` first")]
     AlreadyOptimized(i32),
     #[error("process {0} is already optimized by another reopt, which is still running: stop that one first")]

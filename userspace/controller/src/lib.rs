@@ -19,6 +19,7 @@ mod patcher;
 mod phases;
 mod placement;
 mod profiler;
+pub mod record;
 mod report;
 mod state_dir;
 mod subject;

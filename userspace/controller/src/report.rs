@@ -64,4 +64,6 @@ pub struct Summary {
     pub pauses: usize,
     pub longest_pause: Duration,
     pub skipped: Vec<Skipped>,
+    /// What was counted on the way.
+    pub profile: Option<reopt_profile::Profile>,
 }

@@ -131,7 +131,13 @@ impl Survey {
         }
     }
 
-    fn burst(&self, subject: &mut Subject, watch: &mut Watch, bursts: &mut Bursts, time: Duration) -> Result<Burst> {
+    pub fn burst(
+        &self,
+        subject: &mut Subject,
+        watch: &mut Watch,
+        bursts: &mut Bursts,
+        time: Duration,
+    ) -> Result<Burst> {
         let mut burst = bursts.run(subject, watch, &self.profiler, time, false)?;
         // Loops with no instruction to patch never come in by themselves.
         let inside = burst.inside.iter().filter(|sample| self.profiler.is_instrumented(sample.ip)).count();
@@ -143,7 +149,7 @@ impl Survey {
     }
 
     /// Code that ran outside the copy should be in it. If it did so during the burst, it needs a way in too.
-    fn wish_for_samples(&self, subject: &Subject, burst: &Burst) -> Wishes {
+    pub fn wish_for_samples(&self, subject: &Subject, burst: &Burst) -> Wishes {
         let originals = |samples: &[Sample]| {
             let mut found: FxHashMap<u64, usize> = FxHashMap::default();
             for sample in samples.iter().filter(|sample| !subject.cache.contains(sample.ip)) {

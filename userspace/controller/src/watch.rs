@@ -23,6 +23,11 @@ impl Watch {
         Self { events, deadline, sampler: None, triggers: Triggers::default(), samples: Vec::new() }
     }
 
+    /// Starts the time allowed anew.
+    pub fn end_after(&mut self, duration: Option<Duration>) {
+        self.deadline = duration.and_then(|duration| Instant::now().checked_add(duration));
+    }
+
     /// Zero stops sampling.
     pub fn sample_at(&mut self, subject: &Subject, frequency: u64) -> Result<()> {
         if self.sampler.as_ref().map_or(0, |sampler| sampler.frequency) != frequency {

@@ -321,6 +321,6 @@ impl<'a> Query<'a> {
         let Some(name) = vtable.map(|vtable| demangle(&vtable)) else {
             return format!("{}+{:#x}", self.symbols.module_name(at.module), at.address);
         };
-        name.strip_prefix("{vtable(").and_then(|name| name.strip_suffix(")}")).unwrap_or(&name).to_owned()
+        name.strip_prefix("vtable for ").unwrap_or(&name).to_owned()
     }
 }

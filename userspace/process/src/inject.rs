@@ -35,6 +35,13 @@ impl Syscall {
         Self { name: "mmap", number: libc::SYS_mmap, arguments }
     }
 
+    /// Replaces writable memory of our own at `at` with fresh memory that outlives the process while we hold it open.
+    pub fn share(at: u64, len: u64) -> Self {
+        let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
+        let arguments = [at, len, (libc::PROT_READ | libc::PROT_WRITE) as u64, flags as u64, u64::MAX, 0];
+        Self { name: "mmap", number: libc::SYS_mmap, arguments }
+    }
+
     pub fn unmap(at: u64, len: u64) -> Self {
         Self { name: "munmap", number: libc::SYS_munmap, arguments: [at, len, 0, 0, 0, 0] }
     }

@@ -65,6 +65,12 @@ impl Launched {
         self.hold = None;
     }
 
+    /// Whether it still runs some program. A process that is ending has none.
+    pub fn is_running(&mut self) -> bool {
+        let exe = format!("/proc/{}/exe", self.pid());
+        matches!(self.child.try_wait(), Ok(None)) && std::fs::read_link(exe).is_ok()
+    }
+
     /// Ends a program that has not begun. One that has is left alone.
     pub fn abandon(&mut self) {
         if self.hold.is_some() {

@@ -28,7 +28,7 @@ pub enum Error {
         cause: String,
     },
     /// No `reopt attach` is publishing a profile of this process.
-    #[error("no `reopt attach` is running on process {0}")]
+    #[error("no `reopt attach` of this user is running on process {0}")]
     NotAttached(u32),
     /// Execution counts and timer samples have no common unit.
     #[error("cannot merge {0} and {1} profiles")]

@@ -28,14 +28,23 @@ impl Live {
     /// Where `reopt attach` publishes its snapshots of process `pid`.
     #[doc(hidden)]
     pub fn path(pid: u32) -> PathBuf {
-        PathBuf::from(format!("/run/reopt/{pid}.profile"))
+        match fs::metadata("/proc/self").map_or(0, |own| own.uid()) {
+            0 => format!("/run/reopt/{pid}.profile").into(),
+            user => format!("/tmp/reopt-{user}/{pid}.profile").into(),
+        }
+    }
+
+    /// The file that `reopt attach` keeps locked while the snapshot at `path` is its own.
+    #[doc(hidden)]
+    pub fn lock_path(path: &Path) -> PathBuf {
+        path.with_extension("live")
     }
 
     /// Starts following process `pid`.
     ///
     /// # Errors
     ///
-    /// Nothing is attached to it, or the snapshot cannot be read, which usually takes root.
+    /// Nothing is attached to it as this user, or the snapshot cannot be read.
     pub fn open(pid: u32) -> Result<Self, Error> {
         Ok(Live { pid, stamp: stamp(pid)?, profile: Profile::load(Self::path(pid))? })
     }
@@ -55,8 +64,9 @@ impl Live {
 
 fn stamp(pid: u32) -> Result<Stamp, Error> {
     let path = Live::path(pid);
+    let is_locked = || fs::File::open(Live::lock_path(&path)).is_ok_and(|lock| lock.try_lock_shared().is_err());
     match fs::metadata(&path) {
-        Ok(_) if !Path::new(&format!("/proc/{pid}")).exists() => Err(Error::NotAttached(pid)),
+        Ok(_) if !is_locked() => Err(Error::NotAttached(pid)),
         Ok(file) => Ok((file.ino(), file.size(), file.mtime(), file.mtime_nsec())),
         Err(cause) if cause.kind() == ErrorKind::NotFound => Err(Error::NotAttached(pid)),
         Err(cause) => Err(Error::Io { path, cause }),

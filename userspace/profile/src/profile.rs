@@ -129,7 +129,8 @@ impl Profile {
 
     /// Adds calls of `target` made through a chain of call instructions, outermost first.
     ///
-    /// The chain's last call is the one that reached `target`. Its first need not be in the program's entry point.
+    /// The chain's last call is the one that reached `target`. Its first need not be in the program's entry
+    /// point, and if that call was not counted itself, it is known by its last byte.
     pub fn add_context(&mut self, calls: &[Location], target: Location, count: u64) {
         let calls = &calls[calls.len().saturating_sub(Self::MAX_DEPTH)..];
         add(self.contexts.entry((calls.to_vec(), target)).or_default(), count);

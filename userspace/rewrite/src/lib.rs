@@ -12,6 +12,7 @@ mod counts;
 mod decode;
 mod fragment;
 mod function;
+pub mod idioms;
 pub mod instrument;
 pub mod optimize;
 mod refusal;

@@ -42,4 +42,6 @@ pub enum Refusal {
     MakesCalls,
     #[error("no free address space within reach")]
     NoRoom,
+    #[error("its module was not chosen")]
+    NotChosen,
 }

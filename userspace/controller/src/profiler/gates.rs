@@ -80,6 +80,7 @@ impl Profiler {
                     counter,
                 }));
                 let copy = self.functions[&function.start()].copies.last();
+                self.gate_credits.extend(copy.map(|_| (site.insn.at, self.credits.len())));
                 self.credits.extend(copy.map(|copy| (counter, bypassed(function, copy, site))));
                 counter += 8;
             }
@@ -105,7 +106,7 @@ impl Profiler {
 }
 
 /// The counters that a thread would have passed between the gate's entry and its site, had it been in the copy.
-fn bypassed(function: &Function, copy: &CountedFunction, site: &Site) -> Vec<u64> {
+pub(super) fn bypassed(function: &Function, copy: &CountedFunction, site: &Site) -> Vec<u64> {
     let mut counters = Vec::new();
     let counted = |index: usize| {
         let start = function.blocks[index].start;

@@ -247,6 +247,14 @@ impl Linker for BatchLinker<'_> {
         self.profiler.sites.len() as u32
     }
 
+    fn observations(&self) -> Option<u64> {
+        self.profiler.observations.as_ref().map(|observations| observations.table)
+    }
+
+    fn observe(&mut self, at: u64, what: instrument::Observation) -> u32 {
+        self.profiler.observations.as_mut().map_or(0, |observations| observations.number(at, what))
+    }
+
     fn scope(&self, function: u64) -> u16 {
         scope(self.modules, function)
     }

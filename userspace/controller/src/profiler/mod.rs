@@ -3,13 +3,17 @@
 //! The copy only ever grows. A call to a function that is not copied yet goes through a slot, which is pointed at the
 //! copy once there is one. Few places in the original are patched: the copy keeps a thread once it has it.
 
+mod approach;
 mod gates;
 mod grow;
+mod observed;
 mod tally;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+pub(crate) use approach::Approach;
+pub(crate) use observed::Observed;
 use reopt_process::Target;
 use reopt_rewrite::CodeMap;
 use reopt_rewrite::instrument::{CountedFunction, Environment, TargetMap, control};
@@ -76,6 +80,9 @@ pub(crate) struct Profiler {
     gates: BTreeMap<u64, u64>,
     /// Each gate's counter, and the counters that a thread passing it has bypassed.
     credits: Vec<(u64, Vec<u64>)>,
+    /// For each patched instruction, where its newest gate is in `credits`.
+    gate_credits: FxHashMap<u64, usize>,
+    observations: Option<observed::Observations>,
 }
 
 impl Profiler {

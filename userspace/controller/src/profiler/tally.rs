@@ -19,14 +19,15 @@ pub(crate) struct Snapshot {
     banks: Vec<(u64, Vec<u64>)>,
     /// By site number and target.
     pairs: FxHashMap<(u32, u64), u64>,
+    pub(super) observed: FxHashMap<(u32, u64), u64>,
 }
 
 impl Snapshot {
-    fn word(&mut self, counter: u64) -> Option<&mut u64> {
+    pub(super) fn word(&mut self, counter: u64) -> Option<&mut u64> {
         self.banks.iter_mut().find_map(|(start, values)| values.get_mut((counter.checked_sub(*start)? / 8) as usize))
     }
 
-    fn get(&self, counter: u64) -> u64 {
+    pub(super) fn get(&self, counter: u64) -> u64 {
         let found =
             self.banks.iter().find_map(|(start, values)| values.get((counter.checked_sub(*start)? / 8) as usize));
         found.copied().unwrap_or(0)
@@ -43,16 +44,24 @@ pub(crate) struct Counts {
 
 impl Profiler {
     pub fn snapshot(&self, target: &Target) -> Result<Snapshot> {
+        self.snapshot_with(|at, len| Ok(target.read_vec(at, len)?))
+    }
+
+    pub fn snapshot_with(&self, read: impl Fn(u64, usize) -> Result<Vec<u8>>) -> Result<Snapshot> {
         let mut snapshot = Snapshot::default();
         for range in self.banks.values().map(|bank| &bank.counters) {
-            let bytes = target.read_vec(range.start, (range.end - range.start) as usize)?;
+            let bytes = read(range.start, (range.end - range.start) as usize)?;
             snapshot
                 .banks
                 .push((range.start, bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect()));
         }
         if let Some(bank) = self.banks.values().next() {
-            let table = target.read_vec(bank.environment.pairs, PAIRS_LEN as usize)?;
+            let table = read(bank.environment.pairs, PAIRS_LEN as usize)?;
             snapshot.pairs = instrument::pairs(&table).map(|(site, target, count)| ((site, target), count)).collect();
+        }
+        if let Some(observations) = &self.observations {
+            let table = read(observations.table, PAIRS_LEN as usize)?;
+            snapshot.observed = instrument::pairs(&table).map(|(site, value, count)| ((site, value), count)).collect();
         }
         for (gate, bypassed) in &self.credits {
             let passed = snapshot.get(*gate);

@@ -116,6 +116,7 @@ impl Generator<'_> {
         }
         if let (Some(function), Some((first, count))) = (outermost, instructions.first())
             && self.is_entry(self.id.at(first.ip()))
+            && matches!(self.keys, Keys::Lines(_))
         {
             let entries = profile.entry_count(self.id.at(first.ip())).or(*count).unwrap_or(0);
             add(&mut flat.records.entry(Context::flat(&function)).or_default().head, entries);
@@ -220,7 +221,7 @@ fn add_probes(flat: &mut TextProfile, probes: &Probes, address: u64, count: u64)
         let steps = probe_steps(probes, probe);
         let (samples, key) = descend(flat, &steps, count)?;
         add(&mut samples.lines.entry(key).or_default().count, count);
-        if steps.len() > 1 && probe.index == ENTRY_PROBE {
+        if probe.index == ENTRY_PROBE {
             add(&mut samples.head, count);
         }
         function = steps.into_iter().next().map(|step| step.function);

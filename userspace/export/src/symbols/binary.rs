@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
@@ -178,9 +179,12 @@ fn symbols<'a>(elf: &Elf<'a>, debug: Option<&Elf<'a>>) -> BTreeMap<u64, Symbol> 
     let all = elf.symbols().chain(elf.dynamic_symbols()).chain(debug.into_iter().flat_map(|debug| debug.symbols()));
     let wanted =
         all.filter(|symbol| !symbol.is_undefined() && matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Data));
-    // Among aliases, `malloc` is better known than `__libc_malloc`.
     let mut named: Vec<_> = wanted.filter_map(|symbol| Some((symbol.name().ok()?, symbol))).collect();
-    named.sort_by_key(|(name, symbol)| (symbol.is_local(), name.len() - name.trim_start_matches('_').len(), *name));
+    // Among aliases, `malloc` is better known than `__libc_malloc`, and a constructor's body is `C2`, not `C1`.
+    named.sort_by_key(|(name, symbol)| {
+        let underscores = name.len() - name.trim_start_matches('_').len();
+        (symbol.is_local(), underscores, name.len(), Reverse(*name))
+    });
     named.dedup_by_key(|(name, symbol)| (*name, symbol.address()));
     let mut symbols: BTreeMap<u64, Symbol> = BTreeMap::new();
     for (name, symbol) in named.into_iter().filter(|(name, _)| !name.is_empty()) {

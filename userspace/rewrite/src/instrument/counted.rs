@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::Environment;
 use super::indirect::{Helpers, landing};
+use super::observe::{Observation, Observer};
 use super::probe::{Spare, check, count};
 use crate::asm::{Asm, Label, To};
 use crate::regs::Regs;
@@ -27,6 +28,14 @@ pub trait Linker {
     fn copy_of(&self, original: u64) -> Option<u64>;
     /// The address of a pointer to `original`, which can later be pointed at a copy.
     fn slot(&mut self, original: u64) -> u64;
+    /// A second table of `pairs`, if callers and receivers are to be counted.
+    fn observations(&self) -> Option<u64> {
+        None
+    }
+    /// A number below `MAX_SITES` for an observation of the transfer at `at`, or zero if there are no more.
+    fn observe(&mut self, _at: u64, _what: Observation) -> u32 {
+        0
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -64,9 +73,11 @@ pub fn emit(
 ) -> Result<Instrumented, EmitError> {
     let mut asm = Asm::new(room);
     let helpers = Helpers::emit(&mut asm, environment)?;
+    let observer =
+        linker.observations().map(|table| Observer::emit(&mut asm, table, environment.atomic)).transpose()?;
     let blocks = functions.iter().flat_map(|function| &function.blocks);
     let labels = blocks.map(|block| (block.start, asm.label())).collect();
-    let mut emitter = Emitter { asm, environment, helpers, labels, linker, landings: Vec::new() };
+    let mut emitter = Emitter { asm, environment, helpers, observer, labels, linker, landings: Vec::new() };
     let counted = functions.iter().map(|function| emitter.function(function)).collect::<Result<_, _>>()?;
     let (fragment, addresses) = emitter.asm.finish()?;
     let landings = emitter.landings.into_iter().map(|(at, label)| (at, addresses.address(label))).collect();
@@ -79,6 +90,7 @@ struct Emitter<'a> {
     asm: Asm,
     environment: &'a Environment,
     helpers: Helpers,
+    observer: Option<Observer>,
     labels: FxHashMap<u64, Label>,
     linker: &'a mut dyn Linker,
     landings: Vec<(u64, Label)>,
@@ -113,7 +125,11 @@ impl Emitter<'_> {
             }
             self.asm.bind(self.labels[&block.start]);
             let counted_before = self.body(function, block, counters[index], &mut fuel_due);
+            if let Some(observer) = self.observer {
+                observer.probes(&mut self.asm, function, block, self.linker)?;
+            }
             self.exit(function, block)?;
+            self.asm.entries = true;
             let next = function.blocks.get(index + 1).filter(|next| next.start == block.end);
             let not_taken = block.is_conditional().then(|| match next {
                 Some(next) if !next.is_target => counters[index + 1],

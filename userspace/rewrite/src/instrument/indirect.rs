@@ -17,7 +17,7 @@ const INDEX_BITS: u32 = 17;
 const MAX_PROBES: u32 = 32;
 const ENTRIES: usize = (1 << INDEX_BITS) + 256;
 const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
-const ADDRESS_BITS: u32 = 47;
+pub(super) const ADDRESS_BITS: u32 = 47;
 const SITE_BITS: u32 = 64 - ADDRESS_BITS;
 
 pub const PAIRS_LEN: u64 = ENTRIES as u64 * 16;
@@ -97,24 +97,11 @@ impl Helpers {
         site: u32,
         scope: u16,
     ) -> Result<(), EmitError> {
-        let mut push = function.instruction(insn);
-        let is_call = push.is_call_near_indirect();
+        let is_call = function.instruction(insn).is_call_near_indirect();
         asm.replaces(insn.at);
         asm.move_stack(-RED_ZONE);
         asm.probe(insn.at, RED_ZONE as u16);
-        if push.is_ip_rel_memory_operand() {
-            asm.rip(&[0xff, 0x35], Place::Address(push.ip_rel_memory_address()), &[]);
-        } else {
-            push.set_code(Code::Push_rm64);
-            push.set_has_repne_prefix(false);
-            if push.memory_base() == Register::RSP {
-                push.set_memory_displacement64(push.memory_displacement64().wrapping_add(RED_ZONE as u64));
-                push.set_memory_displ_size(8);
-            }
-            let mut encoder = Encoder::new(64);
-            encoder.encode(&push, 0)?;
-            asm.bytes(&encoder.take_buffer());
-        }
+        push_target(asm, function, insn)?;
         asm.probe(insn.at, RED_ZONE as u16 + 8);
         asm.bytes(&[0x68]); // push imm32
         asm.bytes(&(site | u32::from(scope) << SITE_BITS).to_le_bytes());
@@ -133,6 +120,25 @@ impl Helpers {
         }
         Ok(())
     }
+}
+
+/// Pushes where the indirect transfer `insn` goes, once the stack pointer is just below the red zone.
+pub(super) fn push_target(asm: &mut Asm, function: &Function, insn: &Insn) -> Result<(), EmitError> {
+    let mut push = function.instruction(insn);
+    if push.is_ip_rel_memory_operand() {
+        asm.rip(&[0xff, 0x35], Place::Address(push.ip_rel_memory_address()), &[]);
+    } else {
+        push.set_code(Code::Push_rm64);
+        push.set_has_repne_prefix(false);
+        if push.memory_base() == Register::RSP {
+            push.set_memory_displacement64(push.memory_displacement64().wrapping_add(RED_ZONE as u64));
+            push.set_memory_displ_size(8);
+        }
+        let mut encoder = Encoder::new(64);
+        encoder.encode(&push, 0)?;
+        asm.bytes(&encoder.take_buffer());
+    }
+    Ok(())
 }
 
 /// `jmp [rsp + 8]`
@@ -156,22 +162,10 @@ fn home_entry(a: &mut CodeAssembler, table: u64) -> Result<(), IcedError> {
     a.add(rsi, rax)
 }
 
-/// Counts the site and target on the stack, and says where to go. A call's answer goes in the word that the call will
-/// overwrite. A jump's replaces the target; without a landing it is the rest of the site, which jumps as the original.
-fn helper(a: &mut CodeAssembler, environment: &Environment, is_call: bool) -> Result<(), IcedError> {
-    let (return_address, site, target) = (qword_ptr(rsp + 40), dword_ptr(rsp + 48), qword_ptr(rsp + 56));
-    let answer = if is_call { qword_ptr(rsp + (64 + RED_ZONE - 8)) } else { target };
-    let [mut probe, mut next, mut found, mut counted, mut search, mut allowed, mut done] =
-        [(); 7].map(|()| a.create_label());
-    a.push(rax)?;
-    a.lahf()?;
-    a.seto(al)?;
-    [rax, rcx, rdx, rsi].into_iter().try_for_each(|register| a.push(register))?;
-
-    a.mov(edx, site)?;
-    a.shl(rdx, ADDRESS_BITS)?;
-    a.or(rdx, target)?;
-    home_entry(a, environment.pairs)?;
+/// Counts the key in `rdx`, unless the table is full there. Changes `rax`, `rcx`, `rsi` and the flags.
+pub(super) fn count_pair(a: &mut CodeAssembler, table: u64, atomic: bool) -> Result<(), IcedError> {
+    let [mut probe, mut next, mut found, mut counted] = [(); 4].map(|()| a.create_label());
+    home_entry(a, table)?;
     a.mov(ecx, MAX_PROBES)?;
     a.set_label(&mut probe)?;
     a.mov(rax, qword_ptr(rsi))?;
@@ -187,9 +181,26 @@ fn helper(a: &mut CodeAssembler, environment: &Environment, is_call: bool) -> Re
     a.jnz(probe)?;
     a.jmp(counted)?;
     a.set_label(&mut found)?;
-    if environment.atomic { a.lock().inc(qword_ptr(rsi + 8)) } else { a.inc(qword_ptr(rsi + 8)) }?;
+    if atomic { a.lock().inc(qword_ptr(rsi + 8)) } else { a.inc(qword_ptr(rsi + 8)) }?;
+    a.set_label(&mut counted)
+}
 
-    a.set_label(&mut counted)?;
+/// Counts the site and target on the stack, and says where to go. A call's answer goes in the word that the call will
+/// overwrite. A jump's replaces the target; without a landing it is the rest of the site, which jumps as the original.
+fn helper(a: &mut CodeAssembler, environment: &Environment, is_call: bool) -> Result<(), IcedError> {
+    let (return_address, site, target) = (qword_ptr(rsp + 40), dword_ptr(rsp + 48), qword_ptr(rsp + 56));
+    let answer = if is_call { qword_ptr(rsp + (64 + RED_ZONE - 8)) } else { target };
+    let [mut search, mut allowed, mut done] = [(); 3].map(|()| a.create_label());
+    a.push(rax)?;
+    a.lahf()?;
+    a.seto(al)?;
+    [rax, rcx, rdx, rsi].into_iter().try_for_each(|register| a.push(register))?;
+
+    a.mov(edx, site)?;
+    a.shl(rdx, ADDRESS_BITS)?;
+    a.or(rdx, target)?;
+    count_pair(a, environment.pairs, environment.atomic)?;
+
     a.mov(rdx, target)?;
     if is_call {
         a.mov(answer, rdx)?;

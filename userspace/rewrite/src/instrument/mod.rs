@@ -6,11 +6,13 @@
 
 mod counted;
 mod indirect;
+mod observe;
 mod probe;
 mod twin;
 
 pub use counted::{CountedBlock, CountedFunction, Instrumented, Linker, emit};
 pub use indirect::{MAX_SCOPE, MAX_SITES, PAIRS_LEN, TargetMap, pairs};
+pub use observe::{Observation, caller};
 pub use twin::{Gate, Twins, emit_twins};
 
 /// The control block: 64-bit words in writable memory within reach of the code.

@@ -1,0 +1,149 @@
+//! Recording a process that is already running, and the profile of a live attach.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use reopt_profile::Live;
+
+use crate::support::{Scratch, marked};
+
+/// `busy.c`, which checks its own results and ends when its input does.
+struct Busy {
+    scratch: Scratch,
+    child: Child,
+}
+
+impl Busy {
+    fn start() -> Self {
+        let scratch = Scratch::new();
+        scratch.build("gcc -O2 -g", "busy.c");
+        let mut child =
+            Command::new(scratch.path("program")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+        Busy { scratch, child }
+    }
+
+    fn reopt(&self, arguments: &str) -> String {
+        format!("exec reopt {arguments} -p {}", self.child.id())
+    }
+
+    /// The bytes of every executable file mapping.
+    fn code(&self) -> Vec<u8> {
+        let target = reopt_process::Target::open(self.child.id() as i32).unwrap();
+        let files = target
+            .mappings()
+            .unwrap()
+            .into_iter()
+            .filter(|m| m.executable && matches!(m.backing, reopt_process::Backing::File { .. }));
+        files.flat_map(|m| target.read_vec(m.range.start, (m.range.end - m.range.start) as usize).unwrap()).collect()
+    }
+
+    /// The share of its executions in which the branch that is taken one time in four went the rarer way.
+    fn quarter(&self) -> f64 {
+        let branches = self.scratch.instructions(&marked("busy.c", "quarter"), "branch");
+        let taken = &branches.iter().max_by_key(|branch| branch["count"].as_u64()).unwrap()["taken"];
+        0.5 - (taken["probability"].as_f64().unwrap() - 0.5).abs()
+    }
+
+    fn finish(mut self) {
+        drop(self.child.stdin.take());
+        assert!(self.child.wait().unwrap().success());
+    }
+}
+
+fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < Duration::from_secs(60), "{what}");
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+#[test]
+fn bursts_count_the_hot_code_and_leave_it_as_it_was() {
+    let busy = Busy::start();
+    let before = busy.code();
+    busy.scratch.run(&busy.reopt("record -d 6s --max-overhead 30% -o p"));
+    assert!(busy.code() == before);
+    assert!((busy.quarter() - 0.25).abs() < 0.01, "{}", busy.quarter());
+    let report = busy.scratch.json("reopt report --json p");
+    assert!((0.001..0.3).contains(&report["duty_cycle"].as_f64().unwrap()), "{}", report["duty_cycle"]);
+    assert_eq!(report["functions"][0]["name"], "mix");
+    assert!(busy.scratch.run("reopt export p -f folded").contains(";main;heavy;inner;mix "));
+    assert!(busy.scratch.run("reopt export p -f llvm-cs").contains("[heavy:0 @ inner:"));
+    busy.finish();
+}
+
+#[test]
+fn exact_counts_of_a_running_process_add_up() {
+    let busy = Busy::start();
+    let before = busy.code();
+    // The second recording adopts the cache of the first.
+    for _ in 0..2 {
+        busy.scratch.run(&busy.reopt("record --exact -d 500ms -o p"));
+        assert!(busy.code() == before);
+        let [heavy, light, mix] = ["heavy", "light", "mix"].map(|name| busy.scratch.entries(name).unwrap());
+        // Only the calls in progress at the start and at the end are counted in part.
+        assert!(heavy > 10 && heavy.abs_diff(light) <= 2 && mix.abs_diff(heavy * 250) <= 500, "{heavy} {light} {mix}");
+        let main = &busy.scratch.json("reopt query --json p main")[0]["function"];
+        assert!(main["coverage"] == "partial" && main["entries"].is_null(), "{main}");
+    }
+    let maps = std::fs::read_to_string(format!("/proc/{}/maps", busy.child.id())).unwrap();
+    assert!(
+        maps.lines().filter(|line| line.contains("r-xp 00000000 00:00 0") && !line.contains('[')).count() <= 4,
+        "{maps}"
+    );
+    busy.finish();
+}
+
+#[test]
+fn a_killed_recorder_leaves_a_process_that_runs_on_and_can_be_restored() {
+    let busy = Busy::start();
+    let before = busy.code();
+    let mut recorder = busy.scratch.command(&busy.reopt("record --exact -o p")).spawn().unwrap();
+    eventually("nothing was patched", || busy.code() != before);
+    std::thread::sleep(Duration::from_millis(300));
+    recorder.kill().and_then(|()| recorder.wait()).unwrap();
+    busy.scratch.run(&busy.reopt("detach"));
+    eventually("the code was not restored", || busy.code() == before);
+    assert!(!busy.scratch.path("p").exists());
+    busy.finish();
+}
+
+#[test]
+fn samples_only_touches_nothing_and_ctrl_c_saves() {
+    let busy = Busy::start();
+    let state =
+        || ["maps", "status"].map(|file| std::fs::read_to_string(format!("/proc/{}/{file}", busy.child.id())).unwrap());
+    let stops = |status: &str| status.lines().find(|line| line.starts_with("voluntary_ctxt")).unwrap().to_owned();
+    let [maps, status] = state();
+    let record = busy
+        .reopt("record --samples-only --module program -o p")
+        .replace("exec", "timeout --preserve-status -s INT 1.5");
+    busy.scratch.run(&record);
+    assert_eq!((&state()[0], stops(&state()[1])), (&maps, stops(&status)));
+    let report = busy.scratch.json("reopt report --json p");
+    assert_eq!((&report["kind"], &report["functions"][0]["name"]), (&"partial sampled".into(), &"mix".into()));
+    busy.finish();
+}
+
+#[test]
+fn an_attach_can_be_queried_and_saved() {
+    let busy = Busy::start();
+    let pid = busy.child.id();
+    let mut attach =
+        busy.scratch.command(&busy.reopt("attach --max-overhead 50% --save p")).stdout(Stdio::null()).spawn().unwrap();
+    eventually("no live profile", || Live::open(pid).is_ok());
+    let mut live = Live::open(pid).unwrap();
+    eventually("nothing was counted", || live.profile().unwrap().summary().total > 0);
+    let function = &busy.scratch.json(&busy.reopt("query --json mix"))[0]["function"];
+    assert!(function["entries"].as_u64() > Some(0) && function["heat"]["hot"] == true, "{function}");
+    assert_eq!(function["deoptimizations"], serde_json::json!({}));
+
+    busy.scratch.run(&format!("kill -INT {}", attach.id()));
+    assert!(attach.wait().unwrap().success());
+    assert!((busy.quarter() - 0.25).abs() < 0.01);
+    assert!(live.profile().is_err() && busy.scratch.error(&busy.reopt("query mix")).contains("no `reopt attach`"));
+    busy.finish();
+}

@@ -1,0 +1,256 @@
+//! `record --exact`: every function of the chosen modules is copied and gated, and the window stays open.
+//!
+//! The patches obey the same rules as any other, so a function may have no instruction to patch before it returns.
+//! Calls from the copy never need one. Where such a function can also be reached from elsewhere, a uprobe counts the
+//! arrivals. What still cannot be accounted for is marked as a lower bound, with the reason.
+
+mod plan;
+mod shared;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use reopt_process::{EntryProbes, Target};
+use reopt_profile::Coverage;
+use reopt_rewrite::Refusal;
+use reopt_rewrite::instrument::control;
+
+use self::plan::Plan;
+use self::shared::Shared;
+use super::{Session, Source, TICK};
+use crate::profiler::{Approach, Counts, Profiler, Snapshot};
+use crate::{Error, Result};
+
+/// Lasts for seconds in the tightest loop, so that the copy outlives our being kept from the CPU, but not our death.
+const FUEL: u64 = 1 << 30;
+/// Before Linux 6.12, removing each takes some tens of milliseconds.
+const MAX_UPROBES: usize = 1024;
+const MAX_STACK_BYTES: u64 = 1 << 20;
+const REFRESH_EVERY: Duration = Duration::from_millis(500);
+const ALL_THREADS: std::ops::Range<u64> = 0..u64::MAX;
+
+const ALREADY_RUNNING: &str = "it or its caller was already running when the recording began";
+const NO_WAY_IN: &str = "it can run without meeting an instruction long enough to patch";
+const AMBIGUOUS: &str = "some threads took an unknown path before their first long instruction";
+const UNKNOWN_ENTRY: &str = "it was entered at an address that decoding had not found";
+const EXPIRED: &str = "reopt was kept from running, and counting expired meanwhile";
+
+struct Exact {
+    plan: Plan,
+    profiler: Profiler,
+    shared: Shared,
+    /// By function.
+    approaches: BTreeMap<u64, Vec<Approach>>,
+    uprobes: Option<EntryProbes>,
+    /// The hits of each uprobe when the window opened.
+    probed: BTreeMap<u64, u64>,
+    /// Why a function's counts are lower bounds.
+    doubts: BTreeMap<u64, &'static str>,
+    has_expired: bool,
+}
+
+impl Session<'_> {
+    pub(super) fn count_exactly(&mut self) -> Result<()> {
+        let mut exact = self.prepare()?;
+        let outcome = self.open_window(&mut exact).and_then(|()| self.keep_open(&mut exact));
+        self.end();
+        for at in exact.profiler.controls() {
+            // Through our own view of the memory, this reaches forked children too, and works after the target's end.
+            exact.shared.write(at + control::LOW, control::CLOSED)?;
+        }
+        let arrivals =
+            exact.probed.iter().filter_map(|(at, before)| Some((*at, exact.uprobes.as_ref()?.hits(*at) - before)));
+        let arrivals: BTreeMap<u64, u64> = arrivals.collect();
+        let mut snapshot = exact.profiler.snapshot_with(|at, len| exact.shared.read(at, len))?;
+        exact.uprobes.iter_mut().for_each(EntryProbes::remove);
+        exact.shared.use_up(&mut self.subject);
+        let counts = exact.settle(&mut snapshot, &arrivals);
+        self.book.add_counts(&exact.plan.shapes, &counts, true, |start| {
+            let doubt = exact.has_expired.then_some(EXPIRED).or(exact.doubts.get(&start).copied());
+            doubt.map_or(Coverage::Counted, |reason| Coverage::Partial(reason.into()))
+        });
+        let observed = exact.profiler.observed(&snapshot, &Snapshot::default());
+        self.book.add_observations(&exact.plan.shapes, &counts, &observed, &self.layouts);
+        for (range, refusal) in &exact.plan.refused {
+            self.book.add_function(range.clone(), Coverage::Unknown(refusal.to_string()));
+        }
+        self.book.profile.duty_cycle = (!exact.has_expired).then_some(1.0);
+        if exact.has_expired {
+            (self.note)(format!("all counts are lower bounds: {EXPIRED}"));
+        }
+        outcome
+    }
+
+    fn prepare(&mut self) -> Result<Exact> {
+        let chosen = self.subject.modules.iter().filter(|module| self.options.chooses(module));
+        let chosen: Vec<u64> = chosen.map(|module| module.extent.start).collect();
+        let shared = Shared::create(&mut self.subject, &chosen)?;
+        self.install_hooks()?;
+        let mut plan = Plan::make(&mut self.subject, &chosen);
+        let modules = &self.subject.modules;
+        let has_loader = modules.iter().any(|module| module.refusal == Some(Refusal::Loader));
+        if matches!(self.source, Source::Running(_)) {
+            let positions = self.subject.tracee.pause(|paused| Ok(paused.positions().collect::<Vec<_>>()))?;
+            let words = stack_words(&self.subject.tracee.target, &positions);
+            plan.add_ways_back(positions.iter().map(|(ip, _)| *ip), &words);
+        } else if !has_loader && modules.iter().any(|module| !module.bindings.is_empty()) {
+            let why = "it is static and has not relocated itself yet; start it, then use -p".into();
+            return Err(Error::NotRecorded { pid: self.source.pid(), why });
+        }
+        let mut profiler = Profiler::default();
+        profiler.atomic = true;
+        profiler.observe_calls(&mut self.subject, shared.first_arena())?;
+        profiler.grow(&mut self.subject, &plan.wishes())?;
+        plan.drop_uncopied(&self.subject, &profiler);
+        let approaches =
+            plan.shapes.iter().map(|(start, shape)| (*start, profiler.approaches(&shape.function, &plan.roots[start])));
+        let approaches = approaches.collect();
+        let (probed, doubts) = Default::default();
+        let mut exact = Exact { plan, profiler, shared, approaches, uprobes: None, probed, doubts, has_expired: false };
+        self.add_uprobes(&mut exact);
+        Ok(exact)
+    }
+
+    /// Probes the leaky places at which threads can arrive in the original. Landing pads are too many for that.
+    fn add_uprobes(&mut self, exact: &mut Exact) {
+        let onward: BTreeSet<u64> = exact.approaches.values().flatten().flat_map(|a| &a.onward).copied().collect();
+        let mut leaky = Vec::new();
+        for (start, approaches) in &exact.approaches {
+            let roots = approaches.iter().filter(|approach| approach.has_leaks()).map(|approach| approach.root);
+            let is_open = |root: &u64| root != start || exact.plan.exposed.contains(root) || onward.contains(root);
+            leaky.extend(
+                roots
+                    .filter(|root| is_open(root) && !exact.plan.pads.contains(root))
+                    .map(|root| (root != *start, root, *start)),
+            );
+        }
+        leaky.sort_unstable();
+        let target = &self.subject.tracee.target;
+        match (!leaky.is_empty()).then(|| EntryProbes::new(target.pid())).transpose() {
+            Ok(uprobes) => exact.uprobes = uprobes,
+            Err(error) => (self.note)(format!("the counts of some small functions are lower bounds: {error}")),
+        }
+        for (_, root, start) in leaky {
+            let function = &exact.plan.shapes[&start].function;
+            let first = function.block_index(root).map(|index| function.insns(&function.blocks[index])[0]);
+            // The kernel turns a uprobe on a long NOP into a call, which would overwrite the red zone.
+            let is_safe =
+                first.is_some_and(|insn| !function.bytes_of(&insn).windows(2).any(|pair| pair == [0x0f, 0x1f]));
+            let mut probe = || {
+                let module = self.subject.modules.at(root)?;
+                let file = target.mapped_path(module.text.iter().find(|mapping| mapping.range.contains(&root))?);
+                exact.uprobes.as_mut()?.add(&file, module.image.file_offset(module.svma(root))?).ok()
+            };
+            if is_safe && exact.probed.len() < MAX_UPROBES && probe().is_some() {
+                exact.probed.insert(root, 0);
+            } else {
+                exact.doubts.insert(start, NO_WAY_IN);
+            }
+        }
+    }
+
+    fn open_window(&mut self, exact: &mut Exact) -> Result<()> {
+        let open = || {
+            for at in exact.profiler.controls() {
+                let words =
+                    [(control::FUEL, FUEL), (control::HIGH, ALL_THREADS.end), (control::LOW, ALL_THREADS.start)];
+                words.into_iter().try_for_each(|(word, value)| exact.shared.write(at + word, value))?;
+            }
+            Ok::<_, Error>(())
+        };
+        if matches!(self.source, Source::Launched(_)) {
+            return open().and_then(|()| self.begin());
+        }
+        // What is on the stacks at that moment began uncounted.
+        let (opened, mut words) = self.subject.tracee.pause(|paused| {
+            let positions: Vec<_> = paused.positions().collect();
+            let mut words = stack_words(paused.target(), &positions);
+            words.extend(positions.iter().map(|(ip, _)| ip.wrapping_add(1)));
+            Ok((open(), words))
+        })?;
+        opened?;
+        exact
+            .probed
+            .iter_mut()
+            .for_each(|(at, hits)| *hits = exact.uprobes.as_ref().map_or(0, |uprobes| uprobes.hits(*at)));
+        self.begin()?;
+        words.iter_mut().for_each(|word| *word = self.layouts.return_address(*word));
+        // A function's own address on a stack is a pointer to it, and not a frame.
+        words.retain(|word| !exact.plan.shapes.contains_key(word));
+        let running: BTreeSet<u64> =
+            words.iter().filter_map(|word| exact.plan.function_at(word.wrapping_sub(1))).collect();
+        for start in running {
+            let callees = exact.plan.shapes[&start].function.blocks.iter().filter_map(|block| block.destination());
+            let leaks =
+                |to: &u64| exact.approaches.get(to).is_some_and(|all| all.first().is_some_and(Approach::has_leaks));
+            let affected = callees.map(|to| to.address).filter(leaks).chain([start]);
+            exact.doubts.extend(affected.map(|start| (start, ALREADY_RUNNING)).collect::<Vec<_>>());
+        }
+        exact.profiler.move_threads_in(&mut self.subject, &ALL_THREADS)
+    }
+
+    fn keep_open(&mut self, exact: &mut Exact) -> Result<()> {
+        let mut refreshed = Instant::now();
+        loop {
+            let napped = self.watch.nap(&mut self.subject, TICK);
+            for at in exact.profiler.controls() {
+                let is_spent =
+                    exact.shared.word(at + control::FUEL)? > FUEL || exact.shared.word(at + control::LOW)? != 0;
+                exact.has_expired |= is_spent;
+                exact.shared.write(at + control::FUEL, FUEL)?;
+                exact.shared.write(at + control::LOW, ALL_THREADS.start)?;
+            }
+            napped?;
+            if refreshed.elapsed() > REFRESH_EVERY {
+                self.subject.refresh(|range| exact.profiler.has_copies_in(range))?;
+                self.book.meet(&self.subject.modules);
+                refreshed = Instant::now();
+            }
+        }
+    }
+}
+
+impl Exact {
+    /// Credits what ran in the original, and notes where that leaves doubt.
+    fn settle(&mut self, snapshot: &mut Snapshot, arrivals: &BTreeMap<u64, u64>) -> Vec<Counts> {
+        for (start, approaches) in &self.approaches {
+            for approach in approaches {
+                let is_known = arrivals.get(&approach.root).is_none_or(|count| approach.credit_leaks(snapshot, *count));
+                if !is_known || approach.was_ambiguous(snapshot) {
+                    self.doubts.entry(*start).or_insert(AMBIGUOUS);
+                }
+            }
+        }
+        let counts = self.profiler.counts(snapshot, &Snapshot::default(), false);
+        for found in &counts {
+            let Some(shape) = self.plan.shapes.get(&found.start) else { continue };
+            let targets = found.counts.targets.values().flatten().filter(|(to, _)| !self.profiler.has_landing(*to));
+            self.doubts.extend(targets.filter_map(|(to, _)| Some((self.plan.function_at(*to)?, UNKNOWN_ENTRY))));
+            let leaky = self.approaches[&found.start].iter().filter(|approach| approach.has_leaks());
+            let pads: Vec<u64> =
+                leaky.map(|approach| approach.root).filter(|root| self.plan.pads.contains(root)).collect();
+            let is_stranded =
+                self.plan.stranded.iter().any(|at| found.counts.blocks.iter().any(|block| block.range.end == *at));
+            if is_stranded || (!pads.is_empty() && super::thrown::Flow::new(shape, &found.counts).may_land_on(&pads)) {
+                self.doubts.entry(found.start).or_insert(NO_WAY_IN);
+            }
+        }
+        counts
+    }
+}
+
+/// The words on each thread's stack, among which are its return addresses.
+fn stack_words(target: &Target, positions: &[(u64, u64)]) -> Vec<u64> {
+    let mut words = Vec::new();
+    for (_, top) in positions {
+        let (mut at, end) = (top / 8 * 8, top.saturating_add(MAX_STACK_BYTES));
+        // The stack ends where reading fails.
+        while at < end
+            && let Ok(bytes) = target.read_vec(at, (reopt_process::PAGE - at % reopt_process::PAGE) as usize)
+        {
+            words.extend(bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).filter(|word| *word != 0));
+            at += bytes.len() as u64;
+        }
+    }
+    words
+}

@@ -1,0 +1,218 @@
+//! `reopt record`: profiling without optimizing, and the profile that `reopt attach` publishes.
+
+mod book;
+mod bursts;
+mod exact;
+mod layouts;
+mod published;
+mod stacks;
+mod thrown;
+
+use std::time::{Duration, Instant};
+
+pub(crate) use layouts::Layouts;
+pub(crate) use published::Published;
+use reopt_process::{Events, Launched, Target, Wake};
+use reopt_profile::{Kind, Profile};
+
+use self::book::Book;
+use self::stacks::Stacks;
+use crate::modules::{Module, Modules};
+use crate::subject::Subject;
+use crate::watch::Watch;
+use crate::{Error, Limits, Result};
+
+const TICK: Duration = Duration::from_millis(50);
+const LEAVE_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Count the hot code in bursts, within the overhead limit.
+    Bursts,
+    /// Count every function of the chosen modules, all the time.
+    Exact,
+    /// Only read the target.
+    SamplesOnly,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub mode: Mode,
+    /// How long to record, once the recording is set up.
+    pub duration: Option<Duration>,
+    /// Stack samples per second of CPU time. Zero takes none.
+    pub frequency: u64,
+    /// Paths, file names or starts of build IDs. With none, `Exact` counts the main executable, and the others all.
+    pub modules: Vec<String>,
+    pub limits: Limits,
+}
+
+pub enum Source<'a> {
+    Running(i32),
+    /// A command that is still held. It is released when the recording is set up.
+    Launched(&'a mut Launched),
+}
+
+pub struct Recording {
+    pub profile: Profile,
+    /// Whether the target ended, or replaced its program, before the recording did.
+    pub target_gone: bool,
+    /// What cut the recording short or kept the target from being restored. The profile holds what came before.
+    pub failure: Option<Error>,
+}
+
+/// What the modes that count have in common.
+struct Session<'a> {
+    subject: Subject,
+    watch: Watch,
+    book: Book,
+    layouts: Layouts,
+    options: &'a Options,
+    source: Source<'a>,
+    note: &'a mut dyn FnMut(String),
+    stacks: Option<Stacks>,
+    began: Option<Instant>,
+    lasted: Option<Duration>,
+}
+
+/// `events` must have been made before any thread. `note` hears of what limits the result without ending the run.
+pub fn record<'a>(
+    source: Source<'a>,
+    options: &'a Options,
+    events: Events,
+    note: &'a mut dyn FnMut(String),
+) -> Result<Recording> {
+    if options.mode == Mode::SamplesOnly {
+        return sample(source, options, &events);
+    }
+    let mut subject = Subject::open_unpatched(source.pid(), options.limits)?;
+    options.check_modules(source.pid(), &subject.modules)?;
+    let layouts = Layouts::default();
+    subject.cache.layouts = Some(layouts.clone());
+    let (watch, book) = (Watch::new(events, None), Book::new(Kind::Instrumented));
+    let mut session =
+        Session { subject, watch, book, layouts, options, source, note, stacks: None, began: None, lasted: None };
+    session.book.meet(&session.subject.modules);
+    let outcome = if options.mode == Mode::Exact { session.count_exactly() } else { session.count_in_bursts() };
+    session.finish(outcome)
+}
+
+impl Source<'_> {
+    fn pid(&self) -> i32 {
+        match self {
+            Self::Running(pid) => *pid,
+            Self::Launched(launched) => launched.pid(),
+        }
+    }
+
+    fn release(&mut self) {
+        if let Self::Launched(launched) = self {
+            launched.release();
+        }
+    }
+}
+
+fn is_called(path: &str, build_id: &str, name: &str) -> bool {
+    let file = path.rsplit('/').next().unwrap_or(path);
+    let by_name = file.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
+    let by_path = name.contains('/') && std::fs::canonicalize(name).is_ok_and(|real| real.as_os_str() == path);
+    by_name || by_path || path == name || (name.len() >= 4 && build_id.starts_with(name))
+}
+
+impl Options {
+    fn chooses(&self, module: &Module) -> bool {
+        match &self.modules[..] {
+            [] => module.is_main || self.mode != Mode::Exact,
+            names => names.iter().any(|name| is_called(&book::path(module), &book::build_id(module), name)),
+        }
+    }
+
+    fn check_modules(&self, pid: i32, modules: &Modules) -> Result<()> {
+        let is_loaded = |name: &&String| modules.iter().any(|m| is_called(&book::path(m), &book::build_id(m), name));
+        let Some(name) = self.modules.iter().find(|name| !is_loaded(name)) else { return Ok(()) };
+        let loaded: Vec<_> = modules.iter().map(|module| module.name().escape_debug().to_string()).collect();
+        Err(Error::NotRecorded { pid, why: format!("it has no module `{name}`, only {}", loaded.join(", ")) })
+    }
+}
+
+fn sample(mut source: Source, options: &Options, events: &Events) -> Result<Recording> {
+    let (target, mut modules) = (Target::open(source.pid())?, Modules::default());
+    modules.refresh(&target)?;
+    options.check_modules(target.pid(), &modules)?;
+    let stacks = Stacks::start(target.pid(), options.frequency, Layouts::default())?;
+    source.release();
+    let began = Instant::now();
+    while options.duration.is_none_or(|duration| began.elapsed() < duration)
+        && events.wait(&target, &[], TICK) == Wake::Continue
+        && target.is_alive()
+    {}
+    let mut book = Book::new(if options.modules.is_empty() { Kind::Sampled } else { Kind::PartialSampled });
+    book.profile.duration = Some(began.elapsed());
+    book.meet(&modules);
+    let is_chosen = |module: &reopt_profile::Module| {
+        options.modules.is_empty()
+            || options.modules.iter().any(|name| is_called(module.path(), module.build_id(), name))
+    };
+    book.add_stacks(&stacks.finish(), is_chosen);
+    Ok(Recording { profile: book.profile, target_gone: !target.is_alive(), failure: None })
+}
+
+impl Session<'_> {
+    /// Starts the clock and the stack samples, and lets a held command run.
+    fn begin(&mut self) -> Result<()> {
+        if self.options.frequency > 0 {
+            self.stacks = Some(Stacks::start(self.source.pid(), self.options.frequency, self.layouts.clone())?);
+        }
+        self.watch.end_after(self.options.duration);
+        self.began = Some(Instant::now());
+        self.source.release();
+        Ok(())
+    }
+
+    /// Stops the clock and the stack samples.
+    fn end(&mut self) {
+        self.lasted = self.lasted.or(self.began.map(|began| began.elapsed()));
+        self.stacks.iter().for_each(Stacks::stop);
+        self.watch.sampler = None;
+    }
+
+    fn install_hooks(&mut self) -> Result<()> {
+        if self.subject.call_free.is_none() {
+            self.subject.call_free = self.subject.install_hooks()?;
+        }
+        if let Some(why) = &self.subject.call_free {
+            (self.note)(format!("calls run uncounted, so many counts are lower bounds: {why}"));
+        }
+        Ok(())
+    }
+
+    fn finish(mut self, outcome: Result<()>) -> Result<Recording> {
+        self.end();
+        let restored = self.restore();
+        if self.began.is_none() {
+            outcome?;
+            return Err(Error::Quit);
+        }
+        self.book.profile.duration = self.lasted;
+        if let Some(stacks) = self.stacks.take() {
+            self.book.add_stacks(&stacks.finish(), |_| true);
+        }
+        let failure = outcome.err().filter(|error| !matches!(error, Error::Quit) && !error.is_gone());
+        let target_gone = !self.subject.tracee.target.is_alive();
+        Ok(Recording { profile: self.book.profile, target_gone, failure: restored.err().or(failure) })
+    }
+
+    /// A debugger may hold the target just now, so this waits a while for it.
+    fn restore(&mut self) -> Result<()> {
+        let began = Instant::now();
+        while self.subject.tracee.target.is_alive() {
+            match self.subject.restore() {
+                Ok(()) => return Ok(()),
+                Err(_) if began.elapsed() < LEAVE_PATIENCE => std::thread::sleep(TICK),
+                Err(error) => return Err(Error::NotRestored { pid: self.source.pid(), cause: error.into() }),
+            }
+        }
+        self.subject.tracee.journal.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! The profile of a running `reopt attach`: a snapshot that `reopt_profile::Live` reads, and the file of `--save`.
+
+use std::fs::{self, File};
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use reopt_process::Sample;
+use reopt_profile::{Coverage, Function, Kind, Live, Location, Profile};
+
+use super::book::{Book, Shape, Shapes};
+use crate::profiler::Counts;
+use crate::subject::Subject;
+use crate::traces::Traces;
+use crate::{Error, Result, state_dir};
+
+pub(crate) struct Published {
+    profile: Profile,
+    path: PathBuf,
+    /// Held for as long as we live, which tells readers that the snapshot is not a leftover.
+    _lock: File,
+    began: Instant,
+    /// The functions that were last optimized, with their ends.
+    installed: Vec<(Location, u64)>,
+}
+
+impl Published {
+    pub fn new(subject: &Subject) -> Result<Self> {
+        state_dir::ensure()?;
+        let path = Live::path(subject.tracee.target.pid() as u32);
+        let lock = File::create(Live::lock_path(&path)).and_then(|file| file.lock().map(|()| file));
+        let lock = lock.map_err(|source| Error::State { path: Live::lock_path(&path), source })?;
+        let mut book = Book::new(Kind::Instrumented);
+        book.meet(&subject.modules);
+        // With no modules of its own yet, the first round's counts are not weakened by merging.
+        let _ = book.profile.save(&path);
+        Ok(Self {
+            profile: Profile::new(Kind::Instrumented),
+            path,
+            _lock: lock,
+            began: Instant::now(),
+            installed: Vec::new(),
+        })
+    }
+
+    /// Adds one round of counting, and the samples that chose its code. `open_time` is that of all rounds so far.
+    pub fn add(
+        &mut self,
+        subject: &mut Subject,
+        traces: &Traces,
+        counts: &[Counts],
+        samples: &[Sample],
+        open_time: Duration,
+    ) {
+        let mut book = Book::new(Kind::Instrumented);
+        book.meet(&subject.modules);
+        let ran = counts.iter().filter(|found| !found.counts.blocks.is_empty());
+        let shapes =
+            ran.filter_map(|found| Some((found.start, Shape::decode(subject, found.start, &found.entries).ok()?)));
+        let shapes: Shapes = shapes.collect();
+        book.add_counts(&shapes, counts, false, |_| Coverage::Counted);
+        book.add_skipped(subject);
+        for at in samples.iter().filter_map(|sample| book.locate(sample.ip)).collect::<Vec<_>>() {
+            book.profile.add_stack(&[at], 1);
+        }
+        // Both are instrumented, which is all that merging asks.
+        let _ = self.profile.merge(&book.profile, NonZeroU64::MIN);
+        self.installed.clear();
+        for (start, shape) in shapes.iter().filter(|(start, _)| traces.way_in(**start).is_some()) {
+            let Some(at) = book.locate(*start) else { continue };
+            let id = self.profile.add_module(book.profile[at.module].build_id(), "");
+            self.installed.push((id.at(at.address), at.address + (shape.function.frame.range.end - start)));
+        }
+        self.profile.duration = Some(self.began.elapsed());
+        self.profile.duty_cycle = Some(open_time.div_duration_f64(self.began.elapsed()).min(1.0));
+        self.note_installed(None);
+    }
+
+    /// Counts a deoptimization of every optimized function.
+    pub fn withdrawn(&mut self, reason: &str) {
+        self.note_installed(Some(reason));
+        self.installed.clear();
+    }
+
+    /// The same, for a run that starts again after `error`.
+    pub fn interrupted(&mut self, error: &Error) {
+        self.withdrawn(if matches!(error, Error::ModuleChanged) { "library change" } else { "target unavailable" });
+    }
+
+    fn note_installed(&mut self, reason: Option<&str>) {
+        for (start, end) in &self.installed {
+            let mut function = Function::counted(*end);
+            function.deoptimizations = Some(reason.map(|reason| (reason.to_owned(), 1)).into_iter().collect());
+            self.profile[start.module].add_function(start.address, function);
+        }
+        if !self.installed.is_empty() {
+            // Readers then keep the previous snapshot. Optimizing matters more than publishing.
+            let _ = self.profile.save(&self.path);
+        }
+    }
+
+    pub fn take(&mut self) -> Profile {
+        std::mem::replace(&mut self.profile, Profile::new(Kind::Instrumented))
+    }
+}
+
+impl Drop for Published {
+    fn drop(&mut self) {
+        // A leftover is harmless, since nobody holds its lock.
+        let _ = fs::remove_file(&self.path).and(fs::remove_file(Live::lock_path(&self.path)));
+    }
+}

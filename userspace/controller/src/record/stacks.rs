@@ -1,0 +1,157 @@
+//! Samples stacks on a thread of its own, and walks them by their unwind tables.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use reopt_image::{Frame, RETURN_ADDRESS, RSP, Registers};
+use reopt_process::{Backing, ProcessError, StackSample, StackSampler, Target};
+use reopt_profile::{Function, Kind, Location, Profile};
+use rustc_hash::FxHashMap;
+
+use super::Layouts;
+use super::book::Book;
+use crate::Result;
+use crate::modules::Modules;
+
+const DRAIN_EVERY: Duration = Duration::from_millis(15);
+const LOOK_FOR_LIBRARIES_EVERY: Duration = Duration::from_millis(500);
+
+pub(super) struct Stacks {
+    stop: Arc<AtomicBool>,
+    thread: JoinHandle<Option<Profile>>,
+}
+
+impl Stacks {
+    pub fn start(pid: i32, frequency: u64, layouts: Layouts) -> Result<Self> {
+        let (stop, (started, outcome)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
+        let stopped = stop.clone();
+        let thread = thread::spawn(move || {
+            let (walker, result) = match Walker::new(pid, frequency, layouts) {
+                Ok(walker) => (Some(walker), Ok(())),
+                Err(error) => (None, Err(error)),
+            };
+            started.send(result).ok()?;
+            Some(walker?.run(&stopped))
+        });
+        outcome.recv().unwrap_or(Err(ProcessError::Gone.into())).map(|()| Self { stop, thread })
+    }
+
+    pub fn stop(&self) {
+        self.stop.store(true, Ordering::Relaxed);
+    }
+
+    /// The stacks, and the functions that they pass through.
+    pub fn finish(self) -> Profile {
+        self.stop();
+        self.thread.join().ok().flatten().unwrap_or_else(|| Profile::new(Kind::Sampled))
+    }
+}
+
+struct Walker {
+    target: Target,
+    sampler: StackSampler,
+    modules: Modules,
+    layouts: Layouts,
+    book: Book,
+    /// By module and function.
+    frames: FxHashMap<(usize, u64), Option<Frame>>,
+    vdso: Vec<Range<u64>>,
+    refreshed: Instant,
+}
+
+impl Walker {
+    fn new(pid: i32, frequency: u64, layouts: Layouts) -> Result<Self> {
+        let (target, mut modules, mut book) = (Target::open(pid)?, Modules::default(), Book::new(Kind::Sampled));
+        modules.refresh(&target)?;
+        book.meet(&modules);
+        let vdso = target.mappings()?.into_iter().filter(|m| m.backing == Backing::Kernel).map(|m| m.range).collect();
+        let sampler = StackSampler::start(&target, frequency)?;
+        book.profile.sample_period = Some(Duration::from_nanos(1_000_000_000 / sampler.frequency().max(1)));
+        Ok(Self {
+            target,
+            sampler,
+            modules,
+            layouts,
+            book,
+            frames: FxHashMap::default(),
+            vdso,
+            refreshed: Instant::now(),
+        })
+    }
+
+    fn run(mut self, stop: &AtomicBool) -> Profile {
+        loop {
+            let is_last = stop.load(Ordering::Relaxed);
+            let samples = self.sampler.drain();
+            let is_new = |sample: &StackSample| {
+                let at = sample.registers[usize::from(RETURN_ADDRESS)];
+                self.modules.at(at).is_none() && self.layouts.origin(at, false).is_none()
+            };
+            let patience = LOOK_FOR_LIBRARIES_EVERY / if samples.iter().any(is_new) { 10 } else { 1 };
+            // Once the target has gone, the modules that we know are all that there is to know.
+            if self.refreshed.elapsed() > patience && self.modules.refresh(&self.target).is_ok() {
+                self.book.meet(&self.modules);
+                self.refreshed = Instant::now();
+            }
+            for sample in samples {
+                let stack = self.walk(&sample);
+                self.book.profile.add_stack(&stack, 1);
+            }
+            if is_last {
+                return self.book.profile;
+            }
+            thread::sleep(DRAIN_EVERY);
+        }
+    }
+
+    fn walk(&mut self, sample: &StackSample) -> Vec<Location> {
+        let top = sample.registers[usize::from(RSP)];
+        let read =
+            |at: u64| Some(u64::from_le_bytes(*sample.stack.get(at.checked_sub(top)? as usize..)?.first_chunk()?));
+        let (mut registers, mut is_return, mut stack) = (Registers::new(sample.registers), false, Vec::new());
+        for _ in 0..Profile::MAX_DEPTH {
+            let Some(ip) = registers.get(RETURN_ADDRESS).filter(|ip| *ip != 0) else { break };
+            let at = ip - u64::from(is_return);
+            let origin = self.layouts.origin(ip, std::mem::replace(&mut is_return, true));
+            let caller = if let Some(origin) = origin {
+                stack.extend(origin.original.and_then(|original| self.locate(original)));
+                registers.set(RSP, registers.get(RSP).map(|sp| sp.wrapping_add(origin.depth)));
+                registers.caller(&origin.row, &read)
+            } else if let Some(location) = self.locate(at) {
+                stack.push(location);
+                let Some(frame) = self.frame(at) else { break };
+                // A signal interrupts an instruction; it makes no call.
+                is_return = !frame.is_signal_trampoline;
+                registers.caller(frame.row_at(at), &read)
+            } else {
+                let name = if self.vdso.iter().any(|range| range.contains(&at)) { "[vdso]" } else { "[unknown]" };
+                stack.push(self.book.profile.add_module("", name).at(0));
+                registers.caller_by_frame_pointer(&read)
+            };
+            let Some(caller) = caller.filter(|caller| caller.get(RSP) > registers.get(RSP)) else { break };
+            registers = caller;
+        }
+        stack
+    }
+
+    /// Also notes the function there, which gives a stripped file's samples their names.
+    fn locate(&mut self, at: u64) -> Option<Location> {
+        let (module, location) = (self.modules.at(at)?, self.book.locate(at)?);
+        let recorded = &mut self.book.profile[location.module];
+        if recorded.function_at(location.address).is_none()
+            && let Some(range) = module.image.function_at(module.svma(at))
+        {
+            recorded.add_function(range.start.0, Function::unknown(range.end.0, "only sampled"));
+        }
+        Some(location)
+    }
+
+    fn frame(&mut self, at: u64) -> Option<&Frame> {
+        let module = self.modules.at(at)?;
+        let frame = self.frames.entry((module.id, module.function_at(at)?.start));
+        frame.or_insert_with(|| module.image.frame(module.svma(at), module.bias).ok()).as_ref()
+    }
+}
