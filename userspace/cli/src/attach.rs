@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use reopt_controller::{Ending, Limits, Options, Progress, Summary};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use reopt_controller::{Deoptimization, Ending, Limits, Options, Pass, Progress, Summary};
 
 use crate::say;
 use crate::units::{self, count, show_size};
@@ -44,9 +45,21 @@ pub struct Arguments {
     /// On leaving, save what was counted as a profile
     #[arg(long, value_name = "FILE")]
     save: Option<std::path::PathBuf>,
+    /// Leave out these optimization passes
+    #[arg(long, value_name = "PASS", value_delimiter = ',', value_parser = pass())]
+    disable_pass: Vec<Pass>,
+    /// Describe the code after this pass on standard error, in a form that may change
+    #[arg(long, value_name = "PASS", value_parser = pass())]
+    dump_pass: Option<Pass>,
     /// Print the summary as JSON
     #[arg(long)]
     json: bool,
+}
+
+fn pass() -> impl TypedValueParser<Value = Pass> {
+    let named =
+        |name: String| Pass::ALL.iter().find(|(_, known)| *known == name).map(|(pass, _)| *pass).ok_or("no such pass");
+    PossibleValuesParser::new(Pass::ALL.iter().map(|(_, name)| name)).try_map(named)
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
@@ -62,7 +75,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
             overhead: arguments.max_overhead,
             memory_bytes: arguments.max_memory,
         },
-        disabled_passes: Vec::new(),
+        disabled_passes: arguments.disable_pass.clone(),
+        dump_pass: arguments.dump_pass,
     };
     arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
     let summary = reopt_controller::attach(arguments.pid, &options, &mut |progress| say(describe(progress)))?;
@@ -132,6 +146,9 @@ fn table(pid: i32, summary: &Summary) -> String {
         "longest pause",
         format!("{:.2} ms of {}", summary.longest_pause.as_secs_f64() * 1e3, count(summary.pauses, "pause")),
     );
+    for Deoptimization { function, reason, count } in summary.deoptimizations.iter().take(3) {
+        row("failed guesses", format!("{count} about a {reason} in {}", function.escape_debug()));
+    }
     if summary.skipped.is_empty() {
         row("skipped", "nothing".into());
     }
@@ -154,6 +171,7 @@ fn json(pid: i32, summary: &Summary) -> serde_json::Value {
             "examples": skipped.examples,
         })
     });
+    let deoptimizations = summary.deoptimizations.iter().map(|Deoptimization { function, reason, count }| serde_json::json!({ "function": function, "reason": reason, "count": count }));
     serde_json::json!({
         "pid": pid,
         "ending": match summary.ending {
@@ -169,6 +187,7 @@ fn json(pid: i32, summary: &Summary) -> serde_json::Value {
         "memory_added_bytes": summary.memory_added,
         "pauses": summary.pauses,
         "longest_pause_seconds": summary.longest_pause.as_secs_f64(),
+        "deoptimizations": deoptimizations.collect::<Vec<_>>(),
         "skipped": skipped.collect::<Vec<_>>(),
     })
 }

@@ -11,6 +11,7 @@ use reopt_rewrite::optimize;
 
 use self::settle::TICK;
 use crate::burst::Bursts;
+use crate::guesses::Guesses;
 use crate::phases::{Finding, Phases};
 use crate::profiler::Counts;
 use crate::record::Published;
@@ -39,6 +40,7 @@ pub fn attach(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) -> 
         surveyed: Surveyed::default(),
         traces: Traces::new(options.cache_size),
         phases: Phases::default(),
+        guesses: Guesses::default(),
         is_capped: false,
         summary: Summary::default(),
         samples_surveyed: 0,
@@ -69,6 +71,7 @@ struct Run<'a> {
     surveyed: Surveyed,
     traces: Traces,
     phases: Phases,
+    guesses: Guesses,
     /// The memory cap has been reached, so there will be no more rounds.
     is_capped: bool,
     summary: Summary,
@@ -201,6 +204,9 @@ impl Run<'_> {
         let options = optimize::Options {
             hot_count: optimizer::hot_count(counts),
             disabled: self.options.disabled_passes.clone(),
+            dump: self.options.dump_pass,
+            banned: self.guesses.banned(),
+            ..optimize::Options::default()
         };
         let had_traces = self.traces.functions() > 0;
         let changed = self.traces.follow(&mut self.subject, counts, &options)?;
@@ -221,6 +227,8 @@ impl Run<'_> {
         if self.traces.is_on() {
             self.phases.note(&self.subject, &self.traces, &self.watch.take_samples());
         }
+        // The last few failures are lost if the target is.
+        let _ = self.guesses.read(&self.subject, self.traces.guesses());
         (self.watch.sampler, self.watch.triggers) = (None, Triggers::default());
         let failure = outcome.err().filter(|error| !matches!(error, Error::Quit) && !error.is_gone());
         let is_kept = self.options.keep && failure.is_none() && self.put_back();
@@ -238,6 +246,7 @@ impl Run<'_> {
             profile: Some(self.published.take()),
             share_in_cache: self.phases.share_in_cache(),
             evictions: self.traces.evictions,
+            deoptimizations: self.guesses.totals(),
             memory_added: self.subject.cache.used_bytes(),
             pauses: self.subject.tracee.pauses,
             longest_pause: self.subject.tracee.longest_pause,

@@ -9,6 +9,7 @@ mod cache;
 mod code;
 mod detach;
 mod error;
+mod guesses;
 mod heat;
 mod hooks;
 mod journal;
@@ -35,7 +36,7 @@ pub use attach::attach;
 pub use detach::detach;
 pub use error::{Error, Result};
 pub use reopt_rewrite::optimize::Pass;
-pub use report::{Ending, Progress, Skipped, Summary};
+pub use report::{Deoptimization, Ending, Progress, Skipped, Summary};
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -53,6 +54,8 @@ pub struct Options {
     pub cache_size: Option<u64>,
     pub limits: Limits,
     pub disabled_passes: Vec<Pass>,
+    /// Describe the code after this pass on standard error.
+    pub dump_pass: Option<Pass>,
 }
 
 /// How much the target may be disturbed.

@@ -1,6 +1,6 @@
 //! Turning counts into optimized code that is ready to install.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use reopt_profile::{Kind, SummaryBuilder};
@@ -14,7 +14,7 @@ use crate::profiler::Counts;
 use crate::subject::Subject;
 
 /// Blocks that make up this many millionths of all that ran are hot; the others are only warm.
-const HOT_PERCENTILE: u32 = 999_000;
+const HOT_PERCENTILE: u32 = 999_900;
 
 /// Code for a group of functions. It has taken no space yet, so it must be installed or dropped before the next is made.
 #[derive(Default)]
@@ -37,7 +37,7 @@ impl Draft {
 pub(crate) fn hot_count(counts: &[Counts]) -> u64 {
     let mut summary = SummaryBuilder::new(Kind::Instrumented);
     counts.iter().flat_map(|function| &function.counts.blocks).for_each(|block| summary.add_count(block.runs));
-    summary.build().threshold(optimize::knob("HOT", HOT_PERCENTILE.into()) as u32).unwrap_or(0)
+    summary.build().threshold(HOT_PERCENTILE).unwrap_or(0)
 }
 
 /// Each arena's part is made for the first of `vacancies` that holds it, or else for the arena's free room.
@@ -50,7 +50,12 @@ pub(crate) fn draft(subject: &mut Subject, counts: &[&Counts], options: &Options
     }
     let mut draft = Draft::default();
     for (arena, functions) in by_arena {
-        let units: Vec<Unit> = functions.into_iter().filter_map(|function| unit(subject, function.clone())).collect();
+        let mut units: Vec<Unit> =
+            functions.into_iter().filter_map(|function| unit(subject, function.clone())).collect();
+        draft.starts.extend(units.iter().map(|unit| unit.function.start()));
+        let guests = guests(&units, counts, &subject.cache.arenas[arena].range());
+        units.extend(guests.into_iter().filter_map(|function| unit(subject, function.clone())));
+        let options = &Options { counters: subject.cache.arenas[arena].room(Region::Data), ..options.clone() };
         let mut optimized = optimize::optimize(subject.cache.arenas[arena].room(Region::Optimized), &units, options)?;
         if let Some(slot) = Slot::first_to_hold(vacancies, arena, &optimized.fragment)
             && let Ok(moved) = optimize::optimize(slot.code.clone(), &units, options)
@@ -58,10 +63,20 @@ pub(crate) fn draft(subject: &mut Subject, counts: &[&Counts], options: &Options
         {
             optimized = moved;
         }
-        draft.starts.extend(units.iter().map(|unit| unit.function.start()));
+        if let Some(dump) = optimized.dump.take() {
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), dump.as_bytes());
+        }
         draft.parts.extend((optimized.fragment.code_len > 0).then_some(Part { arena, optimized }));
     }
     Ok(draft)
+}
+
+/// The functions that `units` call but that belong to a distant arena, such as a program's `memcpy` and `strlen`.
+fn guests<'a>(units: &[Unit], counts: &[&'a Counts], arena: &Range<u64>) -> Vec<&'a Counts> {
+    let blocks = units.iter().flat_map(|unit| &unit.function.blocks).filter(|block| block.is_call());
+    let callees = blocks.filter_map(|block| Some(block.destination()?.address));
+    let distant: BTreeSet<u64> = callees.filter(|callee| callee.abs_diff(arena.start) > 1 << 32).collect();
+    counts.iter().copied().filter(|function| distant.contains(&function.start)).collect()
 }
 
 fn unit(subject: &mut Subject, Counts { start, entries, counts }: Counts) -> Option<Unit> {

@@ -38,10 +38,6 @@ pub(crate) struct Patcher {
 }
 
 impl Patcher {
-    pub fn len(&self) -> usize {
-        self.applied.len()
-    }
-
     /// Makes `memory`, read from `start`, look as it would without our patches.
     pub fn hide_patches(&self, start: u64, memory: &mut [u8]) {
         for patch in self.applied.range(start..start + memory.len() as u64).map(|(_, patch)| patch) {

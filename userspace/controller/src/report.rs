@@ -50,6 +50,14 @@ pub struct Skipped {
     pub examples: Vec<String>,
 }
 
+/// How often a kind of guard in one function has sent a thread down its slow path.
+#[derive(Clone, Debug)]
+pub struct Deoptimization {
+    pub function: String,
+    pub reason: &'static str,
+    pub count: u64,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
     pub ending: Ending,
@@ -66,4 +74,6 @@ pub struct Summary {
     pub skipped: Vec<Skipped>,
     /// What was counted on the way.
     pub profile: Option<reopt_profile::Profile>,
+    /// Most first.
+    pub deoptimizations: Vec<Deoptimization>,
 }

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use reopt_process::Sample;
-use reopt_rewrite::optimize::knob;
 use rustc_hash::FxHashMap;
 
 use crate::burst::{Burst, Bursts};
@@ -18,10 +17,13 @@ const SAMPLING_TIME: Duration = Duration::from_millis(600);
 const IDLE_TIME: Duration = Duration::from_secs(3);
 const IDLE_SHARE: f64 = 0.02;
 const ROUND_TIME: Duration = Duration::from_millis(25);
+/// Exits from the copy per block run: below the first, counts are fair; twice below the second, the copy is complete.
+const FAIR_EXIT_SHARE: f64 = 2e-3;
+const COVERED_EXIT_SHARE: f64 = 3e-4;
 const MAX_ROUNDS: usize = 24;
 /// The counts that choose the layout are taken in slices, for longer the more code there is.
 const SLICE_TIME: Duration = Duration::from_millis(50);
-const FUNCTIONS_PER_SLICE: usize = 500;
+const FUNCTIONS_PER_SLICE: usize = 150;
 
 pub(crate) struct HotCode {
     pub samples: Vec<Sample>,
@@ -72,7 +74,7 @@ impl Survey {
         hot: &HotCode,
     ) -> Result<Vec<Counts>> {
         let before = self.cover(subject, watch, bursts, hot)?;
-        let slices = (self.profiler.function_count() / knob("FPS", FUNCTIONS_PER_SLICE as u64) as usize).clamp(4, 32);
+        let slices = (self.profiler.function_count() / FUNCTIONS_PER_SLICE).clamp(6, 9);
         for _ in 0..subject.tracee.pace.repeats(slices) {
             self.burst(subject, watch, bursts, SLICE_TIME)?;
         }
@@ -81,7 +83,7 @@ impl Survey {
         Ok(self.profiler.counts(&self.profiler.snapshot(&subject.tracee.target)?, &before, true))
     }
 
-    /// Grows the instrumented copy until threads stop leaving it. Returns the counters at that point.
+    /// Grows the instrumented copy until threads stop leaving it. Returns the counters from when they had nearly stopped.
     pub fn cover(
         &mut self,
         subject: &mut Subject,
@@ -97,17 +99,16 @@ impl Survey {
                 .gates
                 .extend(subject.modules.function_at(site).into_iter().flat_map(|function| [function.start, site]));
         }
-        let (mut before, mut quiet) = (Snapshot::default(), 0);
+        let start = self.profiler.snapshot(&subject.tracee.target)?;
+        let (mut before, mut baseline, mut quiet) = (start.clone(), start, 0);
         loop {
-            let t = Instant::now();
-            let added = self.profiler.grow(subject, &wishes)?;
-            let t = t.elapsed();
+            self.profiler.grow(subject, &wishes)?;
             self.rounds += 1;
             if quiet >= 2
                 || self.rounds >= subject.tracee.pace.repeats(MAX_ROUNDS)
                 || self.profiler.function_count() == 0
             {
-                return Ok(before);
+                return Ok(baseline);
             }
             let time = ROUND_TIME * (1 + self.profiler.function_count() / 2000) as u32;
             let burst = self.burst(subject, watch, bursts, time)?;
@@ -115,18 +116,10 @@ impl Survey {
             let now = self.profiler.snapshot(&subject.tracee.target)?;
             wishes = self.wish_for_samples(subject, &burst);
             let exits = self.profiler.wish_for_exits(subject, &now, &before, &mut wishes);
-            if knob("DEBUG", 0) > 0 {
-                let inside = burst.inside.iter().filter(|s| self.profiler.is_instrumented(s.ip)).count();
-                eprintln!(
-                    "round {} added {added} in {t:?} total {} exits {exits:.5} inside {inside}/{} gates {} mem {}",
-                    self.rounds,
-                    self.profiler.function_count(),
-                    burst.inside.len(),
-                    subject.patcher.len(),
-                    subject.cache.used_bytes() >> 20
-                );
+            quiet = if exits < COVERED_EXIT_SHARE { quiet + 1 } else { 0 };
+            if exits > FAIR_EXIT_SHARE {
+                baseline = now.clone();
             }
-            quiet = if exits < 2e-4 { quiet + 1 } else { 0 };
             before = now;
         }
     }

@@ -11,7 +11,7 @@ mod reuse;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use reopt_rewrite::optimize::Options;
+use reopt_rewrite::optimize::{Guess, Options};
 use reopt_rewrite::{CodeMap, FunctionCounts, SpanKind, sites};
 
 use crate::Result;
@@ -32,6 +32,10 @@ struct Trace {
     patches: Vec<(u64, Bytes)>,
     bytes: u64,
     shape: Shape,
+    /// For each part.
+    guesses: Vec<Vec<Guess>>,
+    /// One of its guesses has failed, so it suits no counts, however alike they look.
+    is_discredited: bool,
     /// Something that we cannot see may hold an address in it.
     pinned: bool,
     /// Code elsewhere that jumps back into it.
@@ -41,6 +45,10 @@ struct Trace {
 impl Trace {
     fn maps(&self) -> impl Iterator<Item = &CodeMap> {
         self.parts.iter().map(|(_, map)| map)
+    }
+
+    fn serves<'a>(&self, counts: impl Iterator<Item = &'a FunctionCounts> + Clone) -> bool {
+        !self.is_discredited && self.shape.serves(counts)
     }
 
     fn has(&self, function: u64) -> bool {
@@ -81,6 +89,17 @@ impl Traces {
 
     pub fn live_maps(&self) -> impl Iterator<Item = &CodeMap> {
         self.live().flat_map(Trace::maps)
+    }
+
+    pub fn guesses(&self) -> impl Iterator<Item = &[Guess]> {
+        self.live().flat_map(|trace| &trace.guesses).map(Vec::as_slice)
+    }
+
+    /// The next round replaces the trace that made this guess.
+    pub fn discredit(&mut self, failed: &Guess) {
+        for trace in self.known.values_mut() {
+            trace.is_discredited |= trace.guesses.iter().flatten().any(|guess| guess.counter == failed.counter);
+        }
     }
 
     pub fn is_on(&self) -> bool {
@@ -151,10 +170,12 @@ impl Traces {
         starts.sort_unstable();
         let maps: Vec<CodeMap> = draft.parts.iter().map(|part| part.optimized.fragment.map()).collect();
         let way_in = |original: u64| maps.iter().find_map(|map| map.way_in(original));
-        let (mut slots, mut patches) = (Vec::new(), Vec::new());
+        let (mut slots, mut patches, mut guesses) = (Vec::new(), Vec::new(), Vec::new());
         let (target, cache) = (&subject.tracee.target, &mut subject.cache);
         let mut pinned = draft.parts.len() > 1 || target.catches_signals();
         for mut part in draft.parts {
+            cache.take(target, part.arena, Region::Data, part.optimized.guesses.len() as u64 * 8)?;
+            guesses.push(part.optimized.guesses);
             let fragment = &mut part.optimized.fragment;
             fragment.link_far(way_in);
             pinned |= fragment.spans.iter().any(|span| span.kind == SpanKind::Return);
@@ -171,7 +192,10 @@ impl Traces {
         let shape = Shape::of(functions.iter().map(|function| &function.counts), options.hot_count);
         let parts = slots.into_iter().zip(maps).collect();
         self.next_id += 1;
-        self.known.insert(self.next_id, Trace { starts, parts, patches, bytes, shape, pinned, stubs: Vec::new() });
+        self.known.insert(
+            self.next_id,
+            Trace { starts, parts, patches, bytes, shape, guesses, is_discredited: false, pinned, stubs: Vec::new() },
+        );
         Ok(self.next_id)
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use iced_x86::code_asm::CodeAssembler;
-use iced_x86::{Decoder, DecoderOptions, IcedError, Mnemonic, Register};
+use iced_x86::{Decoder, DecoderOptions, Encoder, IcedError, Instruction, Mnemonic, Register};
 use reopt_image::Frame;
 use rustc_hash::FxHashMap;
 
@@ -40,6 +40,14 @@ pub(crate) enum To {
     Address(u64),
     /// Wherever the pointer at this address says.
     Slot(u64),
+}
+
+pub(crate) const PUSHFQ: u8 = 0x9c;
+pub(crate) const POPFQ: u8 = 0x9d;
+
+/// Whether a displacement reaches `address` from everywhere in `room`.
+pub(crate) fn is_near(room: &Range<u64>, address: u64) -> bool {
+    [room.start, room.end].iter().all(|from| from.abs_diff(address) < i32::MAX as u64)
 }
 
 /// Condition codes.
@@ -205,15 +213,11 @@ impl Asm {
         }
     }
 
-    pub fn is_near(&self, address: u64) -> bool {
-        [self.room.start, self.room.end].iter().all(|from| from.abs_diff(address) < i32::MAX as u64)
-    }
-
     /// `Ok` with a place that a displacement reaches, or `Err` with a pointer to go through.
     fn route(&mut self, to: To) -> Result<Place, Place> {
         match to {
             To::Label(label) => Ok(Place::Label(label)),
-            To::Address(address) if self.is_near(address) => Ok(Place::Address(address)),
+            To::Address(address) if is_near(&self.room, address) => Ok(Place::Address(address)),
             To::Slot(slot) => Err(Place::Address(slot)),
             To::Address(address) => Err(self.pooled(address, true)),
         }
@@ -229,22 +233,34 @@ impl Asm {
         }))
     }
 
-    pub fn constant(&mut self, value: u64) -> Place {
-        self.pooled(value, false)
+    fn on_register_and_rip(&mut self, opcode: u8, register: Register, operand: Place) {
+        let number = register.number() as u8;
+        self.rip(&[0x48 | number >> 3 << 2, opcode, 0x05 | (number & 7) << 3], operand, &[]);
+    }
+
+    pub fn compare_with_constant(&mut self, register: Register, value: u64) {
+        let constant = self.pooled(value, false);
+        self.on_register_and_rip(0x3b, register, constant);
+    }
+
+    pub fn load_address(&mut self, register: Register, address: u64) {
+        self.on_register_and_rip(0x8d, register, Place::Address(address));
+    }
+
+    /// An instruction that does not depend on its address.
+    pub fn encode(&mut self, instruction: &Instruction) -> Result<(), EmitError> {
+        let mut encoder = Encoder::new(64);
+        encoder.encode(instruction, 0)?;
+        self.bytes(&encoder.take_buffer());
+        Ok(())
     }
 
     /// One `push` of a 64-bit value.
-    pub fn push_address(&mut self, at: u64, address: u64) {
+    pub fn push_address(&mut self, address: u64) {
         match i32::try_from(address) {
             Ok(short) => self.bytes(&[&[0x68], &short.to_le_bytes()[..]].concat()),
-            Err(_) if crate::optimize::knob("PUSHIMM", 0) > 0 => {
-                let b = address.to_le_bytes();
-                self.bytes(&[0x68, b[0], b[1], b[2], b[3]]);
-                self.probe(at, 8);
-                self.bytes(&[0xc7, 0x44, 0x24, 4, b[4], b[5], b[6], b[7]]);
-            }
             Err(_) => {
-                let constant = self.constant(address);
+                let constant = self.pooled(address, false);
                 self.rip(&[0xff, 0x35], constant, &[]);
             }
         }

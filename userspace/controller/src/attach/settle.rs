@@ -3,13 +3,26 @@
 use std::time::{Duration, Instant};
 
 use super::Run;
-use crate::Result;
+use crate::{Progress, Result, guesses};
 
 pub(super) const TICK: Duration = Duration::from_millis(250);
 /// How often to look for libraries that have come or gone.
 const REFRESH_TIME: Duration = Duration::from_secs(2);
 
 impl Run<'_> {
+    fn guesses_fail(&mut self) -> Result<bool> {
+        let failing = self.guesses.judge(&self.subject, self.traces.guesses())?;
+        for guess in &failing {
+            self.traces.discredit(guess);
+            let (reason, place) = (guesses::reason(guess.kind), self.subject.modules.describe(guess.site));
+            (self.report)(Progress::Note(format!(
+                "the guess about a {reason} in {} keeps failing",
+                place.escape_debug()
+            )));
+        }
+        Ok(!failing.is_empty())
+    }
+
     /// Watches until the program has moved on.
     pub(super) fn settle(&mut self) -> Result<()> {
         let mut refreshed = Instant::now();
@@ -24,7 +37,7 @@ impl Run<'_> {
                 self.subject.refresh(|range| self.traces.has_copies_in(range))?;
                 refreshed = Instant::now();
             }
-            if !self.is_capped && self.phases.wants_round() {
+            if !self.is_capped && (self.guesses_fail()? || self.phases.wants_round()) {
                 self.watch.triggers.hot = sites;
                 return Ok(());
             }

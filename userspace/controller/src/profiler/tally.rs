@@ -13,7 +13,7 @@ use crate::Result;
 use crate::subject::Subject;
 
 /// Every counter at one time.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Snapshot {
     /// Each bank's first address and values.
     banks: Vec<(u64, Vec<u64>)>,

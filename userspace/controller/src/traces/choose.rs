@@ -24,7 +24,7 @@ impl Traces {
             return Ok(false);
         }
         self.find_vacancies(subject)?;
-        let serves = |id: &TraceId| self.known[id].shape.serves(running.iter().map(|function| &function.counts));
+        let serves = |id: &TraceId| self.known[id].serves(running.iter().map(|function| &function.counts));
         let live = match self.by_preference().into_iter().find(serves) {
             Some(id) if self.live.contains(&id) => return Ok(false),
             Some(id) => vec![id],
@@ -84,7 +84,7 @@ impl Traces {
             let trace = &self.known[&id];
             let held: Vec<&Counts> = wanted.iter().copied().filter(|function| trace.has(function.start)).collect();
             let mostly_wanted = !held.is_empty() && held.len() * 2 >= trace.starts.len();
-            if mostly_wanted && trace.bytes <= room && trace.shape.serves(held.iter().map(|held| &held.counts)) {
+            if mostly_wanted && trace.bytes <= room && trace.serves(held.iter().map(|held| &held.counts)) {
                 room -= trace.bytes;
                 wanted.retain(|function| !trace.has(function.start));
                 chosen.push(id);

@@ -2,12 +2,10 @@
 //! zone.
 
 use super::{Environment, control};
-use crate::asm::{Asm, Place, To, cc};
+use crate::asm::{Asm, POPFQ, PUSHFQ, Place, To, cc};
 use crate::runtime::RED_ZONE;
 
 const LOCK: u8 = 0xf0;
-const PUSHFQ: u8 = 0x9c;
-const POPFQ: u8 = 0x9d;
 /// How far the stack pointer moves to keep one word below the red zone.
 const ONE_WORD_DEEP: u16 = RED_ZONE as u16 + 8;
 

@@ -1,73 +1,59 @@
 //! Turns ordered nodes into code.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::graph::{Edge, End, Goal, Graph, Node, NodeId};
-use super::{Options, Pass};
-use crate::asm::{Asm, Label, To};
+use super::dispatch::Tables;
+use super::graph::{Edge, End, Goal, Graph, NodeId};
+use super::{Guess, GuessKind, Options, Pass};
+use crate::asm::{Asm, Label, Place, To};
 use crate::{EmitError, Exit, Fragment};
+
+/// A hot jump target moves to the next cache line if it would otherwise start in the last few bytes of one.
+const CACHE_LINE: u8 = 64;
+const MAX_PADDING: u8 = 15;
+/// Padding that is fallen through costs time, so jumps must outnumber falls by this much.
+const JUMPS_PER_FALL: u64 = 8;
 
 pub(super) fn emit(
     room: Range<u64>,
     graph: &Graph,
     order: &[NodeId],
     options: &Options,
-) -> Result<Fragment, EmitError> {
+) -> Result<(Fragment, Vec<Guess>), EmitError> {
     let mut asm = Asm::new(room);
-    let labels = graph.nodes.iter().map(|_| asm.label()).collect();
-    let tables = graph.tables.iter().map(|_| asm.label()).collect();
-    let mut emitter = Emitter { asm, graph, labels, tables, repairs: Default::default() };
-    let landings = Emitter::landings(graph);
-    let jumped_to = jump_counts(graph, order);
+    let (labels, tables) = (graph.nodes.iter().map(|_| asm.label()).collect(), Tables::new(&mut asm, graph));
+    let mut emitter =
+        Emitter { asm, graph, labels, tables, counters: options.counters.clone(), guesses: BTreeMap::new() };
     for (position, &id) in order.iter().enumerate() {
         let node = &graph.nodes[id];
-        let (function, block) = (graph.function(node), graph.block(node));
-        emitter.asm.enter(&function.frame);
+        let before = position.checked_sub(1).map(|position| &graph.nodes[order[position]]);
+        let falls =
+            before.and_then(|before| before.edges().find(|edge| edge.to == Goal::Node(id))).map(|edge| edge.count);
+        let jumps = node.count.saturating_sub(falls.unwrap_or(0));
+        emitter.asm.enter(&graph.function(node).frame);
         emitter.asm.entries = !node.is_duplicate;
-        if options.runs(Pass::Align)
-            && jumped_to[id].0 >= options.hot_count.max(1)
-            && jumped_to[id].0 > 8 * jumped_to[id].1
-        {
-            let (to, most) = (super::knob("ALIGN", 64) as u8, super::knob("MOST", 15) as u8);
-            emitter.asm.align(block.start, to, most);
+        if options.runs(Pass::Align) && jumps >= options.hot_count && jumps > JUMPS_PER_FALL * falls.unwrap_or(0) {
+            let first = graph.body(node).first().unwrap_or(graph.last(node));
+            emitter.asm.align(first.at, CACHE_LINE, MAX_PADDING);
         }
-        // A repair can fall into its node, unless the node before does.
-        if let Some(&repair) = landings.get(&id).and_then(|repairs| repairs.first())
-            && position
-                .checked_sub(1)
-                .is_none_or(|before| graph.nodes[order[before]].edges().all(|edge| edge.to != Goal::Node(id)))
-        {
-            let label = emitter.asm.bound_label();
-            emitter.repairs.insert((id, repair), label);
-            emitter.repair(block.start, repair);
+        if falls.is_none() {
+            emitter.repair_before(id)?;
         }
         emitter.asm.bind(emitter.labels[id]);
-        if !matches!(node.end, End::Dispatch(_)) {
-            emitter.asm.copy(function, graph.body(node));
-        }
-        emitter.end(node, order.get(position + 1).copied())?;
+        emitter.node(id, order.get(position + 1).copied())?;
     }
-    emitter.tables();
-    Ok(emitter.asm.finish()?.0)
-}
-
-/// For each node, how often it is reached by a jump or call, and how often by falling through.
-fn jump_counts(graph: &Graph, order: &[NodeId]) -> Vec<(u64, u64)> {
-    let mut counts: Vec<(u64, u64)> = graph.nodes.iter().map(|node| (node.count, 0)).collect();
-    for pair in order.windows(2) {
-        let fallen =
-            graph.nodes[pair[0]].edges().filter(|edge| edge.to == Goal::Node(pair[1])).map(|edge| edge.count).sum();
-        counts[pair[1]] = (counts[pair[1]].0.saturating_sub(fallen), fallen);
-    }
-    counts
+    emitter.finish_tables()?;
+    Ok((emitter.asm.finish()?.0, emitter.guesses.into_values().collect()))
 }
 
 pub(super) struct Emitter<'a> {
     pub asm: Asm,
     pub graph: &'a Graph<'a>,
     pub labels: Vec<Label>,
-    pub repairs: rustc_hash::FxHashMap<(NodeId, (iced_x86::Register, Option<iced_x86::Register>)), Label>,
-    pub tables: Vec<Label>,
+    pub tables: Tables,
+    counters: Range<u64>,
+    guesses: BTreeMap<(u64, GuessKind), Guess>,
 }
 
 impl Emitter<'_> {
@@ -75,6 +61,18 @@ impl Emitter<'_> {
         match goal {
             Goal::Node(id) => To::Label(self.labels[id]),
             Goal::Original(address) => To::Address(address),
+        }
+    }
+
+    /// Changes the flags. All copies of a site share one counter.
+    pub fn count_failure(&mut self, kind: GuessKind, site: u64, expected: u64) {
+        let counter = self.counters.start + self.guesses.len() as u64 * 8;
+        if counter + 8 <= self.counters.end {
+            self.guesses.entry((site, kind)).or_insert(Guess { kind, site, counter, expected_failures: 0 });
+        }
+        if let Some(guess) = self.guesses.get_mut(&(site, kind)) {
+            guess.expected_failures += expected;
+            self.asm.rip(&[0x48, 0xff, 0x05], Place::Address(guess.counter), &[]); // inc qword [counter]
         }
     }
 
@@ -95,8 +93,12 @@ impl Emitter<'_> {
         }
     }
 
-    fn end(&mut self, node: &Node, next: Option<NodeId>) -> Result<(), EmitError> {
+    fn node(&mut self, id: NodeId, next: Option<NodeId>) -> Result<(), EmitError> {
+        let node = &self.graph.nodes[id];
         let (function, block, last) = (self.graph.function(node), self.graph.block(node), self.graph.last(node));
+        if !matches!(node.end, End::Dispatch(_)) {
+            self.asm.copy(function, self.graph.body(node));
+        }
         match node.end {
             End::Goto(edge) if block.exit == Exit::Next => self.goto(block.end, edge, next),
             End::Goto(edge) => {
@@ -121,13 +123,15 @@ impl Emitter<'_> {
                 self.goto(block.end, edge, next);
             }
             End::IndirectCall { next: edge } => {
-                self.restore_flags(node);
+                if node.is_after_guard {
+                    self.missed(node);
+                }
                 self.asm.indirect_call(function, last);
                 self.goto(block.end, edge, next);
             }
             End::Enter(edge) => {
                 self.asm.replaces(last.at);
-                self.asm.push_address(last.at, last.end());
+                self.asm.push_address(last.end());
                 self.go_on(edge, next);
             }
             End::Resume(edge) => {
@@ -135,8 +139,13 @@ impl Emitter<'_> {
                 self.asm.move_stack(8);
                 self.go_on(edge, next);
             }
-            End::Guard { target, first, hit, miss } => self.guard(node, target, first, hit, miss, next)?,
-            End::Dispatch(ref dispatch) => self.dispatch(node, dispatch)?,
+            End::Guard { target, first, hit, miss } => {
+                if first {
+                    self.save_flags(node);
+                }
+                self.guard(node, target, [hit, miss], next)?;
+            }
+            End::Dispatch(ref dispatch) => self.dispatch(id, dispatch)?,
             End::Leave => self.asm.copy(function, &[*last]),
         }
         Ok(())

@@ -1,8 +1,11 @@
 //! The code that ran, as one graph across functions. Passes change it; layout and emission only read it.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
 
 use super::tables::{Dispatch, Table};
+use crate::asm::is_near;
 use crate::{Block, Exit, Function, FunctionCounts, Insn};
 
 /// A function with what was counted in it.
@@ -106,23 +109,33 @@ pub(super) struct Graph<'a> {
     pub nodes: Vec<Node>,
     /// The node for each copied block, by its original address.
     pub copies: FxHashMap<u64, NodeId>,
+    /// The same for guests, which only inlining leads into.
+    pub guests: FxHashMap<u64, NodeId>,
     pub tables: Vec<Table>,
+    room: Range<u64>,
 }
 
 impl<'a> Graph<'a> {
-    pub fn build(units: &'a [Unit]) -> Self {
-        let mut graph = Self { units, nodes: Vec::new(), copies: FxHashMap::default(), tables: Vec::new() };
-        let mut taken = Vec::new();
-        for (index, unit) in units.iter().enumerate() {
-            let counts = unit.counts.per_block(&unit.function).into_iter().enumerate();
-            for (block, counted) in counts.filter(|(_, counted)| counted.runs > 0) {
-                graph.copies.insert(counted.range.start, graph.nodes.len());
+    pub fn build(units: &'a [Unit], room: &Range<u64>) -> Self {
+        let (nodes, copies, guests, tables) = Default::default();
+        let (mut graph, mut taken) = (Self { units, nodes, copies, guests, tables, room: room.clone() }, Vec::new());
+        for (index, Unit { function, counts }) in units.iter().enumerate() {
+            let is_guest = graph.is_guest(index);
+            let uses_own_data =
+                |block: usize| function.insns(&function.blocks[block]).iter().any(|insn| insn.rip_field != 0);
+            let counts = counts.per_block(function).into_iter().enumerate();
+            for (block, counted) in
+                counts.filter(|(block, counted)| counted.runs > 0 && !(is_guest && uses_own_data(*block)))
+            {
+                if is_guest { &mut graph.guests } else { &mut graph.copies }
+                    .insert(counted.range.start, graph.nodes.len());
                 // The counters are the target's, so they are kept far from overflow.
+                let (count, end) = (counted.runs.min(1 << 40), End::Leave);
                 graph.nodes.push(Node {
                     unit: index,
                     block,
-                    count: counted.runs.min(1 << 40),
-                    end: End::Leave,
+                    count,
+                    end,
                     is_duplicate: false,
                     home: index,
                     is_after_guard: false,
@@ -132,7 +145,8 @@ impl<'a> Graph<'a> {
         }
         for (id, taken) in taken.into_iter().enumerate() {
             let (block, count) = (graph.block(&graph.nodes[id]), graph.nodes[id].count);
-            let edge = |at, count| Edge { to: graph.goal(at), count };
+            let peers = if graph.is_guest(graph.nodes[id].unit) { &graph.guests } else { &graph.copies };
+            let edge = |at, count| Edge { to: peers.get(&at).map_or(Goal::Original(at), |&id| Goal::Node(id)), count };
             let (next, fall) = (edge(block.end, count), edge(block.end, count - taken));
             graph.nodes[id].end = match block.exit {
                 Exit::Next => End::Goto(next),
@@ -151,6 +165,10 @@ impl<'a> Graph<'a> {
     pub fn duplicate(&mut self, id: NodeId) -> NodeId {
         self.nodes.push(Node { is_duplicate: true, ..self.nodes[id].clone() });
         self.nodes.len() - 1
+    }
+
+    pub fn is_guest(&self, unit: usize) -> bool {
+        !is_near(&self.room, self.units[unit].function.start())
     }
 
     pub fn goal(&self, original: u64) -> Goal {

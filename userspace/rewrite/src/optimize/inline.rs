@@ -12,47 +12,56 @@ use std::collections::BinaryHeap;
 use iced_x86::Code;
 use rustc_hash::FxHashMap;
 
+use super::Options;
 use super::graph::{Edge, End, Goal, Graph, NodeId};
-use super::{Options, knob};
 use crate::Exit;
 
 const MAX_NODES: usize = 400;
+/// Limits on the bytes that a typical call touches. A callee this small is inlined at every hot site.
+const SMALL_BYTES: f64 = 96.0;
+/// One that has hardly any other use merely moves, so it may be larger.
+const MOVED_BYTES: f64 = 2000.0;
+/// About one first-level cache, shared among the sites by their numbers of calls.
+const SHARED_BYTES: f64 = 32768.0;
 
 pub(super) fn run(graph: &mut Graph, options: &Options) {
-    let is_call = |graph: &Graph, id: NodeId| {
-        matches!(graph.nodes[id].end, End::Call { callee: Goal::Node(_), next: Edge { to: Goal::Node(_), .. } })
+    let sites_from = |graph: &Graph, first: NodeId| {
+        let ids = (first..graph.nodes.len()).filter(|&id| call(graph, id).is_some());
+        ids.map(|id| (graph.nodes[id].count, id)).collect::<BinaryHeap<_>>()
     };
-    let mut sites: BinaryHeap<(u64, NodeId)> =
-        (0..graph.nodes.len()).filter(|&id| is_call(graph, id)).map(|id| (graph.nodes[id].count, id)).collect();
-    let mut budget = graph.nodes.len() * 2 + MAX_NODES;
-    let (small, moved, rate) = (knob("SMALL", 48) as f64, knob("MOVED", 2000) as f64, knob("RATE", 0) as f64);
-    let calls: f64 = sites.iter().map(|&(count, _)| count as f64).sum();
-    while let Some((count, site)) = sites.pop() {
-        if count < options.hot_count.max(2) {
-            break;
-        }
+    let (mut sites, mut budget) = (sites_from(graph, 0), graph.nodes.len() + MAX_NODES * 4);
+    let all_calls: f64 = sites.iter().map(|&(count, _)| count as f64).sum();
+    while let Some((count, site)) = sites.pop().filter(|&(count, _)| count >= options.hot_count.max(2)) {
         // Its caller may have been inlined meanwhile, taking some of the count along.
         if graph.nodes[site].count < count {
             sites.push((graph.nodes[site].count, site));
             continue;
         }
-        let End::Call { callee: Goal::Node(entry), next } = graph.nodes[site].end else { continue };
+        let Some((entry, next)) = call(graph, site) else { continue };
         let Some(body) = body(graph, site, entry).filter(|body| body.len() <= budget) else { continue };
-        // The bytes that a typical call touches, which now take cache space twice unless the callee has no other use.
-        let touched: f64 = body
-            .iter()
-            .map(|&(id, runs)| f64::from(graph.size(&graph.nodes[id])) * (runs as f64 * 10.0 / count as f64).min(1.0))
-            .sum();
+        // A block counts in full if one call in ten runs it.
+        let weighted = |&(id, runs): &(NodeId, u64)| {
+            f64::from(graph.size(&graph.nodes[id])) * (runs as f64 * 10.0 / count as f64).min(1.0)
+        };
         let is_main_caller = count * 10 >= graph.nodes[entry].count * 9;
-        if touched <= small || (is_main_caller && touched <= moved) || count as f64 / calls * rate > touched {
+        let limit = if is_main_caller { MOVED_BYTES } else { SMALL_BYTES.max(SHARED_BYTES * count as f64 / all_calls) };
+        if body.iter().map(weighted).sum::<f64>() <= limit {
             budget -= body.len();
             let first = graph.nodes.len();
             splice(graph, site, &body, next);
-            sites.extend(
-                (first..graph.nodes.len()).filter(|&id| is_call(graph, id)).map(|id| (graph.nodes[id].count, id)),
-            );
+            sites.extend(sites_from(graph, first));
         }
     }
+}
+
+/// If the node makes a call that could be inlined: the callee's first node, and the edge after the call.
+fn call(graph: &Graph, id: NodeId) -> Option<(NodeId, Edge)> {
+    let End::Call { callee, next: next @ Edge { to: Goal::Node(_), .. } } = graph.nodes[id].end else { return None };
+    let entry = match callee {
+        Goal::Node(entry) => entry,
+        Goal::Original(address) => *graph.guests.get(&address)?,
+    };
+    (!graph.is_guest(graph.nodes[id].home)).then_some((entry, next))
 }
 
 /// The nodes that a call to `entry` can run, `entry` first, each with the runs that are due to `site`. `None` if the

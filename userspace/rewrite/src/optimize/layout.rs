@@ -12,7 +12,7 @@ const GOTO_BONUS: f64 = 1.05;
 
 pub(super) fn order(graph: &Graph, options: &Options) -> Vec<NodeId> {
     let mut members: Vec<Vec<NodeId>> = vec![Vec::new(); graph.units.len()];
-    for (id, node) in graph.nodes.iter().enumerate() {
+    for (id, node) in graph.nodes.iter().enumerate().filter(|(_, node)| !graph.is_guest(node.home)) {
         members[node.home].push(id);
     }
     let (mut hot, mut warm) = (vec![Vec::new(); members.len()], vec![Vec::new(); members.len()]);

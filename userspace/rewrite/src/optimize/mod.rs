@@ -1,18 +1,23 @@
-//! The optimized copy: only code that ran, in the order that the counts suggest, with no instrumentation.
+//! The optimized copy: only code that ran, in the order that the counts suggest, with no instrumentation on its paths.
 
 mod call_order;
+mod dispatch;
+mod dump;
 mod emit;
 mod entries;
 mod ext_tsp;
 mod graph;
+mod guard;
 mod inline;
 mod layout;
 mod promote;
 mod tables;
 mod tails;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
+use graph::Graph;
 pub use graph::Unit;
 
 use crate::{EmitError, Fragment};
@@ -29,45 +34,89 @@ pub enum Pass {
     Align,
 }
 
+impl Pass {
+    /// In the order in which they run, with the names that users know them by.
+    pub const ALL: &[(Self, &str)] = &[
+        (Self::Tables, "tables"),
+        (Self::Promote, "promote"),
+        (Self::Inline, "inline"),
+        (Self::Tails, "tails"),
+        (Self::BlockOrder, "block-order"),
+        (Self::Split, "split"),
+        (Self::FunctionOrder, "function-order"),
+        (Self::Align, "align"),
+    ];
+}
+
+/// The passes that change the graph. The others are choices of `layout` and `emit`.
+const GRAPH_PASSES: &[(Pass, fn(&mut Graph, &Options))] = &[
+    (Pass::Tables, tables::run),
+    (Pass::Promote, promote::run),
+    (Pass::Inline, inline::run),
+    (Pass::Tails, tails::run),
+];
+
+/// Something that was true in the counts, and that a guard checks at run time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum GuessKind {
+    /// An indirect call goes to one of a few targets.
+    CallTarget,
+    /// An indirect jump uses the known part of a known table.
+    JumpTable,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Guess {
+    pub kind: GuessKind,
+    /// The original call or jump.
+    pub site: u64,
+    /// The address of the word that counts the guard's failures.
+    pub counter: u64,
+    /// How often it would have failed while the counts were taken.
+    pub expected_failures: u64,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// A block that ran this often is hot.
     pub hot_count: u64,
     pub disabled: Vec<Pass>,
+    /// Describe the code after this pass.
+    pub dump: Option<Pass>,
+    /// Guesses that have failed too often to be made again, by site.
+    pub banned: BTreeSet<(u64, GuessKind)>,
+    /// Zeroed, writable memory within reach, for one word per guess. Failures beyond it are not counted.
+    pub counters: Range<u64>,
 }
 
 impl Options {
     fn runs(&self, pass: Pass) -> bool {
-        !self.disabled.contains(&pass) && knob(&format!("{pass:?}"), 1) != 0
+        !self.disabled.contains(&pass)
     }
-}
-
-pub fn knob(name: &str, default: u64) -> u64 {
-    static KNOBS: std::sync::LazyLock<Vec<(String, u64)>> = std::sync::LazyLock::new(|| {
-        std::env::vars().filter_map(|(k, v)| Some((k.strip_prefix("K_")?.to_owned(), v.parse().ok()?))).collect()
-    });
-    KNOBS.iter().find(|(k, _)| k == name).map_or(default, |k| k.1)
 }
 
 pub struct Optimized {
     pub fragment: Fragment,
     /// The original instructions that should jump to their copies.
     pub sites: Vec<u64>,
+    /// Their counters are the first words of `Options::counters`.
+    pub guesses: Vec<Guess>,
+    pub dump: Option<String>,
 }
 
+/// A unit that is out of reach of `room` is a guest: it gets no copy of its own, but can be inlined.
 pub fn optimize(room: Range<u64>, units: &[Unit], options: &Options) -> Result<Optimized, EmitError> {
-    let mut graph = graph::Graph::build(units);
-    let passes: [(Pass, fn(&mut graph::Graph, &Options)); 4] = [
-        (Pass::Tables, tables::run),
-        (Pass::Promote, promote::run),
-        (Pass::Inline, inline::run),
-        (Pass::Tails, tails::run),
-    ];
-    for (pass, run) in passes {
-        if options.runs(pass) {
-            run(&mut graph, options);
+    let (mut graph, mut dump) = (Graph::build(units, &room), None);
+    for &(pass, run) in GRAPH_PASSES.iter().filter(|(pass, _)| options.runs(*pass)) {
+        run(&mut graph, options);
+        if options.dump == Some(pass) {
+            dump = Some(dump::text(&graph, 0..graph.nodes.len()));
         }
     }
     let order = layout::order(&graph, options);
-    Ok(Optimized { fragment: emit::emit(room, &graph, &order, options)?, sites: entries::sites(&graph) })
+    if options.dump.is_some() && dump.is_none() {
+        dump = Some(dump::text(&graph, order.iter().copied()));
+    }
+    let (fragment, guesses) = emit::emit(room, &graph, &order, options)?;
+    Ok(Optimized { fragment, sites: entries::sites(&graph), guesses, dump })
 }
