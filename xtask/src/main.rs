@@ -1,5 +1,6 @@
 //! Development commands, run as `cargo xtask COMMAND`. Internal, with no stable interface.
 
+mod bench;
 mod build_ebpf;
 mod demo;
 mod host;
@@ -19,6 +20,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    Bench(bench::Args),
     BuildEbpf(build_ebpf::Args),
     Demo(demo::Args),
     Lint(lint::Args),
@@ -29,6 +31,7 @@ enum Task {
 fn run(task: Task) -> Result<()> {
     let sh = &host::shell()?;
     match task {
+        Task::Bench(args) => bench::run(sh, &args),
         Task::BuildEbpf(args) => build_ebpf::run(sh, &args),
         Task::Demo(args) => demo::run(sh, &args),
         Task::Lint(args) => lint::run(sh, &args),

@@ -1,0 +1,67 @@
+//! A running `reopt attach`, and what it costs.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use super::race::pinned;
+
+/// After installing, `reopt` spends a few seconds measuring its own benefit.
+const SETTLING_SECONDS: f64 = 8.0;
+
+pub struct Optimizer {
+    child: Child,
+    log: PathBuf,
+    installed: Option<Instant>,
+}
+
+impl Optimizer {
+    pub fn attach(reopt: &Path, pid: u32, flags: &[&str], scratch: &Path) -> Result<Self> {
+        let (log, mut command) = (scratch.join(format!("reopt-{pid}.log")), pinned(false));
+        command.arg(reopt).args(["attach", "--json", "--wait", "-p", &pid.to_string()]).args(flags);
+        let child = command.stdout(Stdio::piped()).stderr(File::create(&log)?).spawn()?;
+        Ok(Self { child, log, installed: None })
+    }
+
+    /// Whether it has installed its code and finished with it. With `--keep`, whether it has left.
+    pub fn is_settled(&mut self) -> Result<bool> {
+        let log = fs::read_to_string(&self.log)?;
+        if let Some(status) = self.child.try_wait()? {
+            ensure!(status.success(), "reopt ended with {status}:\n{log}");
+            return Ok(true);
+        }
+        self.installed = self.installed.or(log.contains("reopt: optimized").then(Instant::now));
+        Ok(self.installed.is_some_and(|at| at.elapsed().as_secs_f64() > SETTLING_SECONDS))
+    }
+
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        const TICKS_PER_SECOND: f64 = 100.0;
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;
+        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+        Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_PER_SECOND)
+    }
+
+    pub fn peak_megabytes(&self) -> Result<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
+        let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+        Ok(kilobytes.context("reopt has ended")?.parse::<f64>()? / 1024.0)
+    }
+
+    /// Ctrl-C. Returns its summary.
+    pub fn stop(mut self) -> Result<serde_json::Value> {
+        Command::new("sh").args(["-c", &format!("kill -INT {}", self.child.id())]).status()?;
+        let summary = self.child.stdout.take().map(serde_json::from_reader);
+        ensure!(self.child.wait()?.success(), "reopt failed:\n{}", fs::read_to_string(&self.log)?);
+        Ok(summary.context("reopt has no output")??)
+    }
+}
+
+impl Drop for Optimizer {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
