@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use reopt_controller::{Deoptimization, Ending, Limits, Options, Pass, Progress, Summary};
+use reopt_controller::{Deoptimization, Ending, Limits, Options, Pass, Progress, Selection, Skipped, Summary};
 
-use crate::say;
 use crate::units::{self, count, show_size};
+use crate::{dry_run, say};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -51,6 +51,15 @@ pub struct Arguments {
     /// Describe the code after this pass on standard error, in a form that may change
     #[arg(long, value_name = "PASS", value_parser = pass())]
     dump_pass: Option<Pass>,
+    /// Copy only these: a module's name or path, a function's symbol, or MODULE+0xADDRESS, with * and ? as wildcards
+    #[arg(long, value_name = "PATTERN")]
+    include: Vec<String>,
+    /// Leave these alone, even if included
+    #[arg(long, value_name = "PATTERN")]
+    exclude: Vec<String>,
+    /// Only sample, and show what would be copied and skipped
+    #[arg(long, conflicts_with_all = ["keep", "save"])]
+    dry_run: bool,
     /// Print the summary as JSON
     #[arg(long)]
     json: bool,
@@ -70,6 +79,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         frequency: arguments.freq,
         trigger_threshold: arguments.trigger_threshold,
         cache_size: arguments.cache_size,
+        selection: Selection { include: arguments.include.clone(), exclude: arguments.exclude.clone() },
         limits: Limits {
             pause: arguments.max_pause.clamp(Duration::from_micros(100), Duration::from_secs(60)),
             overhead: arguments.max_overhead,
@@ -79,12 +89,21 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         dump_pass: arguments.dump_pass,
     };
     arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
+    if arguments.dry_run {
+        let (pid, json) = (arguments.pid, arguments.json);
+        let plan = reopt_controller::dry_run(pid, &options, &mut |progress| say(describe(progress)))?;
+        return print(&if json { format!("{:#}\n", dry_run::json(pid, &plan)) } else { dry_run::table(pid, &plan) });
+    }
     let summary = reopt_controller::attach(arguments.pid, &options, &mut |progress| say(describe(progress)))?;
     if let (Some(path), Some(profile)) = (&arguments.save, &summary.profile) {
         profile.save(path)?;
     }
     let text =
         if arguments.json { format!("{:#}\n", json(arguments.pid, &summary)) } else { table(arguments.pid, &summary) };
+    print(&text)
+}
+
+fn print(text: &str) -> anyhow::Result<ExitCode> {
     match io::stdout().write_all(text.as_bytes()) {
         // Ctrl-C ends the reader of a pipe too, and the work is done.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -153,24 +172,12 @@ fn table(pid: i32, summary: &Summary) -> String {
         row("skipped", "nothing".into());
     }
     for skipped in &summary.skipped {
-        let examples: Vec<String> = skipped.examples.iter().map(|name| name.escape_debug().to_string()).collect();
-        let examples = if examples.is_empty() { String::new() } else { format!(" ({})", examples.join(", ")) };
-        let amount =
-            format!("{}, {:.1}% of samples", count(skipped.functions, "function"), skipped.sample_share * 100.0);
-        row("skipped", format!("{amount}: {}{examples}", skipped.reason));
+        row("skipped", skipped_row(skipped));
     }
     lines.join("\n") + "\n"
 }
 
 fn json(pid: i32, summary: &Summary) -> serde_json::Value {
-    let skipped = summary.skipped.iter().map(|skipped| {
-        serde_json::json!({
-            "reason": skipped.reason,
-            "functions": skipped.functions,
-            "sample_share": skipped.sample_share,
-            "examples": skipped.examples,
-        })
-    });
     let deoptimizations = summary.deoptimizations.iter().map(|Deoptimization { function, reason, count }| serde_json::json!({ "function": function, "reason": reason, "count": count }));
     serde_json::json!({
         "pid": pid,
@@ -188,6 +195,22 @@ fn json(pid: i32, summary: &Summary) -> serde_json::Value {
         "pauses": summary.pauses,
         "longest_pause_seconds": summary.longest_pause.as_secs_f64(),
         "deoptimizations": deoptimizations.collect::<Vec<_>>(),
-        "skipped": skipped.collect::<Vec<_>>(),
+        "skipped": summary.skipped.iter().map(skipped_json).collect::<Vec<_>>(),
+    })
+}
+
+pub fn skipped_row(skipped: &Skipped) -> String {
+    let examples: Vec<String> = skipped.examples.iter().map(|name| name.escape_debug().to_string()).collect();
+    let examples = if examples.is_empty() { String::new() } else { format!(" ({})", examples.join(", ")) };
+    let (functions, share) = (count(skipped.functions, "function"), skipped.sample_share * 100.0);
+    format!("{functions}, {share:.1}% of samples: {}{examples}", skipped.reason)
+}
+
+pub fn skipped_json(skipped: &Skipped) -> serde_json::Value {
+    serde_json::json!({
+        "reason": skipped.reason,
+        "functions": skipped.functions,
+        "sample_share": skipped.sample_share,
+        "examples": skipped.examples,
     })
 }

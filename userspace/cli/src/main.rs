@@ -4,6 +4,7 @@
 mod attach;
 mod cc;
 mod detach;
+mod dry_run;
 mod export;
 mod merge;
 mod profile_io;

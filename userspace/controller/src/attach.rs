@@ -28,7 +28,8 @@ const LEAVE_PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn attach(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) -> Result<Summary> {
     let events = Events::catch_signals()?;
-    let subject = Subject::open_unpatched(pid, options.limits)?;
+    let mut subject = Subject::open_unpatched(pid, options.limits)?;
+    subject.modules.select(&options.selection).into_iter().for_each(|warning| report(Progress::Note(warning)));
     let mut run = Run {
         published: Published::new(&subject)?,
         subject,
@@ -285,7 +286,7 @@ fn pages(counts: &[Counts]) -> usize {
     blocks.map(|block| block.range.start / PAGE).collect::<rustc_hash::FxHashSet<_>>().len()
 }
 
-fn skipped(subject: &Subject, samples: usize) -> Vec<Skipped> {
+pub(crate) fn skipped(subject: &Subject, samples: usize) -> Vec<Skipped> {
     let mut by_reason = BTreeMap::<_, Vec<(usize, u64)>>::new();
     for (&at, &(refusal, samples)) in &subject.skipped {
         by_reason.entry(refusal).or_default().push((samples, at));

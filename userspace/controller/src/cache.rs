@@ -216,6 +216,11 @@ impl Cache {
         self.add_entry(target, Entry { role: Role::Control, code: control..control, spans: 0..0 }, 0)
     }
 
+    /// Makes code that lies in no arena known to unwinders.
+    pub fn add_outside(&mut self, target: &Target, code: Range<u64>, eh_frame_hdr: u64) -> Result<()> {
+        self.add_entry(target, Entry { role: Role::Support, code, spans: 0..0 }, eh_frame_hdr)
+    }
+
     fn add_entry(&mut self, target: &Target, new: Entry, eh_frame_hdr: u64) -> Result<()> {
         // The last entry stays empty, to end every search.
         if self.entries.len() as u64 + 1 >= DIRECTORY_ENTRIES {

@@ -5,8 +5,9 @@ use reopt_process::Target;
 use reopt_rewrite::{Callee, Function, Habits, Program, Refusal, decode, stub_slot};
 use rustc_hash::FxHashMap;
 
-use crate::modules::{Module, Modules};
+use crate::modules::Modules;
 use crate::patcher::Patcher;
+use crate::rseq;
 
 const MAX_FUNCTION_BYTES: u64 = 16 << 20;
 /// How far a chain of stubs or tail calls is followed.
@@ -46,7 +47,8 @@ impl Code<'_> {
         if module.trigger.is_some_and(|trigger| range.contains(&trigger)) {
             return Err(Refusal::Trigger);
         }
-        if self.has_restartable_sequence(module, &range) {
+        let sequences = module.restartable_sequences.get_or_init(|| rseq::sequences(self.target, module));
+        if sequences.iter().any(|sequence| sequence.start < range.end && range.start < sequence.end) {
             return Err(Refusal::RestartableSequence);
         }
         let function = self.function(at, entries)?;
@@ -58,7 +60,7 @@ impl Code<'_> {
 
     /// Decodes the function that holds `at`, once its memory is seen to match its file but for our own patches.
     pub fn function(&mut self, at: u64, entries: &[u64]) -> Result<Function, Refusal> {
-        let range = self.modules.function_at(at)?;
+        let range = self.modules.any_function_at(at)?;
         let module = self.modules.at(at).ok_or(Refusal::NotInFile)?;
         if range.end - range.start > MAX_FUNCTION_BYTES {
             return Err(Refusal::TooLarge);
@@ -72,19 +74,6 @@ impl Code<'_> {
             return Err(Refusal::Modified);
         }
         decode(frame, bytes, entries, self)
-    }
-
-    fn has_restartable_sequence(&self, module: &Module, function: &std::ops::Range<u64>) -> bool {
-        let Some(section) = module.image.section("__rseq_cs").map(|range| module.loaded(range)) else { return false };
-        let len = section.end.wrapping_sub(section.start).min(1 << 20) as usize;
-        let Ok(descriptors) = self.target.read_vec(section.start, len) else { return true };
-        // Each descriptor is four words: version and flags, start, length, abort handler.
-        let words: Vec<u64> = descriptors.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
-        words
-            .as_chunks::<4>()
-            .0
-            .iter()
-            .any(|&[_, start, len, _]| start < function.end && function.start < start.saturating_add(len))
     }
 
     fn resolve(&mut self, target: u64, depth: u8) -> Callee {
@@ -138,7 +127,7 @@ impl Code<'_> {
         let by_name = LOOK_AT_CALLER.contains(&module.image.loader_slot(module.svma(slot))?);
         let value = self.target.read_u64(slot).ok()?;
         // Until a lazy slot is bound it points into the PLT.
-        self.modules.function_at(value).ok().filter(|function| function.start == value)?;
+        self.modules.any_function_at(value).ok().filter(|function| function.start == value)?;
         self.modules.at_mut(slot)?.bindings.insert(slot, value);
         let callee = self.resolve(value, depth.min(MAX_DEPTH - 1));
         Some(Callee { looks_at_caller: callee.looks_at_caller || by_name, ..callee })

@@ -107,9 +107,9 @@ impl Subject {
         for module in self.modules.iter().filter(|module| !self.cache.arenas.is_empty() || module.trigger.is_some()) {
             for mapping in &module.text {
                 for page in target.private_pages(mapping.range.clone())? {
-                    let (Ok(memory), Some(file)) =
-                        (target.read_vec(page, PAGE as usize), module.file_bytes(page, PAGE as usize))
-                    else {
+                    // A removed trigger call can reach into the next page.
+                    let len = (PAGE + PATCH_LEN as u64 - 1).min(mapping.range.end - page) as usize;
+                    let (Ok(memory), Some(file)) = (target.read_vec(page, len), module.file_bytes(page, len)) else {
                         continue;
                     };
                     let windows = memory.array_windows().zip(file.array_windows()).zip(page..);

@@ -8,7 +8,9 @@ mod burst;
 mod cache;
 mod code;
 mod detach;
+mod dry_run;
 mod error;
+mod finisher;
 mod guesses;
 mod heat;
 mod hooks;
@@ -22,21 +24,27 @@ mod placement;
 mod profiler;
 pub mod record;
 mod report;
+mod rseq;
+mod runtimes;
+mod selection;
 mod state_dir;
 mod subject;
 mod survey;
 mod tracee;
 mod traces;
 mod triggers;
+mod unwinders;
 mod watch;
 
 use std::time::Duration;
 
 pub use attach::attach;
 pub use detach::detach;
+pub use dry_run::{Plan, PlannedModule, dry_run};
 pub use error::{Error, Result};
 pub use reopt_rewrite::optimize::Pass;
 pub use report::{Deoptimization, Ending, Progress, Skipped, Summary};
+pub use selection::Selection;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -52,6 +60,7 @@ pub struct Options {
     pub trigger_threshold: u64,
     /// The most bytes of optimized code that are in use at a time.
     pub cache_size: Option<u64>,
+    pub selection: Selection,
     pub limits: Limits,
     pub disabled_passes: Vec<Pass>,
     /// Describe the code after this pass on standard error.

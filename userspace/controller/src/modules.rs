@@ -3,12 +3,16 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
+use reopt_image::trigger_note::TriggerNote;
 use reopt_image::{Image, Svma};
 use reopt_process::{Backing, Mapping, PAGE, Target};
 use reopt_rewrite::Refusal;
 
 use crate::Result;
+use crate::runtimes::{self, Verdict};
+use crate::selection::{Selected, Selection};
 
 pub(crate) struct Module {
     /// Never reused within one run.
@@ -19,6 +23,11 @@ pub(crate) struct Module {
     pub extent: Range<u64>,
     pub text: Vec<Mapping>,
     pub refusal: Option<Refusal>,
+    /// A runtime in it that makes every part of the process unsafe to move.
+    pub hostile_runtime: Option<&'static str>,
+    pub selected: Selected,
+    /// Found when first needed.
+    pub restartable_sequences: OnceLock<Vec<Range<u64>>>,
     pub is_main: bool,
     /// Loaded at start-up, so it is never unloaded.
     pub permanent: bool,
@@ -102,28 +111,23 @@ impl Module {
                 && extent.start < other.range.end
         };
         let text: Vec<Mapping> = mappings.iter().filter(is_text).cloned().collect();
+        let verdict = runtimes::recognise(&image, &path.file_name().unwrap_or_default().to_string_lossy());
         Some(Self {
             id,
             path: path.clone(),
-            refusal: refusal(&image, &text),
+            refusal: refusal(&image, &text, verdict),
+            hostile_runtime: if let Some(Verdict::Process(runtime)) = verdict { Some(runtime) } else { None },
+            selected: Selected::default(),
+            restartable_sequences: OnceLock::new(),
             is_main: target.entry_point().is_some_and(|entry| extent.contains(&entry)),
             permanent: false,
-            trigger: image.symbol_named("llvm_first_trigger").map(|symbol| symbol.start.loaded(bias)),
+            trigger: trigger(&image).map(|trigger| trigger.loaded(bias)),
             bindings: BTreeMap::new(),
             image,
             bias,
             extent,
             text,
         })
-    }
-
-    /// A runtime whose signal handlers and stack walkers make every part of its process unsafe to move.
-    pub fn hostile_runtime(&self) -> Option<&'static str> {
-        if [".gopclntab", ".note.go.buildid", ".go.buildinfo"].iter().any(|name| self.image.section(name).is_some()) {
-            Some("Go")
-        } else {
-            self.image.symbol_named("JVM_GC").map(|_| "Java")
-        }
     }
 }
 
@@ -133,21 +137,19 @@ pub(crate) fn still_loaded(target: &Target, modules: &[&Module]) -> bool {
     unloadable.peek().is_none() || target.mappings().is_ok_and(|now| unloadable.all(|m| m.is_unchanged(target, &now)))
 }
 
-fn refusal(image: &Image, text: &[Mapping]) -> Option<Refusal> {
-    let defines = |prefix: &str| image.symbols().iter().any(|symbol| symbol.name.starts_with(prefix));
-    if text.iter().any(|mapping| mapping.writable || mapping.shared) {
-        Some(Refusal::Writable)
-    } else if image.has_text_relocations {
-        Some(Refusal::TextRelocations)
-    } else if image.soname.as_deref().is_some_and(|name| name.starts_with("ld-linux")) {
-        Some(Refusal::Loader)
-    } else if defines("_ZN2v87Isolate") {
-        Some(Refusal::ManagedRuntime)
-    } else if defines("BORINGSSL_integrity_test") || defines("wolfCrypt_GetCoreHash_fips") {
-        Some(Refusal::SelfHashing)
-    } else {
-        None
+fn refusal(image: &Image, text: &[Mapping], verdict: Option<Verdict>) -> Option<Refusal> {
+    match verdict {
+        Some(Verdict::Module(refusal)) => Some(refusal),
+        Some(Verdict::Process(_)) => Some(Refusal::ManagedRuntime),
+        None if text.iter().any(|mapping| mapping.writable || mapping.shared) => Some(Refusal::Writable),
+        None if image.has_text_relocations => Some(Refusal::TextRelocations),
+        None => image.soname.as_deref().is_some_and(|name| name.starts_with("ld-linux")).then_some(Refusal::Loader),
     }
+}
+
+fn trigger(image: &Image) -> Option<Svma> {
+    let noted = TriggerNote::from_file(image.file()).ok().flatten().map(|note| note.trigger);
+    noted.or_else(|| image.symbol_named("llvm_first_trigger").map(|symbol| symbol.start))
 }
 
 #[derive(Default)]
@@ -157,9 +159,17 @@ pub(crate) struct Modules {
     next_id: usize,
     /// Executable file mappings that are not modules.
     unreadable: Vec<Mapping>,
+    selection: Selection,
 }
 
 impl Modules {
+    /// Applies to the modules that are loaded later too. Returns warnings.
+    pub fn select(&mut self, selection: &Selection) -> Vec<String> {
+        self.list.iter_mut().for_each(|module| module.selected = selection.apply(module));
+        self.selection = selection.clone();
+        selection.warnings(&self.list)
+    }
+
     /// Catches up with `dlopen` and `dlclose`. Returns the modules that have gone or changed.
     pub fn refresh(&mut self, target: &Target) -> Result<Vec<Module>> {
         let mappings = target.mappings()?;
@@ -174,7 +184,7 @@ impl Modules {
                 self.list.iter().all(|old| old.extent.end <= new.extent.start || new.extent.end <= old.extent.start)
             };
             match Module::load(self.next_id, target, mapping, &mappings).filter(apart) {
-                Some(module) => self.list.push(module),
+                Some(module) => self.list.push(Module { selected: self.selection.apply(&module), ..module }),
                 None => self.unreadable.push(mapping.clone()),
             }
             self.next_id += 1;
@@ -230,6 +240,14 @@ impl Modules {
 
     /// The function that holds `at`, or why there is none that we may copy.
     pub fn function_at(&self, at: u64) -> std::result::Result<Range<u64>, Refusal> {
+        let function = self.any_function_at(at)?;
+        let allowed =
+            |module: &Module| module.selected.allows(&(module.svma(function.start)..module.svma(function.end)));
+        if self.at(at).is_some_and(allowed) { Ok(function) } else { Err(Refusal::Excluded) }
+    }
+
+    /// Like `function_at`, whatever the user has selected.
+    pub fn any_function_at(&self, at: u64) -> std::result::Result<Range<u64>, Refusal> {
         let Some(module) = self.at(at).filter(|module| module.has_code_at(at)) else {
             let unreadable = self.unreadable.iter().any(|mapping| mapping.range.contains(&at));
             return Err(if unreadable { Refusal::UnreadableFile } else { Refusal::NotInFile });

@@ -77,12 +77,14 @@ impl Patcher {
             self.wanted.insert(layer, earlier);
             return Err(error);
         }
-        changes.sort_unstable_by_key(|change| change.at);
+        let replaced = self.applied.values().filter(|patch| wanted.get(&patch.at) != Some(&patch.patched));
+        changes.extend(replaced.flat_map(under_uprobe));
+        changes.sort_by_key(|change| change.at);
         copy_pages_early(&tracee.target, modules, added.keys().copied())?;
         let patched: Vec<_> = modules.iter().filter(|m| added.range(m.extent.clone()).next().is_some()).collect();
         let unchanged = |target: &Target| modules::still_loaded(target, &patched);
         rewrite(tracee, &changes, unchanged, |change, written| match added.get(&change.at) {
-            Some(patch) if written => _ = self.applied.insert(change.at, *patch),
+            Some(patch) if written && change.to == patch.patched => _ = self.applied.insert(change.at, *patch),
             Some(_) => {}
             None => _ = self.applied.remove(&change.at),
         })
@@ -92,6 +94,14 @@ impl Patcher {
     pub fn forget(&mut self, range: &std::ops::Range<u64>) {
         self.wanted.values_mut().for_each(|layer| layer.retain(|at, _| !range.contains(at)));
     }
+}
+
+/// Undoes a patch on which another tool has since put a uprobe. The kernel replaces only the first byte, and when the
+/// uprobe goes it writes the file's first byte in front of whatever is there.
+fn under_uprobe(patch: &Patch) -> [Change; 2] {
+    const BREAKPOINT: u8 = 0xcc;
+    let ([_, a, b, c, d], [first, e, f, g, h]) = (patch.patched, patch.original);
+    [BREAKPOINT, first].map(|byte| Change { at: patch.at, from: [byte, a, b, c, d], to: [byte, e, f, g, h] })
 }
 
 /// The first write to a page of a file copies it, which need not happen during a pause. Writing back a byte just read

@@ -14,7 +14,7 @@ use crate::journal::{Journal, Record};
 use crate::modules::{self, Modules};
 use crate::patcher::{Bytes, Layer, Patcher};
 use crate::tracee::Tracee;
-use crate::{Error, Limits, Result, hooks};
+use crate::{Error, Limits, Result, finisher, hooks};
 
 pub(crate) struct Subject {
     pub tracee: Tracee,
@@ -24,6 +24,10 @@ pub(crate) struct Subject {
     callees: Callees,
     /// Why only call-free code is copied.
     pub call_free: Option<String>,
+    /// Whether an unwinder that is loaded from now on must be hooked.
+    pub has_hooks: bool,
+    /// Our wrapper for each `dl_iterate_phdr`.
+    pub list_wrappers: FxHashMap<u64, u64>,
     /// What was left alone, by function or else by module, with the number of samples that chose it.
     pub skipped: FxHashMap<u64, (Refusal, usize)>,
 }
@@ -39,11 +43,14 @@ impl Subject {
         target.ensure_untraced()?;
         let mut modules = Modules::default();
         modules.refresh(&target)?;
+        finisher::adopt(&target)?;
         let subject = Self {
             cache: Cache::adopt(&target, limits.memory_bytes)?,
             call_free: hooks::obstacle(&target, &modules),
             tracee: Tracee::new(target, journal, limits),
             modules,
+            has_hooks: false,
+            list_wrappers: FxHashMap::default(),
             patcher: Patcher::default(),
             callees: Callees::default(),
             skipped: FxHashMap::default(),
@@ -53,19 +60,25 @@ impl Subject {
 
     /// Like `open`, for a process that must be fit to change and free of earlier patches.
     pub fn open_unpatched(pid: i32, limits: Limits) -> Result<Self> {
-        let (mut subject, records) = Self::open(pid, limits)?;
+        let mut subject = Self::open_to_read(pid, limits)?;
+        subject.erase_stubs()?;
+        Ok(subject)
+    }
+
+    /// Makes the checks of `open_unpatched`, and changes nothing in the process.
+    pub fn open_to_read(pid: i32, limits: Limits) -> Result<Self> {
+        let (subject, records) = Self::open(pid, limits)?;
         subject.check_runtime()?;
         if !subject.leftovers(&records)?.is_empty() {
             return Err(Error::AlreadyOptimized(pid));
         }
-        subject.erase_stubs()?;
         Ok(subject)
     }
 
     fn check_runtime(&self) -> Result<()> {
         let why = if self.tracee.target.pid() == std::process::id() as i32 {
             "it is reopt itself".to_owned()
-        } else if let Some(runtime) = self.modules.iter().find_map(|module| module.hostile_runtime()) {
+        } else if let Some(runtime) = self.modules.iter().find_map(|module| module.hostile_runtime) {
             format!("the {runtime} runtime looks up its own program counters")
         } else if !self.modules.iter().any(|module| module.is_main) {
             "its executable cannot be read; if the file was deleted or replaced, run as root".to_owned()
@@ -89,6 +102,9 @@ impl Subject {
         }
         if self.call_free.is_none() {
             self.call_free = hooks::obstacle(&self.tracee.target, &self.modules);
+            if self.call_free.is_none() && self.has_hooks {
+                self.call_free = self.hook_unwinders()?;
+            }
             outdated |= self.call_free.is_some();
         }
         if outdated { Err(Error::ModuleChanged) } else { Ok(()) }

@@ -102,10 +102,15 @@ impl Tracee {
 
     /// Runs a system call in the target, from padding at the end of some module's code.
     pub fn syscall(&mut self, modules: &Modules, call: Syscall) -> Result<std::result::Result<u64, Errno>> {
+        let at = self.stub_site(modules)?;
+        self.pause(|paused| paused.syscall(at, &call))
+    }
+
+    /// Where `Paused::syscall` may put its stub.
+    pub fn stub_site(&mut self, modules: &Modules) -> Result<u64> {
         let no_room = || Error::CacheRefused("its code has no padding from which to make a system call".into());
         let at = modules.iter().filter(|module| module.permanent).find_map(padding).ok_or_else(no_room)?;
-        self.journal.record_stub(at, STUB_LEN)?;
-        self.pause(|paused| paused.syscall(at, &call))
+        self.journal.record_stub(at, STUB_LEN).map(|()| at)
     }
 }
 

@@ -26,13 +26,33 @@ const LONGEST_REST: Duration = Duration::from_secs(600);
 /// Sites that are due this soon are put back together, in one pause.
 const REARM_SLACK: Duration = Duration::from_secs(1);
 
-fn calls_trigger(module: &Module, at: u64, [opcode, distance @ ..]: Bytes) -> bool {
-    let [a, b, c, d] = distance;
-    opcode == 0xe8 && module.trigger.is_some() && sites::jump_target(at, [0xe9, a, b, c, d]) == module.trigger
+/// If `call`, at `at`, calls the module's trigger: what makes it stop. Only the bytes on one page differ, since a write
+/// that crosses a page can be torn by our death.
+fn removal(module: &Module, at: u64, call: Bytes) -> Option<Bytes> {
+    const NOP_THEN_RETURN: [u8; 2] = [0x90, 0xc3];
+    let (trigger, [0xe8, a, b, c, d]) = (module.trigger?, call) else { return None };
+    if sites::jump_target(at, [0xe9, a, b, c, d]) != Some(trigger) {
+        return None;
+    }
+    match PAGE - at % PAGE {
+        // Call the instruction after the probed one.
+        1 if module.file_bytes(trigger, 2)? == NOP_THEN_RETURN => {
+            sites::jump(at, trigger + 1).map(|[_, a, b, c, d]| [0xe8, a, b, c, d])
+        }
+        1 => None,
+        // Jump over the rest.
+        2..=4 => Some([0xeb, 3, b, c, d]),
+        _ => Some(NOP),
+    }
+}
+
+fn starts_with_long_nop(bytes: &[u8]) -> bool {
+    let prefixes = bytes.iter().take_while(|byte| matches!(byte, 0x66 | 0x2e)).count();
+    bytes[prefixes..].starts_with(&NOP[..2])
 }
 
 pub(crate) fn is_removed_call(module: &Module, at: u64, memory: Bytes, file: Bytes) -> bool {
-    memory == NOP && calls_trigger(module, at, file)
+    removal(module, at, file) == Some(memory)
 }
 
 #[derive(Default)]
@@ -49,14 +69,14 @@ impl Triggers {
     /// Also returns why a trigger could not be probed.
     pub fn attach(subject: &Subject, threshold: u64) -> (Self, Option<String>) {
         let (mut triggers, mut problem, target) = (Self::default(), None, &subject.tracee.target);
-        for module in subject.modules.iter().filter(|module| module.refusal.is_none()) {
+        for module in subject.modules.iter().filter(|module| module.refusal.is_none() && module.selected.allows_any()) {
             let Some(trigger) = module.trigger else { continue };
             let (Some(offset), Some(mapping)) = (module.image.file_offset(module.svma(trigger)), module.text.first())
             else {
                 continue;
             };
-            // Recent kernels turn a probe on a five-byte NOP into a call, which would write into the red zone.
-            if module.file_bytes(trigger, 2).is_none_or(|bytes| bytes == NOP[..2]) {
+            // Recent kernels turn a probe on a long NOP into a call, which would write into the red zone.
+            if module.file_bytes(trigger, 15).is_none_or(|bytes| starts_with_long_nop(&bytes)) {
                 problem = Some(format!("the trigger in {} starts with a long NOP", module.name()));
                 continue;
             }
@@ -97,14 +117,13 @@ impl Triggers {
             }
         }
         for at in spent.into_iter().map(|returns_to| returns_to.wrapping_sub(PATCH_LEN as u64)) {
-            let is_site = subject.modules.at(at).is_some_and(|module| {
-                let bytes = module.file_bytes(at, PATCH_LEN).and_then(|bytes| bytes.try_into().ok());
-                bytes.is_some_and(|bytes| calls_trigger(module, at, bytes))
-            });
-            if !is_site || at % PAGE + PATCH_LEN as u64 > PAGE {
+            let removal = |module: &Module| removal(module, at, module.file_bytes(at, PATCH_LEN)?.try_into().ok()?);
+            let Some(removal) = subject.modules.at(at).and_then(removal) else {
                 // It cannot be removed, so it would be probed for ever. Samples take over.
                 self.feeds.clear();
-            } else if self.removed.insert(at, NOP).is_none() {
+                continue;
+            };
+            if self.removed.insert(at, removal).is_none() {
                 let rest =
                     self.rests.entry(at).and_modify(|rest| *rest = LONGEST_REST.min(*rest * 2)).or_insert(FIRST_REST);
                 self.due.push(Reverse((now + *rest, at)));

@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
-use object::LittleEndian;
 use object::elf::{FileHeader64, PF_X, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
+use object::{LittleEndian, ReadCache, ReadRef};
 
 use crate::Svma;
 
@@ -36,17 +36,29 @@ pub struct TriggerNote {
 impl TriggerNote {
     /// `None` for a file that `reopt cc` did not link. Needs neither symbols nor section headers.
     pub fn from_elf(file: &[u8]) -> Result<Option<Self>, TriggerNoteError> {
+        Self::read(file)
+    }
+
+    /// Like `from_elf`, reading only the headers and notes.
+    pub fn from_file(file: &std::fs::File) -> Result<Option<Self>, TriggerNoteError> {
+        Self::read(&ReadCache::new(file))
+    }
+
+    fn read<'a>(file: impl ReadRef<'a>) -> Result<Option<Self>, TriggerNoteError> {
         let segments = FileHeader64::<LittleEndian>::parse(file)?.program_headers(LittleEndian, file)?;
         let Some((address, descriptor)) = find_descriptor(file, segments)? else { return Ok(None) };
-        let note = decode(address, descriptor, segments).filter(|note| note.trigger_file_offset < file.len() as u64);
-        note.map(Some).ok_or(TriggerNoteError::Malformed)
+        let in_file = |note: &Self| file.len().is_ok_and(|len| note.trigger_file_offset < len);
+        decode(address, descriptor, segments).filter(in_file).map(Some).ok_or(TriggerNoteError::Malformed)
     }
 }
 
 type Segment = <FileHeader64<LittleEndian> as FileHeader>::ProgramHeader;
 
 /// The note's descriptor, and its ELF address.
-fn find_descriptor<'a>(file: &'a [u8], segments: &[Segment]) -> Result<Option<(u64, &'a [u8])>, TriggerNoteError> {
+fn find_descriptor<'a>(
+    file: impl ReadRef<'a>,
+    segments: &[Segment],
+) -> Result<Option<(u64, &'a [u8])>, TriggerNoteError> {
     // Linkers make up to three. The bound keeps a file with thousands of overlapping ones from taking minutes.
     const MAX_NOTE_SEGMENTS: usize = 16;
     let with_notes = segments.iter().filter_map(|segment| Some((segment, segment.notes(LittleEndian, file).ok()??)));
@@ -56,8 +68,9 @@ fn find_descriptor<'a>(file: &'a [u8], segments: &[Segment]) -> Result<Option<(u
             if version != VERSION {
                 return Err(TriggerNoteError::Version(version));
             }
-            let file_offset = note.desc().as_ptr().addr().wrapping_sub(file.as_ptr().addr()) as u64;
-            let in_segment = file_offset.wrapping_sub(segment.p_offset(LittleEndian));
+            // The same range of a file always reads as the same slice.
+            let contents = segment.data(LittleEndian, file).map_err(|()| TriggerNoteError::Malformed)?;
+            let in_segment = note.desc().as_ptr().addr().wrapping_sub(contents.as_ptr().addr()) as u64;
             return Ok(Some((segment.p_vaddr(LittleEndian).wrapping_add(in_segment), note.desc())));
         }
     }

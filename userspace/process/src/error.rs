@@ -25,6 +25,8 @@ pub enum ProcessError {
     Busy(&'static str),
     #[error("the target's seccomp policy {0}")]
     Seccomp(String),
+    #[error("the target intercepts its own system calls, so it cannot be made to map a code cache")]
+    Dispatches,
     #[error("{action} failed: {source}")]
     System { action: &'static str, source: Box<dyn Error + Send + Sync> },
 }

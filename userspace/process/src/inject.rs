@@ -10,12 +10,12 @@ use nix::errno::Errno;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
-use crate::pause::{RESTART_CODES, Stop, Thread, nap, poll_stop};
+use crate::pause::{Stop, Thread, nap, poll_stop};
+use crate::restart::{RESTART_CODES, RESTART_WITH_BLOCK};
 use crate::{Paused, ProcessError, Result, seccomp};
 
 /// The executable bytes that a stub needs.
 pub const STUB_LEN: usize = 2 + 9 * 10 + 14;
-const RESTART_WITH_BLOCK: i64 = -516;
 const STEP_TIMEOUT: Duration = Duration::from_secs(2);
 const USER_64_BIT_CODE: u64 = 0x33;
 
@@ -42,6 +42,13 @@ impl Syscall {
         Self { name: "mmap", number: libc::SYS_mmap, arguments }
     }
 
+    /// Maps one executable page, anywhere.
+    pub fn map_code_page() -> Self {
+        let mut call = Self::map(0, crate::PAGE, true);
+        call.arguments[3] = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;
+        call
+    }
+
     pub fn unmap(at: u64, len: u64) -> Self {
         Self { name: "munmap", number: libc::SYS_munmap, arguments: [at, len, 0, 0, 0, 0] }
     }
@@ -54,7 +61,11 @@ impl Syscall {
 impl Paused<'_> {
     /// Checks that the target's seccomp filters allow `call`, without making it.
     pub fn permits(&self, stub_at: u64, call: &Syscall) -> Result<()> {
-        seccomp::check(self.target, self.threads[self.volunteer()?].tid, call, stub_at + 2)
+        let tid = self.threads[self.volunteer()?].tid;
+        if dispatches_system_calls(tid) {
+            return Err(ProcessError::Dispatches);
+        }
+        seccomp::check(self.target, tid, call, stub_at + 2)
     }
 
     /// Runs `call` in the target. `stub_at` names `STUB_LEN` executable bytes that nothing uses, in one page; they are
@@ -98,6 +109,15 @@ impl Paused<'_> {
         };
         inside().unwrap_or(false)
     }
+}
+
+/// With syscall user dispatch, as Wine uses, our call would reach the target's SIGSYS handler. Linux 6.4 and later tell.
+fn dispatches_system_calls(tid: i32) -> bool {
+    const GET_DISPATCH_CONFIGURATION: usize = 0x4211;
+    let mut configuration = [0u64; 4];
+    // SAFETY: the kernel writes at most the given number of bytes, which is the size of `configuration`.
+    unsafe { libc::syscall(libc::SYS_ptrace, GET_DISPATCH_CONFIGURATION, tid, 32usize, &raw mut configuration) };
+    configuration[0] != 0
 }
 
 /// Returns the call's result, or `None` if a signal came first. Either way the thread is back where it was.

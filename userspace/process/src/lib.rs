@@ -3,6 +3,7 @@
 //! Internal to `reopt`: nothing here is a stable interface.
 #![allow(unsafe_code)]
 
+mod descriptor;
 mod entry_probes;
 mod error;
 mod events;
@@ -10,10 +11,12 @@ mod inject;
 mod launch;
 mod pause;
 mod priority;
+mod restart;
 mod sampler;
 mod seccomp;
 mod stack_sampler;
 mod target;
+mod transfer;
 pub mod trigger;
 
 pub use entry_probes::EntryProbes;

@@ -12,36 +12,7 @@ use nix::errno::Errno;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
-use crate::{ProcessError, Result, Target};
-
-/// The kernel's codes for "restart this system call unless a signal handler runs".
-pub(crate) const RESTART_CODES: [i64; 3] = [-512, -513, RESTART_NO_HANDLER];
-const RESTART_NO_HANDLER: i64 = -514;
-
-/// Calls that a mere stop can end with EINTR before they have done anything, where the kernel does not restart them.
-const FAIL_ON_STOP: [i64; 21] = [
-    libc::SYS_epoll_wait,
-    libc::SYS_epoll_pwait,
-    libc::SYS_epoll_pwait2,
-    libc::SYS_semop,
-    libc::SYS_semtimedop,
-    libc::SYS_rt_sigtimedwait,
-    libc::SYS_io_getevents,
-    libc::SYS_io_uring_enter,
-    libc::SYS_read,
-    libc::SYS_readv,
-    libc::SYS_write,
-    libc::SYS_writev,
-    libc::SYS_accept,
-    libc::SYS_accept4,
-    libc::SYS_connect,
-    libc::SYS_recvfrom,
-    libc::SYS_recvmsg,
-    libc::SYS_recvmmsg,
-    libc::SYS_sendto,
-    libc::SYS_sendmsg,
-    libc::SYS_sendmmsg,
-];
+use crate::{ProcessError, Result, Target, restart, transfer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stop {
@@ -137,7 +108,7 @@ impl Paused<'_> {
             waiting.retain(|&tid| {
                 let Some(stop) = poll_stop(tid) else { return true };
                 if let Ok(mut registers) = ptrace::getregs(Pid::from_raw(tid)) {
-                    undo_interruption(tid, &mut registers);
+                    mend(self.target, tid, &mut registers, restart::resume);
                     self.threads.push(Thread { tid, stop, registers });
                 }
                 false
@@ -161,7 +132,8 @@ impl Paused<'_> {
             waiting.retain(|&tid| {
                 let Some(stop) = poll_stop(tid) else { return true };
                 if let Ok(mut registers) = ptrace::getregs(Pid::from_raw(tid)) {
-                    undo_interruption(tid, &mut registers);
+                    mend(self.target, tid, &mut registers, restart::resume);
+                    mend(self.target, tid, &mut registers, transfer::resume);
                 }
                 detach(tid, stop);
                 false
@@ -173,7 +145,11 @@ impl Paused<'_> {
     }
 
     fn release(&mut self) {
-        for thread in self.threads.drain(..) {
+        // While the main thread is traced, even an ignored signal interrupts the others' system calls.
+        self.threads.sort_by_key(|thread| thread.tid != self.target.pid());
+        for mut thread in self.threads.drain(..) {
+            // As late as this, because the first pause is the one that installs the finisher.
+            mend(self.target, thread.tid, &mut thread.registers, transfer::resume);
             detach(thread.tid, thread.stop);
         }
     }
@@ -200,7 +176,7 @@ impl Paused<'_> {
     /// pointers. Threads in a system call or about to take a signal stay.
     pub fn move_threads(&mut self, mut relocate: impl FnMut(u64, u64) -> Option<u64>) {
         for thread in &mut self.threads {
-            let in_user_code = (thread.registers.orig_rax as i64) < 0 && !matches!(thread.stop, Stop::Signal(_));
+            let in_user_code = restart::call_number(&thread.registers) < 0 && !matches!(thread.stop, Stop::Signal(_));
             if in_user_code && let Some(rip) = relocate(thread.registers.rip, thread.registers.rsp) {
                 let moved = user_regs_struct { rip, ..thread.registers };
                 if ptrace::setregs(Pid::from_raw(thread.tid), moved).is_ok() {
@@ -222,14 +198,17 @@ pub(crate) fn nap() {
     std::thread::sleep(Duration::from_micros(10));
 }
 
-/// Makes the kernel restart a call that our stop interrupted. If a signal handler runs, it still ends with EINTR.
-fn undo_interruption(tid: i32, registers: &mut user_regs_struct) {
-    if registers.rax as i64 == -i64::from(libc::EINTR) && FAIL_ON_STOP.contains(&(registers.orig_rax as i64)) {
-        registers.rax = RESTART_NO_HANDLER as u64;
-        // This fails only if the thread was killed.
-        let _ = ptrace::setregs(Pid::from_raw(tid), *registers);
+/// Gives a stopped thread the registers that `resume` has for it, if it has any.
+fn mend(target: &Target, tid: i32, registers: &mut user_regs_struct, resume: Resume) {
+    // Setting them fails only if the thread was killed.
+    if let Some(mended) =
+        resume(target, tid, registers).filter(|mended| ptrace::setregs(Pid::from_raw(tid), *mended).is_ok())
+    {
+        *registers = mended;
     }
 }
+
+type Resume = fn(&Target, i32, &user_regs_struct) -> Option<user_regs_struct>;
 
 pub(crate) fn poll_stop(tid: i32) -> Option<Stop> {
     let flags = libc::WSTOPPED | libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;

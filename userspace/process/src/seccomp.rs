@@ -11,6 +11,13 @@ const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 /// The thread must be stopped. `next_instruction` is the address after the `syscall`.
 pub(crate) fn check(target: &Target, tid: i32, call: &Syscall, next_instruction: u64) -> Result<()> {
     let denied = || ProcessError::Seccomp(format!("does not allow {}, which the code cache needs", call.name));
+    // Asking for the first filter's length is much quicker than reading the thread's status, and this runs in pauses.
+    // SAFETY: with a null pointer the kernel writes nothing.
+    let first = Errno::result(unsafe { libc::syscall(libc::SYS_ptrace, GET_FILTER, tid, 0usize, 0usize) });
+    // Strict mode allows no call that could be restarted.
+    if first == Err(Errno::EINVAL) && call.number == libc::SYS_restart_syscall {
+        return Ok(());
+    }
     match target.status_field(tid, "Seccomp").as_deref() {
         None | Some("0") => return Ok(()),
         Some("2") => {}

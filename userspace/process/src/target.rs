@@ -6,11 +6,12 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
-use procfs::process::{LimitValue, MMPermissions, MMapPath, Process};
+use procfs::process::{LimitValue, MMPermissions, MMapPath, Process, VmFlags};
 
 use crate::{PAGE, ProcessError, Result};
 
@@ -46,6 +47,7 @@ pub struct Target {
     /// Bound to the address space that the process had when we opened it, so no write can land after an `exec`.
     memory: File,
     start_ticks: u64,
+    pub(crate) transfer_finisher: OnceLock<u64>,
 }
 
 impl Target {
@@ -78,7 +80,7 @@ impl Target {
         })?;
         // `process` holds the directory open, so this fails if the number went to another process meanwhile.
         process.stat().map_err(|_| ProcessError::NoSuchProcess(pid))?;
-        Ok(Self { pid, process, pidfd, memory, start_ticks: stat.starttime })
+        Ok(Self { pid, process, pidfd, memory, start_ticks: stat.starttime, transfer_finisher: OnceLock::new() })
     }
 
     pub fn pid(&self) -> i32 {
@@ -128,6 +130,28 @@ impl Target {
         self.memory.write_all_at(bytes, at).map_err(|error| {
             self.failure("writing the target's memory (is the kernel's proc_mem.force_override off?)", error)
         })
+    }
+
+    /// Writes only where the target itself could.
+    pub(crate) fn write_data(&self, at: u64, bytes: &[u8]) -> bool {
+        let remote = [nix::sys::uio::RemoteIoVec { base: at as usize, len: bytes.len() }];
+        nix::sys::uio::process_vm_writev(Pid::from_raw(self.pid), &[io::IoSlice::new(bytes)], &remote)
+            == Ok(bytes.len())
+    }
+
+    /// From now on a pause sends a thread whose blocking transfer it cut short to the routine at `at`.
+    pub fn finish_transfers_at(&self, at: u64) {
+        self.transfer_finisher.get_or_init(|| at);
+    }
+
+    /// Whether the mapping that holds `at` is locked in memory.
+    pub fn is_locked(&self, at: u64) -> bool {
+        let locked = |map: &procfs::process::MemoryMap| {
+            (map.address.0..map.address.1).contains(&at) && map.extension.vm_flags.contains(VmFlags::LO)
+        };
+        // Reading smaps walks all its page tables, so that is left for a process that locks something.
+        self.process.status().is_ok_and(|status| status.vmlck.is_some_and(|kilobytes| kilobytes > 0))
+            && self.process.smaps().is_ok_and(|maps| maps.iter().any(locked))
     }
 
     pub fn mappings(&self) -> Result<Vec<Mapping>> {

@@ -79,6 +79,8 @@ const STARTS_INSN: u8 = 1;
 const INSIDE_INSN: u8 = 2;
 const STARTS_BLOCK: u8 = 4;
 const IS_TARGET: u8 = 8;
+/// The function takes its address, so what follows may be a table that only looks reachable.
+const MAY_BE_DATA: u8 = 16;
 
 struct Walk<'a> {
     frame: &'a Frame,
@@ -146,9 +148,16 @@ impl Walk<'_> {
         if loads_stack_pointer && matches!(self.frame.row_at(at).cfa, Cfa::Register { register: RSP, .. }) {
             return Err(Refusal::SwitchesStack);
         }
-        // Other tools patch NOPs. A write that crosses a page can be torn by our death.
+        if rip_field != 0
+            && let Some(offset) = self.offset(instruction.ip_rel_memory_address()).filter(|&offset| offset > 0)
+        {
+            self.marks[offset] |= MAY_BE_DATA;
+        }
+        // Other tools patch NOPs, and put uprobes on first instructions: removing one writes back the file's first
+        // byte, whatever follows it by then. A write that crosses a page can be torn by our death.
+        let contested = is_nop || at == self.frame.range.start;
         let patchable =
-            len >= PATCH_LEN && !is_nop && !instruction.has_lock_prefix() && at % PAGE + PATCH_LEN as u64 <= PAGE;
+            len >= PATCH_LEN && !contested && !instruction.has_lock_prefix() && at % PAGE + PATCH_LEN as u64 <= PAGE;
         Ok(Insn { at, len: len as u8, rip_field, is_nop, patchable, effects, live: Regs::NONE })
     }
 
@@ -250,12 +259,13 @@ impl Walk<'_> {
             if marks(first)[0] & STARTS_BLOCK == 0 {
                 continue;
             }
-            let from = insns.len() as u32;
+            let (from, mut is_code) = (insns.len() as u32, true);
             let (end, exit) = loop {
                 let (insn, exit) = self.decoded[index];
                 let alone = marks(&insn)[0] & INSIDE_INSN == 0
                     && marks(&insn)[1..].iter().all(|mark| mark & (STARTS_INSN | IS_TARGET) == 0);
-                insns.push(Insn { patchable: insn.patchable && alone, ..insn });
+                is_code &= marks(&insn).iter().all(|mark| mark & MAY_BE_DATA == 0);
+                insns.push(Insn { patchable: insn.patchable && alone && is_code, ..insn });
                 let mut later = self.decoded[index..].iter().take_while(|(next, _)| next.at <= insn.end());
                 match later.position(|(next, _)| next.at == insn.end() && marks(next)[0] & STARTS_BLOCK == 0) {
                     Some(step) if exit == Exit::Next => index += step,

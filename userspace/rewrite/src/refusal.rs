@@ -12,8 +12,12 @@ pub enum Refusal {
     TextRelocations,
     #[error("its runtime looks up its own program counters")]
     ManagedRuntime,
-    #[error("its file hashes its own code")]
+    #[error("its file hashes its own code (FIPS)")]
     SelfHashing,
+    #[error("its file is built to patch its own code")]
+    SelfPatching,
+    #[error("left out by --include or --exclude")]
+    Excluded,
     #[error("part of the dynamic loader")]
     Loader,
     #[error("no unwind entry says where the function is")]

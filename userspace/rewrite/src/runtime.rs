@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
-use reopt_image::{Cfa, Frame, RSP};
+use reopt_image::{Cfa, Frame, RETURN_ADDRESS, RSP, Row, Rule};
 
 use crate::asm::{Asm, To};
 use crate::fragment::{PACKED_LEN, PACKED_RETURN};
-use crate::{EmitError, Fragment, Function, callee};
+use crate::{EmitError, Fragment, Function, callee, unwind};
 
 pub(crate) const RED_ZONE: i32 = 128;
 
@@ -79,6 +79,121 @@ pub fn find_object_hook(room: Range<u64>, directory: u64, previous: u64, anchor:
         a.mov(rax, previous)?;
         a.jmp(rax)
     })?;
+    Ok(asm.finish()?.0)
+}
+
+/// A wrapper for `real`, a `dl_iterate_phdr`, that goes on to list each fragment as an object.
+///
+/// It lists them from a callback of its own, so that the loader's lock is held as callers expect. Their descriptions
+/// are given as too short to hold the counts of loads and unloads, which keeps unwinders from caching them.
+pub fn list_objects_hook(room: Range<u64>, directory: u64, real: u64) -> Result<Fragment, EmitError> {
+    // The wrapper's frame.
+    const RESULT: i32 = 0;
+    const DATA: i32 = 8;
+    const CALLBACK: i32 = 16;
+    // The callback's frame, which starts with a `dl_phdr_info`.
+    const NAME: i32 = 8;
+    const HEADERS: i32 = 16;
+    const HEADER_COUNT: i32 = 24;
+    const LOADS: i32 = 32;
+    const UNLOADS: i32 = 40;
+    const WRAPPER: i32 = 64;
+    const ENTRY: i32 = 72;
+    const FRAME_LEN: i32 = 88;
+    let mut asm = Asm::new(room);
+    asm.enter(&Arc::new(Frame::leaf(0..1)));
+    asm.routine(0, |a| {
+        let [mut answered, mut list, mut next, mut done] = [(); 4].map(|()| a.create_label());
+        a.push(rdi)?;
+        a.push(rsi)?;
+        a.push(0)?;
+        a.mov(rax, real)?;
+        a.call(rax)?;
+        a.test(eax, eax)?;
+        a.jnz(answered)?;
+        a.lea(rdi, ptr(list))?;
+        a.mov(rsi, rsp)?;
+        a.mov(rax, real)?;
+        a.call(rax)?;
+        a.mov(eax, dword_ptr(rsp + RESULT))?;
+        a.set_label(&mut answered)?;
+        a.lea(rsp, ptr(rsp + 24))?;
+        a.ret()?;
+
+        a.set_label(&mut list)?;
+        a.lea(rsp, ptr(rsp - FRAME_LEN))?;
+        a.mov(qword_ptr(rsp + WRAPPER), rdx)?;
+        (0..WRAPPER).step_by(8).try_for_each(|field| a.mov(qword_ptr(rsp + field), 0))?;
+        a.mov(qword_ptr(rsp + HEADER_COUNT), 2)?;
+        for field in [LOADS, UNLOADS] {
+            a.mov(rax, qword_ptr(rdi + field))?;
+            a.mov(qword_ptr(rsp + field), rax)?;
+        }
+        a.mov(rax, directory - entry::LEN)?;
+        a.set_label(&mut next)?;
+        a.add(rax, entry::LEN as i32)?;
+        a.cmp(byte_ptr(rax + entry::READY), 0)?;
+        a.je(done)?;
+        a.mov(rcx, qword_ptr(rax + entry::EH_FRAME_HDR))?;
+        a.test(rcx, rcx)?;
+        a.jz(next)?;
+        a.mov(qword_ptr(rsp + ENTRY), rax)?;
+        for (before, field) in [(unwind::NAME_BEFORE, NAME), (unwind::PROGRAM_HEADERS_BEFORE, HEADERS)] {
+            a.lea(rax, ptr(rcx - before))?;
+            a.mov(qword_ptr(rsp + field), rax)?;
+        }
+        a.mov(rdi, rsp)?;
+        a.mov(esi, LOADS)?;
+        a.mov(rcx, qword_ptr(rsp + WRAPPER))?;
+        a.mov(rdx, qword_ptr(rcx + DATA))?;
+        a.call(qword_ptr(rcx + CALLBACK))?;
+        a.mov(rcx, qword_ptr(rsp + WRAPPER))?;
+        a.mov(dword_ptr(rcx + RESULT), eax)?;
+        a.test(eax, eax)?;
+        a.mov(rax, qword_ptr(rsp + ENTRY))?;
+        a.jz(next)?;
+        a.set_label(&mut done)?;
+        a.mov(eax, 1)?;
+        a.lea(rsp, ptr(rsp + FRAME_LEN))?;
+        a.ret()
+    })?;
+    Ok(asm.finish()?.0)
+}
+
+/// Makes a system call for the rest of a transfer, then returns to the first call with the bytes that both moved and
+/// every other register as that call left it. The stack holds that call's buffer, length and return address, and above
+/// them its red zone. The code is position-independent.
+pub fn transfer_finisher(room: Range<u64>) -> Result<Fragment, EmitError> {
+    const FRAME_LEN: i32 = 3 * 8 + RED_ZONE;
+    const RCX: u16 = 2;
+    let frame = |offset: i32, return_address: Rule| {
+        let row = Row {
+            cfa: Cfa::Register { register: RSP, offset },
+            saved: vec![(RETURN_ADDRESS, return_address)],
+            args_size: 0,
+        };
+        Arc::new(Frame { rows: vec![(0, Arc::new(row))], ..Frame::leaf(0..1) })
+    };
+    let mut asm = Asm::new(room);
+    asm.enter(&frame(FRAME_LEN, Rule::Offset(-RED_ZONE - 8)));
+    asm.routine(0, |a| {
+        let mut counted = a.create_label();
+        a.syscall()?;
+        a.pushfq()?;
+        a.test(rax, rax)?;
+        a.jns(counted)?;
+        a.xor(eax, eax)?;
+        a.set_label(&mut counted)?;
+        a.add(rax, rsi)?;
+        a.sub(rax, qword_ptr(rsp + 8))?;
+        a.popfq()?;
+        [(rsi, 0), (rdx, 8), (rcx, 16)]
+            .into_iter()
+            .try_for_each(|(register, slot)| a.mov(register, qword_ptr(rsp + slot)))
+    })?;
+    asm.move_stack(FRAME_LEN);
+    asm.enter(&frame(0, Rule::Register(RCX)));
+    asm.routine(0, |a| a.jmp(rcx))?;
     Ok(asm.finish()?.0)
 }
 

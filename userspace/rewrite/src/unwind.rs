@@ -19,6 +19,10 @@ use crate::fragment::{Fragment, Span, SpanKind};
 const ENCODING: Encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 1 };
 /// rax, rdx, rcx, rsi and rdi, which probes borrow without telling the unwinder.
 const BORROWED: [u16; 5] = [0, 1, 2, 4, 5];
+const OBJECT_NAME: &[u8; 8] = b"[reopt]\0";
+/// How far these lie before a fragment's search table.
+pub(crate) const NAME_BEFORE: i32 = OBJECT_NAME.len() as i32;
+pub(crate) const PROGRAM_HEADERS_BEFORE: i32 = 2 * 56 + NAME_BEFORE;
 
 /// Whether the frame's rows stay true at another address and inside probes.
 pub(crate) fn can_move(frame: &Frame) -> bool {
@@ -69,6 +73,8 @@ pub(crate) fn emit(fragment: &Fragment, at: u64) -> Result<(Vec<u8>, u64), EmitE
     let section = section.0.into_vec();
     bytes.extend(&section);
     bytes.extend([0; 8]);
+    bytes.resize(bytes.len().next_multiple_of(8), 0);
+    describe_object(&mut bytes, at, fragment, 12 + 8 * starts.len() as u64);
 
     let header_at = at + bytes.len() as u64;
     let relative = |address: u64, from: u64| {
@@ -84,6 +90,19 @@ pub(crate) fn emit(fragment: &Fragment, at: u64) -> Result<(Vec<u8>, u64), EmitE
         bytes.extend(relative(section_at + offset as u64, header_at)?);
     }
     Ok((bytes, header_at))
+}
+
+/// What `dl_iterate_phdr` shows of a fragment: two program headers and a name, which end where the search table starts.
+fn describe_object(bytes: &mut Vec<u8>, at: u64, fragment: &Fragment, table_len: u64) {
+    const LOAD_READ_EXECUTE: u64 = 5 << 32 | 1;
+    const EH_FRAME_READ: u64 = 4 << 32 | 0x6474_e550;
+    let table = at + bytes.len() as u64 + PROGRAM_HEADERS_BEFORE as u64;
+    for (kind, start, len) in
+        [(LOAD_READ_EXECUTE, fragment.base, fragment.code_len.into()), (EH_FRAME_READ, table, table_len)]
+    {
+        bytes.extend([kind, 0, start, start, len, len, 1].map(u64::to_le_bytes).as_flattened());
+    }
+    bytes.extend(OBJECT_NAME);
 }
 
 /// The offset of each frame description entry. Common entries, among them, have a zero after their length.
