@@ -5,7 +5,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use reopt_controller::{Deoptimization, Ending, Limits, Options, Pass, Progress, Selection, Skipped, Summary};
+use reopt_controller::{
+    Deoptimization, Ending, Limits, LoopLimits, Options, Pass, Progress, Selection, Skipped, Summary,
+};
 
 use crate::units::{self, count, show_size};
 use crate::{dry_run, say};
@@ -63,6 +65,25 @@ pub struct Arguments {
     /// Print the summary as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    loops: LoopArguments,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Loop traces")]
+struct LoopArguments {
+    /// Iterations of each hot loop whose paths are counted; 0 forms no traces
+    #[arg(long, value_name = "N", default_value_t = LoopLimits::default().iterations)]
+    path_iterations: u64,
+    /// A trace takes the most frequent paths until they have this share of the iterations
+    #[arg(long, value_name = "PERCENT", default_value = "90%", value_parser = units::percentage)]
+    path_coverage: f64,
+    /// The most paths in one trace
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    max_paths: u8,
+    /// A loop gets a trace only if its exits are under this share of its iterations
+    #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = units::percentage)]
+    max_loop_exits: f64,
 }
 
 fn pass() -> impl TypedValueParser<Value = Pass> {
@@ -84,6 +105,12 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
             pause: arguments.max_pause.clamp(Duration::from_micros(100), Duration::from_secs(60)),
             overhead: arguments.max_overhead,
             memory_bytes: arguments.max_memory,
+            loops: LoopLimits {
+                iterations: arguments.loops.path_iterations,
+                coverage: arguments.loops.path_coverage,
+                paths: arguments.loops.max_paths.into(),
+                exits: arguments.loops.max_loop_exits,
+            },
         },
         disabled_passes: arguments.disable_pass.clone(),
         dump_pass: arguments.dump_pass,

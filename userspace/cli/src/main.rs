@@ -5,6 +5,7 @@ mod attach;
 mod cc;
 mod detach;
 mod dry_run;
+mod explain;
 mod export;
 mod merge;
 mod profile_io;
@@ -32,6 +33,8 @@ enum Command {
     Attach(attach::Arguments),
     /// Put back the code of a process that `attach --keep` or a killed reopt left optimized
     Detach(detach::Arguments),
+    /// Show an optimized process's hot loops, their paths and traces, and the reason for each decision
+    Explain(explain::Arguments),
     /// Profile a process or a command without optimizing it
     Record(record::Arguments),
     /// Print a profile's summary and its hottest functions
@@ -58,6 +61,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Attach(arguments) => attach::run(&arguments),
         Command::Detach(arguments) => detach::run(&arguments),
+        Command::Explain(arguments) => explain::run(&arguments),
         Command::Record(arguments) => record::run(&arguments),
         Command::Report(arguments) => profile_io::finish(report::run(&arguments)),
         Command::Query(arguments) => profile_io::finish(query::run(&arguments)),

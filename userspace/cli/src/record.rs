@@ -109,6 +109,7 @@ fn save(arguments: &Arguments, source: Source, events: Events) -> Result<bool> {
             pause: arguments.max_pause.clamp(Duration::from_micros(100), Duration::from_secs(60)),
             overhead: arguments.max_overhead,
             memory_bytes: arguments.max_memory,
+            ..Limits::default()
         },
     };
     let Recording { profile, target_gone, failure } = record::record(source, &options, events, &mut say)?;

@@ -23,6 +23,8 @@ pub enum Error {
     Controlled(i32),
     #[error("process {0} is idle: it used under 2% of a CPU. Attach while it is working, or pass --wait")]
     Idle(i32),
+    #[error("process {0} has not been optimized, so there is nothing to explain: run `reopt attach -p {0}` first")]
+    NothingToExplain(i32),
     #[error("cannot use {path}: {source}")]
     State { path: PathBuf, source: std::io::Error },
     #[error("the undo journal {path} has format version {version}, which needs a newer reopt")]

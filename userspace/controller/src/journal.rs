@@ -140,6 +140,7 @@ impl Drop for Journal {
         if !self.started {
             // A journal that stays behind describes nothing, and is removed by a later run.
             let _ = fs::remove_file(&self.path);
+            crate::explain::decisions::remove_beside(&self.path);
         }
     }
 }

@@ -10,11 +10,13 @@ mod code;
 mod detach;
 mod dry_run;
 mod error;
+pub mod explain;
 mod finisher;
 mod guesses;
 mod heat;
 mod hooks;
 mod journal;
+mod loops;
 mod modules;
 mod optimizer;
 mod pace;
@@ -42,6 +44,7 @@ pub use attach::attach;
 pub use detach::detach;
 pub use dry_run::{Plan, PlannedModule, dry_run};
 pub use error::{Error, Result};
+pub use reopt_rewrite::loops::Limits as LoopLimits;
 pub use reopt_rewrite::optimize::Pass;
 pub use report::{Deoptimization, Ending, Progress, Skipped, Summary};
 pub use selection::Selection;
@@ -74,10 +77,11 @@ pub struct Limits {
     /// The share of any five seconds that profiling may cost.
     pub overhead: f64,
     pub memory_bytes: u64,
+    pub loops: LoopLimits,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { pause: Duration::from_millis(5), overhead: 0.1, memory_bytes: 256 << 20 }
+        Self { pause: Duration::from_millis(5), overhead: 0.1, memory_bytes: 256 << 20, loops: LoopLimits::default() }
     }
 }

@@ -6,6 +6,8 @@ use reopt_process::Sample;
 use rustc_hash::FxHashMap;
 
 use crate::burst::{Burst, Bursts};
+use crate::explain::decisions;
+use crate::loops::{self, Loops};
 use crate::profiler::{Counts, Profiler, Snapshot, Wishes};
 use crate::subject::Subject;
 use crate::watch::Watch;
@@ -73,14 +75,24 @@ impl Survey {
         bursts: &mut Bursts,
         hot: &HotCode,
     ) -> Result<Vec<Counts>> {
+        let earlier_rounds = self.profiler.snapshot(&subject.tracee.target)?;
         let before = self.cover(subject, watch, bursts, hot)?;
         let slices = (self.profiler.function_count() / FUNCTIONS_PER_SLICE).clamp(6, 9);
-        for _ in 0..subject.tracee.pace.repeats(slices) {
+        let slices = subject.tracee.pace.repeats(slices);
+        let so_far = self.profiler.counts(&self.profiler.snapshot(&subject.tracee.target)?, &earlier_rounds, false);
+        let mut loops = Loops::instrument(subject, &mut self.profiler, &so_far, &hot.trigger_sites)?;
+        drop(so_far);
+        for slice in 0..slices {
+            loops.grant(&subject.tracee.target, slice, slices)?;
             self.burst(subject, watch, bursts, SLICE_TIME)?;
         }
         subject.refresh(|range| self.profiler.has_copies_in(range))?;
         // Early rounds favour the functions that were copied first, so they only say what can run.
-        Ok(self.profiler.counts(&self.profiler.snapshot(&subject.tracee.target)?, &before, true))
+        let mut counts = self.profiler.counts(&self.profiler.snapshot(&subject.tracee.target)?, &before, true);
+        let judged = loops.judge(&subject.tracee.target)?;
+        loops::add_paths(&mut counts, &judged);
+        decisions::save(subject, &judged)?;
+        Ok(counts)
     }
 
     /// Grows the instrumented copy until threads stop leaving it. Returns the counters from when they had nearly stopped.

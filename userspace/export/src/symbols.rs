@@ -2,6 +2,7 @@
 
 mod binary;
 mod dwarf;
+mod file;
 mod locate;
 mod names;
 mod probes;
@@ -15,6 +16,7 @@ use reopt_profile::{Location, Module, ModuleId, Profile};
 
 pub(crate) use binary::Binary;
 pub(crate) use dwarf::{Dwarf, Frame};
+pub use file::FileSymbols;
 pub use locate::Search;
 pub(crate) use locate::read_regular;
 pub(crate) use names::{canonical, demangle, is_called, printable};

@@ -58,6 +58,7 @@ pub(crate) mod cc {
     pub const NOT_EQUAL: u8 = 5;
     pub const SIGN: u8 = 8;
     pub const NOT_SIGN: u8 = 9;
+    pub const NOT_GREATER: u8 = 14;
 }
 
 /// A point in the output: after this many fixed bytes and this many gaps.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use crate::function::{Block, Function};
+use crate::loops::LoopCounts;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BlockCount {
@@ -20,6 +21,8 @@ pub struct FunctionCounts {
     pub blocks: Vec<BlockCount>,
     /// For each indirect call or jump, by its address: its targets and their counts.
     pub targets: FxHashMap<u64, Vec<(u64, u64)>>,
+    /// The paths through its hot loops.
+    pub loops: Vec<LoopCounts>,
 }
 
 impl FunctionCounts {

@@ -156,6 +156,15 @@ impl CodeMap {
         })
     }
 
+    /// Each stretch of code that is not empty, with the original addresses that it stands for.
+    pub fn pieces(&self) -> impl Iterator<Item = (Range<u64>, Range<u64>)> + '_ {
+        let ends = self.spans.iter().skip(1).map(|span| unpack(span).0).chain([self.range.end - self.range.start]);
+        self.spans.iter().map(unpack).zip(ends).filter(|((start, ..), end)| start < end).map(|(span, end)| {
+            let ((start, original, kind), base) = (span, self.range.start);
+            (base + start..base + end, original..original + if kind == SpanKind::Copied { end - start } else { 1 })
+        })
+    }
+
     /// Each call in the fragment, with the original call that it stands for.
     pub fn calls(&self) -> impl Iterator<Item = (u64, u64)> + '_ {
         let calls = self.spans.iter().map(unpack).filter(|(.., kind)| *kind == SpanKind::Call);

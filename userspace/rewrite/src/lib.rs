@@ -14,6 +14,8 @@ mod fragment;
 mod function;
 pub mod idioms;
 pub mod instrument;
+pub mod listing;
+pub mod loops;
 pub mod optimize;
 mod refusal;
 mod regs;

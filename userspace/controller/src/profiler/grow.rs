@@ -151,13 +151,7 @@ impl Profiler {
         outgoing.dedup();
         let slots = subject.cache.take(&subject.tracee.target, arena, Region::Counting, outgoing.len() as u64 * 8)?;
         let counters = subject.cache.arenas[arena].room(Region::Data).start;
-        let mut linker = BatchLinker {
-            profiler: self,
-            modules: &subject.modules,
-            next_counter: counters,
-            slots: Slots { base: slots, links: Vec::new() },
-            slot_of: FxHashMap::default(),
-        };
+        let mut linker = BatchLinker::new(self, &subject.modules, counters, slots);
         let emitted =
             instrument::emit(subject.cache.arenas[arena].room(Region::Counting), &environment, functions, &mut linker)?;
         let BatchLinker { next_counter, slots, .. } = linker;
@@ -225,12 +219,20 @@ fn scope(modules: &Modules, at: u64) -> u16 {
     modules.at(at).and_then(|module| u16::try_from(module.id + 1).ok()).filter(|&id| id <= MAX_SCOPE).unwrap_or(0)
 }
 
-struct BatchLinker<'a> {
+pub(super) struct BatchLinker<'a> {
     profiler: &'a mut Profiler,
     modules: &'a Modules,
     next_counter: u64,
     slots: Slots,
     slot_of: FxHashMap<u64, u64>,
+}
+
+impl<'a> BatchLinker<'a> {
+    /// Hands out counters and slots from these addresses on.
+    pub fn new(profiler: &'a mut Profiler, modules: &'a Modules, counters: u64, slots: u64) -> Self {
+        let slots = Slots { base: slots, links: Vec::new() };
+        Self { profiler, modules, next_counter: counters, slots, slot_of: FxHashMap::default() }
+    }
 }
 
 impl Linker for BatchLinker<'_> {

@@ -7,6 +7,7 @@ mod approach;
 mod gates;
 mod grow;
 mod observed;
+mod paths;
 mod tally;
 
 use std::collections::BTreeMap;
@@ -83,6 +84,7 @@ pub(crate) struct Profiler {
     /// For each patched instruction, where its newest gate is in `credits`.
     gate_credits: FxHashMap<u64, usize>,
     observations: Option<observed::Observations>,
+    path_copies: Vec<paths::PathCopy>,
 }
 
 impl Profiler {

@@ -160,6 +160,13 @@ impl Book {
                     self.profile[start.module].add_site(file(last), site);
                 }
             }
+            for found in &flow.counts.loops {
+                let mut counted = reopt_profile::Loop::new(found.iterations, found.exits);
+                for path in &found.paths {
+                    counted.add_path(path.blocks.iter().map(|at| file(*at)).collect(), path.value, path.count);
+                }
+                self.profile[start.module].add_loop(file(found.header), counted);
+            }
             // Such a call has no counter, but it runs as often as the copy leaves for it.
             for call in function.original_calls.iter().filter(|call| flow.arrivals.contains_key(&call.start)) {
                 self.profile[start.module].add_block(file(call.start)..file(call.end), flow.arrivals[&call.start]);

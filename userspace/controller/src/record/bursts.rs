@@ -10,6 +10,7 @@ use super::book::{Shape, Shapes};
 use super::{Session, TICK};
 use crate::Result;
 use crate::burst::Bursts;
+use crate::loops::{self, Judged, Loops};
 use crate::profiler::Snapshot;
 use crate::survey::{self, Survey};
 
@@ -35,6 +36,9 @@ struct Progress {
     /// The counters, and how long they had run: when the steady bursts began, and when they were last read.
     start: (Snapshot, Duration),
     latest: (Snapshot, Duration),
+    loops: Loops,
+    /// When the counters were last read.
+    paths: Vec<Judged>,
 }
 
 impl Session<'_> {
@@ -47,6 +51,8 @@ impl Session<'_> {
             early: None,
             start: Default::default(),
             latest: Default::default(),
+            loops: Loops::default(),
+            paths: Vec::new(),
         };
         self.watch.sample_at(&self.subject, SURVEY_FREQUENCY)?;
         self.begin()?;
@@ -71,8 +77,12 @@ impl Session<'_> {
         self.read_counters(progress)?;
         progress.start = (progress.survey.profiler.snapshot(&self.subject.tracee.target)?, progress.latest.1);
         progress.early = Some(progress.shapes.keys().copied().collect());
+        let so_far = progress.survey.profiler.counts(&progress.start.0, &Snapshot::default(), false);
+        progress.loops = Loops::instrument(&mut self.subject, &mut progress.survey.profiler, &so_far, &[])?;
+        drop(so_far);
         let (period, mut grown) = (BURST_TIME.div_f64(self.options.limits.overhead * BURST_SHARE), Instant::now());
         loop {
+            progress.loops.grant_turn(&self.subject.tracee.target)?;
             let (began, open_before) = (Instant::now(), progress.bursts.open_time);
             let burst = progress.survey.burst(&mut self.subject, &mut self.watch, &mut progress.bursts, BURST_TIME)?;
             let before = std::mem::take(&mut progress.latest.0);
@@ -107,6 +117,7 @@ impl Session<'_> {
     fn read_counters(&mut self, progress: &mut Progress) -> Result<()> {
         let profiler = &progress.survey.profiler;
         let snapshot = profiler.snapshot(&self.subject.tracee.target)?;
+        progress.paths = progress.loops.judge(&self.subject.tracee.target)?;
         self.book.meet(&self.subject.modules);
         for (start, entries) in profiler.copied() {
             if progress.decoded.insert(start, entries.len()) != Some(entries.len()) {
@@ -121,7 +132,8 @@ impl Session<'_> {
         let (profiler, (now, open_time), nothing) = (&progress.survey.profiler, &progress.latest, Default::default());
         let early = progress.early.as_ref().filter(|_| *open_time >= progress.start.1 + ENOUGH_STEADY_TIME);
         let (before, open_before) = if early.is_some() { &progress.start } else { &nothing };
-        let counts = profiler.counts(now, before, true);
+        let mut counts = profiler.counts(now, before, true);
+        loops::add_paths(&mut counts, &progress.paths);
         self.book.add_counts(&progress.shapes, &counts, false, |start| match early {
             Some(early) if early.contains(&start) => Coverage::Counted,
             Some(_) => Coverage::Partial("it was found in the middle of the recording".into()),

@@ -56,7 +56,10 @@ pub(super) fn section<'a>(elf: &Elf<'a>, name: &str) -> Result<Cow<'a, [u8]>> {
 
 impl Binary {
     pub(super) fn open(module: &Module, search: &Search) -> Result<Binary> {
-        let file = search.binary(module.build_id(), module.path())?;
+        Self::read(search.binary(module.build_id(), module.path())?, search)
+    }
+
+    pub(super) fn read(file: Found, search: &Search) -> Result<Binary> {
         let elf = Elf::parse(&*file.data)?;
         let debug_file = if locate::has_dwarf(&elf) { None } else { search.debug_file(&elf, &file.path) };
         let debug = debug_file.as_ref().map(|found| Elf::parse(&*found.data)).transpose()?;
@@ -73,6 +76,10 @@ impl Binary {
             file,
             debug_file,
         })
+    }
+
+    pub(super) fn data(&self) -> &[u8] {
+        &self.file.data
     }
 
     pub fn path(&self) -> &Path {

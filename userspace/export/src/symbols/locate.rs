@@ -13,7 +13,7 @@ use object::{Object, ObjectSection, SectionKind};
 use super::printable;
 
 const SYSTEM_DEBUG_FOLDER: &str = "/usr/lib/debug";
-const MAX_ELF_BYTES: u64 = 8 << 30;
+pub(super) const MAX_ELF_BYTES: u64 = 8 << 30;
 
 pub type Elf<'a> = object::read::elf::ElfFile64<'a, object::LittleEndian>;
 

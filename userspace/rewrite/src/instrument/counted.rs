@@ -43,6 +43,8 @@ pub struct CountedBlock {
     pub range: Range<u64>,
     /// A thread that enters the block at or after this address is not counted.
     pub counted_before: u64,
+    /// The address of its first probe, which comes just before the copy of that instruction.
+    pub probes: u64,
     /// The addresses of the counters: of the block, and of not taking its conditional branch.
     pub runs: u64,
     pub not_taken: Option<u64>,
@@ -50,6 +52,7 @@ pub struct CountedBlock {
     pub outgoing: Option<u64>,
 }
 
+#[derive(Clone)]
 pub struct CountedFunction {
     pub start: u64,
     /// One for each of the function's blocks.
@@ -77,9 +80,13 @@ pub fn emit(
         linker.observations().map(|table| Observer::emit(&mut asm, table, environment.atomic)).transpose()?;
     let blocks = functions.iter().flat_map(|function| &function.blocks);
     let labels = blocks.map(|block| (block.start, asm.label())).collect();
-    let mut emitter = Emitter { asm, environment, helpers, observer, labels, linker, landings: Vec::new() };
-    let counted = functions.iter().map(|function| emitter.function(function)).collect::<Result<_, _>>()?;
+    let mut emitter =
+        Emitter { asm, environment, helpers, observer, labels, linker, landings: Vec::new(), probes: Vec::new() };
+    let mut counted: Vec<_> = functions.iter().map(|function| emitter.function(function)).collect::<Result<_, _>>()?;
     let (fragment, addresses) = emitter.asm.finish()?;
+    for (block, label) in counted.iter_mut().flat_map(|function| &mut function.blocks).zip(emitter.probes) {
+        block.probes = addresses.address(label);
+    }
     let landings = emitter.landings.into_iter().map(|(at, label)| (at, addresses.address(label))).collect();
     let targets = functions.iter().flat_map(|function| &function.blocks).filter(|block| block.is_target);
     let block_starts = targets.map(|block| (block.start, addresses.address(emitter.labels[&block.start]))).collect();
@@ -94,6 +101,8 @@ struct Emitter<'a> {
     labels: FxHashMap<u64, Label>,
     linker: &'a mut dyn Linker,
     landings: Vec<(u64, Label)>,
+    /// One for each block.
+    probes: Vec<Label>,
 }
 
 impl Emitter<'_> {
@@ -144,6 +153,7 @@ impl Emitter<'_> {
             blocks.push(CountedBlock {
                 range: block.start..block.end,
                 counted_before,
+                probes: 0,
                 runs: counters[index],
                 not_taken,
                 outgoing,
@@ -162,6 +172,7 @@ impl Emitter<'_> {
         };
         let at = insns[index].at;
         self.asm.copy(function, &body[..index]);
+        self.probes.push(self.asm.bound_label());
         // Every cycle has a transfer that goes backward or is indirect.
         let closes_cycle = block.jump_target().is_some_and(|target| target < block.end);
         if closes_cycle || (*fuel_due > 0 && spare == Spare::Flags) {

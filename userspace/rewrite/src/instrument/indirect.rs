@@ -73,7 +73,7 @@ impl TargetMap {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Helpers {
+pub(crate) struct Helpers {
     call: Label,
     jump: Label,
 }
@@ -86,6 +86,13 @@ impl Helpers {
             asm.routine(0, |a| helper(a, environment, is_call)).map(|()| label)
         };
         Ok(Self { call: one(true)?, jump: one(false)? })
+    }
+
+    /// Only counts the target that `push_target` has pushed for the jump `insn`, and gives the stack back.
+    pub fn count_jump(self, asm: &mut Asm, insn: &Insn, site: u32, scope: u16) {
+        push_site(asm, insn, site, scope);
+        asm.bare_call(To::Label(self.jump));
+        asm.move_stack(DEPTH);
     }
 
     /// Stands for the indirect call or jump `insn`.
@@ -102,10 +109,7 @@ impl Helpers {
         asm.move_stack(-RED_ZONE);
         asm.probe(insn.at, RED_ZONE as u16);
         push_target(asm, function, insn)?;
-        asm.probe(insn.at, RED_ZONE as u16 + 8);
-        asm.bytes(&[0x68]); // push imm32
-        asm.bytes(&(site | u32::from(scope) << SITE_BITS).to_le_bytes());
-        asm.probe(insn.at, DEPTH as u16);
+        push_site(asm, insn, site, scope);
         asm.bare_call(To::Label(if is_call { self.call } else { self.jump }));
         if is_call {
             asm.move_stack(DEPTH);
@@ -123,7 +127,7 @@ impl Helpers {
 }
 
 /// Pushes where the indirect transfer `insn` goes, once the stack pointer is just below the red zone.
-pub(super) fn push_target(asm: &mut Asm, function: &Function, insn: &Insn) -> Result<(), EmitError> {
+pub(crate) fn push_target(asm: &mut Asm, function: &Function, insn: &Insn) -> Result<(), EmitError> {
     let mut push = function.instruction(insn);
     if push.is_ip_rel_memory_operand() {
         asm.rip(&[0xff, 0x35], Place::Address(push.ip_rel_memory_address()), &[]);
@@ -139,6 +143,13 @@ pub(super) fn push_target(asm: &mut Asm, function: &Function, insn: &Insn) -> Re
         asm.bytes(&encoder.take_buffer());
     }
     Ok(())
+}
+
+fn push_site(asm: &mut Asm, insn: &Insn, site: u32, scope: u16) {
+    asm.probe(insn.at, RED_ZONE as u16 + 8);
+    asm.bytes(&[0x68]); // push imm32
+    asm.bytes(&(site | u32::from(scope) << SITE_BITS).to_le_bytes());
+    asm.probe(insn.at, DEPTH as u16);
 }
 
 /// `jmp [rsp + 8]`

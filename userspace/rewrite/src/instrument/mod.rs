@@ -5,9 +5,9 @@
 //! only to uninstrumented twins.
 
 mod counted;
-mod indirect;
-mod observe;
-mod probe;
+pub(crate) mod indirect;
+pub(crate) mod observe;
+pub(crate) mod probe;
 mod twin;
 
 pub use counted::{CountedBlock, CountedFunction, Instrumented, Linker, emit};

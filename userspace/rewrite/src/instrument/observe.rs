@@ -36,7 +36,7 @@ pub fn caller(value: u64, target: u64) -> u64 {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Observer(Label);
+pub(crate) struct Observer(Label);
 
 impl Observer {
     pub fn emit(asm: &mut Asm, table: u64, atomic: bool) -> Result<Self, EmitError> {

@@ -11,7 +11,7 @@ const ONE_WORD_DEEP: u16 = RED_ZONE as u16 + 8;
 
 /// What a probe may overwrite.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Spare {
+pub(crate) enum Spare {
     Flags,
     /// The word below the stack pointer, which a call has just used or is about to.
     ReturnSlot,
@@ -34,7 +34,7 @@ fn pop_above_red_zone(asm: &mut Asm, at: u64, pop: u8) {
 }
 
 /// Adds one to the word at `counter`, in the state that the original has at `at`.
-pub(super) fn count(asm: &mut Asm, environment: &Environment, at: u64, counter: u64, spare: Spare) {
+pub(crate) fn count(asm: &mut Asm, environment: &Environment, at: u64, counter: u64, spare: Spare) {
     let counter = Place::Address(counter);
     let increment = |asm: &mut Asm| {
         asm.rip(&[LOCK, 0x48, 0xff, 0x05][usize::from(!environment.atomic)..], counter, &[]); // inc qword [counter]
@@ -74,7 +74,7 @@ pub(super) fn compare_stack(asm: &mut Asm, word: u64) {
 }
 
 /// Runs `decide`, which may change the flags, and either falls through or jumps to one of the `exits` that it is given.
-pub(super) fn with_flags<const N: usize>(
+pub(crate) fn with_flags<const N: usize>(
     asm: &mut Asm,
     at: u64,
     flags_dead: bool,
@@ -100,7 +100,7 @@ pub(super) fn with_flags<const N: usize>(
 }
 
 /// Burns `fuel`, and leaves for the original at `at` if there is none or the window has closed.
-pub(super) fn check(asm: &mut Asm, environment: &Environment, at: u64, fuel: u8, flags_dead: bool) {
+pub(crate) fn check(asm: &mut Asm, environment: &Environment, at: u64, fuel: u8, flags_dead: bool) {
     with_flags(asm, at, flags_dead, [To::Address(at)], |asm, [leave]| {
         compare_stack(asm, environment.control + control::LOW);
         asm.jump(Some(cc::BELOW), leave);

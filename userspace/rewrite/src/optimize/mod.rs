@@ -10,6 +10,7 @@ mod graph;
 mod guard;
 mod inline;
 mod layout;
+mod paths;
 mod promote;
 mod tables;
 mod tails;
@@ -24,6 +25,7 @@ use crate::{EmitError, Fragment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pass {
+    PathTraces,
     Tables,
     Promote,
     Inline,
@@ -37,6 +39,7 @@ pub enum Pass {
 impl Pass {
     /// In the order in which they run, with the names that users know them by.
     pub const ALL: &[(Self, &str)] = &[
+        (Self::PathTraces, "path-traces"),
         (Self::Tables, "tables"),
         (Self::Promote, "promote"),
         (Self::Inline, "inline"),
@@ -50,6 +53,7 @@ impl Pass {
 
 /// The passes that change the graph. The others are choices of `layout` and `emit`.
 const GRAPH_PASSES: &[(Pass, fn(&mut Graph, &Options))] = &[
+    (Pass::PathTraces, paths::run),
     (Pass::Tables, tables::run),
     (Pass::Promote, promote::run),
     (Pass::Inline, inline::run),
