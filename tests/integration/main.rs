@@ -3,5 +3,6 @@
 mod adapting;
 mod attach;
 mod cc;
+mod speculation;
 mod support;
 mod trigger_feed;

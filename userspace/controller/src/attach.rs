@@ -229,7 +229,7 @@ impl Run<'_> {
             self.phases.note(&self.subject, &self.traces, &self.watch.take_samples());
         }
         // The last few failures are lost if the target is.
-        let _ = self.guesses.read(&self.subject, self.traces.guesses());
+        let _ = self.guesses.read(&self.subject, &mut self.published, self.traces.guesses());
         (self.watch.sampler, self.watch.triggers) = (None, Triggers::default());
         let failure = outcome.err().filter(|error| !matches!(error, Error::Quit) && !error.is_gone());
         let is_kept = self.options.keep && failure.is_none() && self.put_back();

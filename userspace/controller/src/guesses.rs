@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use reopt_rewrite::optimize::{Guess, GuessKind};
 
+use crate::record::Published;
 use crate::subject::Subject;
 use crate::{Deoptimization, Result};
 
@@ -36,7 +37,12 @@ pub(crate) fn reason(kind: GuessKind) -> &'static str {
 
 impl Guesses {
     /// Reads the counters, if they are due. Returns the guesses that have begun to fail.
-    pub fn judge<'a>(&mut self, subject: &Subject, live: impl Iterator<Item = &'a [Guess]>) -> Result<Vec<Guess>> {
+    pub fn judge<'a>(
+        &mut self,
+        subject: &Subject,
+        published: &mut Published,
+        live: impl Iterator<Item = &'a [Guess]>,
+    ) -> Result<Vec<Guess>> {
         let now = subject.tracee.target.cpu_time()?;
         let elapsed = now.saturating_sub(self.judged_at);
         if elapsed < PERIOD {
@@ -47,7 +53,7 @@ impl Guesses {
             *failures as f64 / elapsed.as_secs_f64() > HARMLESS_RATE + guess.expected_failures as f64 * EXPECTED_TO_RATE
         };
         let failing: Vec<Guess> =
-            self.read(subject, live)?.into_iter().filter(is_failing).map(|(guess, _)| guess).collect();
+            self.read(subject, published, live)?.into_iter().filter(is_failing).map(|(guess, _)| guess).collect();
         for guess in &failing {
             *self.strikes.entry((guess.site, guess.kind)).or_default() += 1;
         }
@@ -58,6 +64,7 @@ impl Guesses {
     pub fn read<'a>(
         &mut self,
         subject: &Subject,
+        published: &mut Published,
         live: impl Iterator<Item = &'a [Guess]>,
     ) -> Result<Vec<(Guess, u64)>> {
         let mut recent = Vec::new();
@@ -73,6 +80,7 @@ impl Guesses {
                         subject.modules.function_at(guess.site).map_or(guess.site, |function| function.start);
                     let failures = self.failures.entry((subject.modules.describe(function), guess.kind)).or_default();
                     *failures = failures.saturating_add(new);
+                    published.guess_failed(subject, guess.site, reason(guess.kind), new);
                     recent.push((*guess, new));
                 }
             }

@@ -11,7 +11,7 @@ const REFRESH_TIME: Duration = Duration::from_secs(2);
 
 impl Run<'_> {
     fn guesses_fail(&mut self) -> Result<bool> {
-        let failing = self.guesses.judge(&self.subject, self.traces.guesses())?;
+        let failing = self.guesses.judge(&self.subject, &mut self.published, self.traces.guesses())?;
         for guess in &failing {
             self.traces.discredit(guess);
             let (reason, place) = (guesses::reason(guess.kind), self.subject.modules.describe(guess.site));

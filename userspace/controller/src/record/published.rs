@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use reopt_process::Sample;
 use reopt_profile::{Coverage, Function, Kind, Live, Location, Profile};
 
-use super::book::{Book, Shape, Shapes};
+use super::book::{self, Book, Shape, Shapes};
 use crate::profiler::Counts;
 use crate::subject::Subject;
 use crate::traces::Traces;
@@ -85,6 +85,15 @@ impl Published {
     /// The same, for a run that starts again after `error`.
     pub fn interrupted(&mut self, error: &Error) {
         self.withdrawn(if matches!(error, Error::ModuleChanged) { "library change" } else { "target unavailable" });
+    }
+
+    /// Counts the failures of one kind of guess in the function that holds `site`.
+    pub fn guess_failed(&mut self, subject: &Subject, site: u64, reason: &str, count: u64) {
+        let (Some(module), Ok(range)) = (subject.modules.at(site), subject.modules.function_at(site)) else { return };
+        let mut function = Function::counted(module.svma(range.end).0);
+        function.add_deoptimizations(reason, count);
+        let id = self.profile.add_module(&book::build_id(module), "");
+        self.profile[id].add_function(module.svma(range.start).0, function);
     }
 
     fn note_installed(&mut self, reason: Option<&str>) {
