@@ -3,6 +3,7 @@
 mod adapting;
 mod attach;
 mod cc;
+mod death;
 mod speculation;
 mod support;
 mod trigger_feed;

@@ -43,6 +43,16 @@ pub fn sudo(sh: &Shell) -> Result<Option<&'static str>> {
     Ok(Some("sudo"))
 }
 
+/// Repeats this command as root, with flags that name what has been `built` meanwhile.
+pub fn run_again_as_root(sh: &Shell, built: &[(&str, PathBuf)]) -> Result<()> {
+    let (sudo, xtask, arguments) = (sudo(sh)?, env::current_exe()?, env::args_os().skip(1));
+    let mut variables = vec![format!("PATH={}", sh.var("PATH")?), format!("HOME={}", sh.var("HOME")?)];
+    // Root's files do not belong in the user's cache.
+    variables.extend(sudo.map(|_| "XDG_CACHE_HOME=/var/cache".to_owned()));
+    let flags = built.iter().flat_map(|(flag, path)| [flag.as_ref(), path.as_os_str()]);
+    Ok(cmd!(sh, "env {sudo...} env {variables...} {xtask} {arguments...} {flags...}").quiet().run()?)
+}
+
 /// Builds `reopt` for release and returns its path.
 pub fn build_reopt(sh: &Shell) -> Result<PathBuf> {
     cmd!(sh, "cargo build --release --locked --package reopt").run()?;

@@ -3,11 +3,14 @@
 mod bench;
 mod build_ebpf;
 mod demo;
+mod disturbance;
 mod host;
+mod job;
 mod lint;
 mod packages;
 mod shop;
 mod test;
+mod torture;
 mod trigger_cost;
 mod vm;
 
@@ -23,8 +26,10 @@ enum Task {
     Bench(bench::Args),
     BuildEbpf(build_ebpf::Args),
     Demo(demo::Args),
+    Disturbance(disturbance::Args),
     Lint(lint::Args),
     Test(test::Args),
+    Torture(torture::Args),
     TriggerCost(trigger_cost::Args),
 }
 
@@ -34,8 +39,10 @@ fn run(task: Task) -> Result<()> {
         Task::Bench(args) => bench::run(sh, &args),
         Task::BuildEbpf(args) => build_ebpf::run(sh, &args),
         Task::Demo(args) => demo::run(sh, &args),
+        Task::Disturbance(args) => disturbance::run(sh, &args),
         Task::Lint(args) => lint::run(sh, &args),
         Task::Test(args) => test::run(sh, &args),
+        Task::Torture(args) => torture::run(sh, &args),
         Task::TriggerCost(args) => trigger_cost::run(sh, &args),
     }
 }

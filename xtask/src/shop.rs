@@ -46,7 +46,7 @@ impl Shop {
     }
 
     /// Serves whole rounds for a turn or a little longer, and returns orders per second.
-    fn throughput(&mut self) -> Result<f64> {
+    pub fn throughput(&mut self) -> Result<f64> {
         let (start, mut total) = (Instant::now(), 0);
         while start.elapsed() < TURN {
             let (orders, digest) = self.round()?;

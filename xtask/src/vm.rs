@@ -19,8 +19,8 @@ use qemu::Qemu;
 
 /// Debian 12's packages for Linux 6.1 and 6.12.
 const KERNELS: [&str; 2] = ["linux-image-cloud-amd64", "linux-image-6.12-cloud-amd64"];
-/// Test modules that run only compilers, for which the kernel makes no difference and emulation takes minutes.
-const HOST_ONLY: &[&str] = &["cc::"];
+/// Tests for which emulation takes minutes: those that run only compilers, or that attach hundreds of times.
+const HOST_ONLY: &[&str] = &["cc::", "death::killed_at_each"];
 
 /// Runs the tests whose names contain one of `filters`, or all of them if there is none.
 pub fn run(sh: &Shell, filters: &[String]) -> Result<()> {

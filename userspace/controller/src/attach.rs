@@ -133,7 +133,10 @@ impl Run<'_> {
         match self.optimize() {
             Err(error @ Error::MemoryCap) if self.traces.functions() > 0 => {
                 self.is_capped = true;
-                self.watch.sample_at(&self.subject, self.options.frequency.min(SETTLED_FREQUENCY))?;
+                self.watch.sample_at(
+                    &self.subject,
+                    self.options.frequency.min(self.subject.tracee.pace.rate(SETTLED_FREQUENCY)),
+                )?;
                 self.traces.switch_on(&mut self.subject, &self.survey.profiler)?;
                 (self.report)(Progress::Note(format!("{error}; keeping what is installed, and optimizing no more")));
                 Ok(())
@@ -178,7 +181,8 @@ impl Run<'_> {
         let counts = self.count(&hot)?;
         let (survey, ran) = (&self.survey, counts.iter().filter(|function| !function.counts.blocks.is_empty()));
         (self.report)(Progress::Counted { functions: ran.count(), pages: pages(&counts), rounds: survey.rounds });
-        self.watch.sample_at(&self.subject, self.options.frequency.min(SETTLED_FREQUENCY))?;
+        self.watch
+            .sample_at(&self.subject, self.options.frequency.min(self.subject.tracee.pace.rate(SETTLED_FREQUENCY)))?;
         let changed = self.install(&counts)?;
         let common = heat::common_blocks(counts.iter().map(|function| &function.counts));
         self.phases.learn(&self.subject, &self.traces, Finding { began, hot: &hot, common, changed });

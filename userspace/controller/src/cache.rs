@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use reopt_process::{PAGE, Target};
+use reopt_rewrite::instrument::{PAIRS_LEN, TargetMap};
 use reopt_rewrite::runtime::entry;
 use reopt_rewrite::sites::{self, PATCH_LEN};
 use reopt_rewrite::{CodeMap, Fragment};
@@ -29,7 +30,7 @@ pub(crate) enum Role {
     Optimized = 1,
     /// Optimized code whose calls now all lead back to the original.
     Retired = 2,
-    /// No code: the entry's start is a control block.
+    /// No code: the entry's start is a control block, and its spans' start and end are its `Tables`.
     Control = 3,
 }
 
@@ -63,7 +64,16 @@ impl Slot {
     }
 }
 
+/// The two large tables of an instrumented copy.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tables {
+    pub pairs: u64,
+    pub targets: u64,
+}
+
 pub(crate) struct Cache {
+    /// Those of an earlier run, for the first instrumented copy of this one.
+    pub spare_tables: Option<Tables>,
     pub arenas: Vec<Arena>,
     pub entries: Vec<Entry>,
     /// By entry: the changes that retire a fragment, once it has been retired.
@@ -78,7 +88,14 @@ impl Cache {
     pub fn adopt(target: &Target, limit_bytes: u64) -> Result<Self> {
         let mappings = target.mappings()?;
         let arenas = mappings.iter().filter_map(|mapping| Arena::adopt(target, mapping, &mappings)).collect();
-        let mut cache = Self { arenas, entries: Vec::new(), retirements: BTreeMap::new(), limit_bytes, layouts: None };
+        let mut cache = Self {
+            spare_tables: None,
+            arenas,
+            entries: Vec::new(),
+            retirements: BTreeMap::new(),
+            limit_bytes,
+            layouts: None,
+        };
         let Some(directory) = cache.arenas.iter().find_map(|arena| arena.directory) else { return Ok(cache) };
         for index in 0..DIRECTORY_ENTRIES - 1 {
             let bytes = target.read_vec(directory + index * entry::LEN, entry::LEN as usize)?;
@@ -99,6 +116,13 @@ impl Cache {
                 3 if cache.arenas.iter().any(|arena| arena.holds(Region::Data, code.start)) => Role::Control,
                 _ => Role::Support,
             };
+            let table = |start: u64, len| start..start.saturating_add(len);
+            if role == Role::Control
+                && within(Region::Data, &table(spans.start, PAIRS_LEN))
+                && within(Region::Counting, &table(spans.end, TargetMap::LEN))
+            {
+                cache.spare_tables = Some(Tables { pairs: spans.start, targets: spans.end });
+            }
             cache.entries.push(Entry { role, code, spans });
         }
         Ok(cache)
@@ -212,8 +236,12 @@ impl Cache {
         self.publish(target, arena, fragment, Role::Support).map(drop)
     }
 
-    pub fn add_control(&mut self, target: &Target, control: u64) -> Result<()> {
-        self.add_entry(target, Entry { role: Role::Control, code: control..control, spans: 0..0 }, 0)
+    pub fn add_control(&mut self, target: &Target, control: u64, tables: Tables) -> Result<()> {
+        self.add_entry(
+            target,
+            Entry { role: Role::Control, code: control..control, spans: tables.pairs..tables.targets },
+            0,
+        )
     }
 
     /// Makes code that lies in no arena known to unwinders.

@@ -26,6 +26,14 @@ impl Pace {
         }
     }
 
+    /// The rate of something that normally happens `per_second` times.
+    pub fn rate(self, per_second: u64) -> u64 {
+        match self {
+            Self::Normal => per_second,
+            Self::Hurried => per_second * u64::from(HURRY),
+        }
+    }
+
     /// How often to do something that is normally done `times` times.
     pub fn repeats(self, times: usize) -> usize {
         match self {

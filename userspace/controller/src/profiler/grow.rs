@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::{Bank, Profiler, Slots, Wishes};
 use crate::Result;
 use crate::arena::Region;
+use crate::cache::Tables;
 use crate::modules::Modules;
 use crate::subject::Subject;
 
@@ -113,17 +114,15 @@ impl Profiler {
         if let Some(bank) = self.banks.get(&arena) {
             return Ok(bank.environment);
         }
-        let (target, cache) = (&subject.tracee.target, &mut subject.cache);
-        cache.directory(target)?;
-        // Whole pages, so that no entry of a table straddles two.
-        let mut pages = |region, len| cache.take(target, arena, region, len + PAGE).map(|at| at.next_multiple_of(PAGE));
-        let (pairs, targets) = match self.banks.values().next() {
-            Some(bank) => (bank.environment.pairs, bank.environment.targets),
-            None => (pages(Region::Data, PAIRS_LEN)?, pages(Region::Counting, TargetMap::LEN)?),
+        subject.cache.directory(&subject.tracee.target)?;
+        let tables @ Tables { pairs, targets } = match self.banks.values().next() {
+            Some(bank) => Tables { pairs: bank.environment.pairs, targets: bank.environment.targets },
+            None => empty_tables(subject, arena, self.atomic)?,
         };
+        let (target, cache) = (&subject.tracee.target, &mut subject.cache);
         let control = cache.take(target, arena, Region::Data, control::LEN)?;
         target.write(control + control::LOW, &control::CLOSED.to_le_bytes())?;
-        cache.add_control(target, control)?;
+        cache.add_control(target, control, tables)?;
         let environment = Environment { control, pairs, targets, atomic: self.atomic };
         let counters = cache.arenas[arena].room(Region::Data).start;
         self.banks.insert(arena, Bank { environment, counters: counters..counters });
@@ -212,6 +211,32 @@ impl Slots {
     fn bytes(&self) -> Vec<u8> {
         self.links.iter().flat_map(|(_, value)| value.to_le_bytes()).collect()
     }
+}
+
+/// Takes over an earlier run's tables if there are any. Once its code is dismissed, that starts no more searches, but a
+/// frame that returns into it may count a few stray pairs, which `exact` counts cannot have.
+fn empty_tables(subject: &mut Subject, arena: usize, exact: bool) -> Result<Tables> {
+    let Some(tables) = subject.cache.spare_tables.take_if(|_| !exact) else {
+        let (target, cache) = (&subject.tracee.target, &mut subject.cache);
+        // Whole pages, so that no entry of a table straddles two.
+        let mut pages = |region, len| cache.take(target, arena, region, len + PAGE).map(|at| at.next_multiple_of(PAGE));
+        return Ok(Tables {
+            pairs: pages(Region::Data, PAIRS_LEN)?,
+            targets: pages(Region::Counting, TargetMap::LEN)?,
+        });
+    };
+    subject.dismiss_twins()?;
+    const EMPTY: [u8; PAGE as usize] = [0; PAGE as usize];
+    let used_pages = |start: u64, len: u64| -> Result<Vec<u64>> {
+        let mut pages = subject.tracee.target.private_pages(start..start + len)?;
+        pages.retain(|&at| !subject.tracee.target.read_vec(at, EMPTY.len()).is_ok_and(|bytes| bytes == EMPTY));
+        Ok(pages)
+    };
+    let (pairs, targets) = (used_pages(tables.pairs, PAIRS_LEN)?, used_pages(tables.targets, TargetMap::LEN)?);
+    pairs.iter().try_for_each(|&at| subject.tracee.target.write(at, &EMPTY))?;
+    // A thread that is still in a search must not see half an entry.
+    subject.tracee.in_batches(&targets, |_| true, |target, &at| target.write(at, &EMPTY))?;
+    Ok(tables)
 }
 
 /// Zero once the scopes have run out.

@@ -235,6 +235,9 @@ fn helper(a: &mut CodeAssembler, environment: &Environment, is_call: bool) -> Re
     a.cmp(rax, rdx)?;
     a.jne(search)?;
     a.mov(rax, qword_ptr(rsi - 8))?;
+    // A later attach may have taken over the table while this thread was held up.
+    a.cmp(rdx, qword_ptr(rsi - 16))?;
+    a.jne(done)?;
     a.mov(rcx, rax)?;
     a.shr(rcx, 48)?;
     a.jz(allowed)?;
