@@ -68,19 +68,19 @@ pub fn unpack(sh: &Shell, package: &str) -> Result<PathBuf> {
 
 /// Unpacks `package` and installs the libraries that it needs. Installing a server would start it, now or at boot.
 pub fn unpack_program(sh: &Shell, package: &str) -> Result<PathBuf> {
-    let mut libraries = dependencies(sh, package)?;
-    // Only PostgreSQL's JIT wants LLVM, which is large.
-    libraries.retain(|name| name.starts_with("lib") && !name.starts_with("libllvm"));
-    install(sh, &libraries)?;
+    if !host::cache_dir()?.join(package).exists() {
+        let mut libraries = dependencies(sh, package)?;
+        // Only PostgreSQL's JIT wants LLVM, which is large.
+        libraries.retain(|name| name.starts_with("lib") && !name.starts_with("libllvm"));
+        install(sh, &libraries)?;
+    }
     unpack(sh, package)
 }
 
 /// The packages that `package` depends on directly.
 pub fn dependencies(sh: &Shell, package: &str) -> Result<Vec<String>> {
-    if !is_offered(sh, package) {
-        update(sh)?;
-    }
-    let listing = cmd!(sh, "apt-cache depends {package}").env("LC_ALL", "C").read()?;
+    let list = || cmd!(sh, "apt-cache depends {package}").env("LC_ALL", "C").ignore_stderr().read();
+    let listing = list().or_else(|_| update(sh).and_then(|()| Ok(list()?)))?;
     Ok(listing.lines().filter_map(|line| line.strip_prefix("  Depends: ")).map(str::to_owned).collect())
 }
 

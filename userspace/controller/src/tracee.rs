@@ -11,7 +11,8 @@ use crate::{Error, Limits, Result};
 
 /// What stopping one thread may take.
 const STOP_TIME: Duration = Duration::from_micros(30);
-const STARVED_ATTEMPTS: u32 = 8;
+const STARVED_ATTEMPTS: u32 = 6;
+const MOST_STARVED: u32 = 6 * STARVED_ATTEMPTS;
 const RETRY_FOR: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 
@@ -23,12 +24,14 @@ pub(crate) struct Tracee {
     pub pauses: usize,
     pub longest_pause: Duration,
     pub total_pause: Duration,
+    /// By how many the pauses that timed out for want of a CPU lately outnumber those that worked.
+    starved: u32,
 }
 
 impl Tracee {
     pub fn new(target: Target, journal: Journal, limits: Limits) -> Self {
-        let (pauses, longest_pause, total_pause) = Default::default();
-        Self { target, journal, limits, pace: Pace::chosen(), pauses, longest_pause, total_pause }
+        let (pauses, longest_pause, total_pause, starved) = Default::default();
+        Self { target, journal, limits, pace: Pace::chosen(), pauses, longest_pause, total_pause, starved }
     }
 
     /// Work that can be split stops at this point in a pause. The rest of the limit is for letting go, and for noise.
@@ -46,18 +49,21 @@ impl Tracee {
         &mut self,
         mut work: impl FnMut(&mut Paused) -> reopt_process::Result<T> + Send,
     ) -> Result<T> {
-        let (give_up, mut starved) = (Instant::now() + RETRY_FOR, 0);
+        let give_up = Instant::now() + RETRY_FOR;
         loop {
-            let patience = patience(self.limits.pause, self.target.threads()?.len(), starved);
+            let patience = patience(self.limits.pause, self.target.threads()?.len(), self.starved);
             let (result, held) = self.target.pause(patience, &mut work);
             self.pauses += 1;
             self.longest_pause = self.longest_pause.max(held);
             self.total_pause += held;
             if !matches!(result, Err(ProcessError::Busy(_))) {
+                self.starved = self.starved.saturating_sub(1);
                 return Ok(result?);
             }
-            starved += u32::from(!self.target.has_unstoppable_thread());
-            std::thread::sleep(RETRY_AFTER.max(held.div_f64(self.limits.overhead)).min(RETRY_FOR));
+            if held >= patience && !self.target.has_unstoppable_thread() {
+                self.starved = MOST_STARVED.min(self.starved + 1);
+            }
+            std::thread::sleep(RETRY_AFTER.max(held * 4));
             // Holding the other threads again would achieve nothing.
             while self.target.has_unstoppable_thread() && Instant::now() < give_up {
                 std::thread::sleep(RETRY_AFTER);
@@ -118,7 +124,7 @@ impl Tracee {
 /// they have been `starved` of the CPU that they need in order to stop in many attempts.
 fn patience(limit: Duration, threads: usize, starved: u32) -> Duration {
     let usual = (limit / 2).max(STOP_TIME * threads as u32);
-    usual * (1 << (starved / STARVED_ATTEMPTS).min(3))
+    usual * (1 << (starved / STARVED_ATTEMPTS))
 }
 
 /// Executable bytes that the module does not use: between the end of its code and the end of that page.
@@ -141,6 +147,6 @@ mod tests {
         let limit = Limits::default().pause;
         assert_eq!(patience(limit, 64, STARVED_ATTEMPTS - 1), limit / 2);
         assert_eq!(patience(limit, 500, 0), Duration::from_millis(15));
-        assert_eq!(patience(limit, 1, u32::MAX), limit * 4);
+        assert_eq!(patience(limit, 1, MOST_STARVED), limit * 32);
     }
 }

@@ -147,15 +147,15 @@ fn run(thread: &mut Thread, stub_at: u64, call: &Syscall) -> Result<Option<u64>>
 }
 
 fn wait(tid: i32) -> Result<Stop> {
-    let deadline = Instant::now() + STEP_TIMEOUT;
+    let began = Instant::now();
     loop {
         match poll_stop(tid) {
             Some(Stop::Exited) => return Err(ProcessError::Gone),
             Some(stop) => return Ok(stop),
-            None if Instant::now() > deadline => {
+            None if began.elapsed() > STEP_TIMEOUT => {
                 return Err(ProcessError::system("a system call in the target", Errno::ETIMEDOUT));
             }
-            None => nap(),
+            None => nap(began),
         }
     }
 }

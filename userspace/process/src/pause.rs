@@ -14,6 +14,8 @@ use nix::unistd::Pid;
 
 use crate::{ProcessError, Result, Target, restart, transfer};
 
+const FIRST_STOP_PATIENCE: Duration = Duration::from_millis(500);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stop {
     /// By our request.
@@ -83,7 +85,7 @@ impl Paused<'_> {
                 self.began = Instant::now();
             }
             seized.retain(|&tid| ptrace::interrupt(Pid::from_raw(tid)).is_ok());
-            self.collect(seized, self.began + patience)?;
+            self.collect(seized, patience)?;
         }
         if self.target.is_alive() && !self.threads.is_empty() { Ok(()) } else { Err(ProcessError::Gone) }
     }
@@ -103,8 +105,10 @@ impl Paused<'_> {
         }
     }
 
-    fn collect(&mut self, mut waiting: Vec<i32>, deadline: Instant) -> Result<()> {
+    fn collect(&mut self, mut waiting: Vec<i32>, patience: Duration) -> Result<()> {
+        let asked = Instant::now();
         loop {
+            let polled = Instant::now();
             waiting.retain(|&tid| {
                 let Some(stop) = poll_stop(tid) else { return true };
                 if let Ok(mut registers) = ptrace::getregs(Pid::from_raw(tid)) {
@@ -116,19 +120,22 @@ impl Paused<'_> {
             if waiting.is_empty() {
                 return Ok(());
             }
-            if Instant::now() > deadline {
+            // Until one thread stops none is held: they are waiting for a CPU or for the kernel, as they would anyway.
+            if self.threads.is_empty() && asked.elapsed() < FIRST_STOP_PATIENCE {
+                self.began = polled;
+            } else if self.began.elapsed() > patience {
                 self.release();
                 self.release_stragglers(waiting);
                 return Err(ProcessError::Busy("a thread did not stop in time"));
             }
-            nap();
+            nap(asked);
         }
     }
 
     /// Threads that were merely slow to get a CPU still need their system calls restarted.
     fn release_stragglers(&mut self, mut waiting: Vec<i32>) {
-        let (held, deadline) = (self.began.elapsed(), Instant::now() + Duration::from_secs(1));
-        while !waiting.is_empty() && Instant::now() < deadline {
+        let (held, released) = (self.began.elapsed(), Instant::now());
+        while !waiting.is_empty() && released.elapsed() < Duration::from_secs(1) {
             waiting.retain(|&tid| {
                 let Some(stop) = poll_stop(tid) else { return true };
                 if let Ok(mut registers) = ptrace::getregs(Pid::from_raw(tid)) {
@@ -138,7 +145,7 @@ impl Paused<'_> {
                 detach(tid, stop);
                 false
             });
-            nap();
+            nap(released);
         }
         // No thread was held during this wait.
         self.began = Instant::now().checked_sub(held).unwrap_or(self.began);
@@ -193,9 +200,9 @@ impl Drop for Paused<'_> {
     }
 }
 
-/// Gives the CPU to a thread that needs it in order to stop.
-pub(crate) fn nap() {
-    std::thread::sleep(Duration::from_micros(10));
+/// Gives the CPU to a thread that needs it in order to stop; for longer if it has been waiting `since` long ago.
+pub(crate) fn nap(since: Instant) {
+    std::thread::sleep((since.elapsed() / 8).clamp(Duration::from_micros(10), Duration::from_micros(300)));
 }
 
 /// Gives a stopped thread the registers that `resume` has for it, if it has any.

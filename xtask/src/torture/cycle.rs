@@ -171,8 +171,10 @@ impl Attacker {
         // A short limit makes for batches and for pauses that time out, but takes long on a busy machine.
         let pause = if self.random.u32(..8) == 0 { "--max-pause=5ms" } else { "--max-pause=1s" };
         let pid = victim.0.to_string();
+        // More samples lead to more copied code, and to a slower cycle.
+        let freq = if self.random.u32(..8) == 0 { "--freq=19997" } else { "--freq=1999" };
         let cache = format!("--cache-size={}K", 4 << self.random.u32(..8));
-        self.start(&["attach", "-p", &pid, "--wait", "--freq=19997", "--max-overhead=100%", pause, &cache, &ending])
+        self.start(&["attach", "-p", &pid, "--wait", freq, "--max-overhead=100%", pause, &cache, &ending])
     }
 
     fn detach(&mut self, victim: Victim) -> Result<()> {
