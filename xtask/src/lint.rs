@@ -20,6 +20,7 @@ pub fn run(sh: &Shell, _: &Args) -> Result<()> {
     shell(sh)?;
     c_and_cxx(sh)?;
     python(sh)?;
+    torture_programs(sh)?;
     shop(sh)
 }
 
@@ -64,6 +65,19 @@ fn install_python_tools(sh: &Shell) -> Result<PathBuf> {
     }
     cmd!(sh, "{environment}/bin/pip install --quiet {PYTHON_TOOLS...}").run()?;
     Ok(environment.join("bin"))
+}
+
+/// The one in Java is compiled with all of javac's lints.
+fn torture_programs(sh: &Shell) -> Result<()> {
+    packages::install(sh, &["golang-go", "nodejs"])?;
+    let _in_programs = sh.push_dir("xtask/src/torture/programs");
+    let scratch = host::target_dir().join("panics.rmeta");
+    cmd!(sh, "rustfmt --edition=2024 --check panics.rs").run()?;
+    cmd!(sh, "clippy-driver --edition=2024 -Dwarnings --emit=metadata -o {scratch} panics.rs").run()?;
+    cmd!(sh, "node --check trees.js").run()?;
+    let unformatted = cmd!(sh, "gofmt -d trees.go").read()?;
+    anyhow::ensure!(unformatted.is_empty(), "gofmt disagrees:\n{unformatted}");
+    Ok(cmd!(sh, "go vet trees.go").run()?)
 }
 
 fn shop(sh: &Shell) -> Result<()> {
