@@ -16,7 +16,6 @@ use crate::shop::{self, Comparison, Shop};
 use crate::{host, packages};
 
 const ATTACHES: u32 = 3;
-const ATTACH_SECONDS: u64 = 3;
 /// The time over which `--max-overhead` holds, and after which a killed `reopt` must cost next to nothing.
 const WINDOW: Duration = Duration::from_secs(5);
 const TURNS: u32 = 15;
@@ -71,7 +70,7 @@ impl Bench<'_> {
     }
 
     fn pauses(&self, threads: u32) -> Result<()> {
-        let (reopt, program, seconds) = (self.reopt, self.dir.join("crowd"), ATTACH_SECONDS.to_string());
+        let program = self.dir.join("crowd");
         cmd!(self.sh, "gcc -O2 -Wall -Werror -pthread xtask/src/disturbance/crowd.c -o {program}").quiet().run()?;
         let (mut pauses, mut longest, mut gap, mut untouched_gap) = (0, 0.0_f64, 0.0_f64, 0.0_f64);
         for _ in 0..ATTACHES {
@@ -79,7 +78,7 @@ impl Bench<'_> {
             let mut command = Command::new(&program);
             let mut crowd = command.arg(threads.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
             let (pid, (mut input, output)) =
-                (crowd.id().to_string(), crowd.stdin.take().zip(crowd.stdout.take()).context("it has no pipes")?);
+                (crowd.id(), crowd.stdin.take().zip(crowd.stdout.take()).context("it has no pipes")?);
             let mut answers = BufReader::new(output).lines();
             let mut longest_gap = move || -> Result<f64> {
                 writeln!(input)?;
@@ -88,8 +87,12 @@ impl Bench<'_> {
             longest_gap()?;
             thread::sleep(Duration::from_secs(1));
             untouched_gap = untouched_gap.max(longest_gap()?);
-            let summary = cmd!(self.sh, "{reopt} attach -p {pid} -d {seconds}s --json").ignore_stderr().read()?;
-            let summary: serde_json::Value = serde_json::from_str(&summary)?;
+            let mut reopt = self.attach(pid, &["--json"])?;
+            reopt.wait_for("it optimizes", |reopt| reopt.log().contains("reopt: optimized ").then_some(()))?;
+            reopt.signal(Signal::SIGINT)?;
+            reopt.wait_for_success()?;
+            let log = reopt.log();
+            let summary: serde_json::Value = serde_json::from_str(&log[log.find('{').context("no summary")?..])?;
             gap = gap.max(longest_gap()?);
             ensure!(summary["patches"].as_u64() > Some(0), "it was not optimized: {summary}");
             pauses += summary["pauses"].as_u64().context("the summary has no pauses")?;
