@@ -112,6 +112,17 @@ fn a_killed_recorder_leaves_a_process_that_runs_on_and_can_be_restored() {
 }
 
 #[test]
+fn a_forked_child_outlives_the_recording() {
+    let scratch = Scratch::new();
+    scratch.build("gcc -O2", "busy.c");
+    // The input ends only after the parent's code has been restored and the profile saved.
+    let record =
+        "(until [ -e p ]; do sleep 0.1; done) | reopt record --exact -d 200ms -o p -- ./program finished | cat";
+    assert!(scratch.run(&format!("timeout 60 sh -c '{record}'")).contains("finished"));
+    assert!(scratch.entries("heavy") > Some(0));
+}
+
+#[test]
 fn samples_only_touches_nothing_and_ctrl_c_saves() {
     let busy = Busy::start();
     let state =

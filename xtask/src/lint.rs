@@ -11,7 +11,7 @@ use crate::{host, packages};
 /// Pinned, so that a new release of a linter never fails code that has not changed.
 const PYTHON_TOOLS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
 
-/// Lint the shell, C, C++ and Python code, and the demo's Rust
+/// Lint the shell, C, C++, Python and JavaScript code, and the demo's Rust
 #[derive(clap::Args)]
 pub struct Args {}
 
@@ -21,6 +21,7 @@ pub fn run(sh: &Shell, _: &Args) -> Result<()> {
     c_and_cxx(sh)?;
     python(sh)?;
     torture_programs(sh)?;
+    javascript(sh)?;
     shop(sh)
 }
 
@@ -54,6 +55,15 @@ fn python(sh: &Shell) -> Result<()> {
         cmd!(sh, "{tools}/mypy --strict --cache-dir {cache} {sources...}").run()?;
     }
     Ok(())
+}
+
+fn javascript(sh: &Shell) -> Result<()> {
+    packages::install(sh, &["eslint", "node-typescript"])?;
+    // A Node.js from elsewhere does not look in Debian's folders by itself.
+    let _modules = sh.push_env("NODE_PATH", "/usr/share/nodejs:/usr/lib/nodejs");
+    let (all, sources) = (files(sh, &["*.js"])?, files(sh, &["*.js", ":!tests/"])?);
+    cmd!(sh, "eslint --format unix --no-eslintrc --config xtask/eslint.json {all...}").run()?;
+    Ok(cmd!(sh, "tsc --noEmit --strict --allowJs --checkJs --target es2020 --typeRoots none {sources...}").run()?)
 }
 
 /// Returns the folder of the programs.

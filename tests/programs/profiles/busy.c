@@ -1,6 +1,8 @@
-/* Works until its input ends, and checks every result. Nine tenths of the work go through `heavy`. */
+/* Works until its input ends, and checks every result. Nine tenths of the work go through `heavy`.
+ * With an argument it forks, and the child prints that at its end. */
 #include <poll.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #define KEEP __attribute__((noinline))
 
@@ -25,7 +27,8 @@ KEEP unsigned inner(unsigned rounds) {
 KEEP unsigned heavy(void) { return inner(900) + seed; }
 KEEP unsigned light(void) { return inner(100) + seed; }
 
-int main(void) {
+int main(int argc, char **argv) {
+    int is_child = argc > 1 && fork() == 0;
     unsigned expected = heavy() ^ light();
     puts("ready");
     fflush(stdout);
@@ -34,5 +37,7 @@ int main(void) {
         for (int i = 0; i < 200; i++)
             if ((heavy() ^ light()) != expected)
                 return 1;
+    if (is_child)
+        puts(argv[1]);
     return 0;
 }

@@ -23,8 +23,8 @@ const link = document.querySelector("#functions tbody tr:not([hidden]) a");
 link.click();
 seen.listing = document.querySelector(link.hash).innerText;
 
-const frames = Array.from(document.querySelectorAll("#flame button"));
-const narrowest = frames.reduce((a, b) => (b.offsetWidth <= a.offsetWidth ? b : a));
+const flames = Array.from(document.querySelectorAll("#flame button"));
+const narrowest = flames.reduce((a, b) => (b.offsetWidth <= a.offsetWidth ? b : a));
 const share = () => narrowest.offsetWidth / document.getElementById("flame").offsetWidth;
 seen.zoom = [share()];
 narrowest.click();

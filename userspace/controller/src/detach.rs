@@ -21,6 +21,7 @@ pub fn detach(pid: i32) -> Result<usize> {
     subject.evacuate()?;
     patcher::rewrite(&mut subject.tracee, &hooks, |_| true, |_, _| {})?;
     subject.erase_stubs()?;
+    crate::record::Published::remove(pid);
     subject.tracee.journal.clear();
     Ok(hooks.len() + others.len())
 }

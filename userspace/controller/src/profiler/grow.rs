@@ -110,7 +110,7 @@ impl Profiler {
         decoded
     }
 
-    fn bank(&mut self, subject: &mut Subject, arena: usize) -> Result<Environment> {
+    pub(super) fn bank(&mut self, subject: &mut Subject, arena: usize) -> Result<Environment> {
         if let Some(bank) = self.banks.get(&arena) {
             return Ok(bank.environment);
         }

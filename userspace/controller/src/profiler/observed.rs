@@ -1,6 +1,7 @@
-//! The callers and receivers that the instrumented copy counts for a recording.
+//! What the instrumented copy needs for a recording: tables of callers and receivers, and counters that can be shared.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use reopt_process::PAGE;
 use reopt_rewrite::instrument::{MAX_SITES, Observation, PAIRS_LEN};
@@ -36,6 +37,18 @@ impl Profiler {
         let table = subject.cache.take(&subject.tracee.target, arena, Region::Data, PAIRS_LEN + PAGE)?;
         self.observations = Some(Observations { table: table.next_multiple_of(PAGE), sites: Vec::new() });
         Ok(())
+    }
+
+    /// Makes the arena's bank, which must be new, with its counters starting on a page of their own. Returns that
+    /// page, and the tables of pairs.
+    pub fn add_paged_bank(&mut self, subject: &mut Subject, arena: usize) -> Result<(u64, Vec<Range<u64>>)> {
+        let tables = [self.bank(subject, arena)?.pairs].into_iter().chain(self.observations.as_ref().map(|o| o.table));
+        let tables = tables.map(|table| table..table + PAIRS_LEN).collect();
+        let next = subject.cache.arenas[arena].room(Region::Data).start;
+        let page = next.next_multiple_of(PAGE);
+        subject.cache.take(&subject.tracee.target, arena, Region::Data, page - next)?;
+        self.banks.entry(arena).and_modify(|bank| bank.counters = page..page);
+        Ok((page, tables))
     }
 
     /// What was observed between two snapshots.

@@ -10,7 +10,7 @@ mod shared;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use reopt_process::{EntryProbes, Target};
+use reopt_process::{EntryProbes, Mapping, Target};
 use reopt_profile::Coverage;
 use reopt_rewrite::Refusal;
 use reopt_rewrite::instrument::control;
@@ -23,7 +23,8 @@ use crate::{Error, Result};
 
 /// Lasts for seconds in the tightest loop, so that the copy outlives our being kept from the CPU, but not our death.
 const FUEL: u64 = 1 << 30;
-/// Before Linux 6.12, removing each takes some tens of milliseconds.
+const FUEL_LASTS: Duration = Duration::from_secs(2);
+/// Removing each waits for the kernel, which can take tens of milliseconds.
 const MAX_UPROBES: usize = 1024;
 const MAX_STACK_BYTES: u64 = 1 << 20;
 const REFRESH_EVERY: Duration = Duration::from_millis(500);
@@ -54,12 +55,12 @@ impl Session<'_> {
         let mut exact = self.prepare()?;
         let outcome = self.open_window(&mut exact).and_then(|()| self.keep_open(&mut exact));
         self.end();
-        for at in exact.profiler.controls() {
-            // Through our own view of the memory, this reaches forked children too, and works after the target's end.
-            exact.shared.write(at + control::LOW, control::CLOSED)?;
-        }
-        let arrivals =
-            exact.probed.iter().filter_map(|(at, before)| Some((*at, exact.uprobes.as_ref()?.hits(*at) - before)));
+        // This fails only if the target has gone.
+        let _ = exact.profiler.close(&self.subject.tracee.target);
+        let arrivals = exact
+            .probed
+            .iter()
+            .filter_map(|(at, before)| Some((*at, exact.uprobes.as_ref()?.hits(*at).saturating_sub(*before))));
         let arrivals: BTreeMap<u64, u64> = arrivals.collect();
         let mut snapshot = exact.profiler.snapshot_with(|at, len| exact.shared.read(at, len))?;
         exact.uprobes.iter_mut().for_each(EntryProbes::remove);
@@ -84,22 +85,22 @@ impl Session<'_> {
     fn prepare(&mut self) -> Result<Exact> {
         let chosen = self.subject.modules.iter().filter(|module| self.options.chooses(module));
         let chosen: Vec<u64> = chosen.map(|module| module.extent.start).collect();
-        let shared = Shared::create(&mut self.subject, &chosen)?;
+        let mut profiler = Profiler::default();
+        profiler.atomic = true;
+        let shared = Shared::create(&mut self.subject, &mut profiler, &chosen)?;
         self.install_hooks()?;
         let mut plan = Plan::make(&mut self.subject, &chosen);
         let modules = &self.subject.modules;
         let has_loader = modules.iter().any(|module| module.refusal == Some(Refusal::Loader));
         if matches!(self.source, Source::Running(_)) {
             let positions = self.subject.tracee.pause(|paused| Ok(paused.positions().collect::<Vec<_>>()))?;
-            let words = stack_words(&self.subject.tracee.target, &positions);
+            let target = &self.subject.tracee.target;
+            let words = stack_words(target, &target.mappings()?, &positions);
             plan.add_ways_back(positions.iter().map(|(ip, _)| *ip), &words);
         } else if !has_loader && modules.iter().any(|module| !module.bindings.is_empty()) {
             let why = "it is static and has not relocated itself yet; start it, then use -p".into();
             return Err(Error::NotRecorded { pid: self.source.pid(), why });
         }
-        let mut profiler = Profiler::default();
-        profiler.atomic = true;
-        profiler.observe_calls(&mut self.subject, shared.first_arena())?;
         profiler.grow(&mut self.subject, &plan.wishes())?;
         plan.drop_uncopied(&self.subject, &profiler);
         let approaches =
@@ -150,25 +151,18 @@ impl Session<'_> {
     }
 
     fn open_window(&mut self, exact: &mut Exact) -> Result<()> {
-        let open = || {
-            for at in exact.profiler.controls() {
-                let words =
-                    [(control::FUEL, FUEL), (control::HIGH, ALL_THREADS.end), (control::LOW, ALL_THREADS.start)];
-                words.into_iter().try_for_each(|(word, value)| exact.shared.write(at + word, value))?;
-            }
-            Ok::<_, Error>(())
-        };
         if matches!(self.source, Source::Launched(_)) {
-            return open().and_then(|()| self.begin());
+            exact.refuel(&self.subject.tracee.target)?;
+            return self.begin();
         }
+        let mappings = self.subject.tracee.target.mappings()?;
         // What is on the stacks at that moment began uncounted.
-        let (opened, mut words) = self.subject.tracee.pause(|paused| {
+        let mut words = self.subject.tracee.pause(|paused| {
             let positions: Vec<_> = paused.positions().collect();
-            let mut words = stack_words(paused.target(), &positions);
+            let mut words = stack_words(paused.target(), &mappings, &positions);
             words.extend(positions.iter().map(|(ip, _)| ip.wrapping_add(1)));
-            Ok((open(), words))
+            exact.refuel(paused.target()).map(|()| words)
         })?;
-        opened?;
         exact
             .probed
             .iter_mut()
@@ -192,13 +186,15 @@ impl Session<'_> {
     fn keep_open(&mut self, exact: &mut Exact) -> Result<()> {
         let mut refreshed = Instant::now();
         loop {
+            let (fuelled, target) = (Instant::now(), &self.subject.tracee.target);
+            exact.refuel(target)?;
             let napped = self.watch.nap(&mut self.subject, TICK);
             for at in exact.profiler.controls() {
-                let is_spent =
-                    exact.shared.word(at + control::FUEL)? > FUEL || exact.shared.word(at + control::LOW)? != 0;
-                exact.has_expired |= is_spent;
-                exact.shared.write(at + control::FUEL, FUEL)?;
-                exact.shared.write(at + control::LOW, ALL_THREADS.start)?;
+                let word = |offset| self.subject.tracee.target.read_u64(at + offset);
+                exact.has_expired |= match (word(control::FUEL), word(control::LOW)) {
+                    (Ok(fuel), Ok(low)) => fuel > FUEL || low == control::CLOSED,
+                    _ => fuelled.elapsed() > FUEL_LASTS,
+                };
             }
             napped?;
             if refreshed.elapsed() > REFRESH_EVERY {
@@ -211,6 +207,15 @@ impl Session<'_> {
 }
 
 impl Exact {
+    /// Lets every thread in.
+    fn refuel(&self, target: &Target) -> reopt_process::Result<()> {
+        let words = [(control::FUEL, FUEL), (control::HIGH, ALL_THREADS.end), (control::LOW, ALL_THREADS.start)];
+        for at in self.profiler.controls() {
+            words.into_iter().try_for_each(|(word, value)| target.write(at + word, &value.to_le_bytes()))?;
+        }
+        Ok(())
+    }
+
     /// Credits what ran in the original, and notes where that leaves doubt.
     fn settle(&mut self, snapshot: &mut Snapshot, arrivals: &BTreeMap<u64, u64>) -> Vec<Counts> {
         for (start, approaches) in &self.approaches {
@@ -240,17 +245,13 @@ impl Exact {
 }
 
 /// The words on each thread's stack, among which are its return addresses.
-fn stack_words(target: &Target, positions: &[(u64, u64)]) -> Vec<u64> {
+fn stack_words(target: &Target, mappings: &[Mapping], positions: &[(u64, u64)]) -> Vec<u64> {
     let mut words = Vec::new();
-    for (_, top) in positions {
-        let (mut at, end) = (top / 8 * 8, top.saturating_add(MAX_STACK_BYTES));
-        // The stack ends where reading fails.
-        while at < end
-            && let Ok(bytes) = target.read_vec(at, (reopt_process::PAGE - at % reopt_process::PAGE) as usize)
-        {
-            words.extend(bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).filter(|word| *word != 0));
-            at += bytes.len() as u64;
-        }
+    for top in positions.iter().map(|(_, top)| top / 8 * 8) {
+        // The main stack may have grown since the mappings were listed.
+        let Some(stack) = mappings.iter().find(|mapping| top < mapping.range.end) else { continue };
+        let bytes = target.read_vec(top, (stack.range.end - top).min(MAX_STACK_BYTES) as usize).unwrap_or_default();
+        words.extend(bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).filter(|word| *word != 0));
     }
     words
 }

@@ -85,7 +85,10 @@ pub fn record<'a>(
     if options.mode == Mode::SamplesOnly {
         return sample(source, options, &events);
     }
-    let mut subject = Subject::open_unpatched(source.pid(), options.limits)?;
+    let mut subject = Subject::open_unpatched(source.pid(), options.limits).map_err(|error| match error {
+        Error::Unsupported { pid, why } => Error::NotRecorded { pid, why: format!("{why}; try --samples-only") },
+        other => other,
+    })?;
     options.check_modules(source.pid(), &subject.modules)?;
     let layouts = Layouts::default();
     subject.cache.layouts = Some(layouts.clone());

@@ -16,6 +16,7 @@ use crate::{Error, Result, state_dir};
 
 pub(crate) struct Published {
     profile: Profile,
+    pid: i32,
     path: PathBuf,
     /// Held for as long as we live, which tells readers that the snapshot is not a leftover.
     _lock: File,
@@ -32,10 +33,11 @@ impl Published {
         let lock = lock.map_err(|source| Error::State { path: Live::lock_path(&path), source })?;
         let mut book = Book::new(Kind::Instrumented);
         book.meet(&subject.modules);
-        // With no modules of its own yet, the first round's counts are not weakened by merging.
+        // Until the first round, readers find the modules with nothing recorded.
         let _ = book.profile.save(&path);
         Ok(Self {
             profile: Profile::new(Kind::Instrumented),
+            pid: subject.tracee.target.pid(),
             path,
             _lock: lock,
             began: Instant::now(),
@@ -108,6 +110,13 @@ impl Published {
         }
     }
 
+    /// Removes the snapshot of a process whose journal we hold.
+    pub fn remove(pid: i32) {
+        let path = Live::path(pid as u32);
+        // A leftover is harmless, since nobody holds its lock.
+        let _ = fs::remove_file(&path).and(fs::remove_file(Live::lock_path(&path)));
+    }
+
     pub fn take(&mut self) -> Profile {
         std::mem::replace(&mut self.profile, Profile::new(Kind::Instrumented))
     }
@@ -115,7 +124,6 @@ impl Published {
 
 impl Drop for Published {
     fn drop(&mut self) {
-        // A leftover is harmless, since nobody holds its lock.
-        let _ = fs::remove_file(&self.path).and(fs::remove_file(Live::lock_path(&self.path)));
+        Self::remove(self.pid);
     }
 }

@@ -44,5 +44,6 @@ filter.addEventListener("input", () => {
   for (const row of rows) row.hidden = !(row.cells[0].textContent || "").toLowerCase().includes(wanted);
 });
 for (const link of Array.from(table.querySelectorAll("a"))) {
-  link.addEventListener("click", () => document.querySelector(link.hash)?.setAttribute("open", ""));
+  const listing = /** @type {HTMLDetailsElement} */ (document.querySelector(link.hash));
+  link.addEventListener("click", () => listing.setAttribute("open", ""));
 }
