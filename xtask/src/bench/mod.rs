@@ -2,6 +2,7 @@
 
 mod bolt;
 mod optimizer;
+mod pgo;
 mod plot;
 mod race;
 mod rebuild;
@@ -29,6 +30,8 @@ enum Suite {
     Servers,
     /// The speed without each pass
     Passes,
+    /// clang and BOLT on SQLite, with reopt's profiles and with their own
+    Pgo,
 }
 
 /// Measure speed-ups, as root on a quiet Debian 12 machine
@@ -77,6 +80,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
             Suite::Bolt => bolt::run(bench),
             Suite::Servers => servers::run(bench),
             Suite::Passes => stock::passes(bench),
+            Suite::Pgo => pgo::run(bench),
         }?;
         println!();
     }
