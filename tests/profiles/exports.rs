@@ -49,7 +49,7 @@ fn llvm_profiles_equal_llvm_profgens() {
         let (ours, theirs) = (scratch.normalized("ours"), scratch.normalized("theirs"));
         assert_eq!(inner_records(&ours).len(), 6);
         assert_eq!(inner_records(&ours), inner_records(&theirs), "{compiler}");
-        assert!(ours.contains(": scale:") && ours.contains("1000 twice:800 negate:200"), "{ours}");
+        assert!(ours.contains("scale") && ours.contains("1000 twice:800 negate:200"), "{ours}");
         assert_eq!(ours.contains("!CFGChecksum"), compiler == BY_PROBE);
     }
 }

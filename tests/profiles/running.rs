@@ -55,7 +55,7 @@ impl Busy {
 fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < Duration::from_secs(60), "{what}");
+        assert!(began.elapsed() < Duration::from_secs(240), "{what}");
         std::thread::sleep(Duration::from_millis(50));
     }
 }
@@ -64,7 +64,14 @@ fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 fn bursts_count_the_hot_code_and_leave_it_as_it_was() {
     let busy = Busy::start();
     let before = busy.code();
-    busy.scratch.run(&busy.reopt("record -d 6s --max-overhead 30% -o p"));
+    let mut recorder = busy.scratch.command(&busy.reopt("record --max-overhead 30% -o p")).spawn().unwrap();
+    // The recorder goes by the work that the target does, so a loaded machine needs longer.
+    eventually("nothing was patched", || busy.code() != before);
+    let target = reopt_process::Target::open(busy.child.id() as i32).unwrap();
+    let enough = target.cpu_time().unwrap() + Duration::from_secs(2);
+    eventually("the target got no CPU", || target.cpu_time().unwrap() > enough);
+    busy.scratch.run(&format!("kill -INT {}", recorder.id()));
+    assert!(recorder.wait().unwrap().success());
     assert!(busy.code() == before);
     assert!((busy.quarter() - 0.25).abs() < 0.01, "{}", busy.quarter());
     let report = busy.scratch.json("reopt report --json p");
