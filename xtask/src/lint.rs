@@ -61,7 +61,7 @@ fn javascript(sh: &Shell) -> Result<()> {
     packages::install(sh, &["eslint", "node-typescript"])?;
     // A Node.js from elsewhere does not look in Debian's folders by itself.
     let _modules = sh.push_env("NODE_PATH", "/usr/share/nodejs:/usr/lib/nodejs");
-    let (all, sources) = (files(sh, &["*.js"])?, files(sh, &["*.js", ":!tests/"])?);
+    let (all, sources) = (files(sh, &["*.js"])?, files(sh, &["userspace/*.js"])?);
     cmd!(sh, "eslint --format unix --no-eslintrc --config xtask/eslint.json {all...}").run()?;
     Ok(cmd!(sh, "tsc --noEmit --strict --allowJs --checkJs --target es2020 --typeRoots none {sources...}").run()?)
 }
