@@ -95,9 +95,13 @@ impl Arena {
         self.regions[0][0]..self.regions[2][2]
     }
 
-    pub fn holds(&self, region: Region, at: u64) -> bool {
+    pub fn used(&self, region: Region) -> Range<u64> {
         let [start, next, _] = self.regions[region as usize];
-        (start..next).contains(&at)
+        start..next
+    }
+
+    pub fn holds(&self, region: Region, at: u64) -> bool {
+        self.used(region).contains(&at)
     }
 
     pub fn used_bytes(&self) -> u64 {

@@ -215,6 +215,7 @@ impl Run<'_> {
         };
         let had_traces = self.traces.functions() > 0;
         let changed = self.traces.follow(&mut self.subject, counts, &options)?;
+        self.subject.notes.drain(..).for_each(|note| (self.report)(Progress::Note(note)));
         self.traces.switch_on(&mut self.subject, &self.survey.profiler)?;
         let (functions, bytes, patches) = (self.traces.functions(), self.traces.bytes(), self.traces.patches());
         (self.summary.functions_copied, self.summary.bytes_copied, self.summary.patches) = (functions, bytes, patches);

@@ -37,6 +37,8 @@ pub enum Error {
     ModuleChanged,
     #[error("this is a bug in reopt: {0}")]
     Emit(EmitError),
+    #[error("this is a bug in reopt: {0}")]
+    FailedCheck(reopt_check::Fault),
     #[error("process {pid} still runs patched code, which is safe: {cause}. Run `reopt detach -p {pid}` later")]
     NotRestored { pid: i32, cause: Box<Error> },
     /// Not a failure: we were asked to leave, or the time is up.

@@ -4,47 +4,22 @@
 //! never happened, or `detach` finds the patch by comparing the code with its file. The file's lock marks the one
 //! controller that a process may have.
 
+mod format;
+
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+pub(crate) use format::{Patch, Record};
+use format::{VERSION, line, parse};
 use reopt_process::Target;
-use reopt_rewrite::sites::PATCH_LEN;
 use rustc_hash::FxHashSet;
-use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, state_dir};
 
-const VERSION: u64 = 1;
 /// How many patches that are no longer in the process a journal may always hold.
 const STALE_PATCHES: usize = 4096;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Patch {
-    pub at: u64,
-    pub original: [u8; PATCH_LEN],
-    pub patched: [u8; PATCH_LEN],
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-pub(crate) enum Record {
-    Header {
-        version: u64,
-        boot_id: String,
-        pid: i32,
-        start_ticks: u64,
-    },
-    Patches {
-        patches: Vec<Patch>,
-    },
-    /// Padding that holds a system call stub for a moment.
-    Stub {
-        at: u64,
-        len: usize,
-    },
-}
 
 pub(crate) struct Journal {
     path: PathBuf,
@@ -171,26 +146,6 @@ fn remove_orphans(folder: &Path) {
         {
             let _ = fs::remove_file(&path);
         }
-    }
-}
-
-/// It starts with a line break, which ends whatever a torn write left before it.
-fn line(record: &Record) -> io::Result<Vec<u8>> {
-    let json = serde_json::to_string(record)?;
-    Ok(format!("\n{:08x} {json}", crc32fast::hash(json.as_bytes())).into_bytes())
-}
-
-/// Fails with the version of a format that is too new.
-fn parse(text: &[u8]) -> std::result::Result<Vec<Record>, u64> {
-    let text = String::from_utf8_lossy(text);
-    let intact = text.lines().filter_map(|line| {
-        let (checksum, json) = line.split_once(' ')?;
-        (u32::from_str_radix(checksum, 16) == Ok(crc32fast::hash(json.as_bytes()))).then_some(json)
-    });
-    let first = intact.clone().next().and_then(|json| serde_json::from_str::<serde_json::Value>(json).ok());
-    match first.and_then(|header| header["version"].as_u64()) {
-        Some(version) if version > VERSION => Err(version),
-        _ => Ok(intact.filter_map(|json| serde_json::from_str(json).ok()).collect()),
     }
 }
 

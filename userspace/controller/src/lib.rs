@@ -6,6 +6,7 @@ mod arena;
 mod attach;
 mod burst;
 mod cache;
+mod checker;
 mod code;
 mod detach;
 mod dry_run;

@@ -10,6 +10,7 @@ use reopt_rewrite::optimize::{self, Optimized, Options, Unit};
 use crate::Result;
 use crate::arena::Region;
 use crate::cache::Slot;
+use crate::checker::Links;
 use crate::profiler::Counts;
 use crate::subject::Subject;
 
@@ -56,6 +57,26 @@ pub(crate) fn draft(subject: &mut Subject, counts: &[&Counts], options: &Options
         let guests = guests(&units, counts, &subject.cache.arenas[arena].range());
         units.extend(guests.into_iter().filter_map(|function| unit(subject, function.clone())));
         let options = &Options { counters: subject.cache.arenas[arena].room(Region::Data), ..options.clone() };
+        let mut optimized = checked(subject, arena, units, options, vacancies)?;
+        if let Some(dump) = optimized.dump.take() {
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), dump.as_bytes());
+        }
+        draft.parts.extend((optimized.fragment.code_len > 0).then_some(Part { arena, optimized }));
+    }
+    draft.starts.retain(|&start| !subject.failed_check(start));
+    Ok(draft)
+}
+
+/// Emits `units` again without those whose copies fail the check, until none does.
+fn checked(
+    subject: &mut Subject,
+    arena: usize,
+    mut units: Vec<Unit>,
+    options: &Options,
+    vacancies: &[Slot],
+) -> Result<Optimized> {
+    loop {
+        units.retain(|unit| !subject.failed_check(unit.function.start()));
         let mut optimized = optimize::optimize(subject.cache.arenas[arena].room(Region::Optimized), &units, options)?;
         if let Some(slot) = Slot::first_to_hold(vacancies, arena, &optimized.fragment)
             && let Ok(moved) = optimize::optimize(slot.code.clone(), &units, options)
@@ -63,12 +84,12 @@ pub(crate) fn draft(subject: &mut Subject, counts: &[&Counts], options: &Options
         {
             optimized = moved;
         }
-        if let Some(dump) = optimized.dump.take() {
-            let _ = std::io::Write::write_all(&mut std::io::stderr(), dump.as_bytes());
+        let new_counters = options.counters.start..options.counters.start + optimized.guesses.len() as u64 * 8;
+        let links = Links { new_counters, ..Links::default() };
+        if subject.check(arena, &optimized.fragment, units.iter().map(|unit| &unit.function), &links)? {
+            return Ok(optimized);
         }
-        draft.parts.extend((optimized.fragment.code_len > 0).then_some(Part { arena, optimized }));
     }
-    Ok(draft)
 }
 
 /// The functions that `units` call but that belong to a distant arena, such as a program's `memcpy` and `strlen`.

@@ -30,6 +30,8 @@ pub(crate) struct Subject {
     pub list_wrappers: FxHashMap<u64, u64>,
     /// What was left alone, by function or else by module, with the number of samples that chose it.
     pub skipped: FxHashMap<u64, (Refusal, usize)>,
+    /// What the user has yet to be told.
+    pub notes: Vec<String>,
 }
 
 impl Subject {
@@ -54,6 +56,7 @@ impl Subject {
             patcher: Patcher::default(),
             callees: Callees::default(),
             skipped: FxHashMap::default(),
+            notes: Vec::new(),
         };
         Ok((subject, records))
     }

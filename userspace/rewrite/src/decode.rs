@@ -187,6 +187,11 @@ impl Walk<'_> {
                 if through_slot && matches!(instruction.segment_prefix(), Register::FS | Register::GS) {
                     return Err(Refusal::Instruction);
                 }
+                // Probes and guards borrow the word that a call is about to overwrite.
+                let in_that_word = (-15..0).contains(&(instruction.memory_displacement64() as i64));
+                if flow == FlowControl::IndirectCall && instruction.memory_base() == Register::RSP && in_that_word {
+                    return Ok(None);
+                }
                 let bound = through_slot.then(|| self.program.bound(instruction.ip_rel_memory_address())).flatten();
                 match (flow, bound) {
                     (FlowControl::IndirectCall, Some(callee)) => return Ok(self.call(callee, insn)),

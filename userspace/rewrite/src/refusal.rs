@@ -48,4 +48,6 @@ pub enum Refusal {
     NoRoom,
     #[error("its module was not chosen")]
     NotChosen,
+    #[error("its copy failed the independent check, which is a bug in reopt")]
+    FailedCheck,
 }

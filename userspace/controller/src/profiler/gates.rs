@@ -9,6 +9,7 @@ use reopt_rewrite::sites::{self, Site};
 use super::Profiler;
 use crate::Result;
 use crate::arena::Region;
+use crate::checker::Links;
 use crate::patcher::Layer;
 use crate::subject::Subject;
 
@@ -52,6 +53,9 @@ impl Profiler {
         let Some(environment) = self.banks.get(&arena).map(|bank| bank.environment) else { return Ok(()) };
         let mut found: Vec<(Function, Vec<Site>)> = Vec::new();
         for start in starts {
+            if subject.failed_check(*start) {
+                continue;
+            }
             let tracked = &self.functions[start];
             let Ok(function) = subject.code().copyable(*start, &tracked.entries) else { continue };
             let mut sites: Vec<Site> = Vec::new();
@@ -87,6 +91,13 @@ impl Profiler {
             twins.push((function, gates));
         }
         let emitted = instrument::emit_twins(subject.cache.arenas[arena].room(Region::Counting), &environment, &twins)?;
+        let gates = twins.iter().flat_map(|(_, gates)| gates);
+        let mut exits: Vec<_> = gates.map(|gate| (gate.site.at, gate.instrumented)).collect();
+        exits.sort_unstable_by_key(|&(_, copy)| copy);
+        let links = Links { entries: &emitted.patches, exits: &exits, ..Links::default() };
+        if !subject.check(arena, &emitted.fragment, found.iter().map(|(function, _)| function), &links)? {
+            return self.add_twins(subject, arena, starts);
+        }
         subject.cache.add_support(&subject.tracee.target, arena, &emitted.fragment)?;
         self.twin_maps.push(emitted.fragment.map());
         self.gates.extend(emitted.patches);

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use reopt_process::PAGE;
 use reopt_rewrite::instrument::{self, Environment, Linker, MAX_SCOPE, MAX_SITES, PAIRS_LEN, TargetMap, control};
-use reopt_rewrite::{Function, Program};
+use reopt_rewrite::{Block, Function, Program};
 use rustc_hash::FxHashMap;
 
 use super::{Bank, Profiler, Slots, Wishes};
 use crate::Result;
 use crate::arena::Region;
 use crate::cache::Tables;
+use crate::checker::Links;
 use crate::modules::Modules;
 use crate::subject::Subject;
 
@@ -42,7 +43,11 @@ impl Profiler {
                     }
                 }
                 if !batch.is_empty() && (bytes > BATCH_BYTES || index + 1 == wanted.len()) {
-                    self.add(subject, arena, &batch)?;
+                    while !batch.is_empty() && !self.add(subject, arena, &batch)? {
+                        batch.retain(|function| !subject.failed_check(function.start()));
+                        self.functions
+                            .retain(|&start, known| !(known.copies.is_empty() && subject.failed_check(start)));
+                    }
                     (copied, bytes) = (copied + batch.len(), 0);
                     batch.clear();
                 }
@@ -136,14 +141,12 @@ impl Profiler {
         Ok(at)
     }
 
-    fn add(&mut self, subject: &mut Subject, arena: usize, functions: &[Function]) -> Result<()> {
+    /// Returns false, having added none, if the copy of one fails its check.
+    fn add(&mut self, subject: &mut Subject, arena: usize, functions: &[Function]) -> Result<bool> {
         let environment = self.bank(subject, arena)?;
         let mut outgoing: Vec<u64> = Vec::new();
         for function in functions {
-            let ends = function
-                .blocks
-                .iter()
-                .flat_map(|block| block.destination().map(|to| to.address).into_iter().chain([block.end]));
+            let ends = function.blocks.iter().flat_map(onward);
             outgoing.extend(ends.filter(|&at| !function.contains(at) && !self.starts.contains_key(&at)));
         }
         outgoing.sort_unstable();
@@ -154,6 +157,21 @@ impl Profiler {
         let emitted =
             instrument::emit(subject.cache.arenas[arena].room(Region::Counting), &environment, functions, &mut linker)?;
         let BatchLinker { next_counter, slots, .. } = linker;
+        let ends = functions.iter().flat_map(|function| function.blocks.iter().flat_map(onward));
+        let mut exits: Vec<_> = ends.filter_map(|at| Some((at, *self.starts.get(&at)?))).collect();
+        exits.sort_unstable_by_key(|&(_, copy)| copy);
+        let links = Links {
+            entries: &emitted.block_starts,
+            landings: &emitted.landings,
+            exits: &exits,
+            slots_at: slots.base,
+            slots: &slots.links.iter().map(|&(original, _)| original).collect::<Vec<_>>(),
+            new_counters: counters..next_counter,
+            observes: self.observations.is_some(),
+        };
+        if !subject.check(arena, &emitted.fragment, functions, &links)? {
+            return Ok(false);
+        }
         self.take_counters(subject, arena, (next_counter - counters) / 8)?;
         subject.tracee.target.write(slots.base, &slots.bytes())?;
         subject.cache.add_support(&subject.tracee.target, arena, &emitted.fragment)?;
@@ -171,7 +189,7 @@ impl Profiler {
         for counted in emitted.functions {
             self.functions.entry(counted.start).or_default().copies.push(counted);
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Points slots and the target map at the newest copies. A running thread could see half of a pointer, so this
@@ -237,6 +255,11 @@ fn empty_tables(subject: &mut Subject, arena: usize, exact: bool) -> Result<Tabl
     // A thread that is still in a search must not see half an entry.
     subject.tracee.in_batches(&targets, |_| true, |target, &at| target.write(at, &EMPTY))?;
     Ok(tables)
+}
+
+/// The addresses that a block may jump to, call or run into.
+fn onward(block: &Block) -> impl Iterator<Item = u64> {
+    block.destination().map(|to| to.address).into_iter().chain([block.end])
 }
 
 /// Zero once the scopes have run out.

@@ -1,0 +1,66 @@
+//! Proves that emitted code does what its original does, from the bytes of both.
+//!
+//! Internal to `reopt`: nothing here is a stable interface. It shares no logic with the emitter, and does not depend on
+//! its crate.
+//!
+//! # Why it is sound
+//!
+//! A *cut* is a statement: "at this address of the copy, the machine is in the state that the original has at that
+//! address". Hints propose cuts, and none is believed. From each way in, the walk runs both programs on symbolic values
+//! along every path, until the copy reaches a cut or leaves. There the original must have reached the matching address
+//! in the same state, and the new cut is walked in turn. By induction over cuts, every run of the copy is a run of the
+//! original. A wrong hint can only make a correct copy fail.
+//!
+//! - An instruction with the original's bytes and the original's RIP-relative target, in the same state, does the same.
+//! - Any other instruction must be one that `machine` interprets. It may store only to our own data, below the red zone
+//!   or in the word that a call is about to overwrite. It may load only from those, from constants, or from where the
+//!   original is about to. So it neither changes nor faults on the program's memory.
+//! - The original may skip only what `machine` interprets too, so no store, branch or fault goes missing.
+//! - States may differ in a register, the flags or that word only if every path of the original overwrites it before
+//!   reading it. `liveness` shows that from the original's bytes, and assumes no calling convention.
+//! - Each call is paired with a call of the original, and their two return addresses make a cut. An inlined call pushes
+//!   the original's return address, and cuts inside it remember that address for the return.
+//! - An index into a jump table of ours must be bounded on the path, and each of its values is walked.
+//! - A cycle of cuts on which the original stands still would be a hang, and is rejected.
+//! - At every instruction reached, the emitted unwind row and call-site record, found as an unwinder finds them, must
+//!   be the original's, allowing for how far the copy has moved the stack pointer.
+//!
+//! # What it takes on trust
+//!
+//! - The answers of [`World`], the decoder's tables, and `reopt-image`'s reading of the original's unwind data.
+//! - That the program uses a return address only to return and to unwind, and keeps nothing below the red zone.
+//! - That a pointer which a guard compares half by half does not change in between to spell the guard's target.
+//! - That the loads of a recording's probes cannot fault: of a return address, and of a word that was just read.
+//! - The hash tables of the instrumented copy's lookup routine: see `lookup`.
+
+mod fault;
+mod input;
+mod liveness;
+mod lookup;
+mod machine;
+mod original;
+mod progress;
+mod state;
+mod tables;
+mod unwind;
+mod value;
+mod walk;
+
+pub use fault::{Fault, Flaw};
+pub use input::{Candidate, Hint, HintKind, Source, World};
+
+/// Returns the first fault in each function's copy. `sources` are the functions that the candidate copies.
+pub fn check(candidate: &Candidate, sources: &[Source], world: &mut dyn World) -> Vec<Fault> {
+    let whole = |flaw| vec![Fault { at: candidate.base, function: None, flaw }];
+    let ends = candidate.base.checked_add(candidate.bytes.len() as u64);
+    if ends.is_none() || candidate.code_len as usize > candidate.bytes.len() {
+        return whole(Flaw::Undecodable);
+    }
+    if !candidate.hints.is_sorted_by_key(|hint| hint.offset) {
+        return whole(Flaw::Hint);
+    }
+    match tables::Tables::parse(candidate) {
+        Ok(tables) => walk::Walk::new(candidate, original::Original::new(candidate, sources, world), tables).run(),
+        Err(flaw) => whole(flaw),
+    }
+}

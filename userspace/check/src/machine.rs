@@ -1,0 +1,356 @@
+//! The few instructions that the checker can run on one side alone.
+
+use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
+use reopt_image::Row;
+
+use crate::Flaw;
+use crate::liveness::{FLAGS, Places, WORD_BELOW};
+use crate::original::{Original, does_nothing, is_thread_local};
+use crate::state::{RFLAGS, RSP, Side, State};
+use crate::value::{Term, Terms, Value};
+
+pub(crate) const RED_ZONE: i64 = 128;
+const MAX_DEPTH: u64 = 4096;
+/// How far ahead of the original a load of ours may be, in instructions.
+const MAX_LOOK_AHEAD: usize = 8;
+
+pub(crate) struct Machine<'a> {
+    pub original: Original<'a>,
+    pub terms: Terms,
+}
+
+impl Machine<'_> {
+    /// The places that differ between the two sides, apart from the stack pointer.
+    pub fn differences(&self, state: &State) -> Places {
+        let [ours, theirs] = &state.registers;
+        let mut places = if state.has_borrowed_word { WORD_BELOW } else { 0 };
+        for index in 0..=RFLAGS {
+            if ours[index] != theirs[index]
+                && index != RSP
+                && !self.terms.same(&state.facts, ours[index], theirs[index])
+            {
+                places |= if index == RFLAGS { FLAGS } else { 1 << index };
+            }
+        }
+        places
+    }
+
+    pub fn evaluate(&self, state: &State, value: Value) -> Option<u64> {
+        self.terms.evaluate(&state.facts, value)
+    }
+
+    pub fn unknown(&mut self) -> Value {
+        self.terms.make(Term::Unknown)
+    }
+
+    pub fn register(&mut self, state: &State, side: Side, register: Register) -> Result<Value, Flaw> {
+        if !register.is_gpr() || matches!(register, Register::AH | Register::BH | Register::CH | Register::DH) {
+            return Err(Flaw::Unknown);
+        }
+        Ok(self.terms.zero_extended(state.get(side, register.full_register().number()), register.size()))
+    }
+
+    fn address(&mut self, state: &State, side: Side, instruction: &Instruction) -> Result<Value, Flaw> {
+        let (base, index) = (instruction.memory_base(), instruction.memory_index());
+        let mut address = Value::constant(instruction.memory_displacement64());
+        if !matches!(base, Register::None | Register::RIP) {
+            let base = self.register(state, side, base)?;
+            address = self.terms.sum(address, base);
+        }
+        if index != Register::None {
+            let index = self.register(state, side, index)?;
+            let scaled = self.terms.times(index, instruction.memory_index_scale().into());
+            address = self.terms.sum(address, scaled);
+        }
+        if base.is_gpr32() || index.is_gpr32() {
+            address = self.terms.zero_extended(address, 4);
+        }
+        if is_thread_local(instruction) && instruction.mnemonic() != Mnemonic::Lea {
+            let segment = self.terms.make(Term::SegmentBase(instruction.segment_prefix() == Register::GS));
+            address = self.terms.sum(address, segment);
+        }
+        Ok(address)
+    }
+
+    fn is_scratch(&self, at: u64, size: usize) -> bool {
+        self.original.world.is_scratch(at) && self.original.world.is_scratch(at.wrapping_add(size as u64 - 1))
+    }
+
+    /// What the original would load.
+    fn memory(&mut self, state: &State, address: Value, size: usize) -> Value {
+        match self.evaluate(state, address).and_then(|at| self.original.constant(at, size)) {
+            Some(constant) => Value::constant(constant),
+            None => self.terms.make(Term::Load(address, size)),
+        }
+    }
+
+    pub fn load(&mut self, state: &mut State, address: Value, size: usize) -> Result<Value, Flaw> {
+        if let Some(offset) = address.above(Value::initial(RSP)) {
+            match state.words.iter().find(|(word, _)| (1 - size as i64..8).contains(&offset.wrapping_sub(*word))) {
+                Some(&(word, value)) if word == offset => return Ok(self.terms.zero_extended(value, size)),
+                Some(_) => return Ok(self.unknown()),
+                None => {}
+            }
+        }
+        if let Some(at) = self.evaluate(state, address) {
+            if let Some(original) = self.original.world.link(at).filter(|_| size == 8) {
+                return Ok(self.terms.make(Term::CopyOf(Value::constant(original))));
+            } else if self.is_scratch(at, size) {
+                return Ok(self.unknown());
+            }
+        }
+        let value = self.memory(state, address, size);
+        if !matches!(self.terms.term(value), Some(Term::Load(..))) {
+            return Ok(value);
+        }
+        if self.will_load(state.clone(), value) {
+            state.loads.push(value);
+            return Ok(value);
+        }
+        // A guard may compare a pointer half by half.
+        for half in [0, 4].into_iter().filter(|_| size == 4) {
+            let whole = self.terms.make(Term::Load(address.plus(-half), 8));
+            if self.will_load(state.clone(), whole) {
+                return Ok(self.terms.make(if half == 0 {
+                    Term::ZeroExtended(whole, 4)
+                } else {
+                    Term::HighHalf(whole)
+                }));
+            }
+        }
+        Err(Flaw::Load)
+    }
+
+    /// Whether the original makes this load before it does anything that shows.
+    fn will_load(&mut self, mut state: State, value: Value) -> bool {
+        for _ in 0..MAX_LOOK_AHEAD {
+            let Some(instruction) = self.next_original(&state) else { break };
+            let size = instruction.memory_size().size();
+            if instruction.op_kinds().any(|kind| kind == OpKind::Memory)
+                && size > 0
+                && !does_nothing(&instruction)
+                && let Ok(address) = self.address(&state, Side::Original, &instruction)
+                && self.terms.term(value) == Some(Term::Load(address, size))
+            {
+                return true;
+            }
+            if self.step_original(&mut state).is_none() {
+                break;
+            }
+        }
+        false
+    }
+
+    pub fn store(&mut self, state: &mut State, address: Value, size: usize, value: Value) -> Result<(), Flaw> {
+        let Some(offset) = address.above(Value::initial(RSP)) else {
+            return self
+                .evaluate(state, address)
+                .filter(|&at| self.is_scratch(at, size))
+                .map(|_| ())
+                .ok_or(Flaw::Store);
+        };
+        let level = state.stack(Side::Original);
+        // A signal can overwrite what is below the copy's own red zone.
+        let is_free = (state.stack(Side::Copy) - RED_ZONE..=level - RED_ZONE - 8).contains(&offset);
+        if size != 8 || offset % 8 != 0 || !(is_free || offset == level - 8) {
+            return Err(Flaw::Store);
+        }
+        state.has_borrowed_word |= !is_free;
+        state.words.retain(|(other, _)| *other != offset);
+        state.words.push((offset, value));
+        Ok(())
+    }
+
+    pub fn read(
+        &mut self,
+        state: &mut State,
+        side: Side,
+        instruction: &Instruction,
+        operand: u32,
+    ) -> Result<Value, Flaw> {
+        match instruction.op_kind(operand) {
+            OpKind::Register => self.register(state, side, instruction.op_register(operand)),
+            OpKind::NearBranch64 => Ok(Value::constant(instruction.near_branch_target())),
+            OpKind::Memory => {
+                let (address, size) = (self.address(state, side, instruction)?, size_of_operand(instruction, operand)?);
+                if side == Side::Copy {
+                    return self.load(state, address, size);
+                }
+                // The return addresses that the original has pushed are not modelled as memory.
+                let on_stack = address.above(Value::initial(RSP));
+                if on_stack.is_some_and(|offset| offset < 0 && state.has_jumped) {
+                    return Ok(self.unknown());
+                }
+                Ok(self.memory(state, address, size))
+            }
+            _ => instruction.try_immediate(operand).map(Value::constant).map_err(|_| Flaw::Unknown),
+        }
+    }
+
+    fn write(&mut self, state: &mut State, side: Side, instruction: &Instruction, value: Value) -> Result<(), Flaw> {
+        let size = size_of_operand(instruction, 0)?;
+        let value = self.terms.zero_extended(value, size);
+        if instruction.op0_kind() == OpKind::Memory {
+            let address = self.address(state, side, instruction)?;
+            return if side == Side::Copy { self.store(state, address, size, value) } else { Err(Flaw::Store) };
+        }
+        let number = instruction.op0_register().full_register().number();
+        if number == RSP {
+            let offset = value.above(Value::initial(RSP)).filter(|_| side == Side::Copy).ok_or(Flaw::StackPointer)?;
+            return self.set_stack(state, offset);
+        }
+        state.set(side, number, if size < 4 { self.unknown() } else { value });
+        Ok(())
+    }
+
+    fn set_stack(&mut self, state: &mut State, offset: i64) -> Result<(), Flaw> {
+        if offset.abs_diff(state.stack(Side::Original)) > MAX_DEPTH {
+            return Err(Flaw::StackPointer);
+        }
+        state.set(Side::Copy, RSP, Value::initial(RSP).plus(offset));
+        state.words.retain(|(word, _)| *word >= offset - RED_ZONE);
+        Ok(())
+    }
+
+    fn push(&mut self, state: &mut State, value: Value) -> Result<(), Flaw> {
+        self.set_stack(state, state.stack(Side::Copy) - 8)?;
+        self.store(state, state.get(Side::Copy, RSP), 8, value)
+    }
+
+    fn pop(&mut self, state: &mut State) -> Result<Value, Flaw> {
+        let value = self.load(state, state.get(Side::Copy, RSP), 8)?;
+        self.set_stack(state, state.stack(Side::Copy) + 8).map(|()| value)
+    }
+
+    /// Runs an instruction that does not transfer control.
+    pub fn execute(&mut self, state: &mut State, side: Side, instruction: &Instruction) -> Result<(), Flaw> {
+        use Mnemonic::{Add, And, Cmp, Dec, Imul, Inc, Lea, Mov, Movsx, Movsxd, Movzx, Neg, Not, Or, Rol, Ror};
+        use Mnemonic::{Sar, Shl, Shr, Sub, Test, Xor};
+        let value = match (instruction.mnemonic(), side) {
+            _ if does_nothing(instruction) => return Ok(()),
+            (Lea, _) => self.address(state, side, instruction)?,
+            (Mov | Movzx, _) => self.read(state, side, instruction, 1)?,
+            (Movsx | Movsxd, _) => {
+                let value = self.read(state, side, instruction, 1)?;
+                self.terms.sign_extended(value, size_of_operand(instruction, 1)?)
+            }
+            (Not, _) => {
+                let value = self.read(state, side, instruction, 0)?;
+                self.terms.times(value, u64::MAX).plus(-1)
+            }
+            (operation @ (Add | Sub | Cmp), _) => {
+                let size = size_of_operand(instruction, 0)?;
+                let (a, b) = (self.read(state, side, instruction, 0)?, self.read(state, side, instruction, 1)?);
+                let b = self.terms.zero_extended(b, size);
+                let flags = if operation == Add { Term::FlagsOfSum } else { Term::FlagsOfDifference };
+                state.set(side, RFLAGS, self.terms.make(flags(a, b, size)));
+                if operation == Cmp {
+                    return Ok(());
+                }
+                let b = if operation == Add { b } else { self.terms.times(b, u64::MAX) };
+                self.terms.sum(a, b)
+            }
+            (
+                operation @ (Inc | Dec | Neg | And | Or | Xor | Test | Shl | Shr | Sar | Rol | Ror | Imul),
+                Side::Copy,
+            ) if operation != Imul || instruction.op_count() > 1 => {
+                for operand in 0..instruction.op_count() {
+                    self.read(state, side, instruction, operand)?;
+                }
+                state.set(side, RFLAGS, self.unknown());
+                if operation == Test {
+                    return Ok(());
+                }
+                self.unknown()
+            }
+            (_, Side::Original) => return Err(Flaw::Unknown),
+            (_, Side::Copy) => match instruction.code() {
+                Code::Push_r64 | Code::Push_rm64 | Code::Pushq_imm8 | Code::Pushq_imm32 => {
+                    let value = match self.read(state, side, instruction, 0) {
+                        Err(Flaw::Load) if self.original.candidate.observes => self.unknown(),
+                        read => read?,
+                    };
+                    return self.push(state, value);
+                }
+                Code::Pop_r64 => self.pop(state)?,
+                Code::Pushfq => return self.push(state, state.get(side, RFLAGS)),
+                // Any other value could set the direction or trap flag.
+                Code::Popfq if self.pop(state)? == Value::initial(RFLAGS) => {
+                    state.set(side, RFLAGS, Value::initial(RFLAGS));
+                    return Ok(());
+                }
+                _ => return Err(Flaw::Unknown),
+            },
+        };
+        self.write(state, side, instruction, value)
+    }
+
+    pub fn next_original(&mut self, state: &State) -> Option<Instruction> {
+        self.original.instruction(self.evaluate(state, state.original)?)
+    }
+
+    /// Runs one instruction of the original that the copy need not have, or fails and leaves `state` useless.
+    pub fn step_original(&mut self, state: &mut State) -> Option<()> {
+        let instruction = self.next_original(state)?;
+        let next = instruction.next_ip();
+        match instruction.code() {
+            Code::Jmp_rel8_64 | Code::Jmp_rel32_64 | Code::Jmp_rm64 => {
+                let target = self.read(state, Side::Original, &instruction, 0).ok()?;
+                state.jump_original(target);
+            }
+            Code::Call_rel32_64 | Code::Call_rm64 => {
+                let pushed = (state.stack(Side::Original) - 8, Value::constant(next));
+                if state.words.contains(&pushed) {
+                    self.call_original(state, &instruction)?;
+                    state.inlined.push(next);
+                } else {
+                    self.original.calls_trigger(&instruction).then(|| state.pass_original(next))?;
+                }
+            }
+            Code::Retnq if !state.has_borrowed_word => {
+                // Or it may be a jump to an address that the function has pushed.
+                let cfa = &self.original.source(instruction.ip())?.frame.row_at(instruction.ip()).cfa;
+                let to = state.inlined.pop().filter(|_| *cfa == Row::at_entry().cfa)?;
+                state.move_stack(Side::Original, 8);
+                state.jump_original(Value::constant(to));
+            }
+            _ => {
+                self.may_omit_load(state, &instruction)?;
+                self.execute(state, Side::Original, &instruction).ok()?;
+                state.pass_original(next);
+            }
+        }
+        Some(())
+    }
+
+    /// The original makes a call, whose return address the copy matches.
+    pub fn call_original(&mut self, state: &mut State, call: &Instruction) -> Option<()> {
+        let target = self.read(state, Side::Original, call, 0).ok()?;
+        state.move_stack(Side::Original, -8);
+        state.words.clear();
+        state.has_borrowed_word = false;
+        state.jump_original(target);
+        Some(())
+    }
+
+    /// A load could fault, so the copy must have made it too, unless it is of a constant.
+    fn may_omit_load(&mut self, state: &mut State, instruction: &Instruction) -> Option<()> {
+        let operand = (0..instruction.op_count()).find(|&operand| instruction.op_kind(operand) == OpKind::Memory);
+        let Some(operand) = operand.filter(|_| instruction.mnemonic() != Mnemonic::Lea && !does_nothing(instruction))
+        else {
+            return Some(());
+        };
+        let value = self.read(state, Side::Original, instruction, operand).ok()?;
+        (value.above(Value::constant(0)).is_some() || state.loads.contains(&value)).then_some(())
+    }
+}
+
+/// In bytes, of a general register or an integer in memory.
+fn size_of_operand(instruction: &Instruction, operand: u32) -> Result<usize, Flaw> {
+    let size = match instruction.op_kind(operand) {
+        OpKind::Register if instruction.op_register(operand).is_gpr() => instruction.op_register(operand).size(),
+        OpKind::Memory => instruction.memory_size().size(),
+        _ => 0,
+    };
+    if matches!(size, 1 | 2 | 4 | 8) { Ok(size) } else { Err(Flaw::Unknown) }
+}

@@ -1,0 +1,116 @@
+//! Reading the original's code and constants.
+
+use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, Register};
+use rustc_hash::FxHashMap;
+
+use crate::{Candidate, Source, World};
+
+/// How many jumps of linker stubs may lie before a trigger.
+const MAX_STUB_STEPS: usize = 8;
+
+pub(crate) fn decode(bytes: &[u8], at: u64) -> Option<Instruction> {
+    Some(Decoder::with_ip(64, bytes, at, DecoderOptions::NONE).decode()).filter(|decoded| !decoded.is_invalid())
+}
+
+pub(crate) fn does_nothing(instruction: &Instruction) -> bool {
+    matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Endbr64)
+}
+
+pub(crate) fn is_thread_local(instruction: &Instruction) -> bool {
+    matches!(instruction.segment_prefix(), Register::FS | Register::GS)
+}
+
+/// The index of the last item that starts at or before `at`. Walks mostly go forward, so `cursor` is tried first.
+pub(crate) fn seek<T>(items: &[T], cursor: &mut usize, at: u64, start: impl Fn(&T) -> u64) -> Option<usize> {
+    let fits = |index: usize| {
+        items.get(index).is_some_and(|item| start(item) <= at) && items.get(index + 1).is_none_or(|n| start(n) > at)
+    };
+    *cursor = match (*cursor..*cursor + 3).find(|&index| fits(index)) {
+        Some(index) => index,
+        None => items.partition_point(|item| start(item) <= at).checked_sub(1)?,
+    };
+    Some(*cursor)
+}
+
+pub(crate) struct Original<'a> {
+    pub world: &'a mut dyn World,
+    pub candidate: &'a Candidate,
+    /// By address.
+    sources: Vec<Source<'a>>,
+    cursor: usize,
+    other_code: FxHashMap<u64, Option<Instruction>>,
+    constants: FxHashMap<(u64, usize), Option<u64>>,
+}
+
+impl<'a> Original<'a> {
+    pub fn new(candidate: &'a Candidate, sources: &[Source<'a>], world: &'a mut dyn World) -> Self {
+        let mut sources = sources.to_vec();
+        sources.sort_unstable_by_key(|source| source.frame.range.start);
+        Self { world, candidate, sources, cursor: 0, other_code: Default::default(), constants: Default::default() }
+    }
+
+    pub fn source(&mut self, at: u64) -> Option<Source<'a>> {
+        let index = seek(&self.sources, &mut self.cursor, at, |source| source.frame.range.start)?;
+        Some(self.sources[index]).filter(|source| source.frame.range.contains(&at))
+    }
+
+    /// The bytes from `at` to the end of its source.
+    pub fn bytes(&mut self, at: u64) -> Option<&'a [u8]> {
+        let source = self.source(at)?;
+        source.bytes.get((at - source.frame.range.start) as usize..)
+    }
+
+    pub fn instruction(&mut self, at: u64) -> Option<Instruction> {
+        match self.bytes(at) {
+            Some(bytes) => decode(bytes, at),
+            None => *self.other_code.entry(at).or_insert_with(|| decode(&self.world.code(at)?, at)),
+        }
+    }
+
+    pub fn constant(&mut self, at: u64, len: usize) -> Option<u64> {
+        if let Some(ours) = self.candidate.bytes.get(at.wrapping_sub(self.candidate.base) as usize..) {
+            return Some(ours.get(..len)?.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)));
+        }
+        *self.constants.entry((at, len)).or_insert_with(|| self.world.constant(at, len))
+    }
+
+    /// Where a call or jump goes, if that is always the same.
+    pub fn fixed_target(&mut self, instruction: &Instruction) -> Option<u64> {
+        match instruction.code() {
+            Code::Call_rel32_64 | Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => Some(instruction.near_branch_target()),
+            Code::Call_rm64 | Code::Jmp_rm64
+                if instruction.memory_base() == Register::RIP && !is_thread_local(instruction) =>
+            {
+                self.constant(instruction.memory_displacement64(), 8)
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether it calls a trigger, perhaps through a linker stub.
+    pub fn calls_trigger(&mut self, call: &Instruction) -> bool {
+        let mut next = self.fixed_target(call);
+        for _ in 0..MAX_STUB_STEPS {
+            let Some(at) = next else { break };
+            if self.world.is_trigger(at) {
+                return true;
+            }
+            next = self.instruction(at).and_then(|instruction| match instruction.code() {
+                Code::Endbr64 => Some(instruction.next_ip()),
+                Code::Jmp_rm64 => self.fixed_target(&instruction),
+                _ => None,
+            });
+        }
+        false
+    }
+
+    /// Where the instruction at `at` goes on, if going on is all that it does.
+    pub fn idle_step(&mut self, at: u64) -> Option<u64> {
+        let instruction = self.instruction(at)?;
+        match instruction.mnemonic() {
+            Mnemonic::Jmp => self.fixed_target(&instruction),
+            Mnemonic::Call => self.calls_trigger(&instruction).then(|| instruction.next_ip()),
+            _ => does_nothing(&instruction).then(|| instruction.next_ip()),
+        }
+    }
+}

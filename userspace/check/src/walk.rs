@@ -1,0 +1,417 @@
+//! The walk: from the ways in to every cut, checking each hint and each instruction's unwind data on the way.
+
+mod copied;
+mod transfer;
+
+use iced_x86::{Code, FlowControl, Instruction, Register};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::liveness::{Liveness, Places, REGISTERS};
+use crate::lookup::{CALL_LANDING, LANDING_DEPTH};
+use crate::machine::Machine;
+use crate::original::{Original, decode, does_nothing, seek};
+use crate::progress::Stalls;
+use crate::state::{Cut, RFLAGS, Side, State};
+use crate::tables::Tables;
+use crate::unwind::{Skew, Unwind};
+use crate::value::{Terms, Value};
+use crate::{Candidate, Fault, Flaw, Hint, HintKind};
+
+/// Limits on what lies between two cuts: on one path of either side, and on all of the copy's paths together.
+const MAX_PATH_STEPS: usize = 1 << 14;
+const MAX_STEPS: usize = 1 << 20;
+const MAX_INLINED: usize = 1 << 10;
+const MIN_CALL_LEN: usize = 5;
+
+/// Whether a path goes on.
+#[derive(PartialEq, Eq)]
+enum Path {
+    Open,
+    Closed,
+}
+
+pub(crate) struct Walk<'a> {
+    candidate: &'a Candidate,
+    machine: Machine<'a>,
+    liveness: Liveness,
+    unwind: Unwind<'a>,
+    hint_cursor: usize,
+    /// By offset: zero, or the length of the instruction at a walked cut that assumes no inlined call. The hints say
+    /// which original address each such cut is for.
+    walked: Vec<u8>,
+    walked_inlined: FxHashSet<Cut>,
+    cuts: Vec<Cut>,
+    /// The paths that have forked off since the current cut.
+    forks: Vec<State>,
+    /// The current cut, if the current paths began at one.
+    origin: Option<u64>,
+    stalls: Stalls,
+    /// Where each lookup routine leaves its answer.
+    lookups: FxHashMap<u64, Option<i64>>,
+    faults: FxHashMap<Option<u64>, Fault>,
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(candidate: &'a Candidate, original: Original<'a>, tables: Tables<'a>) -> Self {
+        Self {
+            candidate,
+            machine: Machine { original, terms: Terms::default() },
+            liveness: Liveness::new(),
+            unwind: Unwind::new(tables),
+            hint_cursor: 0,
+            walked: vec![0; candidate.code_len as usize],
+            walked_inlined: FxHashSet::default(),
+            cuts: Vec::new(),
+            forks: Vec::new(),
+            origin: None,
+            stalls: Stalls::default(),
+            lookups: FxHashMap::default(),
+            faults: FxHashMap::default(),
+        }
+    }
+
+    pub fn run(mut self) -> Vec<Fault> {
+        let candidate = self.candidate;
+        for (index, hint) in candidate.hints.iter().enumerate().filter(|(_, hint)| hint.is_entry) {
+            let mut offset = hint.offset;
+            loop {
+                self.way_in(self.address(offset), hint.original.wrapping_add((offset - hint.offset).into()), 0);
+                let len = self.walked.get(offset as usize).copied().unwrap_or(0);
+                offset += u32::from(len);
+                if hint.kind != HintKind::Copied || len == 0 || offset >= self.hint_end(index) {
+                    break;
+                }
+            }
+        }
+        for &(original, at) in &candidate.entries {
+            self.way_in(at, original, 0);
+        }
+        for &(original, at) in &candidate.landings {
+            self.way_in(at, original, LANDING_DEPTH);
+            self.way_in(at.wrapping_add(CALL_LANDING), original, 0);
+        }
+        for at in std::mem::take(&mut self.stalls).cycles() {
+            if !self.hint_at(at).is_ok_and(|index| self.original_spins(candidate.hints[index].original)) {
+                self.fail(at, Flaw::NoProgress);
+            }
+        }
+        let mut faults: Vec<Fault> = self.faults.into_values().collect();
+        faults.sort_unstable_by_key(|fault| fault.at);
+        faults
+    }
+
+    fn original_spins(&mut self, start: u64) -> bool {
+        let steps = std::iter::successors(Some(start), |&at| self.machine.original.idle_step(at));
+        steps.skip(1).take(MAX_PATH_STEPS).any(|at| at == start)
+    }
+
+    fn fail(&mut self, at: u64, flaw: Flaw) {
+        let function = self.hint_at(at).ok().map(|index| self.candidate.hints[index].function);
+        let function = function.filter(|&start| self.machine.original.source(start).is_some());
+        self.faults.entry(function).or_insert(Fault { at, function, flaw });
+    }
+
+    fn address(&self, offset: u32) -> u64 {
+        self.candidate.base.wrapping_add(offset.into())
+    }
+
+    fn offset(&self, at: u64) -> Option<u32> {
+        u32::try_from(at.wrapping_sub(self.candidate.base)).ok().filter(|&offset| offset < self.candidate.code_len)
+    }
+
+    /// The index of the hint that describes the byte at `at`.
+    fn hint_at(&mut self, at: u64) -> Result<usize, Flaw> {
+        let offset = self.offset(at).ok_or(Flaw::Undecodable)?;
+        seek(&self.candidate.hints, &mut self.hint_cursor, offset.into(), |hint| hint.offset.into()).ok_or(Flaw::Hint)
+    }
+
+    fn hint_end(&self, index: usize) -> u32 {
+        let end = self.candidate.code_len;
+        self.candidate.hints.get(index + 1).map_or(end, |next| next.offset.min(end))
+    }
+
+    /// The original address at which the hint says that a thread at `at` can go on.
+    fn claim(&self, hint: &Hint, at: u64) -> Option<u64> {
+        let into = at - self.address(hint.offset);
+        match hint.kind {
+            HintKind::Copied => Some(hint.original.wrapping_add(into)),
+            HintKind::Own => None,
+            _ => (into == 0).then_some(hint.original),
+        }
+    }
+
+    /// The instruction at `at`, which must end within its hint, and its bytes.
+    fn instruction(&self, hint: usize, at: u64) -> Result<(Instruction, &'a [u8]), Flaw> {
+        let bytes = &self.candidate.bytes[(at - self.candidate.base) as usize..self.hint_end(hint) as usize];
+        let instruction = decode(bytes, at).ok_or(Flaw::Undecodable)?;
+        Ok((instruction, &bytes[..instruction.len()]))
+    }
+
+    /// Walks everything that can be reached from one way in.
+    fn way_in(&mut self, at: u64, original: u64, depth: i64) {
+        self.propose(Cut { at, original, inlined: Vec::new() }, depth, at);
+        while let Some(cut) = self.cuts.pop() {
+            if self.is_walked(&cut) {
+                continue;
+            }
+            let at = cut.at;
+            // True inlining gives each address one list of return addresses.
+            if !cut.inlined.is_empty() && self.walked_inlined.len() > self.walked.len() {
+                self.fail(at, Flaw::StackPointer);
+                continue;
+            }
+            if let Err((at, flaw)) = self.hint_at(at).map_err(|flaw| (at, flaw)).and_then(|hint| self.leave(hint, cut))
+            {
+                self.fail(at, flaw);
+            }
+        }
+    }
+
+    /// Takes on a cut that the hints may not have.
+    fn propose(&mut self, cut: Cut, depth: i64, came_from: u64) {
+        match self.hint_at(cut.at).map(|index| &self.candidate.hints[index]) {
+            Ok(hint) if depth == 0 && self.claim(hint, cut.at) == Some(cut.original) => self.add_cut(hint, cut),
+            _ => self.explore(State { came_from, ..State::new(cut, depth) }, None),
+        }
+    }
+
+    fn add_cut(&mut self, hint: &Hint, mut cut: Cut) {
+        // A way in has to be right whatever lies on the stack.
+        if hint.is_entry {
+            cut.inlined.clear();
+        }
+        if !self.is_walked(&cut) {
+            self.cuts.push(cut);
+        }
+    }
+
+    fn is_walked(&self, cut: &Cut) -> bool {
+        self.walked[(cut.at - self.candidate.base) as usize] != 0
+            || (!cut.inlined.is_empty() && self.walked_inlined.contains(cut))
+    }
+
+    fn mark_walked(&mut self, cut: &Cut, len: usize) {
+        if cut.inlined.is_empty() {
+            self.walked[(cut.at - self.candidate.base) as usize] = len as u8;
+        } else {
+            self.walked_inlined.insert(cut.clone());
+        }
+    }
+
+    /// Walks from a cut to the next ones.
+    fn leave(&mut self, hint: usize, cut: Cut) -> Result<(), (u64, Flaw)> {
+        let cut = match self.candidate.hints[hint].kind {
+            HintKind::Copied => match self.run_copied(hint, cut)? {
+                Some(cut) => cut,
+                None => return Ok(()),
+            },
+            _ => cut,
+        };
+        let len = self.instruction(hint, cut.at).map_err(|flaw| (cut.at, flaw))?.0.len();
+        self.mark_walked(&cut, len);
+        let origin = Some(cut.at);
+        self.explore(State::new(cut, 0), origin);
+        Ok(())
+    }
+
+    /// Follows every path from `state` until it closes.
+    fn explore(&mut self, state: State, origin: Option<u64>) {
+        self.machine.terms.clear();
+        self.forks.push(state);
+        self.origin = origin;
+        let mut steps = 0;
+        while let Some(mut state) = self.forks.pop() {
+            let ended = loop {
+                steps += 1;
+                if steps > MAX_STEPS || state.steps > MAX_PATH_STEPS || state.inlined.len() > MAX_INLINED {
+                    self.forks.clear();
+                    break Err(Flaw::NoProgress);
+                }
+                match self.arrive(&mut state) {
+                    Ok(Some(hint)) => {
+                        state.came_from = state.at;
+                        match self.step(hint, &mut state) {
+                            Ok(Path::Open) => {}
+                            other => break other.map(|_| ()),
+                        }
+                    }
+                    other => break other.map(|_| ()),
+                }
+            };
+            if let Err(flaw) = ended {
+                // Blame goes to the instruction that led somewhere wrong.
+                self.fail(state.came_from, flaw);
+            }
+        }
+    }
+
+    /// Checks what the hint at the copy's next instruction says. Returns its index, unless the path ends at a cut here.
+    fn arrive(&mut self, state: &mut State) -> Result<Option<usize>, Flaw> {
+        let index = self.hint_at(state.at)?;
+        let hint = &self.candidate.hints[index];
+        let Some(claim) = self.claim(hint, state.at) else {
+            if self.address(hint.offset) == state.at {
+                self.follow_hint(state, hint.original);
+            }
+            return Ok(Some(index));
+        };
+        if state.steps == 0 && self.origin.is_some() {
+            return Ok(Some(index));
+        }
+        state.shown = claim;
+        if state.last_branch == Some(claim) && state.original != Value::constant(claim) && !hint.is_entry {
+            let is_alone = hint.kind != HintKind::Copied;
+            return self.agree(state, Some(claim), 0).and(is_alone.then_some(Some(index)).ok_or(Flaw::Hint));
+        }
+        self.catch_up(state, Value::constant(claim), 0)?;
+        if self.needs_path(index, state) {
+            return Ok(Some(index));
+        }
+        if let Some(origin) = self.origin.filter(|_| !state.has_progressed) {
+            self.stalls.add(origin, state.at);
+        }
+        self.add_cut(hint, Cut { at: state.at, original: claim, inlined: std::mem::take(&mut state.inlined) });
+        Ok(None)
+    }
+
+    /// Whether what this path has learned must outlast the hint: it leads to a guarded transfer or to a table.
+    fn needs_path(&mut self, index: usize, state: &State) -> bool {
+        if self.candidate.hints[index].is_entry || state.has_jumped || !(state.has_progressed || state.knows_any()) {
+            return false;
+        }
+        let is_indirect = |next: Instruction| matches!(next.code(), Code::Call_rm64 | Code::Jmp_rm64);
+        (state.knows_any() && self.machine.next_original(state).is_some_and(is_indirect)) || self.leads_to_table(index)
+    }
+
+    /// Brings the original to where a hint that promises nothing says it is, if it can go there.
+    fn follow_hint(&mut self, state: &mut State, original: u64) {
+        if self.machine.evaluate(state, state.original) != Some(original) {
+            let mut ahead = state.clone();
+            let arrives = (0..MAX_PATH_STEPS)
+                .map_while(|_| {
+                    self.machine.step_original(&mut ahead).map(|()| self.machine.evaluate(&ahead, ahead.original))
+                })
+                .any(|at| at == Some(original));
+            if !arrives {
+                return;
+            }
+            *state = ahead;
+        }
+        state.shown = original;
+    }
+
+    /// Runs the original until it is at `goal` in the copy's state, but for a stack pointer `depth` higher.
+    fn catch_up(&mut self, state: &mut State, goal: Value, depth: i64) -> Result<(), Flaw> {
+        let mut flaw = Flaw::Successor(self.machine.evaluate(state, state.original).unwrap_or(state.shown));
+        for _ in 0..MAX_PATH_STEPS {
+            if self.machine.terms.same(&state.facts, state.original, goal) {
+                match self.agree(state, self.machine.evaluate(state, goal), depth) {
+                    Ok(()) => return Ok(()),
+                    Err(found) => flaw = found,
+                }
+            }
+            if self.machine.step_original(state).is_none() {
+                break;
+            }
+        }
+        Err(flaw)
+    }
+
+    /// Requires both sides to be the same in all that is live at `at`, or else in everything.
+    fn agree(&mut self, state: &mut State, at: Option<u64>, depth: i64) -> Result<(), Flaw> {
+        if state.depth() != depth {
+            return Err(Flaw::StackPointer);
+        }
+        let places = self.machine.differences(state);
+        if places != 0 && !at.is_some_and(|at| self.is_dead(state, at, places)) {
+            return Err(Flaw::LiveValue(at.unwrap_or(state.shown)));
+        }
+        // The original would do the same with the copy's values in those places.
+        for register in (0..=RFLAGS).filter(|&register| places & 1 << register != 0) {
+            state.set(Side::Original, register, state.get(Side::Copy, register));
+        }
+        Ok(())
+    }
+
+    fn is_dead(&mut self, state: &mut State, at: u64, places: Places) -> bool {
+        if !state.facts.is_empty()
+            && let Some(next) = self.machine.original.instruction(at)
+            && matches!(next.code(), Code::Call_rm64 | Code::Jmp_rm64)
+            && let Ok(target) = self.machine.read(state, Side::Original, &next, 0)
+            && let Some(target) = self.machine.evaluate(state, target)
+        {
+            return self.liveness.is_dead_through(&mut self.machine.original, &next, target, places);
+        }
+        self.liveness.is_dead(&mut self.machine.original, at, places)
+    }
+
+    /// Runs the copy's next instruction.
+    fn step(&mut self, index: usize, state: &mut State) -> Result<Path, Flaw> {
+        let (instruction, bytes) = self.instruction(index, state.at)?;
+        let (hint, is_first) =
+            (&self.candidate.hints[index], self.address(self.candidate.hints[index].offset) == state.at);
+        if hint.kind == HintKind::Call && is_first && instruction.len() < MIN_CALL_LEN {
+            return Err(Flaw::Hint);
+        }
+        // Above the original's stack pointer, a signal would overwrite the red zone.
+        if state.depth() < 0 {
+            return Err(Flaw::StackPointer);
+        }
+        let registers = self.machine.differences(state) & REGISTERS;
+        let is_borrowed = |&number: &usize| {
+            registers >> number & 1 != 0 && state.get(Side::Original, number) == Value::initial(number)
+        };
+        let borrowed = (0..RFLAGS).filter(is_borrowed).map(|number| 1 << number).sum();
+        let skew = Skew { depth: state.depth(), registers, borrowed };
+        self.compare_unwinding(state.at, state.shown, skew)?;
+        state.steps += 1;
+        if hint.kind == HintKind::Copied {
+            return self.run_both(state, &instruction, bytes).ok_or(Flaw::Instruction(state.shown));
+        }
+        if hint.kind == HintKind::Own
+            && is_first
+            && instruction.flow_control() == FlowControl::Next
+            && !does_nothing(&instruction)
+            && let Some(path) = self.run_both(state, &instruction, bytes)
+        {
+            return Ok(path);
+        }
+        if self.fork_on_index(state, &instruction) {
+            return Ok(Path::Closed);
+        }
+        match instruction.flow_control() {
+            FlowControl::Next => self.machine.execute(state, Side::Copy, &instruction)?,
+            _ => return self.transfer(state, &instruction),
+        }
+        state.at = instruction.next_ip();
+        Ok(Path::Open)
+    }
+
+    /// If the instruction's index register is bounded, replaces the path with one for each value.
+    fn fork_on_index(&mut self, state: &State, instruction: &Instruction) -> bool {
+        if state.bounds.is_empty() || instruction.memory_index() == Register::None {
+            return false;
+        }
+        let Ok(index) = self.machine.register(state, Side::Copy, instruction.memory_index()) else { return false };
+        let Some(&(_, bound)) = state.bounds.iter().find(|(value, _)| *value == index) else { return false };
+        for value in 0..bound {
+            let mut fork = state.clone();
+            fork.bounds.clear();
+            self.machine.terms.assume(&mut fork.facts, index, value);
+            self.forks.push(fork);
+        }
+        true
+    }
+
+    fn compare_unwinding(&mut self, at: u64, original: u64, skew: Skew) -> Result<(), Flaw> {
+        let found = match self.machine.original.source(original) {
+            Some(source) => self.unwind.compare(at, source.frame, original, skew),
+            None => Err(Flaw::Row(original)),
+        };
+        // What follows a function's last instruction, a call that never returns, may still count as that function.
+        match found.is_err().then(|| self.machine.original.source(original.wrapping_sub(1))).flatten() {
+            Some(before) if before.frame.range.end == original => self.unwind.compare(at, before.frame, original, skew),
+            _ => found,
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! The copy's jumps, branches and calls.
+
+use iced_x86::{Code, ConditionCode, FlowControl, Instruction, Mnemonic, OpKind};
+
+use super::copied::MAX_BOUND;
+use super::{MAX_PATH_STEPS, Path, Walk};
+use crate::lookup::{LANDING_DEPTH, Lookup, MISS, TARGET};
+use crate::machine::RED_ZONE;
+use crate::state::{Cut, RCX, RFLAGS, RSP, Side, State};
+use crate::unwind::Skew;
+use crate::value::{Term, Value};
+use crate::{Flaw, HintKind};
+
+impl Walk<'_> {
+    pub(super) fn transfer(&mut self, state: &mut State, instruction: &Instruction) -> Result<Path, Flaw> {
+        match instruction.code() {
+            Code::Jmp_rel8_64 | Code::Jmp_rel32_64 | Code::Jmp_rm64 => {
+                let target = self.machine.read(state, Side::Copy, instruction, 0)?;
+                self.go(state, target)
+            }
+            Code::Call_rel32_64 | Code::Call_rm64 => self.call(state, instruction),
+            _ if instruction.flow_control() == FlowControl::ConditionalBranch
+                && instruction.op0_kind() == OpKind::NearBranch64 =>
+            {
+                let mut taken = state.clone();
+                let possible = match self.pair_branch(instruction, &mut taken, state)? {
+                    true => [true; 2],
+                    false => self.own_branch(instruction, &mut taken, state)?,
+                };
+                if possible[0] && self.go(&mut taken, Value::constant(instruction.near_branch_target()))? == Path::Open
+                {
+                    self.forks.push(taken);
+                }
+                state.at = instruction.next_ip();
+                Ok(if possible[1] { Path::Open } else { Path::Closed })
+            }
+            _ => Err(Flaw::Unknown),
+        }
+    }
+
+    /// The copy goes to `target`. If that is not in the candidate, the original must get to the same place.
+    fn go(&mut self, state: &mut State, target: Value) -> Result<Path, Flaw> {
+        let (goal, depth) = match (self.machine.evaluate(state, target), self.machine.terms.term(target)) {
+            (Some(at), _) if self.offset(at).is_some() => {
+                state.at = at;
+                return Ok(Path::Open);
+            }
+            (Some(at), _) => (Value::constant(self.machine.original.world.stands_for(at).unwrap_or(at)), 0),
+            (_, Some(Term::CopyOf(original))) => (original, 0),
+            (_, Some(Term::LandingOf(original))) => (original, LANDING_DEPTH),
+            _ => (target, 0),
+        };
+        self.catch_up(state, goal, depth).map(|()| Path::Closed)
+    }
+
+    /// Runs the original up to its next instruction that does something, or that `stops` accepts.
+    fn skip_idle(&mut self, state: &mut State, stops: impl Fn(&Instruction) -> bool) -> Option<Instruction> {
+        for _ in 0..MAX_PATH_STEPS {
+            let next = self.machine.next_original(state)?;
+            match (!stops(&next)).then(|| self.machine.original.idle_step(next.ip())).flatten() {
+                Some(onward) => state.pass_original(onward),
+                None => return Some(next),
+            }
+        }
+        None
+    }
+
+    /// If the branch decides on the original's own values, runs the original's branch beside it and returns true.
+    fn pair_branch(&mut self, ours: &Instruction, taken: &mut State, fallen: &mut State) -> Result<bool, Flaw> {
+        let is_same = |register| fallen.get(Side::Copy, register) == fallen.get(Side::Original, register);
+        let (reads_flags, reads_rcx) = (ours.rflags_read() != 0, !ours.is_jcc_short_or_near());
+        if (reads_flags && !is_same(RFLAGS)) || (reads_rcx && !is_same(RCX)) {
+            return Ok(false);
+        }
+        let flaw = Flaw::Successor(fallen.shown);
+        let theirs = self.skip_idle(fallen, |_| false).ok_or(flaw)?;
+        let mut inverse = theirs;
+        inverse.negate_condition_code();
+        let is_inverted = match theirs.is_jcc_short_or_near() {
+            true if !reads_rcx && ours.condition_code() == theirs.condition_code() => false,
+            true if !reads_rcx && ours.condition_code() == inverse.condition_code() => true,
+            false if reads_rcx && ours.code() == theirs.code() => false,
+            _ => return Err(flaw),
+        };
+        if ours.is_loop() || ours.is_loopcc() {
+            fallen.set_both(RCX, self.machine.unknown());
+        }
+        taken.clone_from(fallen);
+        for (state, jumps) in [(taken, !is_inverted), (fallen, is_inverted)] {
+            state.jump_original(Value::constant(if jumps { theirs.near_branch_target() } else { theirs.next_ip() }));
+            state.last_branch = (!reads_rcx).then_some(theirs.ip());
+        }
+        Ok(true)
+    }
+
+    /// Records what a branch of our own shows on each path. Returns whether it can be taken, and whether it can fall.
+    fn own_branch(&mut self, branch: &Instruction, taken: &mut State, fallen: &mut State) -> Result<[bool; 2], Flaw> {
+        let (a, b, condition) = match self.machine.terms.term(fallen.get(Side::Copy, RFLAGS)) {
+            _ if branch.mnemonic() == Mnemonic::Jrcxz => {
+                (fallen.get(Side::Copy, RCX), Value::constant(0), ConditionCode::e)
+            }
+            _ if !branch.is_jcc_short_or_near() => return Err(Flaw::Unknown),
+            Some(Term::FlagsOfDifference(a, b, _)) => (a, b, branch.condition_code()),
+            _ => return Ok([true; 2]),
+        };
+        let is_negated = matches!(condition, ConditionCode::ne | ConditionCode::ae | ConditionCode::a);
+        let holds = if is_negated { fallen } else { taken };
+        let (terms, known) = (&self.machine.terms, [a, b].map(|value| self.machine.evaluate(holds, value)));
+        match (condition, known) {
+            (ConditionCode::e | ConditionCode::ne, [Some(a), Some(b)]) => {
+                return Ok([(a == b) != is_negated, (a == b) == is_negated]);
+            }
+            _ if !terms.is_informative(a) => {}
+            (ConditionCode::e | ConditionCode::ne, [None, Some(b)]) => terms.assume(&mut holds.facts, a, b),
+            (ConditionCode::e | ConditionCode::ne, [Some(a), None]) => terms.assume(&mut holds.facts, b, a),
+            (ConditionCode::b | ConditionCode::ae, [None, Some(b @ ..=MAX_BOUND)]) => holds.bounds.insert(0, (a, b)),
+            (ConditionCode::be | ConditionCode::a, [None, Some(b @ ..MAX_BOUND)]) => holds.bounds.insert(0, (a, b + 1)),
+            _ => {}
+        }
+        Ok([true; 2])
+    }
+
+    fn call(&mut self, state: &mut State, call: &Instruction) -> Result<Path, Flaw> {
+        let target = self.machine.read(state, Side::Copy, call, 0)?;
+        let (index, end) = (self.hint_at(call.ip())?, call.next_ip());
+        let hints = &self.candidate.hints[index + 1..];
+        let at_end = hints.iter().take_while(|hint| self.address(hint.offset) == end);
+        let returns: Vec<u64> = at_end.filter(|hint| hint.kind == HintKind::Return).map(|hint| hint.original).collect();
+        if returns.is_empty() {
+            return self.look_up(state, call, target);
+        }
+        let is_call = |instruction: &Instruction| matches!(instruction.code(), Code::Call_rel32_64 | Code::Call_rm64);
+        let theirs = self.skip_idle(state, is_call).filter(is_call).ok_or(Flaw::Successor(state.shown))?;
+        if returns != [theirs.next_ip()] {
+            return Err(Flaw::Hint);
+        }
+        if state.depth() != 0 {
+            return Err(Flaw::StackPointer);
+        }
+        // From a callee, unwinders look at the byte before the return address.
+        let source = self.machine.original.source(theirs.ip()).ok_or(Flaw::Hint)?;
+        self.unwind.compare(end - 1, source.frame, theirs.next_ip() - 1, Skew::default())?;
+
+        let inlined = std::mem::take(&mut state.inlined);
+        let mut returned = State::new(Cut { at: end, original: theirs.next_ip(), inlined }, 0);
+        (returned.came_from, returned.steps, returned.has_progressed, returned.has_jumped) = (call.ip(), 1, true, true);
+        self.forks.push(returned);
+
+        self.machine.call_original(state, &theirs).ok_or(Flaw::Unknown)?;
+        state.move_stack(Side::Copy, -8);
+        self.go(state, target)
+    }
+
+    /// A call that stands for none of the original's must be to the lookup routine.
+    fn look_up(&mut self, state: &mut State, call: &Instruction, routine: Value) -> Result<Path, Flaw> {
+        let routine = self.machine.evaluate(state, routine).ok_or(Flaw::Hint)?;
+        let answer = match self.lookups.get(&routine) {
+            Some(&answer) => answer,
+            None => {
+                let lookup = Lookup::read(self.candidate, routine)?;
+                lookup.depths.iter().try_for_each(|&(at, depth)| self.unwind.compare_with_leaf(at, depth))?;
+                *self.lookups.entry(routine).or_insert(lookup.answer)
+            }
+        };
+        // Its frame is below the red zone, and overwrites whatever was there.
+        if state.depth() < RED_ZONE {
+            return Err(Flaw::StackPointer);
+        }
+        let (stack, top) = (state.get(Side::Copy, RSP), state.stack(Side::Copy));
+        state.words.retain(|(word, _)| *word >= top);
+        self.compare_unwinding(call.next_ip() - 1, state.shown, Skew { depth: state.depth(), ..Skew::default() })?;
+
+        state.at = call.next_ip();
+        let Some(answer) = answer else { return Ok(Path::Open) };
+        let target = self.machine.load(state, stack.plus(TARGET), 8)?;
+        if answer == TARGET {
+            let mut missed = state.clone();
+            self.machine.store(&mut missed, stack.plus(answer), 8, Value::constant(state.at).plus(MISS))?;
+            self.forks.push(missed);
+        }
+        let found =
+            self.machine.terms.make(if answer == TARGET { Term::LandingOf(target) } else { Term::CopyOf(target) });
+        self.machine.store(state, stack.plus(answer), 8, found).map(|()| Path::Open)
+    }
+}

@@ -1,0 +1,141 @@
+//! One generated program in a runner, with one input, and what its original does.
+
+use std::collections::HashMap;
+
+use fastrand::Rng;
+use reopt_rewrite::instrument::control;
+use reopt_rewrite::{BlockCount, Exit, Function, FunctionCounts, sites};
+
+use crate::program::*;
+use crate::runner::{Mode, Registers, Runner};
+
+pub struct Bench<'a> {
+    pub program: &'a Generated,
+    pub runner: Runner,
+    registers: Registers,
+    data: Vec<u8>,
+    expected: Vec<u64>,
+    /// The address of each instruction that the original ran.
+    pub trace: Vec<u64>,
+    /// How often each address followed each other.
+    pub edges: HashMap<u64, HashMap<u64, u64>>,
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(program: &'a Generated, rng: &mut Rng) -> Self {
+        let mut registers: Registers = std::array::from_fn(|_| rng.u64(..));
+        registers[4] = program.base + STACK_TOP;
+        let data = (0..DATA_LEN).map(|_| rng.u8(..)).collect();
+        let (expected, trace, edges) = Default::default();
+        let mut bench = Self { program, runner: Runner::new(), registers, data, expected, trace, edges };
+        bench.reset();
+        (bench.expected, bench.trace) = bench.outcome(program.entry(), Mode::Stepped).unwrap();
+        for (&from, &to) in bench.trace.iter().zip(bench.trace[1..].iter().chain(&[0])) {
+            *bench.edges.entry(from).or_default().entry(to).or_default() += 1;
+        }
+        bench
+    }
+
+    /// Leaves only the original in memory.
+    pub fn reset(&mut self) {
+        let program = self.program;
+        self.runner.map(program.base, LEN);
+        self.runner.map(FAR, 4096);
+        self.runner.write(FAR, &FAR_CODE);
+        self.runner.write(program.base, &program.code);
+        self.runner.write(program.base + CONSTANTS, &program.constants);
+    }
+
+    pub fn load(&mut self, emitted: &Emitted) {
+        self.runner.write(emitted.candidate.base, &emitted.candidate.bytes);
+    }
+
+    pub fn patch(&mut self, emitted: &Emitted) {
+        emitted.patches.iter().for_each(|&(site, to)| self.runner.write(site, &sites::jump(site, to).unwrap()));
+    }
+
+    pub fn load_instrumented(&mut self, copy: &Instrumented) {
+        copy.parts.iter().for_each(|(_, emitted)| self.load(emitted));
+        for (at, original) in (self.program.base + SLOTS..).step_by(8).zip(&copy.slots) {
+            self.runner.write_word(at, *copy.starts.get(original).unwrap_or(original));
+        }
+        copy.target_pages
+            .iter()
+            .for_each(|(offset, page)| self.runner.write(self.program.base + TARGETS + offset, page));
+    }
+
+    pub fn set_window(&mut self, is_open: bool, fuel: u64) {
+        let low = if is_open { 0 } else { control::CLOSED };
+        for (word, value) in [(control::LOW, low), (control::HIGH, u64::MAX), (control::FUEL, fuel)] {
+            self.runner.write_word(self.program.base + CONTROL + word, value);
+        }
+    }
+
+    /// The registers, flags, data and the caller's stack after a run, and the run's trace.
+    fn outcome(&mut self, entry: u64, mode: Mode) -> Result<(Vec<u64>, Vec<u64>), String> {
+        let base = self.program.base;
+        self.runner.write(base + DATA, &self.data);
+        let (mut outcome, trace) = self.runner.run(entry, self.registers, mode)?;
+        outcome.extend(self.runner.read(base + DATA, DATA_LEN as usize / 8));
+        outcome.extend(self.runner.read(base + STACK_TOP, 32));
+        Ok((outcome, trace))
+    }
+
+    /// Runs from `entry`, and requires the original's outcome. Returns the trace.
+    pub fn run(&mut self, what: &str, entry: u64, mode: Mode) -> Vec<u64> {
+        let context = format!("seed {}, {what}, {mode:x?}", self.program.seed);
+        let (outcome, trace) = self.outcome(entry, mode).unwrap_or_else(|death| panic!("{context}: {death}"));
+        if let Some(word) = (0..outcome.len()).find(|&word| outcome[word] != self.expected[word]) {
+            panic!("{context}: word {word} of the outcome is {:#x}, not {:#x}", outcome[word], self.expected[word]);
+        }
+        trace
+    }
+
+    pub fn runs(&self, at: u64) -> u64 {
+        self.edges.get(&at).map_or(0, |next| next.values().sum())
+    }
+
+    pub fn edge(&self, from: u64, to: u64) -> u64 {
+        self.edges.get(&from).and_then(|next| next.get(&to)).copied().unwrap_or(0)
+    }
+
+    /// Decoded with the targets of the indirect jumps that ran.
+    pub fn functions(&self) -> Vec<Function> {
+        let mut entries = Vec::new();
+        loop {
+            let (functions, known) = (self.program.decode(&entries), entries.len());
+            assert_eq!(
+                functions.len(),
+                self.program.frames.len(),
+                "seed {}: a function was refused",
+                self.program.seed
+            );
+            for function in &functions {
+                let jumps = function.blocks.iter().filter(|block| block.exit == Exit::IndirectJump);
+                entries
+                    .extend(jumps.filter_map(|block| self.edges.get(&function.last(block).at)).flat_map(HashMap::keys));
+            }
+            entries.sort_unstable();
+            entries.dedup();
+            if entries.len() == known {
+                return functions;
+            }
+        }
+    }
+
+    /// What the original's trace says.
+    pub fn counts(&self, function: &Function) -> FunctionCounts {
+        let mut counts = FunctionCounts::default();
+        for block in &function.blocks {
+            let (runs, last) = (self.runs(block.start), function.last(block).at);
+            let taken = if block.is_conditional() { runs - self.edge(last, block.end) } else { 0 };
+            counts.blocks.push(BlockCount { range: block.start..block.end, runs, taken });
+            if let (Exit::IndirectCall | Exit::IndirectJump, Some(next)) = (block.exit, self.edges.get(&last)) {
+                let mut targets: Vec<_> = next.iter().map(|(&to, &count)| (to, count)).collect();
+                targets.sort_unstable();
+                counts.targets.insert(last, targets);
+            }
+        }
+        counts
+    }
+}

@@ -1,0 +1,172 @@
+//! Every kind of copy must pass the checker, and end in the original's registers, flags and memory.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use reopt_rewrite::instrument::{self, PAIRS_LEN, control};
+use reopt_rewrite::optimize::{Options, Pass};
+use reopt_rewrite::{BlockCount, CodeMap, Exit, Function, FunctionCounts};
+
+use crate::bench::Bench;
+use crate::generate::generate;
+use crate::program::{CONTROL, COUNTERS, Emitted, Generated, Instrumented, PAIRS};
+use crate::runner::Mode;
+use crate::{listing, seeds};
+
+const ENDLESS: u64 = 1 << 40;
+
+fn assert_passes(program: &Generated, what: &str, emitted: &Emitted) {
+    if let Some(fault) = program.check(emitted).first() {
+        panic!(
+            "seed {}, {what}: {fault}\n{}",
+            program.seed,
+            listing(&program.code, program.base, &emitted.candidate, fault.at)
+        );
+    }
+}
+
+/// Moves the thread into the copy and out of it, at random instructions where the map allows that.
+fn move_threads(bench: &mut Bench, rng: &mut Rng, what: &str, map: &CodeMap, entry: u64) {
+    let copy_trace = bench.run(what, entry, Mode::Stepped);
+    let out =
+        copy_trace.iter().enumerate().filter_map(|(step, &at)| Some((step, map.origin(at).filter(|way| way.1)?.0)));
+    let ways_out: Vec<_> = out.collect();
+    if let Some(&(step, to)) = rng.choice(&ways_out) {
+        bench.run(&format!("{what}, moved out"), entry, Mode::Moved { step, to });
+    }
+    let ways_in: Vec<_> =
+        bench.trace.iter().enumerate().filter_map(|(step, &at)| Some((step, map.way_in(at)?))).collect();
+    if let Some(&(step, to)) = rng.choice(&ways_in) {
+        bench.run(&format!("{what}, moved in"), bench.program.entry(), Mode::Moved { step, to });
+    }
+}
+
+fn assert_exact_counts(bench: &mut Bench, functions: &[Function], copy: &Instrumented) {
+    let (base, seed) = (bench.program.base, bench.program.seed);
+    let counters = bench.runner.read(base + COUNTERS, copy.counters as usize);
+    let read = |counter: u64| counters[(counter - base - COUNTERS) as usize / 8];
+    let mut expected_pairs = BTreeMap::new();
+    for (function, counted) in functions.iter().zip(&copy.functions) {
+        let expected = bench.counts(function);
+        for (block, expected) in counted.blocks.iter().zip(&expected.blocks) {
+            let taken = block.not_taken.map_or(0, |counter| read(block.runs).wrapping_sub(read(counter)));
+            assert_eq!(
+                BlockCount { range: block.range.clone(), runs: read(block.runs), taken },
+                *expected,
+                "seed {seed}"
+            );
+        }
+        for (site, targets) in expected.targets {
+            expected_pairs.extend(targets.into_iter().map(|(target, count)| ((site, target), count)));
+        }
+    }
+    let table: Vec<u8> =
+        bench.runner.read(base + PAIRS, PAIRS_LEN as usize / 8).iter().flat_map(|word| word.to_le_bytes()).collect();
+    let pairs = instrument::pairs(&table).map(|(site, target, count)| ((copy.sites[site as usize - 1], target), count));
+    assert_eq!(pairs.collect::<BTreeMap<_, _>>(), expected_pairs, "seed {seed}");
+}
+
+#[test]
+fn instrumented_code_and_twins_match_the_original_and_count_exactly() {
+    let (mut counted, mut ran_dry) = (0, 0);
+    for seed in seeds() {
+        let (program, mut rng) = (generate(seed), Rng::with_seed(seed));
+        let mut bench = Bench::new(&program, &mut rng);
+        let (mut functions, atomic) = (bench.functions(), rng.bool());
+        rng.shuffle(&mut functions);
+        let mut copy = program.instrument(functions.split_at(functions.len() / 2).into(), atomic);
+        let twins = program.twins(&functions, &mut copy, atomic);
+        copy.parts.iter().for_each(|(_, emitted)| assert_passes(&program, "instrumented", emitted));
+        assert_passes(&program, "twins", &twins);
+
+        let entry = copy.starts[&program.entry()];
+        bench.load_instrumented(&copy);
+        bench.set_window(true, ENDLESS);
+        bench.run("instrumented", entry, Mode::Free);
+        // A call that runs in the original takes the thread out of the copy.
+        if functions.iter().all(|function| function.original_calls.is_empty()) {
+            assert_exact_counts(&mut bench, &functions, &copy);
+            counted += 1;
+        }
+        let burnt = ENDLESS - bench.runner.read(program.base + CONTROL + control::FUEL, 1)[0];
+        let map = copy.parts[rng.usize(..2)].0.map();
+        move_threads(&mut bench, &mut rng, "instrumented", &map, entry);
+        bench.set_window(false, ENDLESS);
+        bench.run("instrumented, closed", entry, Mode::Free);
+        for _ in 0..8 {
+            bench.set_window(true, rng.u64(..=burnt));
+            bench.run("instrumented, running out of fuel", entry, Mode::Free);
+        }
+
+        bench.load(&twins);
+        bench.patch(&twins);
+        bench.set_window(false, ENDLESS);
+        bench.run("twins, closed", program.entry(), Mode::Stepped);
+        bench.set_window(true, ENDLESS);
+        bench.run("twins, open", program.entry(), Mode::Free);
+        for _ in 0..8 {
+            bench.set_window(true, rng.u64(..=burnt));
+            bench.run("twins, running out of fuel", program.entry(), Mode::Free);
+            ran_dry += u64::from(bench.runner.read(program.base + CONTROL + control::LOW, 1) == [control::CLOSED]);
+        }
+
+        bench.runner.write(program.base, &program.code);
+        bench.set_window(true, ENDLESS);
+        bench.runner.write_word(program.base + CONTROL + control::LEAVING, 1);
+        let gate =
+            |(step, at): (usize, &u64)| Some(Mode::Moved { step, to: twins.patches.iter().find(|p| p.0 == *at)?.1 });
+        if let Some(mode) = bench.trace.iter().enumerate().find_map(gate) {
+            bench.run("twins, leaving", program.entry(), mode);
+        }
+    }
+    assert!((counted > 0 && ran_dry > 0) || seeds().count() < 20, "{counted} counted, {ran_dry} ran out of fuel");
+}
+
+/// Counts that have nothing to do with any run.
+fn wrong_counts(function: &Function, program: &Generated, rng: &mut Rng) -> FunctionCounts {
+    let mut counts = FunctionCounts::default();
+    for block in &function.blocks {
+        let runs = rng.choice([0, 1, 3, 1000, 1000, 1000, 1000, 5000, u64::MAX]).unwrap();
+        counts.blocks.push(BlockCount { range: block.start..block.end, runs, taken: rng.u64(..=runs) });
+        let mut target = || match block.exit {
+            Exit::IndirectCall => rng.choice(&program.frames).map(|frame| (frame.range.start, runs / 2)),
+            Exit::IndirectJump => rng.choice(&function.jump_targets).map(|&target| (target, runs / 2)),
+            _ => None,
+        };
+        counts.targets.insert(function.last(block).at, [target(), target()].into_iter().flatten().collect());
+    }
+    counts
+}
+
+#[test]
+fn optimized_code_matches_the_original_whatever_the_counts() {
+    let mut unused = vec![Pass::Tables, Pass::Promote, Pass::Inline, Pass::Tails, Pass::BlockOrder, Pass::Align];
+    for seed in seeds() {
+        let (program, mut rng) = (generate(seed), Rng::with_seed(seed));
+        let (mut bench, mut other_input) = (Bench::new(&program, &mut rng), Bench::new(&program, &mut rng));
+        let options = Options { hot_count: rng.u64(1..6), ..Options::default() };
+        let optimize =
+            |options: &Options| program.optimize(bench.functions(), |function| bench.counts(function), options);
+        let trained = optimize(&options);
+        unused
+            .retain(|&pass| optimize(&Options { disabled: vec![pass], ..options.clone() }).0.bytes == trained.0.bytes);
+        let misled =
+            program.optimize(bench.functions(), |function| wrong_counts(function, &program, &mut rng), &options);
+
+        for (what, (fragment, emitted)) in [("true counts", trained), ("wrong counts", misled)] {
+            assert_passes(&program, what, &emitted);
+            let map = fragment.map();
+            let entry = map.way_in(program.entry()).unwrap_or(program.entry());
+            bench.reset();
+            bench.load(&emitted);
+            move_threads(&mut bench, &mut rng, what, &map, entry);
+            for bench in [&mut bench, &mut other_input] {
+                bench.reset();
+                bench.load(&emitted);
+                bench.patch(&emitted);
+                bench.run(&format!("{what}, patched"), program.entry(), Mode::Free);
+            }
+        }
+    }
+    assert!(unused.is_empty() || seeds().count() < 20, "no program was changed by {unused:?}");
+}

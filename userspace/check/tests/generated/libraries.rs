@@ -1,0 +1,121 @@
+//! What compilers and people really write. The checker must accept the copies of every function in these files.
+
+use reopt_check::{Candidate, Source, World};
+use reopt_image::{Image, Svma};
+use reopt_rewrite::instrument::{self, Environment};
+use reopt_rewrite::optimize::{self, Options, Unit};
+use reopt_rewrite::{BlockCount, Callee, Exit, Function, FunctionCounts, Program};
+
+use crate::program::{CONTROL, Instrumented, SLOTS, candidate};
+
+const BIAS: u64 = 0x1234_5000_0000;
+const CACHE: u64 = BIAS + (1 << 29);
+const FILES: &str = "/usr/bin/lua5.4:/usr/lib/x86_64-linux-gnu/libstdc++.so.6:/usr/lib/x86_64-linux-gnu/libc.so.6";
+
+/// A file, and the original address behind each slot.
+struct Loaded<'a>(&'a Image, &'a [u64]);
+
+impl Loaded<'_> {
+    fn read_only(&self, at: u64, len: usize) -> Option<Vec<u8>> {
+        let at = Svma::from_loaded(at, BIAS);
+        self.0.segment_at(at).filter(|segment| !segment.writable).and_then(|_| self.0.read(at, len as u64))
+    }
+}
+
+impl Program for Loaded<'_> {
+    fn callee(&mut self, address: u64) -> Callee {
+        Callee { address, ..Callee::default() }
+    }
+
+    fn bound(&mut self, _: u64) -> Option<Callee> {
+        None
+    }
+
+    fn constant(&mut self, at: u64, len: usize) -> Option<Vec<u8>> {
+        self.read_only(at, len)
+    }
+
+    fn may_copy_calls(&self) -> bool {
+        true
+    }
+}
+
+impl World for Loaded<'_> {
+    fn code(&mut self, at: u64) -> Option<Vec<u8>> {
+        self.read_only(at, 15)
+    }
+
+    fn constant(&mut self, at: u64, len: usize) -> Option<u64> {
+        let bytes = self.read_only(at, len).filter(|bytes| bytes.len() == len)?;
+        Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
+    }
+
+    fn is_trigger(&self, _: u64) -> bool {
+        false
+    }
+
+    fn is_scratch(&self, at: u64) -> bool {
+        (CACHE - (1 << 27)..CACHE).contains(&at)
+    }
+
+    fn link(&self, at: u64) -> Option<u64> {
+        self.1.get(at.wrapping_sub(CACHE - (1 << 28)) as usize / 8).copied()
+    }
+
+    fn stands_for(&self, _: u64) -> Option<u64> {
+        None
+    }
+}
+
+/// Every block is hot, and indirect transfers have one target.
+fn counts(function: &Function) -> FunctionCounts {
+    let mut counts = FunctionCounts::default();
+    for block in &function.blocks {
+        let runs = 100 + block.start % 7 * 100;
+        counts.blocks.push(BlockCount { range: block.start..block.end, runs, taken: block.end % 3 * runs / 2 });
+        let target = match block.exit {
+            Exit::IndirectCall => Some(function.start()),
+            _ => function.jump_targets.iter().copied().find(|&target| target >= block.end),
+        };
+        counts.targets.extend(target.map(|target| (function.last(block).at, vec![(target, runs)])));
+    }
+    counts
+}
+
+/// `REOPT_FILES` names others.
+#[test]
+fn copies_of_system_libraries_pass() {
+    for path in std::env::var("REOPT_FILES").unwrap_or(FILES.into()).split(':') {
+        let image = Image::open(std::fs::File::open(path).unwrap()).unwrap();
+        let decode = |start| {
+            let frame = image.frame(start, BIAS).ok()?;
+            let bytes = image.read(start, frame.range.end - frame.range.start)?;
+            reopt_rewrite::decode(frame, bytes, &[], &mut Loaded(&image, &[])).ok()
+        };
+        let functions: Vec<Function> = image.function_starts().filter_map(decode).collect();
+        assert!(functions.len() > 100, "{path}");
+        let (room, data) = (CACHE..CACHE + (1 << 28), CACHE - (1 << 27));
+        let environment = Environment { control: data + CONTROL, pairs: 0, targets: 0, atomic: false };
+        let mut linker = Instrumented::new(data, CACHE - (1 << 28) - SLOTS, true);
+        let copy = instrument::emit(room.clone(), &environment, &functions, &mut linker).unwrap();
+        let (entries, landings) = (copy.block_starts, copy.landings);
+        let counted = Candidate { entries, landings, observes: true, ..candidate(&copy.fragment).unwrap() };
+        let units: Vec<_> =
+            functions.into_iter().map(|function| Unit { counts: counts(&function), function }).collect();
+        let options = Options { counters: data..CACHE, ..Options::default() };
+        let optimized = candidate(&optimize::optimize(room, &units, &options).unwrap().fragment).unwrap();
+
+        let sources: Vec<_> =
+            units.iter().map(|unit| Source { frame: &unit.function.frame, bytes: &unit.function.bytes }).collect();
+        for candidate in [counted, optimized] {
+            let faults = reopt_check::check(&candidate, &sources, &mut Loaded(&image, &linker.slots));
+            if let Some(fault) = faults.first() {
+                let source = sources.iter().find(|source| Some(source.frame.range.start) == fault.function);
+                let listing = source
+                    .map(|s| crate::listing(s.bytes, s.frame.range.start, &candidate, fault.at))
+                    .unwrap_or_default();
+                panic!("{path}: {} faults, the first {:x?}\n{listing}", faults.len(), &faults[..faults.len().min(8)]);
+            }
+        }
+    }
+}
