@@ -59,6 +59,7 @@ pub(crate) mod cc {
     pub const SIGN: u8 = 8;
     pub const NOT_SIGN: u8 = 9;
     pub const NOT_GREATER: u8 = 14;
+    pub const GREATER: u8 = 15;
 }
 
 /// A point in the output: after this many fixed bytes and this many gaps.

@@ -7,6 +7,8 @@ use reopt_controller::explain::{Copied, Explanation, Line, Loop, LoopPath};
 use super::places::Places;
 use crate::units::count;
 
+const MAX_PADDING: u64 = 64;
+
 pub struct View<'a> {
     pub explanation: &'a Explanation,
     pub places: &'a Places<'a>,
@@ -51,7 +53,9 @@ impl<'a> View<'a> {
             };
             match view.pieces.last_mut().filter(goes_on) {
                 Some(piece) => piece.code.push(copied),
-                None => view.pieces.push(Piece { block: block.filter(|_| !is_added), code: vec![copied] }),
+                // Such a jump belongs to code outside the loop.
+                None if is_added && copied.line.is_jump() => {}
+                None => view.pieces.push(Piece { block, code: vec![copied] }),
             }
         }
         Ok(view)
@@ -118,7 +122,8 @@ impl<'a> View<'a> {
         let index = self.pieces.iter().position(|piece| piece.start() <= at && at < piece.last().end());
         let past_padding = || {
             let (index, piece) = self.pieces.iter().enumerate().find(|(_, piece)| piece.start() > at)?;
-            (self.explanation.origin(at).and_then(|at| self.found.block_at(at)) == piece.block).then_some(index)
+            let block = self.found.block_at(self.explanation.origin(at)?)?;
+            (Some(block) == piece.block && piece.start() - at < MAX_PADDING).then_some(index)
         };
         index.or_else(past_padding)
     }

@@ -33,6 +33,10 @@ impl Profiler {
         arena: usize,
         regions: &[(&Function, &Region)],
     ) -> Result<Vec<Option<u64>>> {
+        // What an earlier round left unspent would keep an outer loop waiting.
+        for copy in &self.path_copies {
+            subject.tracee.target.write(copy.record + record::LEFT, &0u64.to_le_bytes())?;
+        }
         let missing = regions.iter().filter(|(function, region)| self.path_copy(function, region).is_none());
         let missing =
             missing.filter_map(|&(function, region)| Some((function, region, self.counted(function)?.clone())));

@@ -74,8 +74,10 @@ pub fn emit(
         asm.enter(&request.function.frame);
         let labels: Vec<Label> = request.region.blocks.iter().map(|_| asm.label()).collect();
         entries.push(labels[0]);
-        let back = asm.label();
-        Emitter { asm: &mut asm, environment, helpers, observer, linker, request, labels, back }.region()?;
+        let is_inside =
+            |other: &&Request| request.region.blocks[1..].iter().any(|b| b.range.start == other.region.header());
+        let (back, inner) = (asm.label(), requests.iter().filter(is_inside).map(|other| other.record).collect());
+        Emitter { asm: &mut asm, environment, helpers, observer, linker, request, labels, back, inner }.region()?;
     }
     let (fragment, addresses) = asm.finish()?;
     Ok(PathCopies { fragment, entries: entries.into_iter().map(|label| addresses.address(label)).collect() })
@@ -91,6 +93,8 @@ struct Emitter<'a> {
     labels: Vec<Label>,
     /// Where back-edges go, to have their paths counted.
     back: Label,
+    /// The records of the loops whose headers are in the region.
+    inner: Vec<u64>,
 }
 
 fn spare(flags_dead: bool) -> Spare {
@@ -155,6 +159,11 @@ impl Emitter<'_> {
             let (other, claimed) = (asm.label(), asm.label());
             asm.rip(&[0x48, 0x83, 0x3d], left, &[0]); // cmp qword [left], 0
             asm.jump(Some(cc::NOT_GREATER), decline);
+            // An inner loop would not see the passes that run here, so it is counted first.
+            for inner in &self.inner {
+                asm.rip(&[0x48, 0x83, 0x3d], Place::Address(inner + record::LEFT), &[0]);
+                asm.jump(Some(cc::GREATER), decline);
+            }
             asm.rip(&[0x39, 0x25], owner, &[]); // cmp [owner], esp
             asm.jump(Some(cc::NOT_EQUAL), To::Label(other));
             // This frame's last iteration was left by an exception or a `longjmp`.

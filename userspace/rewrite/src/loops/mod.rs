@@ -2,6 +2,7 @@
 
 mod choice;
 mod copy;
+mod nesting;
 mod region;
 
 pub use choice::{Limits, LoopCounts, PathCount, Rejection, choose};

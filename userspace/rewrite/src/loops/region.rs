@@ -1,7 +1,4 @@
 //! A loop's region: the blocks between the target of its back-edges and their branches.
-//!
-//! A back-edge is one that a depth-first search finds leading to a block that it has not finished. Addresses would not
-//! tell, since compilers rotate loops and put cold blocks last. Without the back-edges the graph has no cycle.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -9,6 +6,7 @@ use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::nesting;
 use crate::{Block, Exit, Function, FunctionCounts};
 
 /// An indirect jump's rarer targets are exits.
@@ -53,8 +51,8 @@ pub struct Flow<'a> {
     successors: Vec<Vec<u64>>,
     /// For each block, the blocks that reach it by an edge that is not a back-edge.
     predecessors: Vec<Vec<usize>>,
-    /// When the search finished each block.
-    finished: Vec<usize>,
+    /// By `nesting::ranks`.
+    ranks: Vec<usize>,
     /// The blocks that end in a back-edge, by its target.
     latches: BTreeMap<usize, Vec<usize>>,
 }
@@ -62,15 +60,17 @@ pub struct Flow<'a> {
 impl<'a> Flow<'a> {
     pub fn of(function: &'a Function, counts: &FunctionCounts) -> Self {
         let successors: Vec<Vec<u64>> = function.blocks.iter().map(|b| successors(function, counts, b)).collect();
-        let finished = finishing_order(function, &successors);
+        let indices = |targets: &Vec<u64>| targets.iter().filter_map(|&at| function.block_index(at)).collect();
+        let runs: Vec<u64> = counts.per_block(function).iter().map(|block| block.runs).collect();
+        let ranks = nesting::ranks(successors.iter().map(indices).collect(), &runs);
         let (mut predecessors, mut latches) = (vec![Vec::new(); successors.len()], BTreeMap::<_, Vec<_>>::new());
         for (from, targets) in successors.iter().enumerate() {
             for to in targets.iter().filter_map(|&at| function.block_index(at)) {
-                if finished[to] >= finished[from] { latches.entry(to).or_default() } else { &mut predecessors[to] }
+                if ranks[to] >= ranks[from] { latches.entry(to).or_default() } else { &mut predecessors[to] }
                     .push(from);
             }
         }
-        Self { function, successors, predecessors, finished, latches }
+        Self { function, successors, predecessors, ranks, latches }
     }
 
     /// The index of each block that a back-edge leads to.
@@ -82,15 +82,15 @@ impl<'a> Flow<'a> {
     pub fn region(&self, header: usize) -> Region {
         let onward = |from: usize| {
             let targets = self.successors[from].iter().filter_map(|&at| self.function.block_index(at));
-            targets.filter(move |&to| self.finished[to] < self.finished[from])
+            targets.filter(move |&to| self.ranks[to] < self.ranks[from])
         };
-        // A block on the way to a latch is finished after it, which keeps the search near the loop.
+        // A block on the way to a latch has a higher rank, which keeps the search near the loop.
         let latches = self.latches.get(&header).map_or(&[][..], Vec::as_slice);
-        let earliest = latches.iter().map(|&latch| self.finished[latch]).min().unwrap_or(usize::MAX);
-        let marked = reach(vec![header], |from| onward(from).filter(|&to| self.finished[to] >= earliest));
+        let earliest = latches.iter().map(|&latch| self.ranks[latch]).min().unwrap_or(usize::MAX);
+        let marked = reach(vec![header], |from| onward(from).filter(|&to| self.ranks[to] >= earliest));
         let kept = reach(latches.to_vec(), |to| self.predecessors[to].iter().copied().filter(|b| marked.contains(b)));
         let mut order: Vec<usize> = kept.into_iter().collect();
-        order.sort_unstable_by_key(|&index| Reverse(self.finished[index]));
+        order.sort_unstable_by_key(|&index| Reverse(self.ranks[index]));
         let positions: FxHashMap<usize, usize> = order.iter().enumerate().map(|(at, &index)| (index, at)).collect();
         let block = |(position, &index): (usize, &usize)| {
             let lead = |to: u64| match self.function.block_index(to).and_then(|to| positions.get(&to)) {
@@ -127,24 +127,6 @@ fn successors(function: &Function, counts: &FunctionCounts, block: &Block) -> Ve
         }
         Exit::Return => Vec::new(),
     }
-}
-
-/// Searches from the function's start, and then from each block that it has not reached.
-fn finishing_order(function: &Function, successors: &[Vec<u64>]) -> Vec<usize> {
-    let (mut finished, mut seen, mut clock) = (vec![0; successors.len()], vec![false; successors.len()], 0);
-    for root in 0..successors.len() {
-        let mut stack = if std::mem::replace(&mut seen[root], true) { continue } else { vec![(root, 0)] };
-        while let Some((block, tried)) = stack.pop() {
-            let Some(&to) = successors[block].get(tried) else {
-                (finished[block], clock) = (clock, clock + 1);
-                continue;
-            };
-            stack.push((block, tried + 1));
-            let unseen = function.block_index(to).filter(|&next| !std::mem::replace(&mut seen[next], true));
-            stack.extend(unseen.map(|next| (next, 0)));
-        }
-    }
-    finished
 }
 
 fn reach<I: Iterator<Item = usize>>(mut pending: Vec<usize>, next: impl Fn(usize) -> I) -> FxHashSet<usize> {
