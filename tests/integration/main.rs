@@ -4,6 +4,7 @@ mod adapting;
 mod attach;
 mod cc;
 mod death;
+mod loops;
 mod speculation;
 mod support;
 mod trigger_feed;

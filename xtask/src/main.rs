@@ -7,6 +7,7 @@ mod disturbance;
 mod host;
 mod job;
 mod lint;
+mod loop_traces;
 mod packages;
 mod shop;
 mod test;
@@ -28,6 +29,7 @@ enum Task {
     Demo(demo::Args),
     Disturbance(disturbance::Args),
     Lint(lint::Args),
+    LoopTraces(loop_traces::Args),
     Test(test::Args),
     Torture(torture::Args),
     TriggerCost(trigger_cost::Args),
@@ -41,6 +43,7 @@ fn run(task: Task) -> Result<()> {
         Task::Demo(args) => demo::run(sh, &args),
         Task::Disturbance(args) => disturbance::run(sh, &args),
         Task::Lint(args) => lint::run(sh, &args),
+        Task::LoopTraces(args) => loop_traces::run(sh, &args),
         Task::Test(args) => test::run(sh, &args),
         Task::Torture(args) => torture::run(sh, &args),
         Task::TriggerCost(args) => trigger_cost::run(sh, &args),

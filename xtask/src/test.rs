@@ -19,6 +19,7 @@ const PACKAGES: &[&str] = &[
     "gcc",
     "gdb",
     "golang-go",
+    "graphviz",
     "lcov",
     "libc6-dev",
     "lua5.4",
