@@ -8,7 +8,7 @@ mod format;
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 pub(crate) use format::{Patch, Record};
@@ -18,6 +18,7 @@ use rustc_hash::FxHashSet;
 
 use crate::{Error, Result, state_dir};
 
+const O_NOFOLLOW: i32 = 0o400_000;
 /// How many patches that are no longer in the process a journal may always hold.
 const STALE_PATCHES: usize = 4096;
 
@@ -123,7 +124,7 @@ impl Drop for Journal {
 /// `None` if another process holds the lock.
 fn lock(path: &Path) -> io::Result<Option<File>> {
     loop {
-        let file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
+        let file = OpenOptions::new().read(true).append(true).create(true).custom_flags(O_NOFOLLOW).open(path)?;
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => return Ok(None),
             Err(TryLockError::Error(error)) => return Err(error),

@@ -47,8 +47,9 @@ pub(crate) fn find_hot_code(
             used = subject.tracee.target.cpu_time()?.saturating_sub(before);
         }
         let parallelism = used.div_duration_f64(began.elapsed());
-        let hot = HotCode { samples: watch.take_samples(), trigger_sites: std::mem::take(&mut watch.triggers.hot) };
+        let hot = HotCode { samples: watch.take_samples(), trigger_sites: watch.triggers.hot.clone() };
         if parallelism >= IDLE_SHARE && !(hot.samples.is_empty() && hot.trigger_sites.is_empty()) {
+            watch.triggers.hot.clear();
             bursts.meet_threads(&hot.samples, parallelism);
             subject
                 .refresh(|_| false)

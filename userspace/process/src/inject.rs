@@ -16,7 +16,8 @@ use crate::{Paused, ProcessError, Result, seccomp};
 
 /// The executable bytes that a stub needs.
 pub const STUB_LEN: usize = 2 + 9 * 10 + 14;
-const STEP_TIMEOUT: Duration = Duration::from_secs(2);
+/// Giving up leaves the stub in place, so this outlasts any wait for a CPU.
+const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 const USER_64_BIT_CODE: u64 = 0x33;
 
 #[derive(Clone, Copy, Debug)]
@@ -72,6 +73,9 @@ impl Paused<'_> {
     /// put back afterwards.
     pub fn syscall(&mut self, stub_at: u64, call: &Syscall) -> Result<std::result::Result<u64, Errno>> {
         self.permits(stub_at, call)?;
+        if self.positions().any(|(at, _)| at.wrapping_sub(stub_at) < STUB_LEN as u64) {
+            return Err(ProcessError::Busy("a thread is still in a system call stub"));
+        }
         let (target, index) = (self.target, self.volunteer()?);
         let thread = &mut self.threads[index];
         let before = target.read_vec(stub_at, STUB_LEN)?;
