@@ -60,20 +60,34 @@ static inline int is_copy(const void *code) {
     return (uintptr_t)code < (uintptr_t)__executable_start || (uintptr_t)code >= (uintptr_t)etext;
 }
 
-/* Call it beside a hazard in the main program: it notes whether the caller is running from a cache, and says so. */
-__attribute__((unused)) OPAQUE static int MET(void) {
-    uintptr_t caller = (uintptr_t)__builtin_return_address(0);
-    if (!is_copy((const void *)caller))
+/* Notes that a hazard has met the main program's code at `code`, if that is a copy. Says whether it is. */
+static inline int met_at(const void *code) {
+    if (!is_copy(code))
         return 0;
     __atomic_fetch_add(&met_count, 1, __ATOMIC_RELAXED);
     for (int i = 0; i < PLACES; i++) {
         uintptr_t known = __atomic_load_n(&met_places[i], __ATOMIC_RELAXED);
         if (!known)
-            __atomic_store_n(&met_places[i], caller, __ATOMIC_RELAXED);
-        if (!known || known >> 21 == caller >> 21)
+            __atomic_store_n(&met_places[i], (uintptr_t)code, __ATOMIC_RELAXED);
+        if (!known || known >> 21 == (uintptr_t)code >> 21)
             break;
     }
     return 1;
+}
+
+/* Call it beside a hazard in the main program: it is met_at() for the caller. reopt must not see that it reads its
+ * return address, or it would make the call from the original, and the system call keeps it from being inlined. */
+__attribute__((used)) OPAQUE static int MET(void) {
+    const void *const *frame = (const void *const *)__builtin_frame_address(0);
+    __asm__ volatile("test %0, %0; jnz 1f; syscall; 1:" : "+r"(frame) : : "cc");
+    return met_at(frame[1]);
+}
+
+/* Blocks until the next line of input. */
+static inline void park(void) {
+    answer("parked");
+    for (char byte = 0; byte != '\n';)
+        CHECK(read(0, &byte, 1) == 1);
 }
 
 /* Reads one line if one is waiting. Returns 1 for a line, 0 for none, and -1 at the end of the input. */
@@ -96,7 +110,17 @@ static inline void answer_met(void) {
     answer("%lu%s", met_count, places);
 }
 
-/* A round should take about a millisecond. `command`, which may be null, gets the commands that are not listed above. */
+/* Ordinary work, for a program whose hazard lies elsewhere. */
+__attribute__((unused)) OPAQUE static uint64_t churn(uint64_t seed) {
+    for (int i = 0; i < 50000; i++) {
+        seed = seed & 4 ? mix(seed, i) : seed * 1000003 + i;
+        if (i % 4096 == 0)
+            MET();
+    }
+    return seed;
+}
+
+/* A round should take about a millisecond. `command`, which may be null, gets the commands not listed above. */
 static inline int run_rounds(uint64_t (*round)(uint64_t seed), void (*command)(const char *line)) {
     uint64_t results[SEEDS] = {0};
     dprintf(1, "ready\n");

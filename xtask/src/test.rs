@@ -22,6 +22,8 @@ const PACKAGES: &[&str] = &[
     "graphviz",
     "lcov",
     "libc6-dev",
+    "libunwind-14",
+    "libunwind8",
     "lua5.4",
     "make",
     "python3",

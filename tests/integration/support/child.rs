@@ -131,6 +131,14 @@ impl Outcome {
         self
     }
 
+    /// It must have ended with status 1 and one error, which contains `text`.
+    #[track_caller]
+    pub fn failure(self, text: &str) -> Self {
+        let errors: Vec<&str> = self.stderr.lines().filter(|line| line.starts_with("reopt: error: ")).collect();
+        assert!(self.status.code() == Some(1) && matches!(errors[..], [error] if error.contains(text)), "{self:?}");
+        self
+    }
+
     #[track_caller]
     pub fn json(&self) -> serde_json::Value {
         serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:?}"))

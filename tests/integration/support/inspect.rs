@@ -61,6 +61,13 @@ impl Process {
         changed
     }
 
+    /// The names of the files whose code is changed, sorted.
+    #[track_caller]
+    pub fn patched_files(self) -> Vec<String> {
+        let names: std::collections::BTreeSet<String> = self.changed_text().into_iter().map(|(_, name)| name).collect();
+        names.into_iter().collect()
+    }
+
     #[track_caller]
     pub fn assert_text_is_original(self) {
         let changed = self.changed_text();

@@ -42,6 +42,13 @@ impl Reopt {
         reopt
     }
 
+    /// `reopt detach`, again for as long as the machine is too loaded to stop the target within the default limit.
+    #[track_caller]
+    pub fn detach(pid: i32) -> Outcome {
+        let attempt = || Some(Self::run(&format!("detach -p {pid}")));
+        super::wait_for("a pause", || attempt().filter(|outcome| !outcome.stderr.contains("did not stop in time")))
+    }
+
     /// The next line of progress that contains `text`.
     #[track_caller]
     pub fn progress(&mut self, text: &str) -> String {

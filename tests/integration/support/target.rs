@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::ops::{Deref, DerefMut};
 use std::process::Command;
 
-use super::{Child, Process};
+use super::{Child, Outcome, Process, Reopt, wait_until};
 
 pub struct Target {
     child: Child,
@@ -34,6 +34,30 @@ impl Target {
     pub fn ask(&mut self, command: &str) -> String {
         self.send(command);
         self.stdout_line("= ").split_once("= ").unwrap().1.to_owned()
+    }
+
+    /// The answer to a command, as numbers.
+    #[track_caller]
+    pub fn ask_numbers(&mut self, command: &str) -> Vec<u64> {
+        self.ask(command).split(' ').map(|number| number.parse().unwrap()).collect()
+    }
+
+    /// Waits until the program's hazard has met both instrumented and optimized code, which have separate mappings.
+    #[track_caller]
+    pub fn assert_met_both_caches(&mut self) {
+        wait_until("the hazard to meet both kinds of copy", || {
+            let (places, caches) = (self.ask_numbers("met").split_off(1), self.process().caches());
+            caches.iter().filter(|cache| places.iter().any(|place| cache.contains(place))).count() >= 2
+        });
+    }
+
+    /// Interrupts `reopt`, whose outcome it returns, and checks that the text and the output are as without it.
+    #[track_caller]
+    pub fn finish_unharmed(self, reopt: Reopt) -> Outcome {
+        let outcome = reopt.interrupt();
+        self.process().assert_text_is_original();
+        self.assert_same_output_as_untouched();
+        outcome
     }
 
     /// Ends it, runs it again with no input and no `reopt`, and compares all that the two printed apart from answers.

@@ -1,0 +1,64 @@
+//! Breakpoints and uprobes in the code, ours and others'.
+
+use reopt_process::trigger::TriggerFeed;
+
+use super::build;
+use crate::support::{Reopt, Target};
+
+/// Another tool's uprobe.
+fn uprobe(target: &Target, at: u64) -> TriggerFeed {
+    let process = reopt_process::Target::open(target.pid()).unwrap();
+    let map = process.mappings().unwrap().into_iter().find(|map| map.range.contains(&at)).unwrap();
+    let (path, offset) = (process.mapped_path(&map), at - map.range.start + map.file_offset);
+    let feed = TriggerFeed::attach(target.pid(), &path, offset, 1, 1).unwrap();
+    assert_eq!(target.process().read(at, 1), [0xcc]);
+    feed
+}
+
+#[test]
+fn code_with_a_foreign_breakpoint_is_left_alone() {
+    let mut target = Target::start(build("foreign_breakpoint").program());
+    let spare = target.ask_numbers("locate")[1];
+    reopt_process::Target::open(target.pid()).unwrap().write(spare, &[0xcc]).unwrap();
+    let reopt = Reopt::optimize(target.pid(), "");
+    assert!(reopt.interrupt().stdout.contains("a breakpoint or another tool's patch"));
+    assert_eq!(target.process().changed_text(), [(spare, "foreign_breakpoint".into())]);
+    target.assert_same_output_as_untouched();
+}
+
+/// Removing a uprobe writes the file's first byte back, in front of whatever is there by then.
+#[test]
+fn foreign_uprobes_can_come_and_go() {
+    let mut target = Target::start(build("foreign_breakpoint").program());
+    let [start, _, end] = target.ask_numbers("locate")[..] else { panic!() };
+    let reopt = Reopt::optimize(target.pid(), "");
+    let patch = target.process().changed_text().into_iter().map(|(at, _)| at).find(|at| (start..end).contains(at));
+    drop(uprobe(&target, start));
+    target.ask("rounds");
+    let on_patch = uprobe(&target, patch.unwrap());
+    reopt.interrupt();
+    drop(on_patch);
+    target.process().assert_text_is_original();
+    target.ask("rounds");
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn a_trigger_that_starts_with_a_long_nop_is_not_probed() {
+    for nop in ["0x0f,0x1f,0x44,0,0", "0x66,0x0f,0x1f,0x44,0,0"] {
+        let target =
+            Target::start(build("odd_triggers").unstripped().flags(&format!("-DTRIGGER_NOP=\"{nop}\"")).program());
+        Reopt::attach(target.pid(), "-F 0").finish().failure("starts with a long NOP");
+        target.process().assert_untouched();
+    }
+}
+
+#[test]
+fn trigger_calls_that_straddle_a_page_are_removed() {
+    let mut target = Target::start(build("odd_triggers").unstripped().flags("-DTRIGGER_NOP=\"0x90\"").program());
+    let mut reopt = Reopt::attach(target.pid(), "-F 0");
+    reopt.progress("0 samples and 4 hot triggers");
+    reopt.wait_until_optimized();
+    target.assert_met_both_caches();
+    target.finish_unharmed(reopt);
+}

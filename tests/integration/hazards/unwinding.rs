@@ -1,0 +1,65 @@
+//! Exceptions, panics, cancellation and backtraces: in instrumented code, in optimized code, and after `reopt` has left.
+
+use super::meet;
+use crate::support::{Build, Reopt, Target};
+
+fn cxx(flags: &str) -> Build {
+    Build::new("hazards/unwinding.cpp").flags(flags)
+}
+
+/// The program sleeps in a cache's frame while `reopt` leaves, and then unwinds in the way that `command` names.
+#[track_caller]
+fn unwinds_everywhere(program: Build, command: &str) {
+    let (mut target, reopt) = meet(program.program());
+    assert_eq!(target.ask(command), "parked");
+    assert!(!reopt.interrupt().stderr.contains("only code that makes no calls"));
+    target.process().assert_text_is_original();
+    target.send("resume");
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn exceptions_with_shared_libgcc() {
+    unwinds_everywhere(cxx("-DTHREADS"), "2");
+}
+
+#[test]
+fn backtraces() {
+    unwinds_everywhere(cxx("-DTHREADS"), "3");
+}
+
+#[test]
+fn cancellation() {
+    unwinds_everywhere(cxx("-DTHREADS"), "5");
+}
+
+#[test]
+fn exceptions_with_static_libgcc() {
+    unwinds_everywhere(cxx("-static-libgcc -static-libstdc++"), "1");
+}
+
+#[test]
+fn exceptions_with_llvm_libunwind() {
+    unwinds_everywhere(cxx("-l:libunwind.so.1"), "2");
+}
+
+#[test]
+fn exceptions_with_nongnu_libunwind() {
+    unwinds_everywhere(cxx("-l:libunwind.so.8"), "2");
+}
+
+#[test]
+fn rust_panics() {
+    unwinds_everywhere(Build::new("attach/panics.rs"), "park");
+}
+
+#[test]
+fn a_static_program_gets_call_free_copies() {
+    let mut target = Target::start(cxx("-static").program());
+    let mut reopt = Reopt::attach(target.pid(), "");
+    reopt.progress("copying only code that makes no calls");
+    reopt.wait_until_optimized();
+    crate::support::wait_until("samples in the cache", || target.process().share_in_cache() > 0.0);
+    assert_eq!(target.ask("met"), "0");
+    target.finish_unharmed(reopt);
+}
