@@ -106,7 +106,9 @@ impl Subject {
         if self.call_free.is_none() {
             self.call_free = hooks::obstacle(&self.tracee.target, &self.modules);
             if self.call_free.is_none() && self.has_hooks {
-                self.call_free = self.hook_unwinders()?;
+                // A module that has changed has lost its patches, those on `dlsym` and its kin included.
+                let lost_hooks = gone.iter().any(|module| module.permanent);
+                self.call_free = if lost_hooks { self.install_hooks() } else { self.hook_unwinders() }?;
             }
             outdated |= self.call_free.is_some();
         }

@@ -27,7 +27,7 @@ pub struct Mapping {
     pub backing: Backing,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Eq)]
 pub enum Backing {
     /// A file is the same file while its device and inode are, whatever happens to its path.
     File {
@@ -38,6 +38,15 @@ pub enum Backing {
     Heap,
     Stack,
     Kernel,
+}
+
+impl PartialEq for Backing {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::File { id, .. }, Self::File { id: other, .. }) => id == other,
+            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
+        }
+    }
 }
 
 pub struct Target {
@@ -288,5 +297,18 @@ impl Target {
 impl AsFd for Target {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.pidfd.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_deleted_or_renamed_is_the_same_file() {
+        let file = |inode, path: &str| Backing::File { id: (8, 1, inode), path: path.into() };
+        assert_eq!(file(7, "/lib/libc.so.6"), file(7, "/lib/libc.so.6 (deleted)"));
+        assert_ne!(file(7, "/lib/libc.so.6"), file(9, "/lib/libc.so.6"));
+        assert_ne!(file(7, "/lib/libc.so.6"), Backing::Anonymous);
     }
 }
