@@ -31,7 +31,7 @@ pub(crate) fn obstacle(target: &Target, modules: &Modules) -> Option<String> {
         return Some("it does not use one shared glibc, through which unwinders would find the cache".into());
     };
     match libc.symbol(FIND) {
-        Some(function) if find_object_pointer(target, function).is_none() => {
+        Some(function) if find_object_pointer(target, libc, function).is_none() => {
             return Some(format!("its glibc has an unfamiliar {FIND}, so unwinders would not find the cache"));
         }
         // It would load libgcc and unwind at once, before we could wrap anything.
@@ -77,8 +77,9 @@ fn list_slots(target: &Target, modules: &Modules, module: &Module) -> Option<Vec
 }
 
 /// The pointer in the loader's data through which libc's `_dl_find_object`, at `function`, jumps.
-fn find_object_pointer(target: &Target, function: u64) -> Option<u64> {
-    let bytes = target.read_vec(function, 17).ok()?;
+fn find_object_pointer(target: &Target, libc: &Module, function: u64) -> Option<u64> {
+    // In memory it may hold one of our patches.
+    let bytes = libc.file_bytes(function, 17)?;
     let code = bytes.strip_prefix(&[0xf3, 0x0f, 0x1e, 0xfa]).unwrap_or(&bytes);
     // mov rax, [rip + slot]; jmp [rax + field]
     let [0x48, 0x8b, 0x05, a, b, c, d, 0xff, 0xa0, e, f, g, h, ..] = *code else { return None };
@@ -98,7 +99,8 @@ impl Subject {
         };
         let directory = self.cache.directory(&self.tracee.target)?;
         if let Some(anchor) = find
-            && let Some(pointer) = find_object_pointer(&self.tracee.target, anchor)
+            && let Some(pointer) =
+                self.modules.at(anchor).and_then(|libc| find_object_pointer(&self.tracee.target, libc, anchor))
             && let previous = self.tracee.target.read_u64(pointer)?
             && !self.cache.contains(previous)
         {
