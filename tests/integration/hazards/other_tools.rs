@@ -10,9 +10,7 @@ fn uprobe(target: &Target, at: u64) -> TriggerFeed {
     let process = reopt_process::Target::open(target.pid()).unwrap();
     let map = process.mappings().unwrap().into_iter().find(|map| map.range.contains(&at)).unwrap();
     let (path, offset) = (process.mapped_path(&map), at - map.range.start + map.file_offset);
-    let feed = TriggerFeed::attach(target.pid(), &path, offset, 1, 1).unwrap();
-    assert_eq!(target.process().read(at, 1), [0xcc]);
-    feed
+    TriggerFeed::attach(target.pid(), &path, offset, 1, 1).unwrap()
 }
 
 #[test]
@@ -33,8 +31,11 @@ fn foreign_uprobes_can_come_and_go() {
     let [start, _, end] = target.ask_numbers("locate")[..] else { panic!() };
     let reopt = Reopt::optimize(target.pid(), "");
     let patch = target.process().changed_text().into_iter().map(|(at, _)| at).find(|at| (start..end).contains(at));
-    drop(uprobe(&target, start));
+    let on_entry = uprobe(&target, start);
+    assert_eq!(target.process().read(start, 1), [0xcc]);
+    drop(on_entry);
     target.ask("rounds");
+    // Not every kernel sets a breakpoint on an instruction that differs from the file.
     let on_patch = uprobe(&target, patch.unwrap());
     reopt.interrupt();
     drop(on_patch);
