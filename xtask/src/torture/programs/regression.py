@@ -2,6 +2,7 @@
 
 import random
 import select
+import signal
 import sys
 import unittest
 
@@ -25,6 +26,8 @@ def load_classes() -> list[unittest.TestSuite]:
 
 
 def main(seed: int) -> int:
+    # A shell starts background jobs with SIGINT ignored, and a test raises it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     order, result = random.Random(seed), Result()
     while not result.shouldStop:
         classes = load_classes()
