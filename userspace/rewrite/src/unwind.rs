@@ -17,6 +17,8 @@ use crate::EmitError;
 use crate::fragment::{Fragment, Span, SpanKind};
 
 const ENCODING: Encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 1 };
+/// Entries take far more memory before they are encoded than after.
+const ENTRIES_AT_ONCE: usize = 4096;
 /// rax, rdx, rcx, rsi and rdi, which probes borrow without telling the unwinder.
 const BORROWED: [u16; 5] = [0, 1, 2, 4, 5];
 const OBJECT_NAME: &[u8; 8] = b"[reopt]\0";
@@ -52,6 +54,7 @@ pub(crate) fn can_move(frame: &Frame) -> bool {
 /// The fragment's unwind data for address `at`, and the address of its search table.
 pub(crate) fn emit(fragment: &Fragment, at: u64) -> Result<(Vec<u8>, u64), EmitError> {
     let (mut bytes, mut table, mut starts) = (Vec::new(), FrameTable::default(), Vec::new());
+    let mut section = EhFrame(EndianVec::new(LittleEndian));
     let spans: Vec<(&Span, u32)> = fragment.extents().filter(|(span, end)| span.offset < *end).collect();
     for run in spans.chunk_by(|a, b| a.0.frame == b.0.frame) {
         let frame = &fragment.frames[run[0].0.frame as usize];
@@ -65,10 +68,12 @@ pub(crate) fn emit(fragment: &Fragment, at: u64) -> Result<(Vec<u8>, u64), EmitE
         }
         let common = table.add_cie(common_entry(frame));
         table.add_fde(common, entry);
+        if table.fde_count() == ENTRIES_AT_ONCE {
+            std::mem::take(&mut table).write_eh_frame(&mut section)?;
+        }
     }
     bytes.resize(bytes.len().next_multiple_of(8), 0);
     let section_at = at + bytes.len() as u64;
-    let mut section = EhFrame(EndianVec::new(LittleEndian));
     table.write_eh_frame(&mut section)?;
     let section = section.0.into_vec();
     bytes.extend(&section);

@@ -63,6 +63,8 @@ pub(super) fn build_id(module: &Module) -> String {
 
 pub(super) struct Book {
     pub profile: Profile,
+    /// Leave out the branches and calls of blocks that never ran, which are most of a large profile.
+    pub omits_cold_sites: bool,
     /// The end, load bias and identity of each module that was loaded, by its start.
     places: BTreeMap<u64, (u64, u64, ModuleId)>,
     met: BTreeSet<usize>,
@@ -70,7 +72,7 @@ pub(super) struct Book {
 
 impl Book {
     pub fn new(kind: Kind) -> Self {
-        Self { profile: Profile::new(kind), places: BTreeMap::new(), met: BTreeSet::new() }
+        Self { profile: Profile::new(kind), omits_cold_sites: false, places: BTreeMap::new(), met: BTreeSet::new() }
     }
 
     /// Adds the modules that are new. One that has gone keeps its addresses until another takes them.
@@ -146,6 +148,9 @@ impl Book {
             for (block, count) in function.blocks.iter().zip(&flow.blocks) {
                 let last = function.last(block).at;
                 self.profile[start.module].add_block(file(block.start)..file(block.end), count.runs);
+                if count.runs == 0 && self.omits_cold_sites {
+                    continue;
+                }
                 if let Some(target) = block.jump_target().filter(|_| block.is_conditional()) {
                     let branch = Branch::new(file(target), file(block.end), count.taken, count.runs - count.taken);
                     self.profile[start.module].add_branch(file(last), branch);

@@ -14,6 +14,9 @@ use crate::subject::Subject;
 use crate::traces::Traces;
 use crate::{Error, Result, state_dir};
 
+/// This many functions bound the controller's memory while a round is written down.
+const DECODED_AT_ONCE: usize = 256;
+
 pub(crate) struct Published {
     profile: Profile,
     pid: i32,
@@ -56,23 +59,34 @@ impl Published {
     ) {
         let mut book = Book::new(Kind::Instrumented);
         book.meet(&subject.modules);
-        let ran = counts.iter().filter(|found| !found.counts.blocks.is_empty());
-        let shapes =
-            ran.filter_map(|found| Some((found.start, Shape::decode(subject, found.start, &found.entries).ok()?)));
-        let shapes: Shapes = shapes.collect();
-        book.add_counts(&shapes, counts, false, |_| Coverage::Counted);
+        book.omits_cold_sites = true;
+        let mut copied = Vec::new();
+        for counts in counts.chunks(DECODED_AT_ONCE) {
+            let ran = counts.iter().filter(|found| !found.counts.blocks.is_empty());
+            let shapes =
+                ran.filter_map(|found| Some((found.start, Shape::decode(subject, found.start, &found.entries).ok()?)));
+            let shapes: Shapes = shapes.collect();
+            book.add_counts(&shapes, counts, false, |_| Coverage::Counted);
+            let ranges = shapes.values().map(|shape| shape.function.frame.range.clone());
+            copied.extend(ranges.filter(|range| traces.way_in(range.start).is_some()));
+        }
         book.add_skipped(subject);
         for at in samples.iter().filter_map(|sample| book.locate(sample.ip)).collect::<Vec<_>>() {
             book.profile.add_stack(&[at], 1);
         }
-        // Both are instrumented, which is all that merging asks.
-        let _ = self.profile.merge(&book.profile, NonZeroU64::MIN);
-        self.installed.clear();
-        for (start, shape) in shapes.iter().filter(|(start, _)| traces.way_in(**start).is_some()) {
-            let Some(at) = book.locate(*start) else { continue };
-            let id = self.profile.add_module(book.profile[at.module].build_id(), "");
-            self.installed.push((id.at(at.address), at.address + (shape.function.frame.range.end - start)));
+        let located = copied.into_iter().filter_map(|range| Some((book.locate(range.start)?, range.end - range.start)));
+        let located: Vec<_> =
+            located.map(|(at, len)| (book.profile[at.module].build_id().to_owned(), at.address, len)).collect();
+        if self.profile.duration.is_none() {
+            self.profile = book.profile;
+        } else {
+            // Both are instrumented, which is all that merging asks.
+            let _ = self.profile.merge(&book.profile, NonZeroU64::MIN);
         }
+        let place = |(build_id, start, len): (String, u64, u64)| {
+            (self.profile.add_module(&build_id, "").at(start), start + len)
+        };
+        self.installed = located.into_iter().map(place).collect();
         self.profile.duration = Some(self.began.elapsed());
         self.profile.duty_cycle = Some(open_time.div_duration_f64(self.began.elapsed()).min(1.0));
         self.note_installed(None);
