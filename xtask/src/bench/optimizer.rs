@@ -3,19 +3,20 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
 use super::race::pinned;
 
-/// After installing, `reopt` spends a few seconds measuring its own benefit.
-const SETTLING_SECONDS: f64 = 8.0;
+/// After installing, `reopt` switches its code on and off for a while, and then says one of these.
+const VERDICTS: [&str; 3] = ["measured a speed-up", "too little progress", "rolled back"];
+const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Optimizer {
     child: Child,
     log: PathBuf,
-    installed: Option<Instant>,
+    began: Instant,
 }
 
 impl Optimizer {
@@ -23,7 +24,7 @@ impl Optimizer {
         let (log, mut command) = (scratch.join(format!("reopt-{pid}.log")), pinned(false));
         command.arg(reopt).args(["attach", "--json", "--wait", "-p", &pid.to_string()]).args(flags);
         let child = command.stdout(Stdio::piped()).stderr(File::create(&log)?).spawn()?;
-        Ok(Self { child, log, installed: None })
+        Ok(Self { child, log, began: Instant::now() })
     }
 
     /// Whether it has installed its code and finished with it. With `--keep`, whether it has left.
@@ -33,8 +34,8 @@ impl Optimizer {
             ensure!(status.success(), "reopt ended with {status}:\n{log}");
             return Ok(true);
         }
-        self.installed = self.installed.or(log.contains("reopt: optimized").then(Instant::now));
-        Ok(self.installed.is_some_and(|at| at.elapsed().as_secs_f64() > SETTLING_SECONDS))
+        ensure!(self.began.elapsed() < PATIENCE, "reopt does not settle:\n{log}");
+        Ok(VERDICTS.iter().any(|verdict| log.contains(verdict)))
     }
 
     pub fn cpu_seconds(&self) -> Result<f64> {

@@ -38,7 +38,7 @@ fn one_run(bench: &Bench, workload: Workload, program: &Path) -> Result<[f64; 9]
         (field("/longest_pause_seconds"), field("/memory_added_bytes"), field("/bytes_copied"));
     Ok([
         speed_up,
-        field("/speed_up/estimate"),
+        field("/speedup/estimate"),
         arrival,
         pause * 1e3,
         added / 1_048_576.0,
