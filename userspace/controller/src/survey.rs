@@ -182,7 +182,7 @@ fn gates(subject: &Subject, samples: &FxHashMap<u64, usize>, minimum: usize) -> 
         let total: usize = addresses.iter().map(|(count, _)| count).sum();
         addresses.sort_unstable_by(|a, b| b.cmp(a));
         gates.extend((total >= minimum).then_some(start));
-        gates.extend(addresses.iter().take((total / 3).min(3)).map(|(_, at)| at));
+        gates.extend(addresses.iter().take((total / 3).min(2)).map(|(_, at)| at));
     }
     gates
 }

@@ -27,7 +27,7 @@ impl Insn {
         self.at + u64::from(self.len)
     }
 
-    pub(crate) fn flags_dead(&self) -> bool {
+    pub fn flags_dead(&self) -> bool {
         !self.live.meets(Regs::FLAGS)
     }
 }

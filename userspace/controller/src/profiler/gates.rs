@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use reopt_rewrite::Function;
 use reopt_rewrite::instrument::{self, CountedFunction, Gate};
 use reopt_rewrite::sites::{self, Site};
+use reopt_rewrite::{Function, Insn};
 
 use super::Profiler;
 use crate::Result;
@@ -24,11 +24,14 @@ impl Profiler {
         for &at in addresses {
             let Ok(range) = subject.modules.function_at(at) else { continue };
             let Some(tracked) = self.functions.get_mut(&range.start).filter(|t| !t.copies.is_empty()) else { continue };
-            if (self.atomic || tracked.gate_entries.len() < MAX_GATE_ENTRIES) && !tracked.gate_entries.contains(&at) {
-                tracked.gate_entries.push(at);
-                if let Some(arena) = subject.arena_at(at)? {
-                    by_arena.entry(arena).or_default().push(range.start);
-                }
+            let has_room = self.atomic || tracked.gate_entries.len() < MAX_GATE_ENTRIES;
+            match tracked.gate_entries.iter_mut().find(|(known, _)| *known == at) {
+                Some((_, is_needed @ false)) => *is_needed = true,
+                None if has_room => tracked.gate_entries.push((at, self.atomic)),
+                _ => continue,
+            }
+            if let Some(arena) = subject.arena_at(at)? {
+                by_arena.entry(arena).or_default().push(range.start);
             }
         }
         if by_arena.is_empty() {
@@ -59,9 +62,16 @@ impl Profiler {
             let tracked = &self.functions[start];
             let Ok(function) = subject.code().copyable(*start, &tracked.entries) else { continue };
             let mut sites: Vec<Site> = Vec::new();
-            for &entry in &tracked.gate_entries {
-                let copied = |insn: &reopt_rewrite::Insn| self.way_in(insn.at).is_some();
-                let mut new = sites::first_on_each_path(&function, entry, |_| true, copied);
+            for &(entry, is_needed) in &tracked.gate_entries {
+                let find = |may_save_flags: bool| {
+                    let fits = |insn: &Insn| (may_save_flags || insn.flags_dead()) && self.way_in(insn.at).is_some();
+                    sites::first_on_each_path(&function, entry, |_| true, fits)
+                };
+                // A gate that has to save the flags costs ten times as much, even when closed or if we are killed.
+                let mut new = find(self.atomic);
+                if new.is_empty() && is_needed {
+                    new = find(true);
+                }
                 new.retain(|site| sites.iter().all(|known| known.insn.at != site.insn.at));
                 sites.append(&mut new);
             }

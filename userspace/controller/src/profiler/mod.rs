@@ -44,7 +44,8 @@ struct Tracked {
     entries: Vec<u64>,
     /// A function is copied again when it turns out to have another entry. All its copies count.
     copies: Vec<CountedFunction>,
-    gate_entries: Vec<u64>,
+    /// Where gates are wished for, and whether that wish has had to be repeated.
+    gate_entries: Vec<(u64, bool)>,
     /// Calls that run in the original, after which the copy has to be entered again.
     original_calls: Vec<Range<u64>>,
 }
