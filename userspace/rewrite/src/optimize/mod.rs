@@ -51,8 +51,10 @@ impl Pass {
     ];
 }
 
+type GraphPass = fn(&mut Graph, &Options);
+
 /// The passes that change the graph. The others are choices of `layout` and `emit`.
-const GRAPH_PASSES: &[(Pass, fn(&mut Graph, &Options))] = &[
+const GRAPH_PASSES: &[(Pass, GraphPass)] = &[
     (Pass::PathTraces, paths::run),
     (Pass::Tables, tables::run),
     (Pass::Promote, promote::run),
