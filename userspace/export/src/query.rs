@@ -244,7 +244,10 @@ impl<'a> Query<'a> {
                 coverage,
                 reason,
                 entries: profile.entry_count(at),
-                entry_heat: self.heat(counts.and_then(|counts| counts.entry)),
+                entry_heat: self.heat(match profile.kind {
+                    Kind::Instrumented => profile.entry_count(at),
+                    _ => counts.and_then(|counts| counts.entry),
+                }),
                 heat: heat.unwrap_or_default(),
                 deoptimizations: profile.deoptimizations(at).cloned(),
             },

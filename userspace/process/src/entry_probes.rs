@@ -12,7 +12,7 @@ use aya::programs::uprobe::{UProbeLink, UProbeScope};
 
 use crate::trigger::{Cause, OBJECT, TriggerError, take_map};
 
-/// Removing a uprobe waits for the kernel's grace periods, and simultaneous removals share them.
+/// Removing a uprobe waits for the kernel's grace periods, which overlap only in part between removals.
 const REMOVING_THREADS: usize = 32;
 
 pub struct EntryProbes {

@@ -34,6 +34,8 @@ pub fn canonical(name: &str) -> &str {
 }
 
 fn demangle_with(name: &str, options: DemangleOptions) -> String {
+    // The suffix of -funique-internal-linkage-names is a hash that means nothing to people.
+    let name = name.split_once(".__uniq.").map_or(name, |(plain, _)| plain);
     let mut text = Bounded(String::new());
     let result = match rustc_demangle::try_demangle(name) {
         Ok(rust) => write!(text, "{rust:#}"),
