@@ -10,10 +10,10 @@ pub const REOPT: &str = env!("CARGO_BIN_EXE_reopt");
 pub struct Reopt(pub Child);
 
 impl Reopt {
-    /// Spaces separate the arguments.
+    /// Spaces separate the arguments. No trial switches the optimized code off while a test looks at it.
     #[track_caller]
     pub fn start(arguments: &str) -> Self {
-        Self(Child::spawn(Command::new(REOPT).args(arguments.split_whitespace())))
+        Self(Child::spawn(Command::new(REOPT).env("REOPT_NO_TRIALS", "1").args(arguments.split_whitespace())))
     }
 
     #[track_caller]

@@ -10,17 +10,15 @@
 
 #include "../rounds.h"
 
-static volatile uint64_t sink;
-static volatile int flipped;
-static int phase, in_vdso;
+static int phase, flipped, in_vdso;
 
-/* The compiler is told the opposite of what happens at first, so a better layout has something to gain. */
+/* In assembly, so that no compiler improves it. Flipped, it takes no branch and no layout is better. Otherwise it takes
+ * three for each step, where a better layout takes none. */
 #define STEP(n)                                                                                                        \
-    if (__builtin_expect(flipped, 1)) {                                                                                \
-        x = x * 5 + (n), sink = x;                                                                                     \
-    } else {                                                                                                           \
-        sink = x, x += 0x10001 * (n);                                                                                  \
-    }
+    __asm__ volatile(".rept 3\n test %1, %1\n jz 1f\n not %0\n 1:\n .endr\n xor %2, %0"                                \
+                     : "+r"(x)                                                                                         \
+                     : "r"(flipped), "i"(0x10001 * (n))                                                                \
+                     : "cc");
 #define STEPS(n) STEP(n) STEP(n + 1) STEP(n + 2) STEP(n + 3) STEP(n + 4) STEP(n + 5) STEP(n + 6) STEP(n + 7)
 #define WORKLOAD(name, n)                                                                                              \
     OPAQUE static uint64_t name##_step(uint64_t x) {                                                                   \
@@ -32,7 +30,6 @@ static int phase, in_vdso;
                 x = name##_step(x);                                                                                    \
             x = mix(x, 0x12345678 + i);                                                                                \
         }                                                                                                              \
-        MET();                                                                                                         \
         return x;                                                                                                      \
     }
 

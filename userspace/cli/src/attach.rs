@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use reopt_controller::{
-    Deoptimization, Ending, Limits, LoopLimits, Options, Pass, Progress, Selection, Skipped, Summary,
+    Deoptimization, Ending, Limits, LoopLimits, Options, Pass, Progress, Selection, Skipped, Speedup, Summary,
 };
 
 use crate::units::{self, count, show_size};
@@ -62,6 +62,9 @@ pub struct Arguments {
     /// Only sample, and show what would be copied and skipped
     #[arg(long, conflicts_with_all = ["keep", "save"])]
     dry_run: bool,
+    /// A shell command that prints the program's throughput while it runs, to judge the optimized code by
+    #[arg(long, value_name = "COMMAND")]
+    metric_command: Option<String>,
     /// Print the summary as JSON
     #[arg(long)]
     json: bool,
@@ -101,6 +104,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         trigger_threshold: arguments.trigger_threshold,
         cache_size: arguments.cache_size,
         selection: Selection { include: arguments.include.clone(), exclude: arguments.exclude.clone() },
+        metric_command: arguments.metric_command.clone(),
         limits: Limits {
             pause: arguments.max_pause.clamp(Duration::from_micros(100), Duration::from_secs(60)),
             overhead: arguments.max_overhead,
@@ -169,7 +173,21 @@ fn describe(progress: Progress) -> String {
         }
         Progress::NewPhase => "the program has moved on to other code".to_owned(),
         Progress::Unchanged => "the optimized code still suits it".to_owned(),
+        Progress::Measured(speedup) => format!("measured a speed-up of {}", show_speedup(speedup)),
+        Progress::Unmeasured => "too little progress could be counted to measure the speed-up".to_owned(),
+        Progress::RolledBack { speedup, retry_after } => {
+            let retry = retry_after.map(|time| format!("; trying again in {}", humantime::format_duration(time)));
+            format!(
+                "rolled back the optimized code, which ran at {}{}",
+                show_speedup(speedup),
+                retry.unwrap_or_default()
+            )
+        }
     }
+}
+
+fn show_speedup(Speedup { estimate, low, high }: Speedup) -> String {
+    format!("{estimate:.2}x (95% interval {low:.2} to {high:.2})")
 }
 
 fn table(pid: i32, summary: &Summary) -> String {
@@ -179,6 +197,10 @@ fn table(pid: i32, summary: &Summary) -> String {
         Ending::TargetGone => format!("Process {pid} has exited or started another program."),
     }];
     let mut row = |name: &str, value: String| lines.push(format!("  {name:<22}{value}"));
+    row("speed-up", summary.speedup.map_or("not measured".into(), show_speedup));
+    if summary.rollbacks > 0 {
+        row("rolled back", count(summary.rollbacks, "time"));
+    }
     row(
         "samples in the cache",
         summary.share_in_cache.map_or("not measured".into(), |share| format!("{:.1}%", share * 100.0)),
@@ -213,6 +235,10 @@ fn json(pid: i32, summary: &Summary) -> serde_json::Value {
             Ending::Kept => "kept",
             Ending::TargetGone => "target_gone",
         },
+        "speedup": summary.speedup.map(|Speedup { estimate, low, high }| {
+            serde_json::json!({ "estimate": estimate, "low": low, "high": high })
+        }),
+        "rollbacks": summary.rollbacks,
         "share_in_cache": summary.share_in_cache,
         "functions_copied": summary.functions_copied,
         "bytes_copied": summary.bytes_copied,

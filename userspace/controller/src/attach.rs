@@ -1,6 +1,7 @@
 //! The life of `reopt attach`: find the hot code, count it, optimize it, watch it, and leave.
 
 mod settle;
+mod trial;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,6 +11,7 @@ use reopt_process::{Events, PAGE, ProcessError};
 use reopt_rewrite::optimize;
 
 use self::settle::TICK;
+use crate::benefit::Meter;
 use crate::burst::Bursts;
 use crate::guesses::Guesses;
 use crate::phases::{Finding, Phases};
@@ -20,7 +22,7 @@ use crate::survey::{self, HotCode, Survey};
 use crate::traces::Traces;
 use crate::triggers::Triggers;
 use crate::watch::Watch;
-use crate::{Ending, Error, Options, Progress, Result, Skipped, Summary, heat, optimizer};
+use crate::{Ending, Error, Options, Progress, Result, Skipped, Summary, heat, optimizer, rigging};
 
 /// Once optimized. A prime, so that it keeps step with no timer in the target.
 const SETTLED_FREQUENCY: u64 = 199;
@@ -43,6 +45,14 @@ pub fn attach(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) -> 
         phases: Phases::default(),
         guesses: Guesses::default(),
         is_capped: false,
+        has_bad_guess: false,
+        refreshed: Instant::now(),
+        metric_command: options.metric_command.as_deref(),
+        meter: Meter::default(),
+        unmetered: None,
+        next_trial: Instant::now(),
+        has_lost: false,
+        back_off: Duration::ZERO,
         summary: Summary::default(),
         samples_surveyed: 0,
         hooked: false,
@@ -75,6 +85,17 @@ struct Run<'a> {
     guesses: Guesses,
     /// The memory cap has been reached, so there will be no more rounds.
     is_capped: bool,
+    has_bad_guess: bool,
+    refreshed: Instant,
+    /// Until it fails.
+    metric_command: Option<&'a str>,
+    meter: Meter,
+    /// Counts from which no meter has been built yet, with the time and the target's CPU time at the end of their round.
+    unmetered: Option<(Vec<Counts>, Instant, Duration)>,
+    next_trial: Instant,
+    /// The live traces have been rolled back.
+    has_lost: bool,
+    back_off: Duration,
     summary: Summary,
     samples_surveyed: usize,
     hooked: bool,
@@ -112,10 +133,7 @@ impl Run<'_> {
             });
             match outcome {
                 Ok(true) => return Ok(()),
-                Ok(false) => {
-                    self.published.withdrawn("phase change");
-                    (self.report)(Progress::NewPhase);
-                }
+                Ok(false) => {}
                 Err(
                     error
                     @ (Error::ModuleChanged | Error::Process(ProcessError::Busy(_) | ProcessError::Traced { .. })),
@@ -133,16 +151,21 @@ impl Run<'_> {
         match self.optimize() {
             Err(error @ Error::MemoryCap) if self.traces.functions() > 0 => {
                 self.is_capped = true;
-                self.watch.sample_at(
-                    &self.subject,
-                    self.options.frequency.min(self.subject.tracee.pace.rate(SETTLED_FREQUENCY)),
-                )?;
+                if std::mem::take(&mut self.has_lost) {
+                    self.summary.speedup = None;
+                }
+                self.sample_lightly()?;
                 self.traces.switch_on(&mut self.subject, &self.survey.profiler)?;
                 (self.report)(Progress::Note(format!("{error}; keeping what is installed, and optimizing no more")));
                 Ok(())
             }
             outcome => outcome,
         }
+    }
+
+    fn sample_lightly(&mut self) -> Result<()> {
+        let most = self.subject.tracee.pace.rate(SETTLED_FREQUENCY);
+        self.watch.sample_at(&self.subject, self.options.frequency.min(most))
     }
 
     /// Starts afresh if a library that has copies has gone, or if copies may no longer make calls.
@@ -161,7 +184,9 @@ impl Run<'_> {
 
     fn optimize(&mut self) -> Result<()> {
         let (began, first) = (Instant::now(), !self.hooked);
+        self.has_bad_guess = false;
         if !first {
+            self.meter.take_out(&mut self.subject)?;
             self.traces.switch_off(&mut self.subject)?;
         }
         self.watch.sample_at(&self.subject, self.options.frequency)?;
@@ -181,14 +206,14 @@ impl Run<'_> {
         let counts = self.count(&hot)?;
         let (survey, ran) = (&self.survey, counts.iter().filter(|function| !function.counts.blocks.is_empty()));
         (self.report)(Progress::Counted { functions: ran.count(), pages: pages(&counts), rounds: survey.rounds });
-        self.watch
-            .sample_at(&self.subject, self.options.frequency.min(self.subject.tracee.pace.rate(SETTLED_FREQUENCY)))?;
+        self.sample_lightly()?;
         let changed = self.install(&counts)?;
         let common = heat::common_blocks(counts.iter().map(|function| &function.counts));
         self.phases.learn(&self.subject, &self.traces, Finding { began, hot: &hot, common, changed });
         self.published.add(&mut self.subject, &self.traces, &counts, &hot.samples, self.bursts.open_time);
         self.watch.take_samples();
         self.watch.triggers.hot.clear();
+        self.unmetered = Some((counts, Instant::now(), self.subject.tracee.target.cpu_time()?));
         Ok(())
     }
 
@@ -209,6 +234,7 @@ impl Run<'_> {
         let options = optimize::Options {
             hot_count: optimizer::hot_count(counts),
             disabled: self.options.disabled_passes.clone(),
+            backward: rigging::wants_bad_layout(),
             dump: self.options.dump_pass,
             banned: self.guesses.banned(),
             ..optimize::Options::default()
@@ -219,10 +245,13 @@ impl Run<'_> {
         self.traces.switch_on(&mut self.subject, &self.survey.profiler)?;
         let (functions, bytes, patches) = (self.traces.functions(), self.traces.bytes(), self.traces.patches());
         (self.summary.functions_copied, self.summary.bytes_copied, self.summary.patches) = (functions, bytes, patches);
-        (self.report)(match had_traces && !changed {
+        (self.report)(match had_traces && !changed && !self.has_lost {
             true => Progress::Unchanged,
             false => Progress::Optimized { functions, bytes, patches },
         });
+        if std::mem::take(&mut self.has_lost) || changed {
+            self.summary.speedup = None;
+        }
         if had_traces && changed {
             self.watch.triggers.hasten();
         }
@@ -261,8 +290,11 @@ impl Run<'_> {
         })
     }
 
-    /// For leaving in the middle of a round. Returns whether there are traces, and they are on.
+    /// For leaving in the middle of a round or a trial. Returns whether there are traces, and they are on.
     fn put_back(&mut self) -> bool {
+        if self.has_lost || self.meter.take_out(&mut self.subject).is_err() {
+            return false;
+        }
         if self.traces.is_on() {
             return true;
         }

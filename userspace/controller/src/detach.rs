@@ -31,6 +31,7 @@ impl Subject {
     pub fn restore(&mut self) -> Result<()> {
         // First, or removing an entry would write the trigger's NOP that it covers.
         self.patch(Layer::Triggers, BTreeMap::new())?;
+        self.patch(Layer::Progress, BTreeMap::new())?;
         self.withdraw()?;
         self.patch(Layer::Hooks, BTreeMap::new())?;
         self.tracee.journal.clear();

@@ -4,6 +4,7 @@
 
 mod arena;
 mod attach;
+mod benefit;
 mod burst;
 mod cache;
 mod checker;
@@ -27,6 +28,7 @@ mod placement;
 mod profiler;
 pub mod record;
 mod report;
+mod rigging;
 mod rseq;
 mod runtimes;
 mod selection;
@@ -47,7 +49,7 @@ pub use dry_run::{Plan, PlannedModule, dry_run};
 pub use error::{Error, Result};
 pub use reopt_rewrite::loops::Limits as LoopLimits;
 pub use reopt_rewrite::optimize::Pass;
-pub use report::{Deoptimization, Ending, Progress, Skipped, Summary};
+pub use report::{Deoptimization, Ending, Progress, Skipped, Speedup, Summary};
 pub use selection::Selection;
 
 #[derive(Clone, Debug)]
@@ -65,6 +67,8 @@ pub struct Options {
     /// The most bytes of optimized code that are in use at a time.
     pub cache_size: Option<u64>,
     pub selection: Selection,
+    /// A shell command that prints the program's throughput.
+    pub metric_command: Option<String>,
     pub limits: Limits,
     pub disabled_passes: Vec<Pass>,
     /// Describe the code after this pass on standard error.

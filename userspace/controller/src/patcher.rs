@@ -17,6 +17,8 @@ pub(crate) type Bytes = [u8; PATCH_LEN];
 pub(crate) enum Layer {
     /// NOPs over trigger calls.
     Triggers,
+    /// Jumps to progress counters. An entry that covers one leads to a copy that is counted.
+    Progress,
     /// Jumps to gates or to optimized code.
     Entries,
     /// Jumps to the stubs that translate return addresses.

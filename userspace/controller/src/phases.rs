@@ -119,9 +119,11 @@ impl Phases {
         }
     }
 
-    /// For trigger sites that have become hot, where there are no samples to go by.
-    pub fn note_triggers(&mut self, traces: &Traces, sites: &[u64]) {
-        self.new_loop |= sites.iter().any(|site| traces.way_in(*site).is_none() && !self.tried_sites.contains(site));
+    /// For a trigger site that has become hot, where there are no samples to go by. Returns whether it is a new one.
+    pub fn note_trigger(&mut self, traces: &Traces, site: u64) -> bool {
+        let is_new = traces.way_in(site).is_none() && !self.tried_sites.contains(&site);
+        self.new_loop |= is_new;
+        is_new
     }
 
     pub fn wants_round(&self) -> bool {

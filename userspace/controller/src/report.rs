@@ -30,6 +30,29 @@ pub enum Progress {
     NewPhase,
     /// A round has found that the code in the cache still suits the program, and has put it back.
     Unchanged,
+    Measured(Speedup),
+    /// A trial had too little to go by.
+    Unmeasured,
+    /// The optimized code was slower, and is out of use.
+    RolledBack {
+        speedup: Speedup,
+        retry_after: Option<Duration>,
+    },
+}
+
+/// The program's speed with the optimized code over its speed without, and the bounds of a 95% confidence interval.
+#[derive(Clone, Copy, Debug)]
+pub struct Speedup {
+    pub estimate: f64,
+    pub low: f64,
+    pub high: f64,
+}
+
+impl Speedup {
+    /// Measuring disturbs the program a little, so a loss of under 1% is not believed.
+    pub(crate) fn is_loss(&self) -> bool {
+        self.high < 0.99
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,6 +86,9 @@ pub struct Summary {
     pub ending: Ending,
     /// Of the latest samples, if any were taken after optimizing.
     pub share_in_cache: Option<f64>,
+    /// From the last trial of the latest optimized code.
+    pub speedup: Option<Speedup>,
+    pub rollbacks: usize,
     pub functions_copied: usize,
     pub bytes_copied: u64,
     pub patches: usize,

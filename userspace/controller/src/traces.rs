@@ -136,6 +136,12 @@ impl Traces {
         maps.find_map(|map| map.origin(at)).map(|(original, _)| original)
     }
 
+    /// Records code that jumps into the live traces.
+    pub fn add_stubs(&mut self, stubs: Range<u64>) {
+        let live = self.known.iter_mut().filter(|(id, _)| self.live.contains(id));
+        live.for_each(|(_, trace)| trace.stubs.push(stubs.clone()));
+    }
+
     /// Leads threads into the live traces, in place of the instrumented copy. Those in copied code are moved, for loops
     /// that have no instruction to patch.
     pub fn switch_on(&mut self, subject: &mut Subject, profiler: &Profiler) -> Result<()> {

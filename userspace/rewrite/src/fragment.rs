@@ -165,6 +165,22 @@ impl CodeMap {
         })
     }
 
+    /// Every copy of the instruction at `original`. `None` if other code may do its work somewhere.
+    pub fn copies_of(&self, original: u64) -> Option<Vec<u64>> {
+        let ends = self.spans.iter().skip(1).map(|span| unpack(span).0).chain([self.range.end - self.range.start]);
+        let mut copies = Vec::new();
+        for ((start, first, kind), end) in self.spans.iter().map(unpack).zip(ends) {
+            match kind {
+                SpanKind::Copied if original.wrapping_sub(first) < end.saturating_sub(start) => {
+                    copies.push(self.range.start + start + (original - first));
+                }
+                SpanKind::Stands if first == original => return None,
+                _ => {}
+            }
+        }
+        Some(copies)
+    }
+
     /// Each call in the fragment, with the original call that it stands for.
     pub fn calls(&self) -> impl Iterator<Item = (u64, u64)> + '_ {
         let calls = self.spans.iter().map(unpack).filter(|(.., kind)| *kind == SpanKind::Call);

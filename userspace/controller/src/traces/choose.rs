@@ -11,7 +11,7 @@ use crate::subject::Subject;
 use crate::{Result, heat, optimizer};
 
 /// A full cache is refilled in this many pieces.
-const PIECES: u64 = 16;
+const PIECES: u64 = 32;
 /// Functions that do less than this share of the work are not worth a piece of their own.
 const SLIGHT_SHARE: f64 = 0.02;
 

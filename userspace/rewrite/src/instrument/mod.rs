@@ -8,11 +8,13 @@ mod counted;
 pub(crate) mod indirect;
 pub(crate) mod observe;
 pub(crate) mod probe;
+mod progress;
 mod twin;
 
 pub use counted::{CountedBlock, CountedFunction, Instrumented, Linker, emit};
 pub use indirect::{MAX_SCOPE, MAX_SITES, PAIRS_LEN, TargetMap, pairs};
 pub use observe::{Observation, caller};
+pub use progress::{ProgressCounter, emit_progress, is_copy_of, progress_sites};
 pub use twin::{Gate, Twins, emit_twins};
 
 /// The control block: 64-bit words in writable memory within reach of the code.
