@@ -1,0 +1,67 @@
+#!/usr/bin/env python3
+"""How soon a program with three phases has its speed-up again after each change. Run it as root.
+
+Two copies of the program share one CPU, and `reopt attach` optimizes one. The speed-up in each half second is the ratio
+of the rounds that they finish. It is regained once it stays above 90% of what it is at the end of the phase.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+SOURCE = Path(__file__).resolve().parent.parent / "tests/programs/adapting/phases.c"
+STEP_SECONDS = 0.5
+STEPS_PER_PHASE = 26
+FINAL_STEPS = 5
+
+
+def ask(program: "subprocess.Popen[str]", command: str) -> str:
+    assert program.stdin and program.stdout
+    print(command, file=program.stdin, flush=True)
+    for line in program.stdout:
+        if line.startswith("= "):
+            return str(line[2:])
+    raise SystemExit(f"the program ended with status {program.wait()}")
+
+
+def speedups(programs: "list[subprocess.Popen[str]]") -> list[float]:
+    rounds = [[int(ask(program, "rounds")) for program in programs]]
+    for _ in range(STEPS_PER_PHASE):
+        time.sleep(STEP_SECONDS)
+        rounds.append([int(ask(program, "rounds")) for program in programs])
+    return [(now[1] - before[1]) / max(now[0] - before[0], 1) for before, now in zip(rounds, rounds[1:], strict=False)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reopt", help="the binary to measure")
+    reopt = parser.parse_args().reopt
+    cpus = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cpus[:-1] or cpus)
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        binary = Path(scratch) / "phases"
+        subprocess.run(["cc", "-O2", SOURCE, "-o", binary], check=True)
+        programs = []
+        for _ in range(2):
+            program = subprocess.Popen([binary], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            programs.append(stack.enter_context(program))
+            os.sched_setaffinity(program.pid, cpus[-1:])
+            ask(program, "rounds")
+        optimizer = stack.enter_context(subprocess.Popen([reopt, "attach", "-p", str(programs[1].pid)], stdout=2))
+        stack.callback(optimizer.terminate)
+        for phase in range(3):
+            for program in programs:
+                ask(program, f"phase {phase}")
+            ratios = speedups(programs)
+            final = statistics.median(ratios[-FINAL_STEPS:])
+            slow = max((step + 1 for step, ratio in enumerate(ratios) if ratio < 0.9 * final), default=0)
+            print(f"phase {phase}: {final:.2f}x after {slow * STEP_SECONDS:.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()
