@@ -72,7 +72,6 @@ fn a_small_cache_survives_a_thousand_evictions_with_coroutines_parked_in_its_tra
         target.ask("next");
     }
     let summary = reopt.interrupt().json();
-    eprintln!("{} {}", summary["evictions"], target.ask("woken"));
     assert!(summary["evictions"].as_u64().unwrap() >= 1000, "{summary}");
     assert!(summary["bytes_copied"].as_u64().unwrap() <= 4096, "{summary}");
     assert!(target.ask("woken").parse::<u64>().unwrap() >= 50);
@@ -132,9 +131,7 @@ fn a_good_layout_is_measured_and_stays_with_no_counter_in_it() {
 
 #[test]
 fn a_bad_layout_is_rolled_back_and_not_kept() {
-    let mut target = phases();
-    // Now the compiler's layout is the best.
-    target.ask("flip");
+    let target = phases();
     let mut reopt = start(command(&target, "--keep -d 1h --json").env("REOPT_BAD_LAYOUT", "1"));
     reopt.wait_until_optimized();
     let line = reopt.progress("95% interval");

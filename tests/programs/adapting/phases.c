@@ -12,10 +12,11 @@
 
 static int phase, flipped, in_vdso;
 
-/* In assembly, so that no compiler improves it. Flipped, it takes no branch and no layout is better. Otherwise it takes
- * three for each step, where a better layout takes none. */
+/* In assembly, so that no compiler improves it. Each step skips three arms, where a better layout takes no branch. */
+#define ARM(jump, operation) "test %1, %1\n" jump " 1f\n" operation "\n1:\n"
+#define ARMS ARM("jz", "not %0") ARM("jnz", "neg %0")
 #define STEP(n)                                                                                                        \
-    __asm__ volatile(".rept 3\n test %1, %1\n jz 1f\n not %0\n 1:\n .endr\n xor %2, %0"                                \
+    __asm__ volatile(ARMS ARMS ARMS "xor %2, %0"                                                                       \
                      : "+r"(x)                                                                                         \
                      : "r"(flipped), "i"(0x10001 * (n))                                                                \
                      : "cc");
