@@ -51,6 +51,7 @@ fn the_cache_follows_three_phases_and_remembers_the_first() {
 #[test]
 fn flipped_branches_get_a_new_layout_and_flipping_back_revives_the_old() {
     let mut target = phases();
+    target.ask("phase 3");
     let mut reopt = Reopt::attach(target.pid(), "");
     let first = reopt.wait_until_optimized();
     let second = change(&mut target, &mut reopt, "flip");

@@ -1,4 +1,4 @@
-/* Three workloads that share no hot code, and a switch that turns all their branches the other way.
+/* Four workloads that share no hot code, and a switch that turns all their branches the other way.
  *
  *   phase N   run workload N from now on
  *   flip      reverse the branches
@@ -38,8 +38,13 @@ WORKLOAD(first, 100)
 WORKLOAD(second, 200)
 WORKLOAD(third, 300)
 
-static uint64_t (*const workloads[])(uint64_t) = {first, second, third};
-static uint64_t expected[3][2][SEEDS];
+/* Its time goes to the arms, so samples show which of them run. */
+#undef ARMS
+#define ARMS ARM("jz", "imul $3, %0, %0\nimul $5, %0, %0") ARM("jnz", "imul $7, %0, %0\nimul $9, %0, %0")
+WORKLOAD(fourth, 400)
+
+static uint64_t (*const workloads[])(uint64_t) = {first, second, third, fourth};
+static uint64_t expected[4][2][SEEDS];
 
 static uint64_t one_round(uint64_t seed) {
     struct timespec now;
@@ -56,12 +61,12 @@ static void command(const char *line) {
     if (!strcmp(line, "flip"))
         flipped = !flipped;
     else if (!in_vdso)
-        CHECK(sscanf(line, "phase %d", &phase) == 1 && phase >= 0 && phase < 3);
+        CHECK(sscanf(line, "phase %d", &phase) == 1 && phase >= 0 && phase < 4);
     answer("done");
 }
 
 int main(void) {
-    for (int i = 0; i < 3 * 2 * SEEDS; i++) {
+    for (int i = 0; i < 4 * 2 * SEEDS; i++) {
         flipped = i / SEEDS % 2;
         expected[i / SEEDS / 2][flipped][i % SEEDS] = workloads[i / SEEDS / 2](i % SEEDS);
     }
