@@ -5,7 +5,7 @@ use reopt_process::Target;
 use reopt_rewrite::{Callee, Function, Habits, Program, Refusal, decode, stub_slot};
 use rustc_hash::FxHashMap;
 
-use crate::modules::Modules;
+use crate::modules::{Module, Modules};
 use crate::patcher::Patcher;
 use crate::rseq;
 
@@ -152,6 +152,14 @@ impl Program for Code<'_> {
             _ => return None,
         };
         self.target.read_vec(at, len.min((end - here.0) as usize)).ok()
+    }
+
+    fn reaches(&self, from: u64, at: u64) -> bool {
+        // Arenas are placed with room to spare, and compilers do form addresses just outside an object.
+        const SLACK: u64 = 1 << 20;
+        let near =
+            |module: &Module| (module.extent.start.saturating_sub(SLACK)..module.extent.end + SLACK).contains(&at);
+        self.modules.at(from).is_some_and(near)
     }
 
     fn unloadable(&self, at: u64) -> Option<usize> {

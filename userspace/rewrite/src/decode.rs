@@ -24,6 +24,10 @@ pub trait Program {
     fn constant(&mut self, at: u64, len: usize) -> Option<Vec<u8>>;
     /// False where unwinders could not walk a call made from the cache.
     fn may_copy_calls(&self) -> bool;
+    /// Whether a cache that serves the code at `from` is sure to reach `at`.
+    fn reaches(&self, _from: u64, _at: u64) -> bool {
+        true
+    }
     /// A number for the library that holds `at`, if it can be unloaded.
     fn unloadable(&self, _at: u64) -> Option<usize> {
         None
@@ -116,6 +120,10 @@ impl Walk<'_> {
             }
             self.marks[offset + 1..offset + instruction.len()].iter_mut().for_each(|mark| *mark |= INSIDE_INSN);
             let mut insn = self.describe(&instruction)?;
+            // Such an operand is most likely junk from a wrong guess. If not, the instruction runs in the original.
+            if insn.rip_field != 0 && !self.program.reaches(at, instruction.ip_rel_memory_address()) {
+                continue;
+            }
             let Some(exit) = self.classify(&instruction, &mut insn)? else {
                 if instruction.is_call_near() || instruction.is_call_near_indirect() {
                     self.original_calls.push(at..insn.end());
