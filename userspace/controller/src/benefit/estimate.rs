@@ -9,11 +9,12 @@ use crate::Speedup;
 
 pub(crate) const MIN_PAIRS: usize = 4;
 /// A counter whose own speed-up is this many times from the median counter's does not measure the same thing in both.
-const OUTLIER: f64 = 2.0;
+/// Less than that can be chance: a job may fall in many more windows of one side than of the other.
+const OUTLIER: f64 = 16.0;
 /// Shares the weight among counters that say the same.
 const RIDGE: f64 = 0.01;
-const FITS: usize = 5;
-const SWEEPS: usize = 40;
+const FITS: usize = 12;
+const SWEEPS: usize = 20;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Slice {
