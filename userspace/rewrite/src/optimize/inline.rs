@@ -19,6 +19,8 @@ use crate::Function;
 use crate::regs::Regs;
 
 const MAX_NODES: usize = 400;
+/// The graph may double, but by no more nodes than this, which bounds the controller's memory and time.
+const MAX_GROWTH: usize = 80_000;
 /// Limits on the bytes that a typical call touches. A callee this small is inlined at every hot site.
 const SMALL_BYTES: f64 = 96.0;
 /// One that has hardly any other use merely moves, so it may be larger.
@@ -31,7 +33,7 @@ pub(super) fn run(graph: &mut Graph, options: &Options) {
         let ids = (first..graph.nodes.len()).filter(|&id| call(graph, id).is_some());
         ids.map(|id| (graph.nodes[id].count, id)).collect::<BinaryHeap<_>>()
     };
-    let (mut sites, mut budget) = (sites_from(graph, 0), graph.nodes.len() + MAX_NODES * 4);
+    let (mut sites, mut budget) = (sites_from(graph, 0), MAX_GROWTH.min(graph.nodes.len() + MAX_NODES * 4));
     let mut tame = FxHashMap::default();
     let all_calls: f64 = sites.iter().map(|&(count, _)| count as f64).sum();
     while let Some((count, site)) = sites.pop().filter(|&(count, _)| count >= options.hot_count.max(2)) {
