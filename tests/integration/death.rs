@@ -133,7 +133,8 @@ fn a_full_disk_ends_the_attach_and_leaves_nothing_behind() {
 
 #[test]
 fn a_damaged_or_lost_journal_loses_no_patch() {
-    let damages: [fn(Vec<u8>) -> Option<Vec<u8>>; 4] = [
+    type Damage = fn(Vec<u8>) -> Option<Vec<u8>>;
+    let damages: [Damage; 4] = [
         |text| Some(text[..text.len() / 2].to_vec()),
         |text| Some(text[20..].to_vec()),
         |text| Some(vec![0xff; text.len()]),

@@ -87,6 +87,7 @@ fn exact_counts_of_a_running_process_add_up() {
     let busy = Busy::start();
     let before = busy.code();
     // The second recording adopts the cache of the first.
+    let mut caches: Vec<Vec<String>> = Vec::new();
     for _ in 0..2 {
         busy.scratch.run(&busy.reopt("record --exact -d 500ms -o p"));
         assert!(busy.code() == before);
@@ -95,12 +96,12 @@ fn exact_counts_of_a_running_process_add_up() {
         assert!(heavy > 10 && heavy.abs_diff(light) <= 2 && mix.abs_diff(heavy * 250) <= 500, "{heavy} {light} {mix}");
         let main = &busy.scratch.json("reopt query --json p main")[0]["function"];
         assert!(main["coverage"] == "partial" && main["entries"].is_null(), "{main}");
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", busy.child.id())).unwrap();
+        // The routine that finishes interrupted transfers has a page of its own, outside the caches.
+        let is_cache = |line: &&str| line.contains("00000 r-xp 00000000 00:00 0") && !line.contains('[');
+        caches.push(maps.lines().filter(|line| is_cache(line) && line.contains("00000-")).map(str::to_owned).collect());
     }
-    let maps = std::fs::read_to_string(format!("/proc/{}/maps", busy.child.id())).unwrap();
-    assert!(
-        maps.lines().filter(|line| line.contains("r-xp 00000000 00:00 0") && !line.contains('[')).count() <= 4,
-        "{maps}"
-    );
+    assert!(!caches[0].is_empty() && caches[0] == caches[1], "{caches:#?}");
     busy.finish();
 }
 
