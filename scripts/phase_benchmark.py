@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parent.parent / "tests/programs/adapting/phases.c"
@@ -34,7 +35,7 @@ def speedups(programs: "list[subprocess.Popen[str]]") -> list[float]:
     for _ in range(STEPS_PER_PHASE):
         time.sleep(STEP_SECONDS)
         rounds.append([int(ask(program, "rounds")) for program in programs])
-    return [(now[1] - before[1]) / max(now[0] - before[0], 1) for before, now in zip(rounds, rounds[1:], strict=False)]
+    return [(now[1] - before[1]) / max(now[0] - before[0], 1) for before, now in pairwise(rounds)]
 
 
 def main() -> None:

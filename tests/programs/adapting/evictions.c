@@ -28,6 +28,7 @@ OPAQUE static uint64_t visit(uint64_t x) {
     if (self && self->may_park) {
         int from_cache = is_copy(__builtin_return_address(0));
         self->may_park = 0, self->is_parked = 1;
+        // cppcheck-suppress swapcontextCalled
         swapcontext(&self->context, &self->caller);
         self->is_parked = 0;
         __atomic_fetch_add(&woken, from_cache, __ATOMIC_RELAXED);
@@ -68,6 +69,7 @@ static void body(void) {
 
 static void resume(struct coroutine *coroutine) {
     current = coroutine;
+    // cppcheck-suppress swapcontextCalled
     swapcontext(&coroutine->caller, &coroutine->context);
     current = NULL;
 }
@@ -76,9 +78,11 @@ static void restart(struct coroutine *coroutine, int set, int function) {
     if (coroutine->is_parked)
         resume(coroutine);
     CHECK(!coroutine->is_parked);
+    // cppcheck-suppress getcontextCalled
     getcontext(&coroutine->context);
     coroutine->context.uc_stack = (stack_t){.ss_sp = coroutine->stack, .ss_size = STACK};
     coroutine->context.uc_link = &coroutine->caller;
+    // cppcheck-suppress makecontextCalled
     makecontext(&coroutine->context, body, 0);
     coroutine->set = set, coroutine->function = function, coroutine->may_park = 1;
     resume(coroutine);

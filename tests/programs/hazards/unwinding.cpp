@@ -11,9 +11,9 @@ enum Ending { RETURN, THROW_NUMBER, THROW_ERROR, TRACE, EXIT_THREAD, CANCEL_THRE
 static uint64_t trail;
 static volatile int park_before = -1;
 
-struct Guard {
+struct Cleanup {
     uint64_t mark;
-    ~Guard() { trail = mix(trail, mark); }
+    ~Cleanup() { trail = mix(trail, mark); }
 };
 
 static _Unwind_Reason_Code count_frame(_Unwind_Context *, void *) {
@@ -60,7 +60,7 @@ OPAQUE static uint64_t relay(Ending ending, uint64_t value) {
 }
 
 OPAQUE static uint64_t descend(int depth, Ending ending, uint64_t value) {
-    Guard guard{value = grind(value)};
+    Cleanup guard{value = grind(value)};
     if (depth == 0)
         return relay(ending, value) * 3;
     try {

@@ -27,6 +27,7 @@ OPAQUE static uint64_t by_switch(const uint8_t *code, const char *text, uint64_t
 }
 
 OPAQUE static uint64_t by_goto(const uint8_t *code, uint64_t hash) {
+    // cppcheck-suppress syntaxError
     static const void *const handlers[8] = {&&add, &&shift, &&times, &&call, &&flip, &&rare_add, &&rare_shift, &&end};
 #define NEXT goto *handlers[*code++ & 7]
     NEXT;
