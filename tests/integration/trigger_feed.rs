@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use reopt_process::trigger::{TriggerError, TriggerFeed};
 use rustix::thread::{Uid, set_thread_res_uid};
 
-use crate::support::{Build, Child, Process};
+use crate::support::{Build, Child, Process, wait_until};
 
 const NOP: u64 = 0x90;
 const NEVER: u64 = u64::MAX;
@@ -119,7 +119,8 @@ fn dropping_the_feed_removes_the_uprobe() {
     let feed = target.feed(1, 1);
     assert_ne!(target.call(0, 1, 1), NOP);
     drop(feed);
-    assert_eq!(target.call(0, 1, 1), NOP);
+    // Another test's child holds a copy of the descriptor between its fork and its exec.
+    wait_until("the uprobe to go", || target.call(0, 1, 1) == NOP);
 }
 
 #[test]
