@@ -41,6 +41,10 @@ impl Subject {
         // The tables are made again for wherever they end up, and differ only in their own addresses.
         let candidate = candidate(fragment, self.cache.arenas[arena].room(Region::Counting).start, links)?;
         let faults = reopt_check::check(&candidate, &sources, &mut Process { code: self.code(), data, links });
+        // The checker reads slots and tables from the target, so nothing can be proved once that has gone.
+        if !faults.is_empty() && !self.tracee.target.is_alive() {
+            return Err(reopt_process::ProcessError::Gone.into());
+        }
         for fault in &faults {
             let starts = sources.iter().map(|source| source.frame.range.start);
             for start in starts.filter(|&start| fault.function.is_none_or(|blamed| blamed == start)) {
