@@ -1,5 +1,6 @@
 //! The life of `reopt attach`: find the hot code, count it, optimize it, watch it, and leave.
 
+mod publish;
 mod settle;
 mod trial;
 
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 use reopt_process::{Events, PAGE, ProcessError};
 use reopt_rewrite::optimize;
 
+use self::publish::Shown;
 use self::settle::TICK;
 use crate::benefit::Meter;
 use crate::burst::Bursts;
@@ -17,6 +19,7 @@ use crate::guesses::Guesses;
 use crate::phases::{Finding, Phases};
 use crate::profiler::Counts;
 use crate::record::Published;
+use crate::status::Phase;
 use crate::subject::Subject;
 use crate::survey::{self, HotCode, Survey};
 use crate::traces::Traces;
@@ -34,6 +37,7 @@ pub fn attach(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) -> 
     subject.modules.select(&options.selection).into_iter().for_each(|warning| report(Progress::Note(warning)));
     let mut run = Run {
         published: Published::new(&subject)?,
+        shown: Shown::new(&subject)?,
         subject,
         watch: Watch::new(events, options.duration),
         bursts: Bursts::new(options.limits.overhead),
@@ -72,6 +76,8 @@ struct Surveyed {
 }
 
 struct Run<'a> {
+    /// Dropped before the journal's lock is, so that it never removes the next controller's status.
+    shown: Shown,
     subject: Subject,
     watch: Watch,
     published: Published,
@@ -189,10 +195,12 @@ impl Run<'_> {
             self.meter.take_out(&mut self.subject)?;
             self.traces.switch_off(&mut self.subject)?;
         }
+        self.enter(Phase::Sampling);
         self.watch.sample_at(&self.subject, self.options.frequency)?;
         let hot =
             survey::find_hot_code(&mut self.subject, &mut self.watch, &mut self.bursts, first && !self.options.wait)?;
         self.samples_surveyed += hot.samples.len();
+        self.enter(Phase::Counting);
         (self.report)(Progress::Counting { samples: hot.samples.len(), trigger_sites: hot.trigger_sites.len() });
         if !self.hooked {
             if self.subject.call_free.is_none() {
@@ -207,7 +215,9 @@ impl Run<'_> {
         let (survey, ran) = (&self.survey, counts.iter().filter(|function| !function.counts.blocks.is_empty()));
         (self.report)(Progress::Counted { functions: ran.count(), pages: pages(&counts), rounds: survey.rounds });
         self.sample_lightly()?;
+        self.enter(Phase::Optimizing);
         let changed = self.install(&counts)?;
+        self.name_code();
         let common = heat::common_blocks(counts.iter().map(|function| &function.counts));
         self.phases.learn(&self.subject, &self.traces, Finding { began, hot: &hot, common, changed });
         self.published.add(&mut self.subject, &self.traces, &counts, &hot.samples, self.bursts.open_time);
@@ -272,6 +282,10 @@ impl Run<'_> {
             () if is_kept => Ending::Kept,
             () => self.restore()?,
         };
+        if self.summary.ending == Ending::Kept {
+            self.enter(Phase::Kept);
+            self.shown.publisher.leave(Phase::Kept);
+        }
         if self.summary.ending == Ending::TargetGone {
             self.subject.tracee.journal.clear();
         } else if let Some(error) = failure {
@@ -311,6 +325,7 @@ impl Run<'_> {
                 Err(_) if !self.subject.tracee.target.is_alive() => return Ok(Ending::TargetGone),
                 Err(_) if began.elapsed() < LEAVE_PATIENCE => std::thread::sleep(TICK),
                 Err(error) => {
+                    self.shown.publisher.leave(Phase::Abandoned);
                     return Err(Error::NotRestored { pid: self.subject.tracee.target.pid(), cause: error.into() });
                 }
             }

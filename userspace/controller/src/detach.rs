@@ -22,6 +22,7 @@ pub fn detach(pid: i32) -> Result<usize> {
     patcher::rewrite(&mut subject.tracee, &hooks, |_| true, |_, _| {})?;
     subject.erase_stubs()?;
     crate::record::Published::remove(pid);
+    crate::status::remove(pid);
     subject.tracee.journal.clear();
     Ok(hooks.len() + others.len())
 }

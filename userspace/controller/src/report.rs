@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 #[derive(Clone, Debug)]
 pub enum Progress {
     Attached {
@@ -41,7 +43,7 @@ pub enum Progress {
 }
 
 /// The program's speed with the optimized code over its speed without, and the bounds of a 95% confidence interval.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Speedup {
     pub estimate: f64,
     pub low: f64,
@@ -63,7 +65,7 @@ pub enum Ending {
     TargetGone,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Skipped {
     pub reason: String,
     pub functions: usize,

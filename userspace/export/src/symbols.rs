@@ -19,7 +19,8 @@ pub(crate) use dwarf::{Dwarf, Frame};
 pub use file::FileSymbols;
 pub use locate::Search;
 pub(crate) use locate::read_regular;
-pub(crate) use names::{canonical, demangle, is_called, printable};
+pub use names::demangle;
+pub(crate) use names::{canonical, is_called, printable};
 pub(crate) use probes::{Probe, ProbeKind, Probes};
 
 /// A profile with the files that it was recorded from, each opened when it is first needed.

@@ -6,6 +6,7 @@ use reopt_process::Sample;
 
 use super::Run;
 use crate::pace::Pace;
+use crate::status::Phase;
 use crate::{Progress, Result, Speedup, benefit, guesses, rigging};
 
 pub(super) const TICK: Duration = Duration::from_millis(250);
@@ -41,12 +42,15 @@ impl Run<'_> {
         if self.summary.speedup.is_none() {
             self.next_trial = Instant::now() + pace.time(FIRST_TRIAL);
         }
+        self.enter(Phase::Optimized);
         while !self.wants_round() {
             self.observe(TICK)?;
             if Instant::now() >= self.next_trial && self.traces.functions() > 0 && !rigging::skips_trials() {
+                self.enter(Phase::Measuring);
                 if let Some(loss) = self.judge()? {
                     return self.roll_back(loss);
                 }
+                self.enter(Phase::Optimized);
                 self.next_trial = Instant::now() + NEXT_TRIAL;
             }
         }
@@ -65,6 +69,7 @@ impl Run<'_> {
         let samples = self.watch.take_samples();
         if self.traces.is_on() {
             self.phases.note(&self.subject, &self.traces, &samples);
+            self.show_samples(&samples);
             self.has_bad_guess |= !self.is_capped && self.guesses_fail()?;
         }
         let triggers = &mut self.watch.triggers;
@@ -119,6 +124,7 @@ impl Run<'_> {
         self.traces.switch_off(&mut self.subject)?;
         self.back_off = (self.back_off * 4).clamp(FIRST_BACK_OFF, LONGEST_BACK_OFF);
         self.summary.rollbacks += 1;
+        self.enter(Phase::RolledBack);
         (self.report)(Progress::RolledBack { speedup, retry_after: (!self.is_capped).then_some(self.back_off) });
         self.watch.sample_at(&self.subject, 0)?;
         let began = Instant::now();

@@ -49,7 +49,7 @@ pub(super) fn path(module: &Module) -> String {
 }
 
 /// For a file without a build ID, its checksum and length serve.
-pub(super) fn build_id(module: &Module) -> String {
+pub(crate) fn build_id(module: &Module) -> String {
     if let Some(id) = &module.image.build_id {
         return id.iter().map(|byte| format!("{byte:02x}")).collect();
     }

@@ -1,0 +1,30 @@
+//! Telling a running program from a later one with the same process ID.
+
+use std::fs;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub pid: i32,
+    pub start_ticks: u64,
+    /// An `exec` keeps the ID and the start time, but makes a new stack.
+    pub stack_start: u64,
+}
+
+impl Identity {
+    /// `None` if the process has ended.
+    pub fn of(pid: i32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The name before the fields can hold any byte.
+        let fields = String::from_utf8_lossy(stat.rsplit(|&byte| byte == b')').next()?).into_owned();
+        let field = |number: usize| fields.split_whitespace().nth(number - 3);
+        field(3).filter(|state| !matches!(*state, "Z" | "X"))?;
+        Some(Self { pid, start_ticks: field(22)?.parse().ok()?, stack_start: field(28)?.parse().ok()? })
+    }
+
+    pub fn is_current(&self) -> bool {
+        // The kernel shows a stack of zero to those who may not trace the process.
+        Self::of(self.pid).is_some_and(|now| now == *self || now == Self { stack_start: 0, ..*self })
+    }
+}
