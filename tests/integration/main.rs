@@ -11,3 +11,4 @@ mod selection;
 mod speculation;
 mod support;
 mod trigger_feed;
+mod watching;

@@ -72,6 +72,8 @@ pub fn unpack_program(sh: &Shell, package: &str) -> Result<PathBuf> {
         let mut libraries = dependencies(sh, package)?;
         // Only PostgreSQL's JIT wants LLVM, which is large.
         libraries.retain(|name| name.starts_with("lib") && !name.starts_with("libllvm"));
+        // These serve web pages only.
+        libraries.retain(|name| !name.starts_with("libjs-"));
         install(sh, &libraries)?;
     }
     unpack(sh, package)

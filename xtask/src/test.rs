@@ -8,6 +8,7 @@ use crate::{host, packages, vm};
 /// The packages that tests use, besides clang and LLVM. One a line, sorted.
 #[rustfmt::skip]
 const PACKAGES: &[&str] = &[
+    "ansible-core",
     "autoconf",
     "binutils",
     "bolt-22",
@@ -20,15 +21,23 @@ const PACKAGES: &[&str] = &[
     "gdb",
     "golang-go",
     "graphviz",
+    "iproute2",
     "lcov",
     "libc6-dev",
     "libunwind-14",
     "libunwind8",
+    "linux-perf",
     "lua5.4",
     "make",
+    "openssh-client",
     "python3",
+    "python3-apt",
     "sqlite3",
+    "tmux",
 ];
+
+/// Servers that tests start for themselves. They are unpacked in the cache, since installing would start them.
+const SERVERS: &[&str] = &["openssh-server", "prometheus"];
 
 /// Install what the tests need, and run them
 #[derive(clap::Args)]
@@ -47,6 +56,7 @@ pub struct Args {
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     packages::install(sh, PACKAGES)?;
     packages::install_clang(sh)?;
+    SERVERS.iter().try_for_each(|server| packages::unpack_program(sh, server).map(drop))?;
     if !args.vm_only {
         run_on_host(sh, &args.cargo_args)?;
     }

@@ -4,20 +4,26 @@
 mod attach;
 mod cc;
 mod detach;
+mod doctor;
 mod dry_run;
 mod explain;
 mod export;
+mod gdb;
+mod manual;
 mod merge;
+mod perf_map;
 mod profile_io;
 mod query;
 mod record;
 mod report;
+mod status;
+mod top;
 mod units;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Makes a running x86-64 Linux program faster, with no source, symbols, rebuild or restart.
 #[derive(Parser)]
@@ -33,6 +39,16 @@ enum Command {
     Attach(attach::Arguments),
     /// Put back the code of a process that `attach --keep` or a killed reopt left optimized
     Detach(detach::Arguments),
+    /// Show each process that reopt works on or has left optimized
+    Status(status::Arguments),
+    /// Watch those processes live, in a terminal
+    Top(top::Arguments),
+    /// Check the kernel, rights and a process, and estimate whether it is worth optimizing
+    Doctor(doctor::Arguments),
+    /// Run gdb on a process or a core, with correct backtraces through the cache
+    Gdb(gdb::Arguments),
+    /// Write the file from which perf names a process's cache, for a process that has none yet
+    PerfMap(perf_map::Arguments),
     /// Show an optimized process's hot loops, their paths and traces, and the reason for each decision
     Explain(explain::Arguments),
     /// Profile a process or a command without optimizing it
@@ -50,6 +66,11 @@ enum Command {
     /// Compile C++ with clang, adding a trigger to every loop
     #[command(name = "c++")]
     Cxx(cc::Arguments),
+    /// Print a shell's completions for reopt
+    Completions(manual::Completions),
+    /// Write the manual pages. For packaging, with no stable interface
+    #[command(hide = true)]
+    Manual(manual::Manual),
 }
 
 /// Progress is not worth failing for, so a closed standard error is ignored.
@@ -61,6 +82,13 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Attach(arguments) => attach::run(&arguments),
         Command::Detach(arguments) => detach::run(&arguments),
+        Command::Status(arguments) => status::run(&arguments),
+        Command::Top(arguments) => top::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Gdb(arguments) => gdb::run(&arguments),
+        Command::PerfMap(arguments) => perf_map::run(&arguments),
+        Command::Completions(arguments) => manual::completions(Cli::command(), &arguments),
+        Command::Manual(arguments) => manual::pages(Cli::command(), &arguments),
         Command::Explain(arguments) => explain::run(&arguments),
         Command::Record(arguments) => record::run(&arguments),
         Command::Report(arguments) => profile_io::finish(report::run(&arguments)),

@@ -10,6 +10,7 @@ mod cache;
 mod checker;
 mod code;
 mod detach;
+pub mod doctor;
 mod dry_run;
 mod error;
 pub mod explain;

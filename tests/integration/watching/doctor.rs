@@ -1,0 +1,71 @@
+//! `reopt doctor` on this machine and on real processes.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use super::nested;
+use crate::support::{Child, Outcome, REOPT, Reopt, Target, wait_for};
+
+fn doctor(pid: i32) -> Outcome {
+    Reopt::run(&format!("doctor -p {pid} --json"))
+}
+
+/// It must have failed. Returns each problem with its fix.
+#[track_caller]
+fn problems(outcome: Outcome) -> String {
+    assert_eq!(outcome.status.code(), Some(1), "{outcome:?}");
+    let checks = outcome.json()["checks"].as_array().unwrap().clone();
+    let problems = checks.iter().filter(|check| check["level"] == "problem");
+    problems.map(|check| format!("{} -> {}\n", check["finding"], check["fix"])).collect()
+}
+
+/// A loaded machine can starve a busy process for a while.
+fn worth_when_busy(pid: i32) -> Value {
+    wait_for("it to run", || Some(doctor(pid).success().json()["worth"].take()).filter(|w| w["verdict"] != "idle"))
+}
+
+#[test]
+fn a_small_loop_is_fit_but_not_worth_it_and_stays_untouched() {
+    let report = Reopt::run("doctor").success().stdout;
+    assert!(["kernel", "tracing", "sampling", "patching"].iter().all(|name| report.contains(name)), "{report}");
+    let target = Target::start(nested());
+    let worth = worth_when_busy(target.pid());
+    assert_eq!([&worth["verdict"], &worth["reason"]], ["unlikely", "its hot code is compact already"]);
+    target.process().assert_untouched();
+}
+
+#[test]
+fn a_database_is_worth_it() {
+    let mut sqlite = Child::spawn(Command::new("sh").args([
+        "-c",
+        "yes 'create table t(a, b); insert into t values (1, 2), (3, 4); create index i on t(b); \
+         update t set a = (select max(b) from t group by a order by 1); drop table t;' | sqlite3 & echo $!; \
+         read -r _; kill $!",
+    ]));
+    let worth = worth_when_busy(sqlite.stdout_line("").parse().unwrap());
+    sqlite.finish();
+    assert!(worth["verdict"] == "likely" || worth["verdict"] == "modest", "{worth}");
+}
+
+#[test]
+fn an_idle_process_gets_no_estimate() {
+    let mut cat = Child::spawn(&mut Command::new("cat"));
+    cat.send("ready");
+    cat.stdout_line("ready");
+    assert!(Reopt::run(&format!("doctor -p {}", cat.pid())).success().stdout.contains("Cannot tell: it is idle"));
+}
+
+#[test]
+fn each_obstacle_comes_with_its_fix() {
+    let target = Target::start(nested());
+    let pid = target.pid();
+    let mut powerless = Command::new("setpriv");
+    powerless.args(["--bounding-set=-all", REOPT, "doctor", "--json", "-p", &pid.to_string()]);
+    let denied = problems(Child::spawn(&mut powerless).finish());
+    assert!(denied.contains(r#""no permission to trace it" -> "run as root or with CAP_SYS_PTRACE"#), "{denied}");
+
+    Reopt::attach(pid, "--keep").finish().success();
+    assert_eq!(problems(doctor(pid)), format!("\"it is already optimized\" -> \"reopt detach -p {pid}\"\n"));
+    assert!(problems(doctor(i32::MAX)).contains("no such process"));
+}

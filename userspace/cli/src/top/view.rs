@@ -1,0 +1,105 @@
+//! The lines of `reopt top`: a table of processes, and under it the details of the chosen one.
+
+use reopt_controller::status::{Phase, Status};
+
+use crate::status::{HEADING, details, nothing, printable, row};
+
+/// The title, the heading, the gap under the table, and the keys.
+const FIXED_LINES: usize = 4;
+/// The table leaves this many lines for details, if it can keep `FEWEST_ROWS`.
+const DETAIL_LINES: usize = 14;
+const FEWEST_ROWS: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Look {
+    Plain,
+    Title,
+    Heading,
+    Chosen,
+    Alarm,
+}
+
+#[derive(Default)]
+pub struct View {
+    processes: Vec<Status>,
+    chosen: usize,
+    problem: Option<String>,
+}
+
+impl View {
+    /// The choice stays with its process while others come and go.
+    pub fn show(&mut self, processes: Vec<Status>, problem: Option<String>) {
+        let before = self.processes.get(self.chosen).map(|status| status.process);
+        self.chosen = processes.iter().position(|status| Some(status.process) == before).unwrap_or(self.chosen);
+        (self.processes, self.problem) = (processes, problem);
+        self.step(0);
+    }
+
+    pub fn step(&mut self, rows: isize) {
+        self.chosen = self.chosen.saturating_add_signed(rows).min(self.processes.len().saturating_sub(1));
+    }
+
+    /// Exactly `height` lines, none longer than `width`.
+    pub fn lines(&self, width: usize, height: usize) -> Vec<(Look, String)> {
+        let has_code = |status: &&Status| matches!(status.phase, Phase::Measuring | Phase::Optimized | Phase::Kept);
+        let (optimized, all) = (self.processes.iter().filter(has_code).count(), self.processes.len());
+        let mut lines = vec![
+            (Look::Title, format!("reopt top: {optimized} of {all} optimized")),
+            (Look::Heading, format!("{HEADING:width$}")),
+        ];
+        let rows = height.saturating_sub(FIXED_LINES + DETAIL_LINES).max(FEWEST_ROWS);
+        for (index, status) in self.processes.iter().enumerate().skip(self.chosen / rows * rows).take(rows) {
+            let look = match status.phase {
+                _ if index == self.chosen => Look::Chosen,
+                Phase::Abandoned | Phase::RolledBack => Look::Alarm,
+                _ => Look::Plain,
+            };
+            lines.push((look, row(status)));
+        }
+        lines.push((Look::Plain, String::new()));
+        match self.processes.get(self.chosen) {
+            Some(status) => {
+                let looks = [Look::Title].into_iter().chain(std::iter::repeat(Look::Plain));
+                lines.extend(looks.zip(details(status, height)));
+            }
+            None => lines.push((Look::Plain, nothing())),
+        }
+        lines.resize(height.saturating_sub(1), (Look::Plain, String::new()));
+        lines.push(match &self.problem {
+            Some(problem) => (Look::Alarm, printable(problem)),
+            None => (Look::Heading, format!("{:width$}", " up/down: choose a process   q: quit")),
+        });
+        lines.into_iter().take(height).map(|(look, text)| (look, text.chars().take(width).collect())).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use reopt_controller::status::Identity;
+
+    use super::*;
+
+    fn processes(pids: std::ops::Range<i32>) -> Vec<Status> {
+        pids.map(|pid| Status { process: Identity { pid, ..Identity::default() }, ..Status::default() }).collect()
+    }
+
+    #[test]
+    fn the_chosen_process_stays_chosen_and_in_sight_in_a_long_list() {
+        let mut view = View::default();
+        view.show(processes(1..200), None);
+        view.step(149);
+        view.show(processes(100..200), None);
+        let chosen: Vec<_> = view.lines(80, 24).into_iter().filter(|(look, _)| *look == Look::Chosen).collect();
+        assert!(matches!(&chosen[..], [(_, row)] if row.starts_with("    150 ")), "{chosen:?}");
+    }
+
+    #[test]
+    fn any_size_of_terminal_is_filled_and_not_overrun() {
+        let mut view = View::default();
+        view.show(processes(1..9), None);
+        for (width, height) in [(0, 0), (1, 1), (20, 5), (300, 100)] {
+            let lines = view.lines(width, height);
+            assert!(lines.len() == height && lines.iter().all(|(_, text)| text.len() <= width));
+        }
+    }
+}
