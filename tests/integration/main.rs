@@ -1,9 +1,11 @@
 //! Tests of the `reopt` binary on real processes. They run as root, on the host and in the VM.
 
 mod adapting;
+mod agent;
 mod attach;
 mod cc;
 mod death;
+mod families;
 mod hazards;
 mod loops;
 mod refusals;
@@ -11,4 +13,5 @@ mod selection;
 mod speculation;
 mod support;
 mod trigger_feed;
+mod warm_starts;
 mod watching;

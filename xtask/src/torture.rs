@@ -7,7 +7,7 @@ mod nginx;
 mod postgres;
 mod redis;
 mod standalone;
-mod victim;
+pub mod victim;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;

@@ -6,6 +6,7 @@
 
 mod build;
 mod child;
+mod family;
 mod inspect;
 mod reopt;
 mod target;
@@ -16,6 +17,7 @@ pub use build::Build;
 #[allow(unused_imports)]
 pub use {
     child::{Child, Outcome},
+    family::Server,
     inspect::Process,
     nix::sys::signal::Signal,
     reopt::{REOPT, Reopt},

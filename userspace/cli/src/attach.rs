@@ -1,22 +1,29 @@
 //! `reopt attach`
 
 use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use reopt_controller::{
     Deoptimization, Ending, Limits, LoopLimits, Options, Pass, Progress, Selection, Skipped, Speedup, Summary,
 };
+use reopt_profile::Profile;
 
+use crate::family::{self, Chosen, Selectors};
+use crate::limits::LimitArguments;
 use crate::units::{self, count, show_size};
 use crate::{dry_run, say};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The process to optimize
-    #[arg(short, long, value_parser = clap::value_parser!(i32).range(1..))]
-    pid: i32,
+    #[command(flatten)]
+    selectors: Selectors,
+    /// Optimize from this profile at once, and count nothing
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["save", "dry_run"])]
+    profile: Option<PathBuf>,
     /// Leave after this long, such as 30s or 5m [default: until Ctrl-C]
     #[arg(short, long, value_parser = units::duration)]
     duration: Option<Duration>,
@@ -32,21 +39,14 @@ pub struct Arguments {
     /// Calls to llvm_first_trigger after which a loop is hot
     #[arg(long, value_name = "CALLS", default_value_t = 500, value_parser = clap::value_parser!(u64).range(1..))]
     trigger_threshold: u64,
-    /// The longest that the process is stopped at a time
-    #[arg(long, value_name = "DURATION", default_value = "5ms", value_parser = units::duration)]
-    max_pause: Duration,
-    /// The share of any five seconds that profiling may cost
-    #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = units::percentage)]
-    max_overhead: f64,
-    /// The most memory that reopt adds to the process, over all attaches
-    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = units::size)]
-    max_memory: u64,
+    #[command(flatten)]
+    limits: LimitArguments,
     /// The most optimized code in use at a time; older code is evicted for hotter [default: no limit]
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    #[arg(long, value_name = "SIZE", value_parser = units::size, conflicts_with_all = ["children", "name", "cgroup", "unit"])]
     cache_size: Option<u64>,
     /// On leaving, save what was counted as a profile
     #[arg(long, value_name = "FILE")]
-    save: Option<std::path::PathBuf>,
+    save: Option<PathBuf>,
     /// Leave out these optimization passes
     #[arg(long, value_name = "PASS", value_delimiter = ',', value_parser = pass())]
     disable_pass: Vec<Pass>,
@@ -60,7 +60,7 @@ pub struct Arguments {
     #[arg(long, value_name = "PATTERN")]
     exclude: Vec<String>,
     /// Only sample, and show what would be copied and skipped
-    #[arg(long, conflicts_with_all = ["keep", "save"])]
+    #[arg(long, conflicts_with_all = ["keep", "save", "children", "name", "cgroup", "unit"])]
     dry_run: bool,
     /// A shell command that prints the program's throughput while it runs, to judge the optimized code by
     #[arg(long, value_name = "COMMAND")]
@@ -106,32 +106,63 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         selection: Selection { include: arguments.include.clone(), exclude: arguments.exclude.clone() },
         metric_command: arguments.metric_command.clone(),
         limits: Limits {
-            pause: arguments.max_pause.clamp(Duration::from_micros(100), Duration::from_secs(60)),
-            overhead: arguments.max_overhead,
-            memory_bytes: arguments.max_memory,
             loops: LoopLimits {
                 iterations: arguments.loops.path_iterations,
                 coverage: arguments.loops.path_coverage,
                 paths: arguments.loops.max_paths.into(),
                 exits: arguments.loops.max_loop_exits,
             },
+            ..arguments.limits.limits()
         },
         disabled_passes: arguments.disable_pass.clone(),
         dump_pass: arguments.dump_pass,
+        profile: load_profile(arguments.profile.as_deref())?,
     };
     arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
+    let pid = match arguments.selectors.chosen()? {
+        Chosen::One(pid) => pid,
+        Chosen::Many(rule) => {
+            let outcome = family::attach(rule, &options)?;
+            let printed = print(&if arguments.json {
+                format!("{:#}\n", family::json(&outcome))
+            } else {
+                family::table(&outcome)
+            });
+            arguments.save.iter().try_for_each(|path| save(path, outcome.profile.as_ref()))?;
+            return printed;
+        }
+    };
     if arguments.dry_run {
-        let (pid, json) = (arguments.pid, arguments.json);
+        let json = arguments.json;
         let plan = reopt_controller::dry_run(pid, &options, &mut |progress| say(describe(progress)))?;
         return print(&if json { format!("{:#}\n", dry_run::json(pid, &plan)) } else { dry_run::table(pid, &plan) });
     }
-    let summary = reopt_controller::attach(arguments.pid, &options, &mut |progress| say(describe(progress)))?;
+    let summary = reopt_controller::attach(pid, &options, &mut |progress| say(describe(progress)))?;
     if let (Some(path), Some(profile)) = (&arguments.save, &summary.profile) {
         profile.save(path)?;
     }
-    let text =
-        if arguments.json { format!("{:#}\n", json(arguments.pid, &summary)) } else { table(arguments.pid, &summary) };
+    let text = if arguments.json { format!("{:#}\n", json(pid, &summary)) } else { table(pid, &summary) };
     print(&text)
+}
+
+pub fn load_profile(path: Option<&Path>) -> anyhow::Result<Option<Arc<Profile>>> {
+    Ok(path.map(Profile::load).transpose()?.map(Arc::new))
+}
+
+pub fn save(path: &Path, profile: Option<&Profile>) -> anyhow::Result<()> {
+    match profile {
+        Some(profile) => profile.save(path)?,
+        None => say(format_args!("not writing {}: no process was busy for long enough to be counted", path.display())),
+    }
+    Ok(())
+}
+
+pub fn ending_name(ending: Ending) -> &'static str {
+    match ending {
+        Ending::Restored => "restored",
+        Ending::Kept => "kept",
+        Ending::TargetGone => "target_gone",
+    }
 }
 
 fn print(text: &str) -> anyhow::Result<ExitCode> {
@@ -142,7 +173,7 @@ fn print(text: &str) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn describe(progress: Progress) -> String {
+pub fn describe(progress: Progress) -> String {
     match progress {
         Progress::Attached { pid, name, threads, clock } => {
             let feed = clock.map_or("using its triggers".to_owned(), |clock| format!("sampling {clock}"));
@@ -186,7 +217,7 @@ fn describe(progress: Progress) -> String {
     }
 }
 
-fn show_speedup(Speedup { estimate, low, high }: Speedup) -> String {
+pub fn show_speedup(Speedup { estimate, low, high }: Speedup) -> String {
     format!("{estimate:.2}x (95% interval {low:.2} to {high:.2})")
 }
 
@@ -230,11 +261,7 @@ fn json(pid: i32, summary: &Summary) -> serde_json::Value {
     let deoptimizations = summary.deoptimizations.iter().map(|Deoptimization { function, reason, count }| serde_json::json!({ "function": function, "reason": reason, "count": count }));
     serde_json::json!({
         "pid": pid,
-        "ending": match summary.ending {
-            Ending::Restored => "restored",
-            Ending::Kept => "kept",
-            Ending::TargetGone => "target_gone",
-        },
+        "ending": ending_name(summary.ending),
         "speedup": summary.speedup.map(|Speedup { estimate, low, high }| {
             serde_json::json!({ "estimate": estimate, "low": low, "high": high })
         }),

@@ -1,6 +1,7 @@
 //! The `reopt` command. Results go to standard output and progress to standard error. The exit status is 0, 1 for a
 //! failure, or 2 for a usage error.
 
+mod agent;
 mod attach;
 mod cc;
 mod detach;
@@ -8,7 +9,9 @@ mod doctor;
 mod dry_run;
 mod explain;
 mod export;
+mod family;
 mod gdb;
+mod limits;
 mod manual;
 mod merge;
 mod perf_map;
@@ -16,6 +19,7 @@ mod profile_io;
 mod query;
 mod record;
 mod report;
+mod run;
 mod status;
 mod top;
 mod units;
@@ -35,7 +39,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Optimize a running process, and put its code back on Ctrl-C
+    /// Optimize a running process or a family of them, and put the code back on Ctrl-C
     Attach(attach::Arguments),
     /// Put back the code of a process that `attach --keep` or a killed reopt left optimized
     Detach(detach::Arguments),
@@ -49,6 +53,10 @@ enum Command {
     Gdb(gdb::Arguments),
     /// Write the file from which perf names a process's cache, for a process that has none yet
     PerfMap(perf_map::Arguments),
+    /// Start a command and optimize it, from a saved profile if one is given
+    Run(run::Arguments),
+    /// Optimize the processes that a file of rules names, as a service
+    Agent(agent::Arguments),
     /// Show an optimized process's hot loops, their paths and traces, and the reason for each decision
     Explain(explain::Arguments),
     /// Profile a process or a command without optimizing it
@@ -89,6 +97,8 @@ fn main() -> ExitCode {
         Command::PerfMap(arguments) => perf_map::run(&arguments),
         Command::Completions(arguments) => manual::completions(Cli::command(), &arguments),
         Command::Manual(arguments) => manual::pages(Cli::command(), &arguments),
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Agent(arguments) => agent::run(&arguments),
         Command::Explain(arguments) => explain::run(&arguments),
         Command::Record(arguments) => record::run(&arguments),
         Command::Report(arguments) => profile_io::finish(report::run(&arguments)),

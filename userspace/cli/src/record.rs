@@ -8,11 +8,11 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use reopt_controller::Limits;
 use reopt_controller::record::{self, Mode, Options, Recording, Source};
 use reopt_process::{Events, Launched};
 use reopt_profile::{Coverage, Profile, replace_file};
 
+use crate::limits::LimitArguments;
 use crate::say;
 use crate::units::{self, count};
 
@@ -44,15 +44,8 @@ pub struct Arguments {
     /// Stack samples per second of CPU time; 0 takes none
     #[arg(short = 'F', long, value_name = "HZ", default_value_t = 499)]
     freq: u64,
-    /// The longest that the process is stopped at a time
-    #[arg(long, value_name = "DURATION", default_value = "5ms", value_parser = units::duration)]
-    max_pause: Duration,
-    /// The share of any five seconds that counting may cost
-    #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = units::percentage)]
-    max_overhead: f64,
-    /// The most memory that reopt adds to the process, over all attaches
-    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = units::size)]
-    max_memory: u64,
+    #[command(flatten)]
+    limits: LimitArguments,
     /// A command to start and profile
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -105,12 +98,7 @@ fn save(arguments: &Arguments, source: Source, events: Events) -> Result<bool> {
         duration: arguments.duration,
         frequency: arguments.freq,
         modules: arguments.module.clone(),
-        limits: Limits {
-            pause: arguments.max_pause.clamp(Duration::from_micros(100), Duration::from_secs(60)),
-            overhead: arguments.max_overhead,
-            memory_bytes: arguments.max_memory,
-            ..Limits::default()
-        },
+        limits: arguments.limits.limits(),
     };
     let Recording { profile, target_gone, failure } = record::record(source, &options, events, &mut say)?;
     profile.save(&arguments.output)?;

@@ -32,6 +32,6 @@ pub fn show_size(bytes: u64) -> String {
 
 /// "1 thread", "2 threads", "3 patches".
 pub fn count(number: usize, noun: &str) -> String {
-    let plural = if noun.ends_with("ch") { "es" } else { "s" };
+    let plural = if noun.ends_with("ch") || noun.ends_with("ss") { "es" } else { "s" };
     format!("{number} {noun}{}", if number == 1 { "" } else { plural })
 }

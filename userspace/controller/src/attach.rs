@@ -3,12 +3,14 @@
 mod publish;
 mod settle;
 mod trial;
+mod warm_start;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use reopt_process::{Events, PAGE, ProcessError};
+use reopt_profile::Profile;
 use reopt_rewrite::optimize;
 
 use self::publish::Shown;
@@ -25,14 +27,41 @@ use crate::survey::{self, HotCode, Survey};
 use crate::traces::Traces;
 use crate::triggers::Triggers;
 use crate::watch::Watch;
-use crate::{Ending, Error, Options, Progress, Result, Skipped, Summary, heat, optimizer, rigging};
+use crate::{Ending, Error, Options, Progress, Result, Skipped, Summary, heat, optimizer};
 
 /// Once optimized. A prime, so that it keeps step with no timer in the target.
 const SETTLED_FREQUENCY: u64 = 199;
 const LEAVE_PATIENCE: Duration = Duration::from_secs(10);
 
+/// How far a run goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Errand {
+    /// One round of counting. Nothing is optimized.
+    Count,
+    /// One round and its trial.
+    Try,
+    /// Round after round, until it is time to leave.
+    Follow,
+}
+
 pub fn attach(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) -> Result<Summary> {
-    let events = Events::catch_signals()?;
+    attach_until(pid, options, Events::catch_signals()?, report)
+}
+
+/// Like `attach`, and leaves when `events` say so.
+pub fn attach_until(pid: i32, options: &Options, events: Events, report: &mut dyn FnMut(Progress)) -> Result<Summary> {
+    run(pid, options, events, Errand::Follow, report, &mut |_| {})
+}
+
+/// `share` gets the profile after each round of counting.
+pub(crate) fn run(
+    pid: i32,
+    options: &Options,
+    events: Events,
+    errand: Errand,
+    report: &mut dyn FnMut(Progress),
+    share: &mut dyn FnMut(&Profile),
+) -> Result<Summary> {
     let mut subject = Subject::open_unpatched(pid, options.limits)?;
     subject.modules.select(&options.selection).into_iter().for_each(|warning| report(Progress::Note(warning)));
     let mut run = Run {
@@ -42,7 +71,9 @@ pub fn attach(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) -> 
         watch: Watch::new(events, options.duration),
         bursts: Bursts::new(options.limits.overhead),
         options,
+        errand,
         report,
+        share,
         survey: Survey::default(),
         surveyed: Surveyed::default(),
         traces: Traces::new(options.cache_size),
@@ -83,13 +114,15 @@ struct Run<'a> {
     published: Published,
     bursts: Bursts,
     options: &'a Options,
+    errand: Errand,
     report: &'a mut dyn FnMut(Progress),
+    share: &'a mut dyn FnMut(&Profile),
     survey: Survey,
     surveyed: Surveyed,
     traces: Traces,
     phases: Phases,
     guesses: Guesses,
-    /// The memory cap has been reached, so there will be no more rounds.
+    /// The memory cap has been reached, or the counts come from a file, so there will be no more rounds.
     is_capped: bool,
     has_bad_guess: bool,
     refreshed: Instant,
@@ -109,6 +142,9 @@ struct Run<'a> {
 
 impl Run<'_> {
     fn start(&mut self) -> Result<()> {
+        if let Some(profile) = &self.options.profile {
+            return self.check_profile(profile);
+        }
         self.watch.sample_at(&self.subject, self.options.frequency)?;
         let problem;
         (self.watch.triggers, problem) = Triggers::attach(&self.subject, self.options.trigger_threshold);
@@ -130,12 +166,15 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Optimizes, and does so again whenever the program moves on. `Ok` is for leaving at once with `--keep`.
+    /// Optimizes, and does so again whenever the program moves on. `Ok` is for leaving once the errand is done, or
+    /// at once with `--keep`.
     fn follow(&mut self) -> Result<()> {
         loop {
-            let outcome = self.round().and_then(|()| match self.options.keep && self.options.duration.is_none() {
-                true => Ok(true),
-                false => self.settle().map(|()| false),
+            let outcome = self.round().and_then(|()| match self.errand {
+                Errand::Count => Ok(true),
+                Errand::Try => self.try_once().map(|()| true),
+                Errand::Follow if self.options.keep && self.options.duration.is_none() => Ok(true),
+                Errand::Follow => self.settle().map(|()| false),
             });
             match outcome {
                 Ok(true) => return Ok(()),
@@ -154,6 +193,9 @@ impl Run<'_> {
     }
 
     fn round(&mut self) -> Result<()> {
+        if let Some(profile) = &self.options.profile {
+            return self.start_warm(profile);
+        }
         match self.optimize() {
             Err(error @ Error::MemoryCap) if self.traces.functions() > 0 => {
                 self.is_capped = true;
@@ -202,6 +244,28 @@ impl Run<'_> {
         self.samples_surveyed += hot.samples.len();
         self.enter(Phase::Counting);
         (self.report)(Progress::Counting { samples: hot.samples.len(), trigger_sites: hot.trigger_sites.len() });
+        self.hook()?;
+        let counts = self.count(&hot)?;
+        let (survey, ran) = (&self.survey, counts.iter().filter(|function| !function.counts.blocks.is_empty()));
+        (self.report)(Progress::Counted { functions: ran.count(), pages: pages(&counts), rounds: survey.rounds });
+        self.enter(Phase::Optimizing);
+        let changed = self.sample_lightly().and_then(|()| Ok(self.errand != Errand::Count && self.install(&counts)?));
+        self.name_code();
+        // The counts outlive a target that has ended meanwhile.
+        if changed.as_ref().err().is_none_or(Error::is_gone) {
+            self.published.add(&mut self.subject, &self.traces, &counts, &hot.samples, self.bursts.open_time);
+            (self.share)(self.published.profile());
+        }
+        let changed = changed?;
+        let common = heat::common_blocks(counts.iter().map(|function| &function.counts));
+        self.phases.learn(&self.subject, &self.traces, Finding { began, hot: &hot, common, changed });
+        self.watch.take_samples();
+        self.watch.triggers.hot.clear();
+        self.unmetered = Some((counts, Instant::now(), self.subject.tracee.target.cpu_time()?));
+        Ok(())
+    }
+
+    fn hook(&mut self) -> Result<()> {
         if !self.hooked {
             if self.subject.call_free.is_none() {
                 self.subject.call_free = self.subject.install_hooks()?;
@@ -211,19 +275,6 @@ impl Run<'_> {
             }
             self.hooked = true;
         }
-        let counts = self.count(&hot)?;
-        let (survey, ran) = (&self.survey, counts.iter().filter(|function| !function.counts.blocks.is_empty()));
-        (self.report)(Progress::Counted { functions: ran.count(), pages: pages(&counts), rounds: survey.rounds });
-        self.sample_lightly()?;
-        self.enter(Phase::Optimizing);
-        let changed = self.install(&counts)?;
-        self.name_code();
-        let common = heat::common_blocks(counts.iter().map(|function| &function.counts));
-        self.phases.learn(&self.subject, &self.traces, Finding { began, hot: &hot, common, changed });
-        self.published.add(&mut self.subject, &self.traces, &counts, &hot.samples, self.bursts.open_time);
-        self.watch.take_samples();
-        self.watch.triggers.hot.clear();
-        self.unmetered = Some((counts, Instant::now(), self.subject.tracee.target.cpu_time()?));
         Ok(())
     }
 
@@ -241,14 +292,7 @@ impl Run<'_> {
 
     /// Returns whether other traces are live than before.
     fn install(&mut self, counts: &[Counts]) -> Result<bool> {
-        let options = optimize::Options {
-            hot_count: optimizer::hot_count(counts),
-            disabled: self.options.disabled_passes.clone(),
-            backward: rigging::wants_bad_layout(),
-            dump: self.options.dump_pass,
-            banned: self.guesses.banned(),
-            ..optimize::Options::default()
-        };
+        let options = optimize::Options { banned: self.guesses.banned(), ..optimizer::options(self.options, counts) };
         let had_traces = self.traces.functions() > 0;
         let changed = self.traces.follow(&mut self.subject, counts, &options)?;
         self.subject.notes.drain(..).for_each(|note| (self.report)(Progress::Note(note)));

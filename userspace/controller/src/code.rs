@@ -1,7 +1,7 @@
 //! Reading functions out of the target, and answering the decoder's questions about the rest of the process.
 
 use reopt_image::Row;
-use reopt_process::Target;
+use reopt_process::{ProcessError, Target};
 use reopt_rewrite::{Callee, Function, Habits, Program, Refusal, decode, stub_slot};
 use rustc_hash::FxHashMap;
 
@@ -68,7 +68,11 @@ impl Code<'_> {
         let frame = module.image.frame(module.svma(at), module.bias).map_err(|_| Refusal::UnwindData)?;
         let bytes =
             module.image.read(module.svma(range.start), range.end - range.start).ok_or(Refusal::UnreadableFile)?;
-        let mut memory = self.target.read_vec(range.start, bytes.len()).map_err(|_| Refusal::Modified)?;
+        let mut memory = match self.target.read_vec(range.start, bytes.len()) {
+            // Nothing can be installed any more, but what was counted can still be written down.
+            Err(ProcessError::Gone) => bytes.clone(),
+            read => read.map_err(|_| Refusal::Modified)?,
+        };
         self.patcher.hide_patches(range.start, &mut memory);
         if memory != bytes {
             return Err(Refusal::Modified);

@@ -15,19 +15,24 @@ use crate::{Limits, Result, tracee, triggers};
 /// Undoes what `--keep` or a killed controller left. Returns the number of patches that it removed.
 pub fn detach(pid: i32) -> Result<usize> {
     let (mut subject, records) = Subject::open(pid, Limits::default())?;
-    let (hooks, others): (Vec<Change>, Vec<Change>) =
-        subject.leftovers(&records)?.into_iter().partition(|change| subject.is_hook_site(change.at));
-    patcher::rewrite(&mut subject.tracee, &others, |_| true, |_, _| {})?;
-    subject.evacuate()?;
-    patcher::rewrite(&mut subject.tracee, &hooks, |_| true, |_, _| {})?;
-    subject.erase_stubs()?;
-    crate::record::Published::remove(pid);
-    crate::status::remove(pid);
-    subject.tracee.journal.clear();
-    Ok(hooks.len() + others.len())
+    subject.undo(&records)
 }
 
 impl Subject {
+    /// Undoes what earlier runs left, given their journal's records. Returns the number of patches that it removed.
+    pub fn undo(&mut self, records: &[Record]) -> Result<usize> {
+        let (hooks, others): (Vec<Change>, Vec<Change>) =
+            self.leftovers(records)?.into_iter().partition(|change| self.is_hook_site(change.at));
+        patcher::rewrite(&mut self.tracee, &others, |_| true, |_, _| {})?;
+        self.evacuate()?;
+        patcher::rewrite(&mut self.tracee, &hooks, |_| true, |_, _| {})?;
+        self.erase_stubs()?;
+        crate::record::Published::remove(self.tracee.target.pid());
+        crate::status::remove(self.tracee.target.pid());
+        self.tracee.journal.clear();
+        Ok(hooks.len() + others.len())
+    }
+
     /// Removes this run's patches, and gets the threads out of the caches.
     pub fn restore(&mut self) -> Result<()> {
         // First, or removing an entry would write the trigger's NOP that it covers.

@@ -25,6 +25,14 @@ pub enum Error {
     Idle(i32),
     #[error("process {0} has not been optimized, so there is nothing to explain: run `reopt attach -p {0}` first")]
     NothingToExplain(i32),
+    #[error("the profile does not suit process {pid}: {why}")]
+    WrongProfile { pid: i32, why: String },
+    #[error("the loader has not finished with the target's libraries")]
+    Starting,
+    #[error("another agent is running with {0}")]
+    AgentRunning(String),
+    #[error("this is a bug in reopt: the thread that profiled the process has panicked")]
+    PilotPanicked,
     #[error("cannot use {path}: {source}")]
     State { path: PathBuf, source: std::io::Error },
     #[error("the undo journal {path} has format version {version}, which needs a newer reopt")]

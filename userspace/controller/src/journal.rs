@@ -53,6 +53,11 @@ impl Journal {
         Ok((Self { path, file, header, started, patches: FxHashSet::default(), stub: None }, records))
     }
 
+    /// Whether some controller has made one for this process ID.
+    pub fn exists(pid: i32) -> bool {
+        state_dir::ensure().is_ok_and(|folder| folder.join(format!("{pid}.journal")).exists())
+    }
+
     pub fn record_stub(&mut self, at: u64, len: usize) -> Result<()> {
         if self.stub != Some(at) {
             self.append(&Record::Stub { at, len })?;

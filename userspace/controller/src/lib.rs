@@ -14,10 +14,12 @@ pub mod doctor;
 mod dry_run;
 mod error;
 pub mod explain;
+pub mod family;
 mod finisher;
 mod guesses;
 mod heat;
 mod hooks;
+mod images;
 mod journal;
 mod loops;
 mod modules;
@@ -42,11 +44,13 @@ mod tracee;
 mod traces;
 mod triggers;
 mod unwinders;
+mod warm;
 mod watch;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-pub use attach::attach;
+pub use attach::{attach, attach_until};
 pub use detach::detach;
 pub use dry_run::{Plan, PlannedModule, dry_run};
 pub use error::{Error, Result};
@@ -55,6 +59,7 @@ pub use reopt_rewrite::loops::Limits as LoopLimits;
 pub use reopt_rewrite::optimize::Pass;
 pub use report::{Deoptimization, Ending, Progress, Skipped, Speedup, Summary};
 pub use selection::Selection;
+pub use warm::check_profile;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -77,6 +82,27 @@ pub struct Options {
     pub disabled_passes: Vec<Pass>,
     /// Describe the code after this pass on standard error.
     pub dump_pass: Option<Pass>,
+    /// Take the counts from this, and count nothing.
+    pub profile: Option<Arc<reopt_profile::Profile>>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            duration: None,
+            keep: false,
+            wait: false,
+            frequency: 4999,
+            trigger_threshold: 500,
+            cache_size: None,
+            selection: Selection::default(),
+            metric_command: None,
+            limits: Limits::default(),
+            disabled_passes: Vec::new(),
+            dump_pass: None,
+            profile: None,
+        }
+    }
 }
 
 /// How much the target may be disturbed.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use reopt_image::trigger_note::TriggerNote;
 use reopt_image::{Image, Svma};
@@ -18,7 +18,7 @@ pub(crate) struct Module {
     /// Never reused within one run.
     pub id: usize,
     pub path: PathBuf,
-    pub image: Image,
+    pub image: Arc<Image>,
     pub bias: u64,
     pub extent: Range<u64>,
     pub text: Vec<Mapping>,
@@ -93,7 +93,7 @@ impl Module {
 
     fn load(id: usize, target: &Target, mapping: &Mapping, mappings: &[Mapping]) -> Option<Self> {
         let Backing::File { path, .. } = &mapping.backing else { return None };
-        let image = Image::open(target.open_mapped(mapping).ok()?).ok()?;
+        let image = crate::images::open(target.open_mapped(mapping).ok()?).ok()?;
         let segment = image.segments.iter().find(|segment| {
             let pages = segment.file_offset / PAGE * PAGE..segment.file_offset.saturating_add(segment.file_size);
             segment.executable && pages.contains(&mapping.file_offset)

@@ -18,12 +18,13 @@ use crate::subject::Subject;
 const HOT_PERCENTILE: u32 = 999_900;
 
 /// Code for a group of functions. It has taken no space yet, so it must be installed or dropped before the next is made.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Draft {
     pub starts: Vec<u64>,
     pub parts: Vec<Part>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Part {
     pub arena: usize,
     pub optimized: Optimized,
@@ -39,6 +40,17 @@ pub(crate) fn hot_count(counts: &[Counts]) -> u64 {
     let mut summary = SummaryBuilder::new(Kind::Instrumented);
     counts.iter().flat_map(|function| &function.counts.blocks).for_each(|block| summary.add_count(block.runs));
     summary.build().threshold(HOT_PERCENTILE).unwrap_or(0)
+}
+
+/// How to optimize these counts, given the user's options.
+pub(crate) fn options(chosen: &crate::Options, counts: &[Counts]) -> Options {
+    Options {
+        hot_count: hot_count(counts),
+        disabled: chosen.disabled_passes.clone(),
+        backward: crate::rigging::wants_bad_layout(),
+        dump: chosen.dump_pass,
+        ..Options::default()
+    }
 }
 
 /// Each arena's part is made for the first of `vacancies` that holds it, or else for the arena's free room.

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use reopt_image::{Image, ImageError};
+use reopt_image::ImageError;
 use reopt_process::Target;
-use reopt_rewrite::Refusal;
+use reopt_rewrite::{Refusal, Sweep};
 use rustc_hash::FxHashMap;
 
 use crate::cache::Cache;
@@ -14,7 +14,7 @@ use crate::journal::{Journal, Record};
 use crate::modules::{self, Modules};
 use crate::patcher::{Bytes, Layer, Patcher};
 use crate::tracee::Tracee;
-use crate::{Error, Limits, Result, finisher, hooks};
+use crate::{Error, Limits, Result, finisher, hooks, images};
 
 pub(crate) struct Subject {
     pub tracee: Tracee,
@@ -30,6 +30,8 @@ pub(crate) struct Subject {
     pub list_wrappers: FxHashMap<u64, u64>,
     /// What was left alone, by function or else by module, with the number of samples that chose it.
     pub skipped: FxHashMap<u64, (Refusal, usize)>,
+    /// The functions whose counts came from a profile, by their starts.
+    pub swept: BTreeMap<u64, Sweep>,
     /// What the user has yet to be told.
     pub notes: Vec<String>,
 }
@@ -38,7 +40,9 @@ impl Subject {
     /// Changes nothing in the process. Also returns what earlier controllers left in its journal.
     pub fn open(pid: i32, limits: Limits) -> Result<(Self, Vec<Record>)> {
         let target = Target::open(pid)?;
-        if let Ok(Err(ImageError::NotX86_64)) = target.open_executable().map(Image::open) {
+        // Held until the modules have it too.
+        let executable = target.open_executable().map(images::open);
+        if let Ok(Err(ImageError::NotX86_64)) = executable {
             return Err(Error::NotX86_64(pid));
         }
         let (journal, records) = Journal::open(&target)?;
@@ -56,6 +60,7 @@ impl Subject {
             patcher: Patcher::default(),
             callees: Callees::default(),
             skipped: FxHashMap::default(),
+            swept: BTreeMap::new(),
             notes: Vec::new(),
         };
         Ok((subject, records))
@@ -78,7 +83,7 @@ impl Subject {
         Ok(subject)
     }
 
-    fn check_runtime(&self) -> Result<()> {
+    pub fn check_runtime(&self) -> Result<()> {
         let why = if self.tracee.target.pid() == std::process::id() as i32 {
             "it is reopt itself".to_owned()
         } else if let Some(runtime) = self.modules.iter().find_map(|module| module.hostile_runtime) {
@@ -100,6 +105,7 @@ impl Subject {
         for module in &gone {
             self.patcher.forget(&module.extent);
             self.skipped.retain(|at, _| !module.extent.contains(at));
+            self.swept.retain(|at, _| !module.extent.contains(at));
             self.callees.clear();
             outdated |= is_copied(&module.extent);
         }
@@ -137,7 +143,8 @@ impl Subject {
         Ok(arena)
     }
 
-    pub fn patch(&mut self, layer: Layer, patches: BTreeMap<u64, Bytes>) -> Result<()> {
+    pub fn patch(&mut self, layer: Layer, mut patches: BTreeMap<u64, Bytes>) -> Result<()> {
+        patches.retain(|&at, _| self.may_patch(at));
         self.patcher.set(&mut self.tracee, &self.modules, layer, patches)
     }
 

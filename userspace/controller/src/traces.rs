@@ -77,6 +77,14 @@ impl Traces {
         Self { size, ..Self::default() }
     }
 
+    /// One live trace, which no other will replace. It is off.
+    pub fn of_draft(subject: &mut Subject, draft: Draft) -> Result<Self> {
+        let mut traces = Self::default();
+        let id = traces.add(subject, draft, &[], &Options::default())?;
+        traces.live.push_back(id);
+        Ok(traces)
+    }
+
     /// Drops all traces, which must be off, once the code that they copy may be gone.
     pub fn forget(&mut self) {
         *self = Self { evictions: self.evictions + self.live.len(), ..Self::new(self.size) };
@@ -116,6 +124,10 @@ impl Traces {
 
     pub fn patches(&self) -> usize {
         self.live().map(|trace| trace.patches.len()).sum()
+    }
+
+    pub fn entry_patches(&self) -> impl Iterator<Item = (u64, Bytes)> {
+        self.live().flat_map(|trace| &trace.patches).copied()
     }
 
     pub fn contains(&self, at: u64) -> bool {

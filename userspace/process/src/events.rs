@@ -1,6 +1,7 @@
 //! Waiting for time to pass, for a request to quit, or for the target to exit.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::PipeWriter;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -18,20 +19,30 @@ pub enum Wake {
 }
 
 pub struct Events {
-    signals: SignalFd,
+    /// Readable once it is time to quit.
+    quit: OwnedFd,
 }
+
+/// Dropping it asks to quit.
+pub struct Quitter(#[expect(dead_code, reason = "only its closing matters")] PipeWriter);
 
 impl Events {
     /// From now on SIGINT, SIGTERM and SIGHUP only wake `wait`. Call it before starting any thread.
     pub fn catch_signals() -> Result<Self> {
         let quit = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
         let signals = quit.thread_block().and_then(|()| SignalFd::with_flags(&quit, SfdFlags::SFD_CLOEXEC));
-        Ok(Self { signals: signals.map_err(|errno| ProcessError::system("catching signals", errno))? })
+        Ok(Self { quit: signals.map_err(|errno| ProcessError::system("catching signals", errno))?.into() })
+    }
+
+    /// For a thread that quits when another says so, and not on a signal.
+    pub fn on_request() -> Result<(Self, Quitter)> {
+        let (reader, writer) = std::io::pipe().map_err(|error| ProcessError::system("making a pipe", error))?;
+        Ok((Self { quit: reader.into() }, Quitter(writer)))
     }
 
     /// A request to quit stays pending, so every later wait reports it too.
     pub fn wait(&self, target: &Target, extra: &[BorrowedFd], timeout: Duration) -> Wake {
-        let watched = [target.as_fd(), self.signals.as_fd()].into_iter().chain(extra.iter().copied());
+        let watched = [target.as_fd(), self.quit.as_fd()].into_iter().chain(extra.iter().copied());
         let mut watched: Vec<PollFd> = watched.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // An interrupted wait is merely a short one.
         let _ = ppoll(&mut watched, Some(timeout.into()), None);

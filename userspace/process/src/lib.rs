@@ -9,11 +9,14 @@ mod error;
 mod events;
 mod inject;
 mod launch;
+mod life_events;
+mod listing;
 mod pause;
 mod priority;
 mod restart;
 mod sampler;
 mod seccomp;
+mod signals;
 mod stack_sampler;
 mod target;
 mod transfer;
@@ -21,12 +24,15 @@ pub mod trigger;
 
 pub use entry_probes::EntryProbes;
 pub use error::{ProcessError, Result};
-pub use events::{Events, Wake};
+pub use events::{Events, Quitter, Wake};
 pub use inject::{STUB_LEN, Syscall, is_stub};
 pub use launch::Launched;
+pub use life_events::{LifeEvent, LifeEvents, crash_signal};
+pub use listing::{Facts, Lineage, all_processes, allow_many_descriptors, ticks_now};
 pub use nix::errno::Errno;
 pub use pause::Paused;
 pub use sampler::{Clock, Sample, Sampler};
+pub use signals::{Caught, Signals};
 pub use stack_sampler::{StackSample, StackSampler};
 pub use target::{Backing, Mapping, Target};
 
@@ -34,4 +40,13 @@ pub const PAGE: u64 = 4096;
 
 pub fn effective_user() -> u32 {
     nix::unistd::geteuid().as_raw()
+}
+
+/// Gives the kernel back what a large job has freed, which glibc would keep.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes the allocator's own locks, and releases only memory that is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }

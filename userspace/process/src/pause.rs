@@ -50,6 +50,7 @@ impl Target {
         work: impl FnOnce(&mut Paused) -> Result<T> + Send,
     ) -> (Result<T>, Duration) {
         let _unstoppable = crate::events::NoJobControl::new();
+        let _pausing = crate::signals::PAUSES.read();
         let tracer = || {
             crate::priority::raise();
             let mut paused = Paused { target: self, threads: Vec::new(), began: Instant::now() };

@@ -11,7 +11,6 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 
 use crate::{PAGE, ProcessError, Result, Target, stack_sampler};
@@ -59,10 +58,7 @@ impl Sampler {
     }
 
     pub(crate) fn start_with(target: &Target, frequency: u64, stack_ring_bytes: Option<usize>) -> Result<Self> {
-        if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-            // Too low a limit shows up below, as an error that names it.
-            let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
-        }
+        crate::allow_many_descriptors();
         let allowed = std::fs::read_to_string("/proc/sys/kernel/perf_event_max_sample_rate");
         let frequency = frequency.min(allowed.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(u64::MAX));
         let threads = target.threads()?;

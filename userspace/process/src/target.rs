@@ -259,6 +259,11 @@ impl Target {
         caught.is_none_or(|mask| mask & !LIBC_SIGNALS != 0)
     }
 
+    /// In kilobytes, all its code but the executable's. It changes when a library comes or goes.
+    pub fn library_size(&self) -> Option<u64> {
+        self.status_field(self.pid, "VmLib")?.split(' ').next()?.parse().ok()
+    }
+
     pub fn has_shadow_stack(&self) -> bool {
         self.status_field(self.pid, "x86_Thread_features").is_some_and(|features| features.contains("shstk"))
     }

@@ -33,6 +33,7 @@ pub struct Span {
     pub is_entry: bool,
 }
 
+#[derive(Clone)]
 pub struct Fragment {
     pub base: u64,
     pub bytes: Vec<u8>,

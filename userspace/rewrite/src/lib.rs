@@ -21,6 +21,7 @@ mod refusal;
 mod regs;
 pub mod runtime;
 pub mod sites;
+mod sweep;
 mod table_guess;
 mod unwind;
 
@@ -31,3 +32,4 @@ pub use decode::{Callee, Program, decode};
 pub use fragment::{CodeMap, Fragment, Metadata, Span, SpanKind};
 pub use function::{Block, Destination, Exit, Function, Insn};
 pub use refusal::Refusal;
+pub use sweep::Sweep;

@@ -30,6 +30,8 @@ pub enum Refusal {
     TooLarge,
     #[error("its bytes differ from the file (a breakpoint or another tool's patch)")]
     Modified,
+    #[error("may hold data, so a saved profile is not trusted with it")]
+    MayHoldData,
     #[error("makes system calls")]
     SystemCall,
     #[error("switches stacks")]

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: paired runs that require identical answers. Each suite prints a Markdown table.
 
 mod bolt;
+mod families;
 mod optimizer;
 mod pgo;
 mod plot;
@@ -28,6 +29,8 @@ enum Suite {
     Bolt,
     /// pgbench and sysbench
     Servers,
+    /// A whole PostgreSQL server, warm starts, and the agent's cost
+    Families,
     /// The speed without each pass
     Passes,
     /// clang and BOLT on SQLite, with reopt's profiles and with their own
@@ -42,6 +45,9 @@ pub struct Args {
     /// [default: all]
     #[arg(long, value_delimiter = ',')]
     workloads: Vec<Workload>,
+    /// Of the families suite [default: all]
+    #[arg(long, value_delimiter = ',')]
+    parts: Vec<families::Part>,
     /// How long each copy is measured
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..))]
     seconds: u64,
@@ -79,6 +85,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
             Suite::Stock => stock::run(bench),
             Suite::Bolt => bolt::run(bench),
             Suite::Servers => servers::run(bench),
+            Suite::Families => families::run(bench, &or_all(&args.parts)),
             Suite::Passes => stock::passes(bench),
             Suite::Pgo => pgo::run(bench),
         }?;

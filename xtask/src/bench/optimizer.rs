@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use super::race::pinned;
 
 /// After installing, `reopt` switches its code on and off for a while, and then says one of these.
-const VERDICTS: [&str; 3] = ["measured a speed-up", "too little progress", "rolled back"];
+pub const VERDICTS: [&str; 3] = ["measured a speed-up", "too little progress", "rolled back"];
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Optimizer {
@@ -39,16 +39,11 @@ impl Optimizer {
     }
 
     pub fn cpu_seconds(&self) -> Result<f64> {
-        const TICKS_PER_SECOND: f64 = 100.0;
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;
-        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-        Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_PER_SECOND)
+        cpu_seconds(self.child.id())
     }
 
     pub fn peak_megabytes(&self) -> Result<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
-        let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
-        Ok(kilobytes.context("reopt has ended")?.parse::<f64>()? / 1024.0)
+        peak_megabytes(self.child.id())
     }
 
     /// Ctrl-C. Returns its summary.
@@ -65,4 +60,17 @@ impl Drop for Optimizer {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+pub fn cpu_seconds(pid: u32) -> Result<f64> {
+    const TICKS_PER_SECOND: f64 = 100.0;
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_PER_SECOND)
+}
+
+pub fn peak_megabytes(pid: u32) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+    Ok(kilobytes.context("reopt has ended")?.parse::<f64>()? / 1024.0)
 }

@@ -16,6 +16,8 @@ use super::race::{median, pinned};
 use super::workloads::{self, POSTGRES_BIN, Workload, as_nobody};
 use crate::packages;
 
+pub const POSTGRES_SETTINGS: [&str; 7] =
+    ["-F", "-c", "listen_addresses=", "-c", "autovacuum=off", "-c", "shared_buffers=256MB"];
 const TURN: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -100,18 +102,8 @@ fn pgbench(bench: &Bench) -> Result<f64> {
     let scratch = sh.create_temp_dir()?;
     let data = workloads::cluster(sh, scratch.path())?;
     let mut server = Program::start(scratch.path().join("server.log"), |command| {
-        let settings = [
-            "-F",
-            "-c",
-            "listen_addresses=",
-            "-c",
-            "autovacuum=off",
-            "-c",
-            "shared_buffers=256MB",
-            "-c",
-            "log_connections=on",
-        ];
-        command.args(as_nobody()).arg(postgres).args(settings).arg("-D").arg(&data).arg("-k").arg(&data)
+        command.args(as_nobody()).arg(postgres).args(POSTGRES_SETTINGS).args(["-c", "log_connections=on"]);
+        command.arg("-D").arg(&data).arg("-k").arg(&data)
     })?;
     server.wait_for(|log| log.contains("ready to accept connections").then_some(()))?;
     let connection = &["-h", &data.to_string_lossy(), "-U", "nobody", "postgres"];

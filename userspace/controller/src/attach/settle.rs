@@ -15,6 +15,8 @@ const REFRESH_TIME: Duration = Duration::from_secs(2);
 /// From installing new traces to their first trial, and from one trial to the next.
 const FIRST_TRIAL: Duration = Duration::from_millis(250);
 const NEXT_TRIAL: Duration = Duration::from_secs(600);
+/// A trial costs half the gain while it lasts, and a warm start is often of a program that will not run for long.
+const FIRST_WARM_TRIAL: Duration = Duration::from_secs(30);
 /// A trial whose estimate is below this is followed by another at once, which costs nothing if it is right.
 const DOUBTFUL: f64 = 0.97;
 const MOST_TRIALS: usize = 4;
@@ -40,7 +42,8 @@ impl Run<'_> {
     pub(super) fn settle(&mut self) -> Result<()> {
         let pace = self.subject.tracee.pace;
         if self.summary.speedup.is_none() {
-            self.next_trial = Instant::now() + pace.time(FIRST_TRIAL);
+            let wait = if self.options.profile.is_some() { FIRST_WARM_TRIAL } else { FIRST_TRIAL };
+            self.next_trial = Instant::now() + pace.time(wait);
         }
         self.enter(Phase::Optimized);
         while !self.wants_round() {
@@ -56,6 +59,18 @@ impl Run<'_> {
         }
         self.published.withdrawn("phase change");
         (self.report)(Progress::NewPhase);
+        Ok(())
+    }
+
+    /// One verdict, for a run that then leaves whatever it is.
+    pub(super) fn try_once(&mut self) -> Result<()> {
+        if self.traces.functions() > 0 && !rigging::skips_trials() {
+            self.observe(FIRST_TRIAL)?;
+            self.enter(Phase::Measuring);
+            if let Some(speedup) = self.judge()? {
+                (self.report)(Progress::RolledBack { speedup, retry_after: None });
+            }
+        }
         Ok(())
     }
 

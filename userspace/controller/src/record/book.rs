@@ -48,13 +48,17 @@ pub(super) fn path(module: &Module) -> String {
     module.path.to_string_lossy().trim_end_matches(" (deleted)").to_owned()
 }
 
-/// For a file without a build ID, its checksum and length serve.
 pub(crate) fn build_id(module: &Module) -> String {
-    if let Some(id) = &module.image.build_id {
+    image_id(&module.image)
+}
+
+/// For a file without a build ID, its checksum and length serve.
+pub(crate) fn image_id(image: &reopt_image::Image) -> String {
+    if let Some(id) = &image.build_id {
         return id.iter().map(|byte| format!("{byte:02x}")).collect();
     }
     let (mut hasher, mut buffer, mut len) = (crc32fast::Hasher::new(), vec![0; 1 << 20], 0);
-    while let Ok(read @ 1..) = module.image.file().read_at(&mut buffer, len) {
+    while let Ok(read @ 1..) = image.file().read_at(&mut buffer, len) {
         hasher.update(&buffer[..read]);
         len += read as u64;
     }

@@ -10,7 +10,7 @@ mod thrown;
 
 use std::time::{Duration, Instant};
 
-pub(crate) use self::book::build_id;
+pub(crate) use self::book::{build_id, image_id};
 pub(crate) use layouts::Layouts;
 pub(crate) use published::Published;
 use reopt_process::{Events, Launched, Target, Wake};

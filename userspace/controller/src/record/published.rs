@@ -131,6 +131,10 @@ impl Published {
         let _ = fs::remove_file(&path).and(fs::remove_file(Live::lock_path(&path)));
     }
 
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
     pub fn take(&mut self) -> Profile {
         std::mem::replace(&mut self.profile, Profile::new(Kind::Instrumented))
     }

@@ -103,6 +103,7 @@ impl Options {
     }
 }
 
+#[derive(Clone)]
 pub struct Optimized {
     pub fragment: Fragment,
     /// The original instructions that should jump to their copies.

@@ -1,0 +1,178 @@
+//! `reopt agent`. Each has its own file, store and port, and rules that name only its test's processes.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::PathBuf;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::support::{Process, Reopt, Server, Signal, wait_until};
+
+struct Site(TempDir);
+
+struct Agent {
+    reopt: Reopt,
+    address: String,
+}
+
+impl Site {
+    fn new(mode: &str, rules: &str) -> Self {
+        let site = Self(tempfile::tempdir().unwrap());
+        site.write(mode, rules);
+        site
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// `rules` start on line 8.
+    fn write(&self, mode: &str, rules: &str) {
+        let (switch, store) = (self.path("disabled"), self.path("store"));
+        let text = format!(
+            "version = 1\nmode = {mode:?}\nkill_switch = {switch:?}\nmetrics.listen = '127.0.0.1:0'\n\
+             store.path = {store:?}\nlimits.max_pause = '2s'\nlimits.max_overhead = '100%'\n{rules}"
+        );
+        fs::write(self.path("agent.toml"), text).unwrap();
+    }
+
+    fn launch(&self, flags: &str) -> Reopt {
+        Reopt::start(&format!("agent --config {} {flags}", self.path("agent.toml").display()))
+    }
+
+    fn start(&self) -> Agent {
+        let mut agent = Agent { reopt: self.launch(""), address: String::new() };
+        agent.address = agent.event("listening")["message"].as_str().unwrap().split('/').nth(2).unwrap().to_owned();
+        agent.event("started");
+        agent
+    }
+
+    fn stored(&self, extension: &str) -> Vec<PathBuf> {
+        let files = fs::read_dir(self.path("store")).unwrap().map(|entry| entry.unwrap().path());
+        files.filter(|path| path.extension().is_some_and(|found| found == extension)).collect()
+    }
+}
+
+impl Agent {
+    #[track_caller]
+    fn event(&mut self, name: &str) -> Value {
+        serde_json::from_str(&self.reopt.progress(&format!("\"event\":\"{name}\""))).unwrap()
+    }
+
+    fn metric(&self, name: &str) -> Option<f64> {
+        let (mut stream, mut page) = (TcpStream::connect(&self.address).unwrap(), String::new());
+        stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n").ok()?;
+        stream.read_to_string(&mut page).ok()?;
+        page.lines().find(|line| line.starts_with(name))?.rsplit(' ').next()?.parse().ok()
+    }
+
+    #[track_caller]
+    fn wait_for_metric(&self, name: &str, value: f64) {
+        wait_until(&format!("{name} to be {value}"), || self.metric(name) == Some(value));
+    }
+
+    /// Returns its log, every line of which must be JSON.
+    #[track_caller]
+    fn stop(mut self) -> String {
+        self.reopt.signal(Signal::SIGTERM);
+        let log = self.reopt.finish().success().stderr;
+        assert!(
+            log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok_and(|l| l["time"].is_string())),
+            "{log}"
+        );
+        log
+    }
+}
+
+const OPTIMIZED: &str = "reopt_processes{phase=\"optimized\"}";
+
+fn rule(server: &Server) -> String {
+    format!("[[match]]\nname = '{}'\n", server.name)
+}
+
+#[test]
+fn it_follows_reloads_and_the_kill_switch_and_outlives_a_bad_file() {
+    let (mut server, site) = (Server::start(), Site::new("optimize", ""));
+    let (family, mut agent) = ([server.parent(), server.child("busy")], site.start());
+    site.launch("").finish().failure("another agent");
+    family.into_iter().for_each(Process::assert_untouched);
+
+    site.write("optimize", &rule(&server));
+    agent.reopt.signal(Signal::SIGHUP);
+    agent.wait_for_metric(OPTIMIZED, 2.0);
+    wait_until("a share in the cache", || agent.metric("reopt_cache_share_ratio{build_id=") > Some(0.5));
+
+    site.write("off", "[[match]]\nnmae = 'x'\n");
+    site.launch("--check").finish().failure("line 9: unknown field `nmae`");
+    agent.reopt.signal(Signal::SIGHUP);
+    assert!(agent.event("config_invalid")["message"].as_str().unwrap().contains("line 9"));
+    agent.wait_for_metric("reopt_config_valid", 0.0);
+
+    let heir = server.child("orphan");
+    assert!(heir.is_patched(), "the running configuration stays");
+    fs::write(site.path("disabled"), "").unwrap();
+    agent.event("all_restored");
+    family.iter().chain([&heir]).for_each(|process| process.assert_text_is_original());
+    agent.wait_for_metric("reopt_kill_switch", 1.0);
+    fs::remove_file(site.path("disabled")).unwrap();
+    agent.wait_for_metric(OPTIMIZED, 3.0);
+
+    agent.stop();
+    family.iter().chain([&heir]).for_each(|process| process.assert_text_is_original());
+    server.finish();
+}
+
+#[test]
+fn profile_mode_fills_the_store_from_which_a_successor_starts_warm_and_a_third_takes_over() {
+    let mut server = Server::start();
+    let (site, parent, busy) = (Site::new("profile", &rule(&server)), server.parent(), server.child("busy"));
+    let mut agent = site.start();
+    agent.event("profiled");
+    parent.assert_untouched();
+    agent.wait_for_metric("reopt_store_bytes", fs::metadata(&site.stored("profile")[0]).unwrap().len() as f64);
+    assert!(!agent.stop().contains("\"event\":\"optimized\""));
+    busy.assert_text_is_original();
+
+    site.write("optimize", &rule(&server));
+    let mut agent = site.start();
+    parent.wait_until_patched();
+    agent.wait_for_metric(OPTIMIZED, 2.0);
+    agent.reopt.signal(Signal::SIGKILL);
+    let log = agent.reopt.finish().stderr;
+    assert!(!log.split("\"event\":\"optimized\"").next().unwrap().contains("profiling"), "{log}");
+
+    // No rule names them any more, and one was born while no agent ran.
+    let heir = server.child("orphan");
+    assert!(heir.is_patched());
+    site.write("optimize", "");
+    let agent = site.start();
+    [parent, busy, heir].into_iter().for_each(Process::wait_until_restored);
+    agent.stop();
+    server.finish();
+}
+
+#[test]
+fn a_crash_blocks_the_build_until_its_file_is_removed() {
+    let mut server = Server::start();
+    let (site, parent, busy) = (Site::new("optimize", &rule(&server)), server.parent(), server.child("busy"));
+    let mut agent = site.start();
+    agent.wait_for_metric(OPTIMIZED, 2.0);
+    let victim = server.child("crash");
+    let crash = agent.event("crashed");
+    assert!(crash["pid"] == victim.0 && crash["message"].as_str().unwrap().contains("SIGSEGV"), "{crash}");
+    [parent, busy].into_iter().for_each(Process::wait_until_restored);
+    agent.wait_for_metric("reopt_target_crashes_total", 1.0);
+    agent.stop();
+
+    let mut agent = site.start();
+    agent.wait_for_metric("reopt_processes{phase=\"blocked\"}", 2.0);
+    assert_eq!(agent.metric("reopt_blocked_builds"), Some(1.0));
+    parent.assert_text_is_original();
+    fs::remove_file(&site.stored("blocked")[0]).unwrap();
+    agent.reopt.signal(Signal::SIGHUP);
+    parent.wait_until_patched();
+    agent.stop();
+    server.finish();
+}

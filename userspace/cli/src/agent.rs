@@ -1,0 +1,205 @@
+//! `reopt agent`: a family whose rules come from a file, with a store, a log and metrics.
+
+mod config;
+mod log;
+mod metrics;
+mod server;
+mod store;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use reopt_controller::Progress;
+use reopt_controller::family::{Event, Family, Happening, Keeper, Settings, TICK};
+use reopt_process::Signals;
+use reopt_profile::Profile;
+
+use self::config::Config;
+use self::log::Level;
+use self::metrics::Figures;
+use self::server::Server;
+use self::store::Store;
+use crate::units::count;
+
+const METRICS_PERIOD: Duration = Duration::from_millis(500);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The file of rules and limits
+    #[arg(long, value_name = "FILE", default_value = "/etc/reopt/agent.toml")]
+    config: PathBuf,
+    /// Only check the file
+    #[arg(long)]
+    check: bool,
+}
+
+/// What the family's events go to.
+struct Books {
+    store: Store,
+    figures: Figures,
+}
+
+struct Agent<'a> {
+    path: &'a Path,
+    config: Config,
+    family: Family,
+    books: Books,
+    server: Option<Server>,
+    /// It is to restore everything, and has yet to say that it has.
+    is_restoring: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let config = Config::load(&arguments.config)?;
+    if arguments.check {
+        crate::say(format_args!("{} is valid, with {}", arguments.config.display(), count(config.rules.len(), "rule")));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let signals = Signals::for_service()?;
+    let mut agent = Agent::start(&arguments.config, config)?;
+    let mut published: Option<Instant> = None;
+    loop {
+        agent.watch_kill_switch();
+        let has_worked = agent.family.step(&mut agent.books);
+        if agent.is_restoring && agent.family.is_clear() {
+            agent.is_restoring = false;
+            log::write(Level::Info, "all_restored", "every process runs its own code");
+        }
+        if published.is_none_or(|at| at.elapsed() >= METRICS_PERIOD) {
+            agent.publish();
+            published = Some(Instant::now());
+        }
+        match signals.wait(&[], if has_worked { Duration::ZERO } else { TICK }) {
+            Some(caught) if caught.is_hangup() => agent.reload(),
+            Some(caught) if !caught.obey_stop() => return Ok(agent.stop()),
+            _ => {}
+        }
+    }
+}
+
+impl<'a> Agent<'a> {
+    fn start(path: &'a Path, config: Config) -> Result<Self> {
+        let name = std::path::absolute(path).with_context(|| path.display().to_string())?;
+        let family = Family::resume(&name.to_string_lossy(), config.settings())?;
+        let server = config.listen.map(Server::start).transpose()?;
+        let books = Books { store: Store::open(&config.store)?, figures: Figures::default() };
+        log::write(Level::Info, "started", &format!("following {}", count(config.rules.len(), "rule")));
+        if !family.hears_of_every_exit() {
+            let why = "the kernel's process events are not available here, so some crashes can go unnoticed";
+            log::write(Level::Warning, "note", why);
+        }
+        let mut agent = Self { path, config, family, books, server, is_restoring: false };
+        agent.apply();
+        Ok(agent)
+    }
+
+    fn apply(&mut self) {
+        let mut settings: Settings = self.config.settings();
+        if self.books.figures.is_killed {
+            settings.rules.clear();
+        }
+        self.is_restoring = self.books.figures.is_killed || self.config.is_off;
+        self.family.configure(settings, &self.books);
+        self.publish();
+    }
+
+    fn watch_kill_switch(&mut self) {
+        let is_killed = self.config.kill_switch.symlink_metadata().is_ok();
+        if is_killed != std::mem::replace(&mut self.books.figures.is_killed, is_killed) {
+            self.apply();
+            let path = self.config.kill_switch.display();
+            match is_killed {
+                true => log::write(Level::Warning, "kill_switch_on", &format!("{path} exists: restoring everything")),
+                false => log::write(Level::Info, "kill_switch_off", &format!("{path} does not exist: resuming")),
+            }
+        }
+    }
+
+    /// Changes nothing unless all of the new configuration can be had.
+    fn reload(&mut self) {
+        let prepare = || -> Result<_> {
+            let config = Config::load(self.path)?;
+            let store = Store::open(&config.store)?;
+            let is_moved = config.listen != self.config.listen;
+            let server = is_moved.then(|| config.listen.map(Server::start).transpose()).transpose()?;
+            Ok((config, store, server))
+        };
+        let prepared = prepare();
+        self.books.figures.is_config_stale = prepared.is_err();
+        match prepared {
+            Ok((config, store, server)) => {
+                self.server = server.unwrap_or_else(|| self.server.take());
+                self.books.store.replace(store);
+                self.config = config;
+                self.apply();
+                log::write(Level::Info, "reloaded", &format!("following {}", count(self.config.rules.len(), "rule")));
+            }
+            Err(error) => {
+                self.books.figures.errors += 1;
+                self.publish();
+                log::write(Level::Error, "config_invalid", &format!("{error:#}; keeping the running configuration"));
+            }
+        }
+    }
+
+    fn publish(&self) {
+        if let Some(server) = &self.server {
+            server.publish(metrics::render(&self.family.overview(), &self.books.figures, &self.books.store));
+        }
+    }
+
+    fn stop(mut self) -> ExitCode {
+        match self.family.leave(&mut self.books) {
+            Ok((processes, _)) => {
+                log::write(Level::Info, "stopped", &format!("restored {}", count(processes, "process")));
+                ExitCode::SUCCESS
+            }
+            Err(error) => {
+                log::write(Level::Error, "stopped", &error.to_string());
+                ExitCode::FAILURE
+            }
+        }
+    }
+}
+
+impl Books {
+    fn complain(&mut self, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            self.figures.errors += 1;
+            log::write(Level::Error, "store_failed", &format!("{error:#}"));
+        }
+    }
+}
+
+impl Keeper for Books {
+    fn hear(&mut self, event: Event) {
+        let stored = match &event.what {
+            Happening::Profiled(profile) => self.store.save(&event.build_id, profile),
+            Happening::Progress(Progress::RolledBack { .. }) => self.store.discard(&event.build_id),
+            Happening::Crashed(signal) => {
+                self.figures.crashes += 1;
+                self.store.block(&event.build_id, &event.name, signal)
+            }
+            Happening::Failed(_) => {
+                self.figures.errors += 1;
+                Ok(())
+            }
+            _ => Ok(()),
+        };
+        log::event(&event);
+        self.complain(stored);
+    }
+
+    fn stored_profile(&mut self, build_id: &str) -> Option<Profile> {
+        self.store.load(build_id).unwrap_or_else(|error| {
+            self.complain(Err(error));
+            None
+        })
+    }
+
+    fn is_blocked(&self, build_id: &str) -> bool {
+        self.store.is_blocked(build_id)
+    }
+}

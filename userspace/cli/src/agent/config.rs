@@ -1,0 +1,246 @@
+//! The agent's TOML file. Every mistake in it is reported with its line.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use reopt_controller::family::{Mode, Rule, Settings};
+use reopt_controller::{Limits, Options};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use toml::Spanned;
+
+use crate::{limits, units};
+
+const VERSION: u64 = 1;
+
+#[derive(Debug)]
+pub struct Config {
+    pub rules: Vec<Rule>,
+    pub is_off: bool,
+    pub kill_switch: PathBuf,
+    pub listen: Option<SocketAddr>,
+    pub store: StoreTable,
+    limits: LimitsTable,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(rename = "version")]
+    _version: u64,
+    #[serde(default)]
+    mode: Mode,
+    kill_switch: Option<Absolute>,
+    metrics: Option<MetricsTable>,
+    #[serde(default)]
+    store: StoreTable,
+    #[serde(default)]
+    limits: LimitsTable,
+    #[serde(default, rename = "match")]
+    matches: Vec<Spanned<MatchTable>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct MetricsTable {
+    #[serde(deserialize_with = "loopback")]
+    listen: SocketAddr,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct StoreTable {
+    pub path: Absolute,
+    #[serde(deserialize_with = "size")]
+    pub max_size: u64,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+struct LimitsTable {
+    #[serde(deserialize_with = "pause")]
+    max_pause: Duration,
+    #[serde(deserialize_with = "percentage")]
+    max_overhead: f64,
+    #[serde(deserialize_with = "size")]
+    max_memory: u64,
+    max_processes: usize,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct MatchTable {
+    name: Option<Pattern>,
+    exe: Option<Pattern>,
+    cgroup: Option<Pattern>,
+    unit: Option<Pattern>,
+    #[serde(default)]
+    children: bool,
+    #[serde(default)]
+    mode: Mode,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "PathBuf")]
+pub struct Absolute(pub PathBuf);
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Pattern(String);
+
+impl TryFrom<PathBuf> for Absolute {
+    type Error = &'static str;
+
+    fn try_from(path: PathBuf) -> Result<Self, Self::Error> {
+        if path.is_absolute() { Ok(Self(path)) } else { Err("the path must be absolute") }
+    }
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        if text.is_empty() { Err("a condition cannot be empty") } else { Ok(Self(text)) }
+    }
+}
+
+impl Default for StoreTable {
+    fn default() -> Self {
+        Self { path: Absolute("/var/lib/reopt".into()), max_size: 512 << 20 }
+    }
+}
+
+impl Default for LimitsTable {
+    fn default() -> Self {
+        let Limits { pause, overhead, memory_bytes, .. } = Limits::default();
+        Self { max_pause: pause, max_overhead: overhead, max_memory: memory_bytes, max_processes: 1000 }
+    }
+}
+
+/// A quantity is written as on the command line. A bare number needs no quotes.
+fn quantity<'de, D: Deserializer<'de>, T>(from: D, parse: fn(&str) -> Result<T, String>) -> Result<T, D::Error> {
+    match toml::Value::deserialize(from)? {
+        toml::Value::String(text) => parse(&text),
+        toml::Value::Integer(number) => parse(&number.to_string()),
+        toml::Value::Float(number) => parse(&number.to_string()),
+        other => Err(format!("expected a quantity, not {}", other.type_str())),
+    }
+    .map_err(D::Error::custom)
+}
+
+fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    quantity(from, units::size)
+}
+
+fn pause<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    quantity(from, limits::pause)
+}
+
+fn percentage<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
+    quantity(from, units::percentage)
+}
+
+fn loopback<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {
+    let text = String::deserialize(from)?;
+    let address = text.parse().ok().filter(|address: &SocketAddr| address.ip().is_loopback());
+    address.ok_or_else(|| D::Error::custom(format!("{text:?} is not a loopback address and port, like 127.0.0.1:9464")))
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = std::fs::read_to_string(path).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+        Self::parse(&text).map_err(|(line, why)| anyhow!("{}: line {line}: {why}", path.display()))
+    }
+
+    /// Fails with a line's number and what is wrong there.
+    fn parse(text: &str) -> Result<Self, (usize, String)> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: Option<Spanned<u64>>,
+        }
+        let line = |offset: usize| text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
+        let explain =
+            |error: toml::de::Error| (line(error.span().map_or(0, |span| span.start)), error.message().into());
+        // First, since another version may have other keys.
+        match toml::from_str::<Versioned>(text).map_err(explain)?.version {
+            Some(version) if *version.get_ref() == VERSION => {}
+            Some(other) => return Err((line(other.span().start), format!("this reopt reads only version {VERSION}"))),
+            None => return Err((1, format!("the file must start with `version = {VERSION}`"))),
+        }
+        let file: File = toml::from_str(text).map_err(explain)?;
+        let rule = |table: Spanned<MatchTable>| {
+            let (start, MatchTable { name, exe, cgroup, unit, children, mode }) =
+                (table.span().start, table.into_inner());
+            let [name, exe, cgroup, unit] = [name, exe, cgroup, unit].map(|given| given.map(|pattern| pattern.0));
+            let rule = Rule { process: None, name, exe, cgroup, unit, children, mode: mode.max(file.mode) };
+            let why = || (line(start), "a match needs at least one of name, exe, cgroup and unit".into());
+            Some(rule).filter(Rule::has_condition).ok_or_else(why)
+        };
+        Ok(Self {
+            rules: file.matches.into_iter().map(rule).collect::<Result<_, _>>()?,
+            is_off: file.mode == Mode::Off,
+            kill_switch: file.kill_switch.map_or_else(|| "/etc/reopt/disabled".into(), |path| path.0),
+            listen: file.metrics.map(|table| table.listen),
+            store: file.store,
+            limits: file.limits,
+        })
+    }
+
+    pub fn settings(&self) -> Settings {
+        let LimitsTable { max_pause: pause, max_overhead: overhead, max_memory: memory_bytes, max_processes } =
+            self.limits;
+        let limits = Limits { pause, overhead, memory_bytes, ..Limits::default() };
+        let rules = if self.is_off { Vec::new() } else { self.rules.clone() };
+        Settings { rules, options: Options { limits, ..Options::default() }, max_processes }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_version_1_sample_opens_whole() {
+        let config = Config::parse(include_str!("../../samples/v1.agent.toml")).unwrap();
+        let Settings { rules, options: Options { limits, .. }, max_processes } = config.settings();
+        assert_eq!((limits.pause.as_millis(), limits.overhead, limits.memory_bytes), (2, 0.05, 64 << 20));
+        assert_eq!((max_processes, config.store.max_size), (300, 1 << 30));
+        assert_eq!((config.kill_switch, config.listen), ("/run/no-reopt".into(), "[::1]:9000".parse().ok()));
+        assert_eq!(rules.iter().map(|rule| rule.mode).collect::<Vec<_>>(), [Mode::Off, Mode::Optimize, Mode::Profile]);
+        assert_eq!(rules[1], Rule { unit: Some("postgresql".into()), children: true, ..Rule::default() });
+    }
+
+    #[test]
+    fn the_packaged_file_matches_nothing() {
+        assert_eq!(Config::parse(include_str!("../../../../packaging/agent.toml")).unwrap().rules, []);
+    }
+
+    #[test]
+    fn no_rule_does_more_than_the_files_mode_allows() {
+        let parse =
+            |mode| Config::parse(&format!("version = 1\nmode = '{mode}'\n[[match]]\nname = 'a'\nmode = 'optimize'"));
+        assert_eq!(parse("profile").unwrap().settings().rules[0].mode, Mode::Profile);
+        assert_eq!(parse("off").unwrap().settings().rules, []);
+    }
+
+    #[test]
+    fn each_mistake_is_reported_with_its_line() {
+        for (text, line, part) in [
+            ("mode = 'off'", 1, "version = 1"),
+            ("\nversion = 2\nnew_key = 1", 2, "only version 1"),
+            ("version = 1\n\nmode = 'fast'", 3, "unknown variant `fast`"),
+            ("version = 1\nmode = ", 2, ""),
+            ("version = 1\n[[match]]\nname = 'a'\n[[match]]\nnmae = 'b'", 5, "unknown field `nmae`"),
+            ("version = 1\n[[match]]\nname = 'a'\n[[match]]\nchildren = true", 4, "at least one of"),
+            ("version = 1\n[[match]]\ncgroup = ''", 3, "cannot be empty"),
+            ("version = 1\n[metrics]\nlisten = '0.0.0.0:9464'", 3, "not a loopback address"),
+            ("version = 1\n[limits]\nmax_memory = '1G'\nmax_overhead = 0.1", 4, "from 1% to 100%"),
+            ("version = 1\n[store]\npath = 'store'", 3, "absolute"),
+        ] {
+            let (found, why) = Config::parse(text).unwrap_err();
+            assert!(found == line && why.contains(part), "{text:?}: line {found}: {why}");
+        }
+    }
+}

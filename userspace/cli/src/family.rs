@@ -1,0 +1,122 @@
+//! Choosing many processes on the command line, and telling what becomes of them.
+
+use std::time::Duration;
+
+use clap::builder::NonEmptyStringValueParser;
+use reopt_controller::family::{self, BuildOverview, Event, Happening, Outcome, Rule};
+use reopt_controller::{Ending, Options};
+use reopt_process::Signals;
+
+use crate::attach::{describe, ending_name, show_speedup};
+use crate::say;
+use crate::units::{count, show_size};
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(group = clap::ArgGroup::new("who").args(["pid", "name", "cgroup", "unit"]).required(true).multiple(true))]
+pub struct Selectors {
+    /// The process
+    #[arg(short, long, value_parser = clap::value_parser!(i32).range(1..), conflicts_with_all = ["name", "cgroup", "unit"])]
+    pid: Option<i32>,
+    /// Every process with this name or executable file name, with * and ? as wildcards
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    name: Option<String>,
+    /// Every process in or below this control group
+    #[arg(long, value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
+    cgroup: Option<String>,
+    /// Every process of this systemd unit
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    unit: Option<String>,
+    /// Their descendants too
+    #[arg(long)]
+    children: bool,
+}
+
+pub enum Chosen {
+    One(i32),
+    Many(Rule),
+}
+
+impl Selectors {
+    pub fn chosen(&self) -> reopt_controller::Result<Chosen> {
+        let (name, cgroup, unit) = (self.name.clone(), self.cgroup.clone(), self.unit.clone());
+        Ok(match self.pid {
+            Some(pid) if self.children => Chosen::Many(Rule::tree(pid)?),
+            Some(pid) => Chosen::One(pid),
+            None => Chosen::Many(Rule { name, cgroup, unit, children: self.children, ..Rule::default() }),
+        })
+    }
+}
+
+/// Follows the family until a signal or the options end that.
+pub fn attach(rule: Rule, options: &Options) -> anyhow::Result<Outcome> {
+    let signals = Signals::for_service()?;
+    let wait = &mut |time: Duration| signals.wait(&[], time).is_some_and(|caught| !caught.obey_stop());
+    Ok(family::attach(rule, options, wait, &mut |event| line(&event).into_iter().for_each(say))?)
+}
+
+pub fn line(event: &Event) -> Option<String> {
+    let (text, name) = (message(&event.what)?, event.name.escape_debug());
+    Some(if event.pid == 0 { text } else { format!("{name} ({}): {text}", event.pid) })
+}
+
+pub fn message(what: &Happening) -> Option<String> {
+    Some(match what {
+        Happening::Progress(progress) => describe(progress.clone()),
+        Happening::Profiled(_) => return None,
+        Happening::Optimized { functions, bytes, is_emitted } => {
+            let how = if *is_emitted { "made for it" } else { "shared with its kin" };
+            format!("installed {} in {}, {how}", count(*functions, "function"), show_size(*bytes))
+        }
+        Happening::Restored { patches } => format!("removed {}", count(*patches, "patch")),
+        Happening::Refused(why) => format!("left alone: {why}"),
+        Happening::Failed(why) => format!("{why}; trying again later"),
+        Happening::Crashed(signal) => format!("died of {signal} while optimized, so its build is optimized no more"),
+    })
+}
+
+fn optimized(outcome: &Outcome) -> impl Iterator<Item = &BuildOverview> {
+    outcome.overview.builds.iter().filter(|build| build.processes > 0 || build.speedup.is_some())
+}
+
+pub fn table(outcome: &Outcome) -> String {
+    let mut text = match outcome.ending {
+        Ending::Restored => "Every process runs its own code again.\n",
+        Ending::Kept => "The processes stay optimized; `reopt detach` with the same selectors undoes that.\n",
+        Ending::TargetGone => "The process and all its descendants have exited.\n",
+    }
+    .to_owned();
+    let mut row = |name: &str, value: String| text += &format!("  {name:<22}{value}\n");
+    for build in optimized(outcome) {
+        row("program", format!("{}, build ID {}", build.name.escape_debug(), build.build_id));
+        row("  optimized", count(build.processes, "process"));
+        row("  speed-up", build.speedup.map_or("not measured".into(), show_speedup));
+        row(
+            "  in the cache",
+            build.share_in_cache.map_or("not measured".into(), |share| format!("{:.1}%", share * 100.0)),
+        );
+    }
+    if optimized(outcome).next().is_none() {
+        row("optimized", "nothing".into());
+    }
+    row("longest pause", format!("{:.2} ms", outcome.overview.longest_pause.as_secs_f64() * 1e3));
+    text
+}
+
+pub fn json(outcome: &Outcome) -> serde_json::Value {
+    let build = |build: &BuildOverview| {
+        serde_json::json!({
+            "build_id": build.build_id,
+            "name": build.name,
+            "processes": build.processes,
+            "speedup": build.speedup,
+            "share_in_cache": build.share_in_cache,
+        })
+    };
+    serde_json::json!({
+        "ending": ending_name(outcome.ending),
+        "builds": optimized(outcome).map(build).collect::<Vec<_>>(),
+        "rollbacks": outcome.overview.rollbacks,
+        "longest_pause_seconds": outcome.overview.longest_pause.as_secs_f64(),
+    })
+}

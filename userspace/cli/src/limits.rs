@@ -1,0 +1,35 @@
+//! The flags that bound how much a process is disturbed.
+
+use std::time::Duration;
+
+use reopt_controller::Limits;
+
+use crate::units;
+
+#[derive(clap::Args)]
+pub struct LimitArguments {
+    /// The longest that a process is stopped at a time
+    #[arg(long, value_name = "DURATION", default_value = "5ms", value_parser = pause)]
+    max_pause: Duration,
+    /// The share of any five seconds that profiling may cost
+    #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = units::percentage)]
+    max_overhead: f64,
+    /// The most memory that reopt adds to a process, over all attaches
+    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = units::size)]
+    max_memory: u64,
+}
+
+pub fn pause(text: &str) -> Result<Duration, String> {
+    units::duration(text).map(|time| time.clamp(Duration::from_micros(100), Duration::from_secs(60)))
+}
+
+impl LimitArguments {
+    pub fn limits(&self) -> Limits {
+        Limits {
+            pause: self.max_pause,
+            overhead: self.max_overhead,
+            memory_bytes: self.max_memory,
+            ..Limits::default()
+        }
+    }
+}

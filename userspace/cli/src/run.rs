@@ -1,0 +1,126 @@
+//! `reopt run`
+//!
+//! The command never waits for us. It is optimized from another thread while this one stands in for it: it passes on
+//! signals, and ends when the command does.
+
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+use anyhow::Result;
+use reopt_controller::family::{self, Happening, Rule};
+use reopt_controller::{Ending, Error, Options, Progress};
+use reopt_process::{Events, Launched, ProcessError, Signals, Target};
+use reopt_profile::Profile;
+
+use crate::attach::{describe, load_profile};
+use crate::limits::LimitArguments;
+use crate::say;
+
+/// How long the command's end waits for us to tidy up, if we have nothing to save or restore.
+const TIDY_TIME: Duration = Duration::from_millis(20);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Optimize from this profile at once, instead of profiling the command
+    #[arg(long, value_name = "FILE", conflicts_with = "save")]
+    profile: Option<PathBuf>,
+    /// At the end, save what was counted as a profile
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+    /// Optimize the programs that the command starts too
+    #[arg(long)]
+    children: bool,
+    /// Report progress on standard error
+    #[arg(short, long)]
+    verbose: bool,
+    #[command(flatten)]
+    limits: LimitArguments,
+    /// The command to start
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
+    let profile = load_profile(arguments.profile.as_deref())?;
+    let options = Options { wait: true, limits: arguments.limits.limits(), profile, ..Options::default() };
+    let signals = Signals::all()?;
+    let mut command = Command::new(&arguments.command[0]);
+    command.args(&arguments.command[1..]);
+    let mut launched = Launched::spawn(command)?;
+    let pid = launched.pid();
+    let prepare = || -> Result<_> {
+        if let Some(profile) = options.profile.as_ref().filter(|_| !arguments.children) {
+            reopt_controller::check_profile(profile, pid)?;
+        }
+        Ok((Target::open(pid)?, arguments.children.then(|| Rule::tree(pid)).transpose()?))
+    };
+    let (target, rule) = prepare().inspect_err(|_| launched.abandon())?;
+    launched.release();
+
+    let (is_verbose, (ended, has_ended), (sender, outcome)) = (arguments.verbose, channel::<()>(), channel());
+    std::thread::spawn(move || {
+        let wait = &mut |time| has_ended.recv_timeout(time) != Err(RecvTimeoutError::Timeout);
+        let counted = match rule {
+            Some(rule) => follow_all(rule, &options, wait, is_verbose),
+            None => follow(pid, &options, wait, is_verbose),
+        };
+        // A failure of ours is no reason to end the command.
+        let _ = sender.send(counted.inspect_err(|error| say(format_args!("not optimizing the command: {error}"))).ok());
+    });
+    while !target.has_ended() {
+        if let Some(caught) = signals.wait(&[target.as_fd()], Duration::from_secs(3600)) {
+            caught.pass_on(pid);
+            caught.obey_stop();
+        }
+    }
+    drop(ended);
+    let must_finish = arguments.children || arguments.save.is_some();
+    let counted = if must_finish { outcome.recv().ok() } else { outcome.recv_timeout(TIDY_TIME).ok() };
+    let status = launched.wait(None)?;
+    if let Some(path) = &arguments.save {
+        crate::attach::save(path, counted.flatten().flatten().as_ref())?;
+    }
+    Ok(ExitCode::from(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8))
+}
+
+type Wait<'a> = &'a mut dyn FnMut(Duration) -> bool;
+
+/// Follows the command from one program to the next, as when a script ends with `exec`.
+fn follow(pid: i32, options: &Options, wait: Wait, is_verbose: bool) -> Result<Option<Profile>> {
+    let report = &mut |progress: Progress| {
+        if is_verbose {
+            say(describe(progress));
+        }
+    };
+    let mut counted = None;
+    loop {
+        let (events, _quitter) = Events::on_request()?;
+        match reopt_controller::attach_until(pid, options, events, report) {
+            Ok(summary) if summary.ending != Ending::TargetGone => return Ok(summary.profile),
+            Ok(summary) => counted = summary.profile.filter(|profile| profile.duration.is_some()).or(counted),
+            Err(Error::Process(
+                ProcessError::Gone | ProcessError::NoProgram { .. } | ProcessError::NoSuchProcess(_),
+            )) => {}
+            Err(_) if wait(TIDY_TIME / 2) => return Ok(counted),
+            Err(error) => return Err(error.into()),
+        }
+        if wait(TIDY_TIME) {
+            return Ok(counted);
+        }
+    }
+}
+
+fn follow_all(rule: Rule, options: &Options, wait: Wait, is_verbose: bool) -> Result<Option<Profile>> {
+    let report = &mut |event: family::Event| {
+        if is_verbose || matches!(event.what, Happening::Crashed(_)) {
+            crate::family::line(&event).into_iter().for_each(say);
+        }
+    };
+    Ok(family::attach(rule, options, wait, report)?.profile)
+}

@@ -1,0 +1,214 @@
+//! Keeping track of the machine's processes: which match a rule, and which may have inherited our patches.
+
+use std::time::{Duration, Instant};
+
+use reopt_process::{Facts, LifeEvent, Lineage};
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::{Deserialize, Serialize};
+
+use super::rule::{self, Mode, Rule};
+
+/// A new process is looked at in every scan for this long, since it is likely to `exec` or to change its cgroup.
+const YOUTH: Duration = Duration::from_secs(2);
+const RECHECK: Duration = Duration::from_secs(3);
+
+/// A process that we have changed. Those that it forks from `since_ticks` on have the changes too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Touched {
+    pub pid: i32,
+    pub start_ticks: u64,
+    pub lineage: Lineage,
+    pub since_ticks: u64,
+}
+
+pub(super) struct Seen {
+    pub facts: Facts,
+    due: Instant,
+    /// The first rule that it matches itself, the first of those that covers children, and the first of an ancestor.
+    own: Option<usize>,
+    passed_on: Option<usize>,
+    inherited: Option<usize>,
+    /// Since when it may hold patches of ours.
+    pub touched: Option<u64>,
+}
+
+fn first(a: Option<usize>, b: Option<usize>) -> Option<usize> {
+    a.into_iter().chain(b).min()
+}
+
+impl Seen {
+    fn rule_for_children(&self) -> Option<usize> {
+        first(self.passed_on, self.inherited)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Census {
+    rules: Vec<Rule>,
+    pub seen: FxHashMap<i32, Seen>,
+    /// The rules of processes that may be gone before any scan sees them, for the sake of their children.
+    newborn: FxHashMap<i32, usize>,
+    /// What a process gets that has lost its parent, by the lineage and earliest start of those who could have been it.
+    orphans_rule: FxHashMap<Lineage, (u64, usize)>,
+    orphans_touched: FxHashMap<Lineage, u64>,
+    /// From an earlier controller, for the next scan.
+    recalled: Vec<Touched>,
+}
+
+impl Census {
+    pub fn set_rules(&mut self, rules: Vec<Rule>) {
+        if rules != self.rules {
+            self.rules = rules;
+            self.newborn.clear();
+            self.orphans_rule.clear();
+            for seen in self.seen.values_mut() {
+                (seen.own, seen.passed_on, seen.inherited, seen.due) = (None, None, None, Instant::now());
+            }
+        }
+    }
+
+    /// `None` if it matches no rule.
+    pub fn mode(&self, seen: &Seen) -> Option<Mode> {
+        first(seen.own, seen.inherited).map(|rule| self.rules[rule].mode)
+    }
+
+    pub fn matches(&self) -> impl Iterator<Item = &Seen> {
+        self.seen.values().filter(|seen| seen.facts.has_program && self.mode(seen).is_some())
+    }
+
+    pub fn hear(&mut self, event: LifeEvent) {
+        match event {
+            LifeEvent::Fork { parent, child } => {
+                let known = self.seen.get(&parent).and_then(Seen::rule_for_children);
+                match first(known, self.newborn.get(&parent).copied()) {
+                    Some(rule) => self.newborn.insert(child, rule),
+                    None => self.newborn.remove(&child),
+                };
+                self.look_again(child);
+            }
+            LifeEvent::Exec(pid) => self.look_again(pid),
+            LifeEvent::Exit { pid, .. } => _ = self.newborn.remove(&pid),
+            LifeEvent::Lost => self.newborn.clear(),
+        }
+    }
+
+    pub fn look_again(&mut self, pid: i32) {
+        self.seen.entry(pid).and_modify(|seen| seen.due = Instant::now());
+    }
+
+    pub fn touch(&mut self, pid: i32, since_ticks: u64) {
+        self.seen.entry(pid).and_modify(|seen| seen.touched = seen.touched.or(Some(since_ticks)));
+        if let Some(seen) = self.seen.get(&pid) {
+            self.orphans_touched.entry(seen.facts.lineage).or_insert(since_ticks);
+        }
+    }
+
+    /// For a process that somebody may have changed at any time in its life.
+    pub fn touch_with_heirs(&mut self, pid: i32) {
+        let Some(Seen { facts: root, touched, .. }) = self.seen.get(&pid) else { return };
+        if touched.is_some_and(|since| since <= root.start_ticks) {
+            return;
+        }
+        let is_kin =
+            |facts: &&Facts| facts.is_fork && facts.lineage == root.lineage && facts.start_ticks >= root.start_ticks;
+        let mut kin: Vec<&Facts> = self.seen.values().map(|seen| &seen.facts).filter(is_kin).collect();
+        kin.sort_unstable_by_key(|facts| (facts.start_ticks, facts.pid));
+        let (since_ticks, mut heirs) = (root.start_ticks, FxHashSet::from_iter([pid]));
+        for facts in kin {
+            let is_orphan = self.seen.get(&facts.parent).is_none_or(|parent| parent.facts.lineage != facts.lineage);
+            if is_orphan || heirs.contains(&facts.parent) {
+                heirs.insert(facts.pid);
+            }
+        }
+        for heir in heirs {
+            self.seen.entry(heir).and_modify(|seen| seen.touched = Some(since_ticks));
+        }
+        self.note_orphans();
+    }
+
+    /// For a process that was restored before the latest scan, which has therefore seen all its patched children.
+    pub fn absolve(&mut self, pid: i32) {
+        self.seen.entry(pid).and_modify(|seen| seen.touched = None);
+    }
+
+    pub fn recall(&mut self, touched: Vec<Touched>) {
+        self.orphans_touched.extend(touched.iter().map(|known| (known.lineage, known.since_ticks)));
+        self.recalled = touched;
+    }
+
+    /// All that may hold patches and could not be found again from their parents.
+    pub fn touched(&self) -> Vec<Touched> {
+        let entry = |Seen { facts, touched, .. }: &Seen| {
+            let parent = self.seen.get(&facts.parent).filter(|parent| parent.facts.lineage == facts.lineage);
+            let is_heir = parent.and_then(|parent| parent.touched).is_some_and(|since| since <= facts.start_ticks);
+            let (pid, start_ticks, lineage) = (facts.pid, facts.start_ticks, facts.lineage);
+            touched.filter(|_| !is_heir).map(|since_ticks| Touched { pid, start_ticks, lineage, since_ticks })
+        };
+        let mut all: Vec<Touched> = self.seen.values().filter_map(entry).collect();
+        all.sort_unstable();
+        all
+    }
+
+    /// Finds the new processes, and looks again at those that are due, or at all if `is_thorough`.
+    pub fn scan(&mut self, is_thorough: bool) {
+        let (now, own_pid) = (Instant::now(), std::process::id() as i32);
+        let pids: FxHashSet<i32> = reopt_process::all_processes().into_iter().filter(|&pid| pid != own_pid).collect();
+        let is_due = |pid: &&i32| is_thorough || self.seen.get(pid).is_none_or(|seen| seen.due <= now);
+        let mut found: Vec<Facts> = pids.iter().filter(is_due).filter_map(|&pid| Facts::of(pid)).collect();
+        // Parents before their children.
+        found.sort_unstable_by_key(|facts| (facts.start_ticks, facts.pid));
+        for facts in found {
+            let seen = self.judge(facts, now);
+            if let Some(rule) = seen.rule_for_children().filter(|_| seen.facts.has_program) {
+                let known = self.orphans_rule.entry(seen.facts.lineage).or_insert((seen.facts.start_ticks, rule));
+                *known = (known.0.min(seen.facts.start_ticks), known.1.min(rule));
+            }
+            self.seen.insert(seen.facts.pid, seen);
+        }
+        self.recalled.clear();
+        self.seen.retain(|pid, _| pids.contains(pid));
+        let lineages: FxHashSet<Lineage> = self.seen.values().map(|seen| seen.facts.lineage).collect();
+        self.orphans_rule.retain(|lineage, _| lineages.contains(lineage));
+        self.note_orphans();
+    }
+
+    fn note_orphans(&mut self) {
+        self.orphans_touched.clear();
+        for seen in self.seen.values() {
+            if let Some(since) = seen.touched {
+                self.orphans_touched.entry(seen.facts.lineage).and_modify(|at| *at = since.min(*at)).or_insert(since);
+            }
+        }
+    }
+
+    fn judge(&self, facts: Facts, now: Instant) -> Seen {
+        let earlier = self.seen.get(&facts.pid).filter(|seen| seen.facts.start_ticks == facts.start_ticks);
+        // A parent that has just ended shows no lineage any more.
+        let parent = self.seen.get(&facts.parent).filter(|parent| parent.facts.start_ticks <= facts.start_ticks);
+        let forker = parent.filter(|parent| facts.is_fork && parent.facts.lineage == facts.lineage);
+        let is_orphan = facts.is_fork && forker.is_none();
+        let as_orphan = self.orphans_rule.get(&facts.lineage).filter(|(at, _)| is_orphan && *at <= facts.start_ticks);
+        let inherited = [
+            earlier.and_then(|seen| seen.inherited),
+            parent.and_then(Seen::rule_for_children),
+            self.newborn.get(&facts.pid).copied(),
+            as_orphan.map(|&(_, rule)| rule),
+        ];
+        let recalled = self.recalled.iter().find(|known| {
+            (known.pid, known.start_ticks, known.lineage) == (facts.pid, facts.start_ticks, facts.lineage)
+        });
+        let from_forker = match forker {
+            Some(forker) => forker.touched,
+            None => self.orphans_touched.get(&facts.lineage).copied().filter(|_| is_orphan),
+        };
+        let touched = match earlier {
+            Some(seen) => seen.touched.filter(|_| seen.facts.lineage == facts.lineage),
+            None => recalled.map(|known| known.since_ticks).or(from_forker.filter(|&at| at <= facts.start_ticks)),
+        };
+        let (own, passed_on) = if facts.has_program { rule::matching(&self.rules, &facts) } else { (None, None) };
+        // The spread keeps the work of a large machine out of any one scan.
+        let wait = RECHECK + Duration::from_millis(facts.pid as u64 % 64 * 16);
+        let due = if facts.age() < YOUTH { now } else { now + wait };
+        Seen { facts, due, own, passed_on, inherited: inherited.into_iter().flatten().min(), touched }
+    }
+}

@@ -1,0 +1,87 @@
+//! Noticing that members have gone, and that one crashed with our code in it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use reopt_process::{LifeEvent, Target, crash_signal};
+use rustc_hash::FxHashMap;
+
+use super::member::Member;
+use super::{Event, Family, Happening, Keeper};
+
+/// From losing its memory to having an exit status. A process that has none by then has started another program.
+const DYING_TIME: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Deaths {
+    /// The name and build of each process that has our code, however briefly it lives.
+    carriers: FxHashMap<i32, Arc<(String, String)>>,
+    /// Former members whose status is still to come, where the kernel does not announce it.
+    dying: Vec<(Instant, Target)>,
+}
+
+impl Deaths {
+    pub fn expect(&mut self, member: &Member) {
+        self.carriers.insert(member.facts.pid, Arc::new((member.facts.name.clone(), member.build.clone())));
+    }
+
+    pub fn forget(&mut self, pid: i32) {
+        self.carriers.remove(&pid);
+    }
+
+    /// Returns the crash that the event tells of.
+    fn hear(&mut self, event: LifeEvent) -> Option<Event> {
+        match event {
+            LifeEvent::Fork { parent, child } => match self.carriers.get(&parent).cloned() {
+                Some(carrier) => _ = self.carriers.insert(child, carrier),
+                None => self.forget(child),
+            },
+            LifeEvent::Exec(pid) => self.forget(pid),
+            LifeEvent::Exit { pid, status } => {
+                let (name, build_id) = Arc::unwrap_or_clone(self.carriers.remove(&pid)?);
+                return Some(Event { pid, name, build_id, what: Happening::Crashed(crash_signal(status)?) });
+            }
+            LifeEvent::Lost => self.carriers.clear(),
+        }
+        None
+    }
+
+    fn poll_dying(&mut self) -> Vec<LifeEvent> {
+        let mut events = Vec::new();
+        self.dying.retain(|(since, target)| {
+            let status = target.exit_status().or((since.elapsed() > DYING_TIME).then_some(0));
+            events.extend(status.map(|status| LifeEvent::Exit { pid: target.pid(), status }));
+            status.is_none()
+        });
+        events
+    }
+}
+
+impl Family {
+    pub(super) fn notice_deaths(&mut self, keeper: &mut dyn Keeper) {
+        for (pid, member) in self.members.extract_if(.., |_, member| !member.target.is_alive()) {
+            self.census.look_again(pid);
+            let target = member.bury();
+            let runs_on = reopt_process::Facts::of(pid).is_some_and(|facts| facts.has_program);
+            match self.life_events.is_none() {
+                true if runs_on => self.deaths.forget(pid),
+                true => self.deaths.dying.push((Instant::now(), target)),
+                false => {}
+            }
+        }
+        let events = self.life_events.as_ref().map_or_else(|| self.deaths.poll_dying(), |events| events.drain());
+        for event in events {
+            self.census.hear(event);
+            if let Some(crash) = self.deaths.hear(event) {
+                self.builds.entry(crash.build_id.clone()).and_modify(|build| build.is_blocked = true);
+                keeper.hear(crash);
+            }
+            if event == LifeEvent::Lost {
+                self.members
+                    .values()
+                    .filter(|member| member.is_changed())
+                    .for_each(|member| self.deaths.expect(member));
+            }
+        }
+    }
+}

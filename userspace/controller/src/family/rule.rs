@@ -1,0 +1,127 @@
+//! Which processes belong to a family.
+
+use std::cell::LazyCell;
+use std::path::Path;
+
+use reopt_process::{Facts, Target};
+use wildmatch::WildMatch;
+
+use crate::Result;
+
+/// From doing most to doing least.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    #[default]
+    Optimize,
+    /// Count, and install nothing.
+    Profile,
+    /// Leave alone, and restore what was changed.
+    Off,
+}
+
+/// All the conditions that are given must hold. A rule with none matches nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rule {
+    /// A process ID and start time.
+    pub process: Option<(i32, u64)>,
+    /// The process's name, or its executable's file name.
+    pub name: Option<String>,
+    pub exe: Option<String>,
+    /// Those below it count too.
+    pub cgroup: Option<String>,
+    pub unit: Option<String>,
+    /// The descendants of a process that matches do too.
+    pub children: bool,
+    pub mode: Mode,
+}
+
+impl Rule {
+    /// One process and its descendants.
+    pub fn tree(pid: i32) -> Result<Self> {
+        let start_ticks = Target::open(pid)?.start_ticks();
+        Ok(Self { process: Some((pid, start_ticks)), children: true, ..Self::default() })
+    }
+
+    pub fn has_condition(&self) -> bool {
+        self.process.is_some() || [&self.name, &self.exe, &self.cgroup, &self.unit].iter().any(|given| given.is_some())
+    }
+}
+
+/// The first rule that the process matches, and the first that it matches and that covers its children.
+pub(super) fn matching(rules: &[Rule], facts: &Facts) -> (Option<usize>, Option<usize>) {
+    let (exe, cgroups) = (LazyCell::new(|| facts.executable()), LazyCell::new(|| facts.cgroups()));
+    let fits = |pattern: &str, text: Option<&std::ffi::OsStr>| {
+        text.is_some_and(|text| WildMatch::new(pattern).matches(&text.to_string_lossy()))
+    };
+    let is_called =
+        |name: &str| fits(name, Some(facts.name.as_ref())) || fits(name, exe.as_deref().and_then(Path::file_name));
+    let holds = |rule: &Rule| {
+        rule.has_condition()
+            && rule.process.is_none_or(|process| process == (facts.pid, facts.start_ticks))
+            && rule.name.as_deref().is_none_or(is_called)
+            && rule.exe.as_deref().is_none_or(|pattern| fits(pattern, exe.as_deref().map(Path::as_os_str)))
+            && rule.cgroup.as_deref().is_none_or(|wanted| cgroups.iter().any(|path| is_within(path, wanted)))
+            && rule.unit.as_deref().is_none_or(|unit| cgroups.iter().any(|path| is_of_unit(path, unit)))
+    };
+    let first = rules.iter().position(holds);
+    (first, first.and_then(|first| (first..rules.len()).find(|&index| rules[index].children && holds(&rules[index]))))
+}
+
+fn parts(path: &str) -> impl Iterator<Item = &str> {
+    path.split('/').filter(|part| !part.is_empty())
+}
+
+/// `wanted` is a path as `/proc/PID/cgroup` shows it, or one in the mounted hierarchy.
+fn is_within(path: &str, wanted: &str) -> bool {
+    let mounts = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup/systemd", "/sys/fs/cgroup"];
+    let wanted = mounts.iter().find_map(|mount| Path::new(wanted).strip_prefix(mount).ok()?.to_str()).unwrap_or(wanted);
+    let mut found = parts(path);
+    parts(wanted).all(|pattern| found.next().is_some_and(|part| WildMatch::new(pattern).matches(part)))
+}
+
+/// systemd names a unit's control group after it. A name with no suffix is a service, or any instance of one.
+fn is_of_unit(path: &str, unit: &str) -> bool {
+    let names = match [".service", ".scope", ".slice"].iter().any(|suffix| unit.ends_with(suffix)) {
+        true => vec![unit.to_owned()],
+        false => vec![format!("{unit}.service"), format!("{unit}@*.service")],
+    };
+    parts(path).any(|part| names.iter().any(|name| WildMatch::new(name).matches(part)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PATH: &str = "/system.slice/system-postgresql.slice/postgresql@15-main.service";
+
+    #[test]
+    fn a_cgroup_covers_those_below_it_and_no_namesake() {
+        for wanted in ["/system.slice", "system.slice/", "/sys/fs/cgroup/system.slice", "/*/system-post*", PATH] {
+            assert!(is_within(PATH, wanted), "{wanted}");
+        }
+        for wanted in ["/system", "/system-postgresql.slice", &format!("{PATH}/below"), "/sys/fs/cgroup/user.slice"] {
+            assert!(!is_within(PATH, wanted), "{wanted}");
+        }
+    }
+
+    #[test]
+    fn a_unit_is_known_by_its_whole_name_or_its_template() {
+        for unit in ["postgresql", "postgresql@15-main", "postgresql@15-main.service", "system.slice"] {
+            assert!(is_of_unit(PATH, unit), "{unit}");
+        }
+        for unit in ["postgres", "postgresql@15", "system", "postgresql@14-main.service"] {
+            assert!(!is_of_unit(PATH, unit), "{unit}");
+        }
+    }
+
+    #[test]
+    fn every_condition_must_hold_and_the_first_rule_wins() {
+        let own = Facts::of(std::process::id() as i32).unwrap();
+        let named = Rule { name: Some(own.name.clone()), ..Rule::default() };
+        let elsewhere = Rule { exe: Some("/nowhere/*".into()), children: true, ..named.clone() };
+        let rules = [Rule::default(), elsewhere, named.clone(), Rule { children: true, ..named }];
+        assert_eq!(matching(&rules, &own), (Some(2), Some(3)));
+        assert_eq!(matching(&rules[..2], &own), (None, None));
+    }
+}

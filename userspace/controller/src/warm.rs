@@ -1,0 +1,192 @@
+//! Counts from a profile instead of from the process.
+//!
+//! A profile may say anything. Counts and targets only steer choices, and the checker proves whatever is emitted. That
+//! leaves the one thing for which live counts are trusted: that an address which ran is an instruction, and so may be
+//! patched. Here that is established from the file's bytes alone, by a `Sweep` of each function, and no way into a
+//! function is taken from the profile.
+
+use std::collections::BTreeMap;
+
+use reopt_process::PAGE;
+use reopt_profile::{Location, ModuleId, Profile, SiteKind};
+use reopt_rewrite::loops::{self, LoopCounts, PathCount};
+use reopt_rewrite::{BlockCount, FunctionCounts, Refusal, Sweep};
+
+use crate::modules::{Module, Modules};
+use crate::profiler::Counts;
+use crate::subject::Subject;
+use crate::{Error, Result, record};
+
+/// Counts are scaled down to this many bits, so that no sum of them overflows.
+const COUNT_BITS: u32 = 36;
+const MAX_FUNCTION_BYTES: u64 = 16 << 20;
+const MAX_PATHS: usize = 64;
+
+/// Fails unless `profile` has counts, and was taken from the executable with this build ID.
+pub(crate) fn check_build(profile: &Profile, pid: i32, build_id: &str) -> Result<()> {
+    let refuse = |why: String| Err(Error::WrongProfile { pid, why });
+    if !profile.modules().any(|(_, module)| module.blocks().values().any(|block| block.count > 0)) {
+        return refuse("it has no counts, which `attach --save` and `record` without --samples-only take".into());
+    }
+    if profile.modules().any(|(_, module)| module.build_id() == build_id) {
+        return Ok(());
+    }
+    let mains = profile.modules().filter(|(_, module)| module.is_main());
+    let mains: Vec<_> = mains.map(|(_, module)| format!("{} ({})", module.build_id(), module.path())).collect();
+    let theirs = if mains.is_empty() { "no executable".into() } else { format!("build ID {}", mains.join(", ")) };
+    refuse(format!("it is of {}, and the process runs build ID {build_id}", theirs.escape_debug()))
+}
+
+/// Like `check_build`, for a process that is not under our control yet.
+pub fn check_profile(profile: &Profile, pid: i32) -> Result<()> {
+    let file = reopt_process::Target::open(pid)?.open_executable();
+    let image = file.ok().and_then(|file| crate::images::open(file).ok()).ok_or(Error::NotX86_64(pid))?;
+    check_build(profile, pid, &record::image_id(&image))
+}
+
+/// What the profile has counted in the modules that the process has, in the order of their addresses.
+pub(crate) fn counts(subject: &mut Subject, profile: &Profile) -> Vec<Counts> {
+    let places = places(&subject.modules, profile, &mut subject.notes);
+    let highest = places.keys().flat_map(|&id| profile[id].blocks().values()).map(|block| block.count).max();
+    let shift = (u64::BITS - highest.unwrap_or(0).leading_zeros()).saturating_sub(COUNT_BITS);
+    let reader = Reader { profile, places, shift, limits: subject.tracee.limits.loops };
+    let mut all = BTreeMap::new();
+    for (&id, &bias) in &reader.places {
+        let ran = profile[id].blocks().iter().filter(|(_, block)| block.count > 0);
+        let mut done = 0;
+        for at in ran.map(|(start, _)| start.wrapping_add(bias)) {
+            let Some(function) = subject.modules.at(at).filter(|m| at >= done && m.bias == bias) else { continue };
+            let Some(range) = function.function_at(at) else { continue };
+            done = range.end;
+            match sweep(&subject.modules, range.start) {
+                Ok(sweep) => {
+                    let counts = reader.function(id, &sweep);
+                    all.insert(range.start, Counts { start: range.start, entries: Vec::new(), counts });
+                    subject.swept.insert(range.start, sweep);
+                }
+                Err(refusal) => subject.skip(at, refusal, 0),
+            }
+        }
+    }
+    add_entries(subject, &mut all);
+    all.into_values().filter(|function| !function.counts.blocks.is_empty()).collect()
+}
+
+/// The load bias of each of the profile's modules that is loaded.
+fn places(modules: &Modules, profile: &Profile, notes: &mut Vec<String>) -> BTreeMap<ModuleId, u64> {
+    let mut places = BTreeMap::new();
+    for module in modules.iter() {
+        let build_id = record::build_id(module);
+        let is_namesake = |theirs: &reopt_profile::Module| {
+            !theirs.blocks().is_empty() && theirs.path().rsplit('/').next() == Some(&module.name())
+        };
+        match profile.modules().find(|(_, theirs)| theirs.build_id() == build_id) {
+            Some((id, _)) => _ = places.entry(id).or_insert(module.bias),
+            None if profile.modules().any(|(_, theirs)| is_namesake(theirs)) => {
+                notes.push(format!("leaving {} alone: the profile is of another build", module.name().escape_debug()));
+            }
+            None => {}
+        }
+    }
+    places
+}
+
+fn sweep(modules: &Modules, start: u64) -> std::result::Result<Sweep, Refusal> {
+    let range = modules.function_at(start)?;
+    let module = modules.at(start).ok_or(Refusal::NotInFile)?;
+    let len = Some(range.end - range.start).filter(|&len| len <= MAX_FUNCTION_BYTES).ok_or(Refusal::TooLarge)?;
+    let bytes = module.image.read(module.svma(start), len).ok_or(Refusal::UnreadableFile)?;
+    Sweep::of(start, &bytes).ok_or(Refusal::MayHoldData)
+}
+
+/// A function can be entered in the middle by a jump from another, as a `.cold` part and its parent enter each other.
+fn add_entries(subject: &Subject, all: &mut BTreeMap<u64, Counts>) {
+    let jumps = all.keys().filter_map(|start| subject.swept.get(start)).flat_map(|sweep| &sweep.jumps_out);
+    let mut targets: Vec<u64> = jumps.map(|&(_, to)| to).filter(|&to| subject.may_patch(to)).collect();
+    targets.sort_unstable();
+    targets.dedup();
+    for to in targets {
+        if let Some((_, function)) = all.range_mut(..to).next_back()
+            && function.counts.blocks.iter().any(|block| block.range.contains(&to))
+        {
+            function.entries.push(to);
+        }
+    }
+}
+
+struct Reader<'a> {
+    profile: &'a Profile,
+    places: BTreeMap<ModuleId, u64>,
+    shift: u32,
+    limits: loops::Limits,
+}
+
+impl Reader<'_> {
+    /// What ran keeps a count.
+    fn scaled(&self, count: u64) -> u64 {
+        (count >> self.shift).clamp(count.min(1), 1 << COUNT_BITS)
+    }
+
+    fn function(&self, id: ModuleId, sweep: &Sweep) -> FunctionCounts {
+        let (module, bias, mut counts) = (&self.profile[id], self.places[&id], FunctionCounts::default());
+        let (first, end) = (sweep.range.start.wrapping_sub(bias), sweep.range.end.wrapping_sub(bias));
+        let (inside, loaded) = (first..end.max(first), |at: u64| at.wrapping_add(bias));
+        for (&start, block) in module.blocks().range(inside.clone()) {
+            if block.count > 0 && (start + 1..=end).contains(&block.end) && sweep.has_instruction_at(loaded(start)) {
+                let branch = module.branches().range(start..block.end).next_back().map(|(_, branch)| branch);
+                let taken = branch.filter(|branch| branch.fall_through == block.end).map_or(0, |branch| branch.taken);
+                let (runs, taken) = (self.scaled(block.count), self.scaled(taken.min(block.count)));
+                counts.blocks.push(BlockCount { range: loaded(start)..loaded(block.end), runs, taken });
+            }
+        }
+        for (&at, site) in module.sites().range(inside.clone()) {
+            if let (SiteKind::IndirectCall | SiteKind::IndirectJump, Some(tally)) = (site.kind, &site.targets) {
+                // No target is reached more often than its site runs.
+                let mut left = self.scaled(self.profile.execution_count(id.at(at)).unwrap_or(0));
+                let target = |(to, &count): (&Location, &u64)| {
+                    let count = self.scaled(count).min(left);
+                    left -= count;
+                    Some((to.address.wrapping_add(*self.places.get(&to.module)?), count)).filter(|_| count > 0)
+                };
+                counts.targets.insert(loaded(at), tally.counts.iter().filter_map(target).collect());
+            }
+        }
+        for (&header, found) in module.loops().range(inside) {
+            let bounded = |count: u64| count.min(1 << COUNT_BITS);
+            let path = |(blocks, path): (&Vec<u64>, &reopt_profile::LoopPath)| PathCount {
+                value: path.value,
+                blocks: blocks.iter().copied().map(loaded).collect(),
+                count: bounded(path.count),
+            };
+            let mut paths: Vec<PathCount> = found.paths.iter().map(path).collect();
+            paths.retain(|path| path.blocks.first() == Some(&loaded(header)));
+            paths.sort_by_key(|path| std::cmp::Reverse(path.count));
+            paths.truncate(MAX_PATHS);
+            let (iterations, exits) = (bounded(found.iterations), bounded(found.exits));
+            let found = LoopCounts { header: loaded(header), iterations, exits, paths, traced: 0 };
+            let traced = loops::choose(&found, &self.limits).ok().filter(|_| self.limits.iterations > 0);
+            counts.loops.extend(traced.map(|traced| LoopCounts { traced, ..found }));
+        }
+        counts
+    }
+}
+
+impl Subject {
+    /// False for the middle of an instruction in a function whose counts came from a profile.
+    pub fn may_patch(&self, at: u64) -> bool {
+        let sweep = self.swept.range(..=at).next_back().map(|(_, sweep)| sweep);
+        sweep.is_none_or(|sweep| !sweep.range.contains(&at) || sweep.has_instruction_at(at))
+    }
+
+    /// Whether the loader has relocated every module. Until then, what looks like a constant may still change.
+    pub fn is_relocated(&self) -> Result<bool> {
+        let mappings = self.tracee.target.mappings()?;
+        let is_done = |module: &Module| {
+            let Some(relro) = module.image.relro.clone().map(|relro| module.loaded(relro)) else { return true };
+            let last_page = (relro.end / PAGE * PAGE).wrapping_sub(PAGE);
+            let is_sealed = mappings.iter().any(|mapping| mapping.range.contains(&last_page) && !mapping.writable);
+            is_sealed || last_page < relro.start / PAGE * PAGE
+        };
+        Ok(self.modules.iter().all(is_done))
+    }
+}

@@ -1,0 +1,124 @@
+//! The machine's processes as `/proc` shows them to anyone who asks, without holding on to any.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::time::{ClockId, clock_gettime};
+
+const FORKED_WITHOUT_EXEC: u64 = 0x40;
+const KERNEL_THREAD: u64 = 0x0020_0000;
+/// Fixed by the ABI.
+const TICK: Duration = Duration::from_millis(10);
+
+/// Where `exec` put the code and the stack. A `fork` keeps both, so all the processes that descend from one `exec` share
+/// a lineage.
+pub type Lineage = (u64, u64);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Facts {
+    pub pid: i32,
+    pub parent: i32,
+    /// At most 15 bytes.
+    pub name: String,
+    pub start_ticks: u64,
+    pub lineage: Lineage,
+    /// It still runs the program of the process that forked it.
+    pub is_fork: bool,
+    /// False for a kernel thread and for a process that has ended.
+    pub has_program: bool,
+    pub is_zombie: bool,
+    /// As `wait` reports it, once it is a zombie.
+    pub exit_status: i32,
+}
+
+pub fn all_processes() -> Vec<i32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// The time since boot, in the unit of [`Facts::start_ticks`].
+pub fn ticks_now() -> u64 {
+    clock_gettime(ClockId::CLOCK_BOOTTIME)
+        .map_or(0, |time| (Duration::from(time).as_millis() / TICK.as_millis()) as u64)
+}
+
+/// Lets us hold as many processes as the hard limit on descriptors allows.
+pub fn allow_many_descriptors() {
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        // Too low a limit shows up later, as an error that names it.
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+}
+
+impl Facts {
+    /// `None` if there is no such process.
+    pub fn of(pid: i32) -> Option<Self> {
+        let mut bytes = [0; 2048];
+        let len = File::open(format!("/proc/{pid}/stat")).and_then(|mut file| file.read(&mut bytes)).ok()?;
+        Self::parse(pid, &String::from_utf8_lossy(&bytes[..len]))
+    }
+
+    fn parse(pid: i32, stat: &str) -> Option<Self> {
+        // The name can hold any byte.
+        let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
+        let fields: Vec<&str> = rest.split_ascii_whitespace().collect();
+        let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
+        let (flags, is_zombie) = (number(9)?, matches!(*fields.first()?, "Z" | "X"));
+        Some(Self {
+            pid,
+            parent: number(4)? as i32,
+            name: name.to_owned(),
+            start_ticks: number(22)?,
+            lineage: (number(26)?, number(28)?),
+            is_fork: flags & FORKED_WITHOUT_EXEC != 0,
+            has_program: flags & KERNEL_THREAD == 0 && !is_zombie && number(23)? > 0,
+            is_zombie,
+            exit_status: number(52).unwrap_or(0) as i32,
+        })
+    }
+
+    pub fn age(&self) -> Duration {
+        TICK * u32::try_from(ticks_now().saturating_sub(self.start_ticks)).unwrap_or(u32::MAX)
+    }
+
+    /// Whether both describe one process running one program.
+    pub fn is_same(&self, other: &Self) -> bool {
+        (self.pid, self.start_ticks, self.lineage) == (other.pid, other.start_ticks, other.lineage)
+    }
+
+    /// The executable's path, as the process sees it.
+    pub fn executable(&self) -> Option<PathBuf> {
+        let link = fs::read_link(format!("/proc/{}/exe", self.pid)).ok()?;
+        Some(link.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map_or(link.clone(), PathBuf::from))
+    }
+
+    /// Its path in each hierarchy of control groups.
+    pub fn cgroups(&self) -> Vec<String> {
+        let text = fs::read(format!("/proc/{}/cgroup", self.pid)).unwrap_or_default();
+        String::from_utf8_lossy(&text).lines().filter_map(|line| Some(line.splitn(3, ':').nth(2)?.to_owned())).collect()
+    }
+
+    /// Whether it runs in its parent's memory, as after `vfork`. Stopping it would not stop all who run that code.
+    pub fn borrows_memory(&self) -> bool {
+        const KCMP_VM: usize = 1;
+        // SAFETY: kcmp takes integers and touches no memory.
+        self.is_fork && unsafe { libc::syscall(libc::SYS_kcmp, self.pid, self.parent, KCMP_VM, 0usize, 0usize) } == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pose_as_fields() {
+        let own = fs::read_to_string("/proc/self/stat").unwrap();
+        let hostile = format!("7 (a) Z 1 (b){}", own.rsplit_once(')').unwrap().1);
+        let facts = Facts::parse(7, &hostile).unwrap();
+        assert_eq!((facts.name.as_str(), facts.has_program), ("a) Z 1 (b", true));
+        assert_eq!(facts.parent, std::os::unix::process::parent_id() as i32);
+    }
+}
