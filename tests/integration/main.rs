@@ -6,6 +6,7 @@ mod attach;
 mod cc;
 mod death;
 mod families;
+mod fleet;
 mod hazards;
 mod loops;
 mod refusals;

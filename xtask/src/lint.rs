@@ -9,9 +9,9 @@ use xshell::{Shell, cmd};
 use crate::{host, packages};
 
 /// Pinned, so that a new release of a linter never fails code that has not changed.
-const PYTHON_TOOLS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
+const PYTHON_TOOLS: [&str; 3] = ["ruff==0.17.8", "mypy==2.5.0", "types-gdb==16.3.0.20260712"];
 
-/// Lint the shell, C, C++, Python and JavaScript code, and the demo's Rust
+/// Lint the shell, C, C++, Python and JavaScript code, the playbooks, and the demo's Rust
 #[derive(clap::Args)]
 pub struct Args {}
 
@@ -20,6 +20,7 @@ pub fn run(sh: &Shell, _: &Args) -> Result<()> {
     shell(sh)?;
     c_and_cxx(sh)?;
     python(sh)?;
+    playbooks(sh)?;
     torture_programs(sh)?;
     javascript(sh)?;
     shop(sh)
@@ -54,6 +55,17 @@ fn python(sh: &Shell) -> Result<()> {
     if !sources.is_empty() {
         cmd!(sh, "{tools}/mypy --strict --cache-dir {cache} {sources...}").run()?;
     }
+    Ok(())
+}
+
+fn playbooks(sh: &Shell) -> Result<()> {
+    packages::install(sh, &["ansible-core", "ansible-lint"])?;
+    let _in_fleet = sh.push_dir("scripts/fleet");
+    let lint = cmd!(sh, "ansible-lint --offline --nocolor --strict --profile production").env("LC_ALL", "C.UTF-8");
+    // Ansible refuses streams that do not block, which CI's may be.
+    let output = lint.ignore_status().output()?;
+    let said = [output.stdout, output.stderr].concat();
+    anyhow::ensure!(output.status.success(), "ansible-lint disagrees:\n{}", String::from_utf8_lossy(&said));
     Ok(())
 }
 

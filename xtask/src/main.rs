@@ -3,6 +3,7 @@
 mod bench;
 mod build_ebpf;
 mod demo;
+mod dist;
 mod disturbance;
 mod host;
 mod job;
@@ -27,6 +28,7 @@ enum Task {
     Bench(bench::Args),
     BuildEbpf(build_ebpf::Args),
     Demo(demo::Args),
+    Dist(dist::Args),
     Disturbance(disturbance::Args),
     Lint(lint::Args),
     LoopTraces(loop_traces::Args),
@@ -41,6 +43,7 @@ fn run(task: Task) -> Result<()> {
         Task::Bench(args) => bench::run(sh, &args),
         Task::BuildEbpf(args) => build_ebpf::run(sh, &args),
         Task::Demo(args) => demo::run(sh, &args),
+        Task::Dist(args) => dist::run(sh, &args),
         Task::Disturbance(args) => disturbance::run(sh, &args),
         Task::Lint(args) => lint::run(sh, &args),
         Task::LoopTraces(args) => loop_traces::run(sh, &args),

@@ -31,7 +31,6 @@ const PACKAGES: &[&str] = &[
     "make",
     "openssh-client",
     "python3",
-    "python3-apt",
     "sqlite3",
     "tmux",
 ];

@@ -12,7 +12,7 @@ use crate::say;
 use crate::units::{count, show_size};
 
 pub const NOTHING: &str = "reopt is attached to no process, and has left none optimized.";
-pub const HEADING: &str = "    PID NAME            PHASE       SPEED-UP IN CACHE  DEOPTS PAUSES LONGEST SKIPS";
+pub const HEADING: &str = "    PID NAME            PHASE       SPEED-UP  CACHE DEOPTS PAUSES LONGEST SKIPS";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -79,7 +79,7 @@ fn phase(status: &Status) -> String {
 pub fn row(status: &Status) -> String {
     let failures = status.deoptimizations.iter().fold(0u64, |total, failed| total.saturating_add(failed.count));
     format!(
-        "{:>7} {:<15.15} {:<11} {:>8} {:>8} {:>7} {:>6} {:>7} {:>5}",
+        "{:>7} {:<15.15} {:<11} {:>8} {:>6} {:>6} {:>6} {:>7} {:>5}",
         status.process.pid,
         printable(&status.name),
         phase(status),
@@ -105,7 +105,7 @@ fn short(number: u64) -> String {
 pub fn details(status: &Status, traces: usize) -> Vec<String> {
     let pid = status.process.pid;
     let mut lines = vec![format!("{} (process {pid})", printable(&status.name))];
-    let mut row = |name: &str, value: String| lines.push(format!("  {name:<18}{value}"));
+    let mut row = |name: &str, value: String| lines.push(format!("  {name:<19}{value}"));
     row(
         "phase",
         match (status.phase, status.controller) {

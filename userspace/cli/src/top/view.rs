@@ -69,7 +69,14 @@ impl View {
             Some(problem) => (Look::Alarm, printable(problem)),
             None => (Look::Heading, format!("{:width$}", " up/down: choose a process   q: quit")),
         });
-        lines.into_iter().take(height).map(|(look, text)| (look, text.chars().take(width).collect())).collect()
+        lines.into_iter().take(height).map(|(look, text)| (look, fit(text, width))).collect()
+    }
+}
+
+fn fit(text: String, width: usize) -> String {
+    match text.chars().count() > width {
+        true => text.chars().take(width.saturating_sub(1)).chain(['…']).take(width).collect(),
+        false => text,
     }
 }
 
@@ -99,7 +106,7 @@ mod tests {
         view.show(processes(1..9), None);
         for (width, height) in [(0, 0), (1, 1), (20, 5), (300, 100)] {
             let lines = view.lines(width, height);
-            assert!(lines.len() == height && lines.iter().all(|(_, text)| text.len() <= width));
+            assert!(lines.len() == height && lines.iter().all(|(_, text)| text.chars().count() <= width));
         }
     }
 }

@@ -1,0 +1,19 @@
+---
+# ansible-playbook -i INVENTORY rollout.yml -e reopt_config=FILE
+- name: Reach the hosts
+  ansible.builtin.import_playbook: reach.yml
+
+- name: Roll out a configuration to a canary, and then in batches
+  hosts: reopt_reachable
+  gather_facts: false
+  become: true
+  order: sorted
+  serial:
+    - "{{ reopt_canaries | default(1) }}"
+    - "{{ reopt_batch | default('25%') }}"
+  any_errors_fatal: true
+  tasks:
+    - name: Roll out
+      ansible.builtin.import_role:
+        name: reopt
+        tasks_from: rollout

@@ -1,0 +1,58 @@
+//! `cargo xtask dist`: builds a static binary and a Debian package of it, in `target/dist`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::{host, packages};
+
+/// Build a static binary and a .deb, with manual pages and shell completions
+#[derive(clap::Args)]
+pub struct Args {
+    /// The Cargo profile to build with
+    #[arg(long, default_value = "release")]
+    profile: String,
+    /// Then have each optimize SQLite, in a throwaway copy of this machine that lacks the checkout
+    #[arg(long)]
+    check: bool,
+}
+
+pub fn run(sh: &Shell, args: &Args) -> Result<()> {
+    packages::install(sh, &["dpkg", "gcc", "libc6-dev"])?;
+    let folder = host::target_dir().join("dist");
+    sh.remove_path(&folder)?;
+    sh.create_dir(&folder)?;
+    let binary = folder.join(concat!("reopt-", env!("CARGO_PKG_VERSION"), "-x86_64-linux"));
+    sh.copy_file(build_static(sh, &args.profile)?, &binary)?;
+    let package = PathBuf::from(cmd!(sh, "packaging/build-deb.sh {binary} {folder}").read()?);
+    let names = [&binary, &package].map(|path| path.file_name().unwrap_or_default());
+    let sums = {
+        let _in_folder = sh.push_dir(&folder);
+        cmd!(sh, "sha256sum {names...}").read()?
+    };
+    sh.write_file(folder.join("SHA256SUMS"), sums + "\n")?;
+    if args.check {
+        check(sh, &binary, &package)?;
+    }
+    println!("{}\n{}", binary.display(), package.display());
+    Ok(())
+}
+
+/// Only the last link differs from an ordinary build's, so every library that one has compiled is used again.
+fn build_static(sh: &Shell, profile: &str) -> Result<PathBuf> {
+    let cargo = ["--locked", "--package=reopt", "--bin=reopt", "--message-format=json-render-diagnostics"];
+    let rustc = ["-Ctarget-feature=+crt-static", "-Cstrip=symbols"];
+    let messages = cmd!(sh, "cargo rustc --profile {profile} {cargo...} -- {rustc...}").read()?;
+    let executable =
+        |line: &str| Some(serde_json::from_str::<serde_json::Value>(line).ok()?["executable"].as_str()?.into());
+    messages.lines().rev().find_map(executable).context("Cargo built no program")
+}
+
+fn check(sh: &Shell, binary: &Path, package: &Path) -> Result<()> {
+    packages::install(sh, &["man-db", "sqlite3"])?;
+    let (sudo, names) = (host::sudo(sh)?, [binary, package].map(|path| path.file_name().unwrap_or_default()));
+    let files = [Path::new("packaging/check.sh"), binary, package];
+    Ok(cmd!(sh, "env {sudo...} timeout --signal=KILL 600 packaging/sandbox.sh {files...} -- ./check.sh {names...}")
+        .run()?)
+}
