@@ -11,8 +11,12 @@
   serial:
     - "{{ reopt_canaries | default(1) }}"
     - "{{ reopt_batch | default('25%') }}"
-  any_errors_fatal: true
   tasks:
+    # any_errors_fatal would also cut short the failed host's batch, and leave its changes unwatched.
+    - name: Start no batch after a host has failed or gone down
+      ansible.builtin.meta: end_play
+      when: ansible_play_hosts | length < ansible_play_hosts_all | length
+
     - name: Roll out
       ansible.builtin.import_role:
         name: reopt

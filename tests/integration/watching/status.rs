@@ -60,6 +60,7 @@ fn knows_kept_code_and_a_dead_controller_until_detach() {
     Reopt::attach(pid, "--keep").finish().success();
     let kept = listed(pid).unwrap();
     assert_eq!([&kept["phase"], &kept["controller_pid"]], [&json!("kept"), &Value::Null]);
+    wait_until("status to take samples of its own", || status(pid)["hottest"][0]["function"] == "inner");
     Reopt::detach(pid).success();
     assert_eq!(listed(pid), None);
 

@@ -68,6 +68,13 @@ fn shows_a_process_live_and_gives_the_terminal_back() {
     terminal.tmux(&["send-keys", "Down", "Up", "q"]);
     terminal.assert_top_ended_well();
 
+    terminal.tmux(&["resize-window", "-x", "80", "-y", "24"]);
+    Reopt::attach(target.pid(), "--keep").finish().success();
+    terminal.top(&format!("-p {}", target.pid()));
+    terminal.wait_for(&[" kept ", " SKIPS", "%  inner"]);
+    terminal.tmux(&["send-keys", "q"]);
+    terminal.assert_top_ended_well();
+
     terminal.top("");
     terminal.wait_for(&["q: quit"]);
     terminal.tmux(&["send-keys", "C-c"]);

@@ -2,16 +2,18 @@
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use reopt_controller::status::{self, FailedGuesses, Phase, Status};
+use reopt_controller::status::{self, FailedGuesses, Phase, Probe, Status};
 use reopt_export::symbols::demangle;
 
 use crate::attach::skipped_row;
 use crate::say;
 use crate::units::{count, show_size};
 
-pub const NOTHING: &str = "reopt is attached to no process, and has left none optimized.";
+const PROBE_TIME: Duration = Duration::from_millis(400);
+const NOTHING: &str = "reopt is attached to no process, and has left none optimized.";
 pub const HEADING: &str = "    PID NAME            PHASE       SPEED-UP  CACHE DEOPTS PAUSES LONGEST SKIPS";
 
 #[derive(clap::Args)]
@@ -41,8 +43,14 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     print(&text).map(|()| ExitCode::SUCCESS)
 }
 
-pub fn of(pid: i32) -> Result<Status> {
-    status::of(pid)?.ok_or_else(|| anyhow!("process {pid} is not optimized, and reopt is not attached to it"))
+fn of(pid: i32) -> Result<Status> {
+    let absent = || anyhow!("process {pid} is not optimized, and reopt is not attached to it");
+    let mut status = status::of(pid)?.ok_or_else(absent)?;
+    if let Some(mut probe) = Probe::start(&status) {
+        std::thread::sleep(PROBE_TIME);
+        probe.fill(&mut status);
+    }
+    Ok(status)
 }
 
 pub fn nothing() -> String {

@@ -76,6 +76,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     loop {
         let (processes, problems) = read().unwrap_or_else(|problem| (Vec::new(), vec![problem]));
         view.show(processes, problems.first().map(ToString::to_string));
+        view.sample_chosen();
         screen.draw(&view)?;
         if events.wait(&own, &[input.as_fd()], REFRESH) == Wake::Quit {
             return Ok(ExitCode::SUCCESS);

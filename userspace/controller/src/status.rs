@@ -5,6 +5,7 @@
 
 mod heat;
 mod identity;
+mod probe;
 mod publisher;
 
 use std::fs;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::heat::Heat;
 pub use self::identity::Identity;
+pub use self::probe::Probe;
 pub use self::publisher::Publisher;
 use crate::cache::{Cache, Role};
 use crate::{Error, Result, state_dir};

@@ -1,6 +1,6 @@
 //! The lines of `reopt top`: a table of processes, and under it the details of the chosen one.
 
-use reopt_controller::status::{Phase, Status};
+use reopt_controller::status::{Phase, Probe, Status};
 
 use crate::status::{HEADING, details, nothing, printable, row};
 
@@ -24,6 +24,8 @@ pub struct View {
     processes: Vec<Status>,
     chosen: usize,
     problem: Option<String>,
+    /// On the chosen process, if its status lacks samples.
+    probe: Option<Probe>,
 }
 
 impl View {
@@ -33,6 +35,14 @@ impl View {
         self.chosen = processes.iter().position(|status| Some(status.process) == before).unwrap_or(self.chosen);
         (self.processes, self.problem) = (processes, problem);
         self.step(0);
+    }
+
+    pub fn sample_chosen(&mut self) {
+        let chosen = self.processes.get_mut(self.chosen).filter(|status| Probe::is_wanted(status));
+        let running = self.probe.take();
+        let Some(status) = chosen else { return };
+        self.probe = running.filter(|probe| probe.process == status.process).or_else(|| Probe::start(status));
+        self.probe.iter_mut().for_each(|probe| probe.fill(status));
     }
 
     pub fn step(&mut self, rows: isize) {

@@ -29,6 +29,11 @@ impl Heat {
         self.recent.clear();
     }
 
+    /// Of the samples, those in the cache.
+    pub fn share(&self) -> Option<f64> {
+        (!self.recent.is_empty()).then(|| self.recent.iter().flatten().count() as f64 / self.recent.len() as f64)
+    }
+
     pub fn hottest(&self, modules: &Modules) -> Vec<HotTrace> {
         let mut counts = FxHashMap::<u64, usize>::default();
         self.recent.iter().flatten().for_each(|&function| *counts.entry(function).or_default() += 1);
