@@ -40,7 +40,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Optimize a running process or a family of them, and put the code back on Ctrl-C
-    Attach(attach::Arguments),
+    Attach(Box<attach::Arguments>),
     /// Put back the code of a process that `attach --keep` or a killed reopt left optimized
     Detach(detach::Arguments),
     /// Show each process that reopt works on or has left optimized
