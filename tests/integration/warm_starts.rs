@@ -81,11 +81,9 @@ fn forged(process: Process, path: &Path) {
 
 #[test]
 fn a_forged_profile_cannot_make_a_program_wrong() {
-    for source in ["data_in_text", "branch_into_patch", "hidden_edges"] {
-        let (mut target, file) = (
-            Target::start(Build::new(&format!("hazards/{source}.c")).program()),
-            tempfile::NamedTempFile::new().unwrap(),
-        );
+    for source in ["hazards/data_in_text", "hazards/branch_into_patch", "hazards/hidden_edges", "families/lent_table"] {
+        let (mut target, file) =
+            (Target::start(Build::new(&format!("{source}.c")).program()), tempfile::NamedTempFile::new().unwrap());
         forged(target.process(), file.path());
         let reopt = Reopt::optimize(target.pid(), &format!("--profile {}", file.path().display()));
         assert!(target.process().is_patched());
@@ -93,7 +91,11 @@ fn a_forged_profile_cannot_make_a_program_wrong() {
         crate::support::wait_until("more rounds", || target.ask_numbers("rounds")[0] > goal);
         let outcome = target.finish_unharmed(reopt);
         assert!(!outcome.stderr.contains("bug in reopt"), "{}", outcome.stderr);
-        assert!(source != "data_in_text" || outcome.stdout.contains("may hold data"), "{}", outcome.stdout);
+        assert!(
+            !source.ends_with("table") && !source.ends_with("text") || outcome.stdout.contains("may hold data"),
+            "{}",
+            outcome.stdout
+        );
     }
 }
 

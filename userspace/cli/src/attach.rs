@@ -146,7 +146,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
 }
 
 pub fn load_profile(path: Option<&Path>) -> anyhow::Result<Option<Arc<Profile>>> {
-    Ok(path.map(Profile::load).transpose()?.map(Arc::new))
+    Ok(path.map(Profile::load_for_layout).transpose()?.map(Arc::new))
 }
 
 pub fn save(path: &Path, profile: Option<&Profile>) -> anyhow::Result<()> {

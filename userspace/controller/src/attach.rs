@@ -193,10 +193,11 @@ impl Run<'_> {
     }
 
     fn round(&mut self) -> Result<()> {
-        if let Some(profile) = &self.options.profile {
-            return self.start_warm(profile);
-        }
-        match self.optimize() {
+        let outcome = match &self.options.profile {
+            Some(profile) => self.start_warm(profile),
+            None => self.optimize(),
+        };
+        match outcome {
             Err(error @ Error::MemoryCap) if self.traces.functions() > 0 => {
                 self.is_capped = true;
                 if std::mem::take(&mut self.has_lost) {

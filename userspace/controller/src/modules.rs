@@ -11,7 +11,7 @@ use reopt_process::{Backing, Mapping, PAGE, Target};
 use reopt_rewrite::Refusal;
 
 use crate::Result;
-use crate::runtimes::{self, Verdict};
+use crate::runtimes::Verdict;
 use crate::selection::{Selected, Selection};
 
 pub(crate) struct Module {
@@ -111,7 +111,7 @@ impl Module {
                 && extent.start < other.range.end
         };
         let text: Vec<Mapping> = mappings.iter().filter(is_text).cloned().collect();
-        let verdict = runtimes::recognise(&image, &path.file_name().unwrap_or_default().to_string_lossy());
+        let verdict = crate::images::recognise(&image, &path.file_name().unwrap_or_default().to_string_lossy());
         Some(Self {
             id,
             path: path.clone(),

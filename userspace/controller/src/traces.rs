@@ -77,12 +77,16 @@ impl Traces {
         Self { size, ..Self::default() }
     }
 
-    /// One live trace, which no other will replace. It is off.
+    /// One live trace, which is off.
     pub fn of_draft(subject: &mut Subject, draft: Draft) -> Result<Self> {
         let mut traces = Self::default();
-        let id = traces.add(subject, draft, &[], &Options::default())?;
-        traces.live.push_back(id);
-        Ok(traces)
+        traces.supersede(subject, draft).map(|()| traces)
+    }
+
+    /// Makes a draft the one live trace. The traces must be off.
+    pub fn supersede(&mut self, subject: &mut Subject, draft: Draft) -> Result<()> {
+        self.live = [self.add(subject, draft, &[], &Options::default())?].into();
+        Ok(())
     }
 
     /// Drops all traces, which must be off, once the code that they copy may be gone.

@@ -5,7 +5,7 @@
 //! patched. Here that is established from the file's bytes alone, by a `Sweep` of each function, and no way into a
 //! function is taken from the profile.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use reopt_process::PAGE;
 use reopt_profile::{Location, ModuleId, Profile, SiteKind};
@@ -15,11 +15,13 @@ use reopt_rewrite::{BlockCount, FunctionCounts, Refusal, Sweep};
 use crate::modules::{Module, Modules};
 use crate::profiler::Counts;
 use crate::subject::Subject;
-use crate::{Error, Result, record};
+use crate::{Error, Result, heat, record};
 
 /// Counts are scaled down to this many bits, so that no sum of them overflows.
 const COUNT_BITS: u32 = 36;
 const MAX_FUNCTION_BYTES: u64 = 16 << 20;
+/// Searching more code than this for references would outlast a short run.
+const MAX_SEARCHED_BYTES: u64 = 16 << 20;
 const MAX_PATHS: usize = 64;
 
 /// Fails unless `profile` has counts, and was taken from the executable with this build ID.
@@ -53,12 +55,14 @@ pub(crate) fn counts(subject: &mut Subject, profile: &Profile) -> Vec<Counts> {
     let mut all = BTreeMap::new();
     for (&id, &bias) in &reader.places {
         let ran = profile[id].blocks().iter().filter(|(_, block)| block.count > 0);
-        let mut done = 0;
+        let (mut done, mut taken) = (0, None);
         for at in ran.map(|(start, _)| start.wrapping_add(bias)) {
-            let Some(function) = subject.modules.at(at).filter(|m| at >= done && m.bias == bias) else { continue };
-            let Some(range) = function.function_at(at) else { continue };
+            let Some(module) = subject.modules.at(at).filter(|m| at >= done && m.bias == bias) else { continue };
+            let Some(range) = module.function_at(at) else { continue };
             done = range.end;
-            match sweep(&subject.modules, range.start) {
+            let taken = taken.get_or_insert_with(|| addresses_taken(module));
+            let is_read = taken.range(range.start + 1..range.end.max(range.start + 1)).next().is_some();
+            match if is_read { Err(Refusal::MayHoldData) } else { sweep(&subject.modules, range.start) } {
                 Ok(sweep) => {
                     let counts = reader.function(id, &sweep);
                     all.insert(range.start, Counts { start: range.start, entries: Vec::new(), counts });
@@ -89,6 +93,32 @@ fn places(modules: &Modules, profile: &Profile, notes: &mut Vec<String>) -> BTre
         }
     }
     places
+}
+
+/// The addresses in the module's code that any of its code takes or reads.
+fn addresses_taken(module: &Module) -> BTreeSet<u64> {
+    let small = module.text.iter().map(|text| &text.range).filter(|text| text.end - text.start <= MAX_SEARCHED_BYTES);
+    let search = |text: &std::ops::Range<u64>| {
+        let bytes = module.file_bytes(text.start, (text.end - text.start) as usize).unwrap_or_default();
+        Sweep::references(text.start, &bytes, text)
+    };
+    small.flat_map(search).collect()
+}
+
+/// The functions that do `share` of the work in the least code, in the order of their addresses.
+pub(crate) fn densest(counts: &[Counts], share: f64) -> Vec<&Counts> {
+    let mut ranked: Vec<(f64, &Counts)> =
+        counts.iter().map(|function| (heat::work(&function.counts), function)).collect();
+    let density = |(work, function): &(f64, &Counts)| work / heat::size(&function.counts).max(1) as f64;
+    ranked.sort_by_cached_key(|entry| std::cmp::Reverse(density(entry).to_bits()));
+    let mut wanted = ranked.iter().map(|(work, _)| work).sum::<f64>() * share;
+    let is_needed = |(work, _): &(f64, &Counts)| {
+        wanted -= work;
+        wanted + work > 0.0
+    };
+    let mut chosen: Vec<&Counts> = ranked.into_iter().take_while(is_needed).map(|(_, function)| function).collect();
+    chosen.sort_unstable_by_key(|function| function.start);
+    chosen
 }
 
 fn sweep(modules: &Modules, start: u64) -> std::result::Result<Sweep, Refusal> {

@@ -26,9 +26,8 @@ impl Sweep {
         while decoder.can_decode() {
             decoder.decode_out(&mut instruction);
             let (at, flow) = (instruction.ip(), instruction.flow_control());
-            let operand = instruction.is_ip_rel_memory_operand().then(|| instruction.ip_rel_memory_address());
-            let reference = operand.or_else(|| table_guess::reference(&instruction));
-            if instruction.is_invalid() || reference.is_some_and(|to| to != start && sweep.range.contains(&to)) {
+            let is_inside = |to: u64| to != start && sweep.range.contains(&to);
+            if instruction.is_invalid() || reference(&instruction).is_some_and(is_inside) {
                 return None;
             }
             sweep.starts[(at - start) as usize / 64] |= 1 << ((at - start) % 64);
@@ -47,10 +46,27 @@ impl Sweep {
         (ends && targets.iter().all(is_sound)).then_some(sweep)
     }
 
+    /// The addresses in `wanted` that the code in `bytes` takes or reads. Data among it only adds to them.
+    pub fn references(start: u64, bytes: &[u8], wanted: &Range<u64>) -> Vec<u64> {
+        let (mut decoder, mut instruction) =
+            (Decoder::with_ip(64, bytes, start, DecoderOptions::NONE), Instruction::default());
+        let mut found = Vec::new();
+        while decoder.can_decode() {
+            decoder.decode_out(&mut instruction);
+            found.extend(reference(&instruction).filter(|to| wanted.contains(to)));
+        }
+        found
+    }
+
     pub fn has_instruction_at(&self, at: u64) -> bool {
         let offset = at.wrapping_sub(self.range.start);
         self.range.contains(&at) && self.starts[offset as usize / 64] >> (offset % 64) & 1 == 1
     }
+}
+
+fn reference(instruction: &Instruction) -> Option<u64> {
+    let operand = instruction.is_ip_rel_memory_operand().then(|| instruction.ip_rel_memory_address());
+    operand.or_else(|| table_guess::reference(instruction))
 }
 
 #[cfg(test)]

@@ -20,7 +20,9 @@ use crate::torture::victim::Victim;
 
 const CLIENTS: &str = "16";
 const FOLLOWED: usize = 200;
-const SHORTEST_COMPILE: f64 = 5.0;
+/// Values of `SIZE` in `warm_start.cpp`.
+const SHORT_COMPILE: u32 = 1;
+const LONG_COMPILE: u32 = 7;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Part {
@@ -66,7 +68,7 @@ impl Postgres {
 
     /// Transactions per second, of clients that connect now.
     fn throughput(&self, flags: &[&str]) -> Result<f64> {
-        let command = self.pgbench(&[&["-S", "-n", "-T", "1", "-c", CLIENTS, "-j", "2"], flags].concat());
+        let command = self.pgbench(&[&["-S", "-n", "-c", CLIENTS, "-j", "2"], flags].concat());
         let output = job::ask(command, self.data.parent().unwrap_or(&self.data))?;
         let tps = output.lines().find_map(|line| line.strip_prefix("tps = ")?.split(' ').next()?.parse().ok());
         tps.with_context(|| format!("pgbench gave no rate:\n{output}"))
@@ -113,9 +115,8 @@ fn pgbench(bench: &Bench, scratch: &Path) -> Result<()> {
     let has_verdict = |job: &Job| optimizer::VERDICTS.iter().any(|verdict| job.log().contains(verdict)).then_some(());
     reopt.wait_for("its verdict", has_verdict)?;
     drop(load);
-    for (what, flags, pairs) in
-        [("that connect after the attach", &[][..], 1), ("with a connection per transaction", &["-C"], 3)]
-    {
+    let steady = ("that connect after the attach", &["-T", "1"][..], 1);
+    for (what, flags, pairs) in [steady, ("with a connection per transaction", &["-C", "-t", "8"], 8)] {
         let rate = |is_ours: bool| if is_ours { &ours } else { &plain }.throughput(flags);
         row(
             &format!("pgbench, {CLIENTS} clients {what}"),
@@ -180,21 +181,16 @@ fn warm_clang(bench: &Bench, scratch: &Path) -> Result<()> {
         ensure!(command.arg("-o").arg(&object).status()?.success(), "{command:?} failed");
         Ok((began.elapsed().as_secs_f64(), fs::read(object)?))
     };
-    let mut size = 0;
-    let (seconds, expected) = loop {
-        match compile(&[], 1, size)? {
-            (seconds, _) if seconds < SHORTEST_COMPILE => size += 1,
-            long_enough => break long_enough,
-        }
-    };
-    compile(&[&reopt, "run", "--max-overhead", "100%", "--save", &saved, "--"], 2, size * 2 + 4)?;
-    let speed = |is_ours: bool| {
-        let warm = [&reopt, "run", "--profile", &saved, "--"];
-        let (seconds, object) = compile(if is_ours { &warm } else { &[] }, 1, size)?;
-        ensure!(object == expected, "the compiler's output differs");
-        Ok(1.0 / seconds)
-    };
-    row(&format!("`reopt run --profile`, a clang compile of {seconds:.1} s"), format!("{:.2}x", paired(3, speed)?));
+    compile(&[&reopt, "record", "--max-overhead", "100%", "-F", "0", "-o", &saved, "--"], 2, LONG_COMPILE)?;
+    let warm = [&reopt, "run", "--profile", &saved, "--"];
+    for size in [SHORT_COMPILE, LONG_COMPILE] {
+        // This order cancels a steady drift.
+        let runs = [&[][..], &warm, &warm, &[]].map(|before| compile(before, 1, size));
+        let runs = runs.into_iter().collect::<Result<Vec<_>>>()?;
+        ensure!(runs.iter().all(|(_, object)| *object == runs[0].1), "the compiler's output differs");
+        let (plain, ours) = ((runs[0].0 + runs[3].0) / 2.0, (runs[1].0 + runs[2].0) / 2.0);
+        row(&format!("`reopt run --profile`, a clang compile of {plain:.0} s"), format!("{:.2}x", plain / ours));
+    }
     Ok(())
 }
 

@@ -65,10 +65,11 @@ impl Family {
             }
             return;
         }
+        let spared = self.mere_parents();
         let is_due = |member: &&mut Member| {
             let is_unknown = self.builds.get(&member.build).is_some_and(|build| build.share_in_cache.is_none());
             let is_busy = matches!(member.state, State::Optimized { .. }) && member.load >= BUSY;
-            is_busy && (lasted >= REST || is_unknown)
+            is_busy && !spared.contains(&member.facts.pid) && (lasted >= REST || is_unknown)
         };
         if let Some(member) = self.members.values_mut().filter(is_due).min_by_key(|member| member.glanced) {
             (member.glanced, self.glances.began) = (Some(Instant::now()), Some(Instant::now()));

@@ -64,6 +64,13 @@ impl Family {
         self.census.seen.values().filter(|seen| seen.facts.is_fork).map(|seen| seen.facts.parent).collect()
     }
 
+    /// Parents that do little but fork. Once they have code, sampling or counting them would only slow their children.
+    pub(super) fn mere_parents(&self) -> FxHashSet<i32> {
+        let mut parents = self.parents();
+        parents.retain(|pid| self.members.get(pid).is_some_and(|member| member.is_changed() && member.load < 0.7));
+        parents
+    }
+
     fn adopt_children(&mut self) {
         let unknown = self.members.values_mut().filter(|member| matches!(member.state, State::Unknown));
         for member in unknown.filter(|member| member.mode == Mode::Optimize && member.retry.is_over()) {

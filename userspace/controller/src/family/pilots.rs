@@ -43,7 +43,9 @@ impl Family {
     pub(super) fn start_pilots(&mut self, keeper: &mut dyn Keeper) {
         let (parents, has_room) = (self.parents(), self.has_room());
         let mut candidates: Vec<(f64, i32, String, Errand, bool)> = Vec::new();
-        for member in self.members.values().filter(|member| has_room || member.is_changed()) {
+        let spared = self.mere_parents();
+        let members = self.members.values().filter(|member| !spared.contains(&member.facts.pid));
+        for member in members.filter(|member| has_room || member.is_changed()) {
             if let Some((errand, is_warm)) = self.builds.get(&member.build).and_then(|b| self.errand_for(member, b)) {
                 // A parent would pass its instrumented code on, and its children's work is usually the real one.
                 let merit = member.load * if parents.contains(&member.facts.pid) { 0.1 } else { 1.0 };

@@ -33,11 +33,32 @@ impl Profile {
     ///
     /// As for [`load`](Self::load).
     pub fn read(input: impl BufRead, name: impl AsRef<Path>) -> Result<Self, Error> {
-        let mut lines = Lines { input, path: name.as_ref(), text: Vec::new(), number: 0, bytes: 0 };
+        Self::read_some(input, name.as_ref(), |_| true)
+    }
+
+    /// Like [`load`](Self::load), for the optimizer: it passes over stacks, contexts, direct transfers and code that never
+    /// ran, which are most of a large recording.
+    #[doc(hidden)]
+    pub fn load_for_layout(path: &Path) -> Result<Self, Error> {
+        let file = File::open(path).map_err(|cause| Error::Io { path: path.to_owned(), cause })?;
+        Self::read_some(BufReader::with_capacity(1 << 16, file), path, |line| {
+            let is = |kind: &str| line.starts_with(kind.as_bytes());
+            let is_direct = || str::from_utf8(line).is_ok_and(|site| !site.contains("indirect"));
+            let never_ran =
+                (is(r#"{"block""#) && line.ends_with(b",0]}")) || (is(r#"{"branch""#) && line.ends_with(b",0,0]}"));
+            !(never_ran || is(r#"{"stack""#) || is(r#"{"context""#) || (is(r#"{"site""#) && is_direct()))
+        })
+    }
+
+    fn read_some(input: impl BufRead, path: &Path, is_wanted: fn(&[u8]) -> bool) -> Result<Self, Error> {
+        let mut lines = Lines { input, path, text: Vec::new(), number: 0, bytes: 0 };
         let mut loader = lines.header()?;
         for seen in 0.. {
             if !lines.advance()? {
                 return Err(lines.error("the file is truncated: it has no end record"));
+            }
+            if !is_wanted(lines.text.trim_ascii_end()) {
+                continue;
             }
             match lines.parse()? {
                 Record::End { records } if records == seen && loader.profile.modules.len() == loader.modules => break,
