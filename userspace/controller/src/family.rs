@@ -42,7 +42,7 @@ use crate::images::{self, FileKey};
 use crate::{Error, Options, Progress, Result, Speedup, record, warm};
 
 /// How long to wait between steps that found nothing to do.
-pub const TICK: Duration = Duration::from_millis(200);
+pub const TICK: Duration = Duration::from_millis(500);
 /// A process is left alone until it is this old. A forked one runs what its parent has meanwhile, and most that end
 /// soon end sooner than that.
 const FORK_AGE: Duration = Duration::from_secs(1);
@@ -144,6 +144,7 @@ pub struct Family {
     deaths: Deaths,
     roster: Option<Roster>,
     last_round: Instant,
+    rounds: u64,
     cost: Cost,
     rollbacks: usize,
 }
@@ -167,6 +168,7 @@ impl Family {
             deaths: Deaths::default(),
             roster: None,
             last_round: Instant::now(),
+            rounds: 0,
             cost: Cost::default(),
             rollbacks: 0,
         }
@@ -202,7 +204,7 @@ impl Family {
         self.save_roster(keeper);
         self.hear_pilots(keeper);
         if self.last_round.elapsed() >= ROUND_TIME {
-            self.last_round = Instant::now();
+            (self.last_round, self.rounds) = (Instant::now(), self.rounds + 1);
             self.members.values_mut().for_each(Member::measure_load);
             self.check_libraries(keeper);
             self.start_pilots(keeper);

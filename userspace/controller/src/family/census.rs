@@ -10,7 +10,7 @@ use super::rule::{self, Mode, Rule};
 
 /// A new process is looked at in every scan for this long, since it is likely to `exec` or to change its cgroup.
 const YOUTH: Duration = Duration::from_secs(2);
-const RECHECK: Duration = Duration::from_secs(3);
+const RECHECK: Duration = Duration::from_secs(5);
 
 /// A process that we have changed. Those that it forks from `since_ticks` on have the changes too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -5,8 +5,11 @@ use std::time::{Duration, Instant};
 
 use reopt_profile::Profile;
 
-use super::{Event, Family, Happening, Keeper, Overview, Rule, Settings, TICK, member};
+use super::{Event, Family, Happening, Keeper, Overview, Rule, Settings, member};
 use crate::{Ending, Error, Options, Progress, Result, warm};
+
+/// Shorter than a service's, since new programs should not wait long for their code.
+const TICK: Duration = Duration::from_millis(100);
 
 pub struct Outcome {
     pub ending: Ending,
@@ -43,8 +46,7 @@ pub fn attach(
                 options.keep && has_optimized && family.pilots.is_empty() && !family.has_jobs() && family.has_met_all()
             }
         };
-        // Half a tick, since somebody is watching, and new programs should not wait long for their code.
-        if is_done || wait(if has_worked { Duration::ZERO } else { TICK / 2 }) {
+        if is_done || wait(if has_worked { Duration::ZERO } else { TICK }) {
             break if options.keep && has_optimized { Ending::Kept } else { Ending::Restored };
         }
     };

@@ -7,6 +7,9 @@ use super::member::{Cost, Member, State};
 use super::{Family, Happening, Keeper, Mode, has_gone};
 use crate::{Error, Progress, Result};
 
+/// Each member's libraries are looked at once in this many rounds.
+const LIBRARY_ROUNDS: u64 = 3;
+
 /// In the order of urgency.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Job {
@@ -151,7 +154,8 @@ impl Family {
     pub(super) fn check_libraries(&mut self, keeper: &mut dyn Keeper) {
         let mut failed = Vec::new();
         for member in self.members.values_mut().filter(|member| matches!(member.state, State::Optimized { .. })) {
-            if std::mem::take(&mut member.has_run)
+            if (member.facts.pid as u64 + self.rounds).is_multiple_of(LIBRARY_ROUNDS)
+                && std::mem::take(&mut member.has_run)
                 && member.target.library_size() != member.code_size
                 && let Err(error) = member.meet_libraries(&self.settings.options, &mut self.cost)
             {
