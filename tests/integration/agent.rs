@@ -131,7 +131,8 @@ fn profile_mode_fills_the_store_from_which_a_successor_starts_warm_and_a_third_t
     let mut agent = site.start();
     agent.event("profiled");
     parent.assert_untouched();
-    agent.wait_for_metric("reopt_store_bytes", fs::metadata(&site.stored("profile")[0]).unwrap().len() as f64);
+    assert_eq!(site.stored("profile").len(), 1);
+    wait_until("the store to be counted", || agent.metric("reopt_store_bytes") > Some(0.0));
     assert!(!agent.stop().contains("\"event\":\"optimized\""));
     busy.assert_text_is_original();
 

@@ -8,7 +8,7 @@ use super::member::{Member, State};
 use super::pilot::{News, Pilot};
 use super::{BUSY, Event, Family, Happening, Keeper, Mode};
 use crate::attach::Errand;
-use crate::{Options, Progress};
+use crate::{Options, Progress, rigging};
 
 /// Counting a large program takes a CPU and a few hundred megabytes.
 const MOST_PILOTS: usize = 2;
@@ -34,7 +34,7 @@ impl Family {
                 Some((Errand::Try, false))
             }
             Mode::Optimize if is_due && member.is_changed() && !build.is_measured => {
-                (member.facts.age() >= TRIAL_AGE).then_some((Errand::Try, true))
+                (member.facts.age() >= TRIAL_AGE && !rigging::skips_trials()).then_some((Errand::Try, true))
             }
             _ => None,
         }
