@@ -6,7 +6,7 @@ use reopt_image::Row;
 use crate::Flaw;
 use crate::liveness::{FLAGS, Places, WORD_BELOW};
 use crate::original::{Original, does_nothing, is_thread_local};
-use crate::state::{RFLAGS, RSP, Side, State};
+use crate::state::{RAX, RFLAGS, RSP, Side, State};
 use crate::value::{Term, Terms, Value};
 
 pub(crate) const RED_ZONE: i64 = 128;
@@ -226,6 +226,9 @@ impl Machine<'_> {
     pub fn execute(&mut self, state: &mut State, side: Side, instruction: &Instruction) -> Result<(), Flaw> {
         use Mnemonic::{Add, And, Cmp, Dec, Imul, Inc, Lea, Mov, Movsx, Movsxd, Movzx, Neg, Not, Or, Rol, Ror};
         use Mnemonic::{Sar, Shl, Shr, Sub, Test, Xor};
+        if side == Side::Copy && self.keep_flags_in_rax(state, instruction) {
+            return Ok(());
+        }
         let value = match (instruction.mnemonic(), side) {
             _ if does_nothing(instruction) => return Ok(()),
             (Lea, _) => self.address(state, side, instruction)?,
@@ -283,6 +286,31 @@ impl Machine<'_> {
             },
         };
         self.write(state, side, instruction, value)
+    }
+
+    /// Runs the instruction if it is the next step of `lahf; seto al`, or of the `add al, 127; sahf` that undoes them.
+    fn keep_flags_in_rax(&mut self, state: &mut State, instruction: &Instruction) -> bool {
+        let flags = state.get(Side::Copy, RFLAGS);
+        let (held, new_flags) = match (instruction.code(), self.terms.term(state.get(Side::Copy, RAX))) {
+            (Code::Lahf, _) => (Term::HoldsFlags(flags, false), flags),
+            (Code::Seto_rm8, Some(Term::HoldsFlags(held, _)))
+                if instruction.op0_register() == Register::AL && held == flags =>
+            {
+                (Term::HoldsFlags(held, true), flags)
+            }
+            (Code::Add_AL_imm8, Some(Term::HoldsFlags(held, true))) if instruction.immediate8() == 127 => {
+                (Term::HoldsFlags(held, false), self.terms.make(Term::OverflowOf(held)))
+            }
+            (Code::Sahf, Some(term @ Term::HoldsFlags(held, _)))
+                if self.terms.term(flags) == Some(Term::OverflowOf(held)) =>
+            {
+                (term, held)
+            }
+            _ => return false,
+        };
+        state.set(Side::Copy, RAX, self.terms.make(held));
+        state.set(Side::Copy, RFLAGS, new_flags);
+        true
     }
 
     pub fn next_original(&mut self, state: &State) -> Option<Instruction> {

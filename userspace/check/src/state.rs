@@ -2,10 +2,13 @@
 
 use crate::value::{Facts, Value};
 
+pub(crate) const RAX: usize = 0;
 pub(crate) const RCX: usize = 1;
 pub(crate) const RSP: usize = 4;
 /// The flags are kept after the registers.
 pub(crate) const RFLAGS: usize = 16;
+/// The largest jump table whose entries are walked.
+pub(crate) const MAX_BOUND: u64 = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Side {
@@ -35,7 +38,7 @@ pub(crate) struct State {
     /// By `Side`. Both stack pointers are always `Value::initial(RSP)` plus a constant.
     pub registers: [[Value; 17]; 2],
     pub facts: Facts,
-    /// Values, each with a number that it is below.
+    /// Values, each with a number that it is below. None of those is above 2^32.
     pub bounds: Vec<(Value, u64)>,
     /// The words that only the copy has stored, by their distance above `Value::initial(RSP)`.
     pub words: Vec<(i64, Value)>,
@@ -104,9 +107,14 @@ impl State {
         self.stack(Side::Original) - self.stack(Side::Copy)
     }
 
-    /// Whether a guard or an instruction has said anything about a value.
+    /// The least number that the value is known to be below.
+    pub fn bound(&self, value: Value) -> Option<u64> {
+        self.bounds.iter().filter(|(known, _)| *known == value).map(|&(_, bound)| bound).min()
+    }
+
+    /// Whether a guard or an instruction has said anything of use about a value.
     pub fn knows_any(&self) -> bool {
-        !self.facts.is_empty() || !self.bounds.is_empty()
+        !self.facts.is_empty() || self.bounds.iter().any(|&(_, bound)| bound <= MAX_BOUND)
     }
 
     /// The original transfers control.

@@ -48,6 +48,11 @@ pub(crate) enum Term {
     SegmentBase(bool),
     FlagsOfSum(Value, Value, usize),
     FlagsOfDifference(Value, Value, usize),
+    /// `rax` after `lahf`: `ah` holds these flags, but for the overflow flag. With `true`, `al` holds that one. Its other
+    /// bits are not known, so two such values need not be equal; only the copy ever has one.
+    HoldsFlags(Value, bool),
+    /// Flags whose overflow flag is that of these.
+    OverflowOf(Value),
     /// This original address, or a way in that stands for it.
     CopyOf(Value),
     /// The landing for this original address.

@@ -11,7 +11,7 @@ use crate::lookup::{CALL_LANDING, LANDING_DEPTH};
 use crate::machine::Machine;
 use crate::original::{Original, decode, does_nothing, seek};
 use crate::progress::Stalls;
-use crate::state::{Cut, RFLAGS, Side, State};
+use crate::state::{Cut, MAX_BOUND, RFLAGS, Side, State};
 use crate::tables::Tables;
 use crate::unwind::{Skew, Unwind};
 use crate::value::{Terms, Value};
@@ -393,7 +393,7 @@ impl<'a> Walk<'a> {
             return false;
         }
         let Ok(index) = self.machine.register(state, Side::Copy, instruction.memory_index()) else { return false };
-        let Some(&(_, bound)) = state.bounds.iter().find(|(value, _)| *value == index) else { return false };
+        let Some(bound) = state.bound(index).filter(|&bound| bound <= MAX_BOUND) else { return false };
         for value in 0..bound {
             let mut fork = state.clone();
             fork.bounds.clear();

@@ -56,6 +56,8 @@ pub(crate) mod cc {
     pub const NOT_BELOW: u8 = 3;
     pub const EQUAL: u8 = 4;
     pub const NOT_EQUAL: u8 = 5;
+    pub const NOT_ABOVE: u8 = 6;
+    pub const ABOVE: u8 = 7;
     pub const SIGN: u8 = 8;
     pub const NOT_SIGN: u8 = 9;
     pub const NOT_GREATER: u8 = 14;

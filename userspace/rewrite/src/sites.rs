@@ -7,8 +7,10 @@
 use crate::function::{Function, Insn};
 
 pub const PATCH_LEN: usize = 5;
-/// A patch further than this from its entry would not be worth having.
+/// A patch further than this from its entry would not be worth having,
 const MAX_BLOCKS: usize = 12;
+/// unless it is the only way in.
+const MAX_BLOCKS_TO_ONLY_SITE: usize = 64;
 
 /// The bytes of a jump from `from` to `to`, if it reaches.
 pub fn jump(from: u64, to: u64) -> Option<[u8; PATCH_LEN]> {
@@ -37,6 +39,17 @@ pub fn first_on_each_path(
     usable: impl Fn(usize) -> bool,
     acceptable: impl Fn(&Insn) -> bool,
 ) -> Vec<Site> {
+    let search = |most_blocks| search(function, entry, most_blocks, &usable, &acceptable);
+    Some(search(MAX_BLOCKS)).filter(|sites| !sites.is_empty()).unwrap_or_else(|| search(MAX_BLOCKS_TO_ONLY_SITE))
+}
+
+fn search(
+    function: &Function,
+    entry: u64,
+    most_blocks: usize,
+    usable: impl Fn(usize) -> bool,
+    acceptable: impl Fn(&Insn) -> bool,
+) -> Vec<Site> {
     let Some((first, skip)) = function.locate(entry) else { return Vec::new() };
     let (mut sites, mut seen) = (Vec::new(), vec![first]);
     let mut pending = std::collections::VecDeque::from([(vec![first], skip)]);
@@ -52,7 +65,7 @@ pub fn first_on_each_path(
         }
         let onward = (block.continues() && !block.is_call()).then_some(block.end);
         for next in onward.into_iter().chain(block.jump_target()).filter_map(|at| function.block_index(at)) {
-            if seen.len() < MAX_BLOCKS && !seen.contains(&next) {
+            if seen.len() < most_blocks && !seen.contains(&next) {
                 seen.push(next);
                 pending.push_back(([path.as_slice(), &[next]].concat(), 0));
             }

@@ -1,16 +1,16 @@
 //! Instructions that are the original's own.
 
-use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Register};
+use iced_x86::{Code, ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
 
 use super::{Path, Walk};
 use crate::liveness::{FLAGS, WORD_BELOW};
 use crate::state::{Cut, RFLAGS, RSP, Side, State};
 use crate::unwind::Skew;
-use crate::value::Value;
+use crate::value::{Term, Terms, Value};
 use crate::{Flaw, HintKind};
 
-/// The largest jump table whose entries are walked.
-pub(super) const MAX_BOUND: u64 = 1 << 14;
+/// The bound of a register whose upper half is zero.
+const HALF: u64 = 1 << 32;
 
 impl Walk<'_> {
     /// Walks copied instructions with no symbolic state, each of them a cut. Returns a cut from which that state is
@@ -62,9 +62,10 @@ impl Walk<'_> {
         }
     }
 
-    /// Whether only copied instructions that are not ways in lie between this hint and code that replaces an indexed
-    /// load. That may rely on them for its table's address and its index's range.
+    /// Whether only copied instructions and a range check, none of them ways in, lie between this hint and code that
+    /// replaces an indexed load. That may rely on them for its table's address and its index's range.
     pub(super) fn leads_to_table(&mut self, first: usize) -> bool {
+        let mut has_passed_check = false;
         for (index, hint) in self.candidate.hints.iter().enumerate().skip(first) {
             if index > first && hint.is_entry {
                 break;
@@ -73,8 +74,12 @@ impl Walk<'_> {
                     matches!(load.code(), Code::Movsxd_r64_rm32 | Code::Mov_r64_rm64 | Code::Jmp_rm64)
                         && load.memory_index_scale() >= 4
                 };
-                return hint.kind == HintKind::Stands
-                    && self.machine.original.instruction(hint.original).is_some_and(reads_table);
+                let replaced =
+                    (hint.kind == HintKind::Stands).then(|| self.machine.original.instruction(hint.original));
+                let Some(replaced) = replaced.flatten() else { break };
+                if !is_range_check(&replaced) || std::mem::replace(&mut has_passed_check, true) {
+                    return reads_table(replaced);
+                }
             }
         }
         false
@@ -89,13 +94,16 @@ impl Walk<'_> {
         if differences & (effects.reads | WORD_BELOW) != 0 || (path == Path::Closed && differences != 0) {
             return None;
         }
-        let mut bounds = Vec::new();
+        let (mut bounds, copied_bound) = (Vec::new(), self.copied_bound(state, instruction));
         for register in 0..=RFLAGS {
             let place = if register == RFLAGS { FLAGS } else { 1 << register };
             let is_same = differences & place == 0 || effects.overwrites & place == place;
             let is_kept = effects.changes & place == 0;
-            let bound = state.bounds.iter().find(|(value, _)| is_kept && *value == state.get(Side::Copy, register));
-            bounds.extend(bound.filter(|_| is_same).map(|&(_, bound)| (Value::initial(register), bound)));
+            for size in [8, 4].into_iter().filter(|_| is_kept && is_same && !state.bounds.is_empty()) {
+                let [old, new] = [state.get(Side::Copy, register), Value::initial(register)]
+                    .map(|value| self.machine.terms.zero_extended(value, size));
+                bounds.extend(state.bound(old).map(|bound| (new, bound)));
+            }
             for side in [Side::Copy, Side::Original] {
                 let kept = self.machine.terms.settled(&state.facts, state.get(side, register)).filter(|_| is_kept);
                 // Nothing mentions the initial values any more, so they can stand for the new ones.
@@ -104,15 +112,30 @@ impl Walk<'_> {
             }
         }
         (state.bounds, state.facts, state.words, state.loads) = (bounds, Vec::new(), Vec::new(), Vec::new());
-        learn(state, instruction);
+        learn(state, &mut self.machine.terms, instruction, copied_bound);
         state.pass_original(original + bytes.len() as u64);
         (state.at, state.steps) = (instruction.next_ip(), 1);
         Some(path)
     }
+
+    /// If the instruction copies the lower half of a register: a number that this is below.
+    fn copied_bound(&mut self, state: &State, instruction: &Instruction) -> Option<u64> {
+        let source = instruction.op1_register();
+        if instruction.mnemonic() != Mnemonic::Mov || !source.is_gpr32() || state.bounds.is_empty() {
+            return None;
+        }
+        let whole = state.get(Side::Copy, source.full_register().number());
+        [whole, self.machine.terms.zero_extended(whole, 4)].into_iter().filter_map(|value| state.bound(value)).min()
+    }
 }
 
-/// Records the constant or the bound that the instruction leaves in its destination.
-fn learn(state: &mut State, instruction: &Instruction) {
+fn is_range_check(branch: &Instruction) -> bool {
+    branch.is_jcc_short_or_near() && matches!(branch.condition_code(), ConditionCode::a | ConditionCode::be)
+}
+
+/// Records the constant or the bound that the instruction leaves in its destination, or what it has compared.
+fn learn(state: &mut State, terms: &mut Terms, instruction: &Instruction, copied_bound: Option<u64>) {
+    use Mnemonic::{Add, And, Cmp, Lea, Mov, Movzx, Sub};
     let destination = instruction.op0_register();
     if !(destination.is_gpr32() || destination.is_gpr64()) || destination.full_register() == Register::RSP {
         return;
@@ -126,7 +149,17 @@ fn learn(state: &mut State, instruction: &Instruction) {
         Code::And_rm32_imm8 | Code::And_rm32_imm32 | Code::And_EAX_imm32 => {
             (instruction.immediate(1) & 0xffff_ffff) + 1
         }
+        _ if instruction.mnemonic() == Cmp => {
+            let (whole, size) = (state.get(Side::Copy, number), destination.size());
+            let Ok(limit) = instruction.try_immediate(1) else { return };
+            let value = if state.bound(whole).is_some() { whole } else { terms.zero_extended(whole, size) };
+            let limit = terms.zero_extended(Value::constant(limit), size);
+            return state.set_both(RFLAGS, terms.make(Term::FlagsOfDifference(value, limit, size)));
+        }
+        _ if destination.is_gpr32() && matches!(instruction.mnemonic(), Mov | Movzx | Lea | Add | Sub | And) => {
+            copied_bound.unwrap_or(HALF)
+        }
         _ => return,
     };
-    state.bounds.extend((bound <= MAX_BOUND).then_some((Value::initial(number), bound)));
+    state.bounds.push((Value::initial(number), bound));
 }

@@ -2,11 +2,10 @@
 
 use iced_x86::{Code, ConditionCode, FlowControl, Instruction, Mnemonic, OpKind};
 
-use super::copied::MAX_BOUND;
 use super::{MAX_PATH_STEPS, Path, Walk};
 use crate::lookup::{LANDING_DEPTH, Lookup, MISS, TARGET};
 use crate::machine::RED_ZONE;
-use crate::state::{Cut, RCX, RFLAGS, RSP, Side, State};
+use crate::state::{Cut, MAX_BOUND, RCX, RFLAGS, RSP, Side, State};
 use crate::unwind::Skew;
 use crate::value::{Term, Value};
 use crate::{Flaw, HintKind};
@@ -86,9 +85,20 @@ impl Walk<'_> {
             fallen.set_both(RCX, self.machine.unknown());
         }
         taken.clone_from(fallen);
-        for (state, jumps) in [(taken, !is_inverted), (fallen, is_inverted)] {
+        let had_jumped = fallen.has_jumped;
+        for (state, jumps) in [(taken, !is_inverted), (&mut *fallen, is_inverted)] {
             state.jump_original(Value::constant(if jumps { theirs.near_branch_target() } else { theirs.next_ip() }));
             state.last_branch = (!reads_rcx).then_some(theirs.ip());
+        }
+        // A table's jump can follow a range check that falls through, so the path goes on as if it had not branched.
+        if !reads_rcx
+            && ours.condition_code() == ConditionCode::a
+            && let Some(Term::FlagsOfDifference(value, limit, _)) =
+                self.machine.terms.term(fallen.get(Side::Copy, RFLAGS))
+            && let Some(limit @ ..MAX_BOUND) = self.machine.evaluate(fallen, limit)
+        {
+            fallen.bounds.push((value, limit + 1));
+            fallen.has_jumped = had_jumped;
         }
         Ok(true)
     }

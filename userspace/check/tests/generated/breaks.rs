@@ -114,7 +114,8 @@ const ALWAYS_WRONG: &[(&str, Break)] = &[
         site.hint_mut(HintKind::Copied, site.instruction.ip()).map(|hint| hint.original += 1)
     }),
     ("a way out lies in the middle of a probe", |site| {
-        let is_pop = site.instruction.mnemonic() == Mnemonic::Pop && site.hint.original != 0;
+        let is_own = site.hint.kind == HintKind::Own && site.hint.original != 0;
+        let is_pop = is_own && site.instruction.mnemonic() == Mnemonic::Pop;
         site.hint_mut(HintKind::Own, site.instruction.ip()).filter(|_| is_pop).map(|hint| hint.kind = HintKind::Stands)
     }),
 ];
@@ -131,6 +132,7 @@ const MOSTLY_WRONG: &[(&str, Break)] = &[
     }),
     ("a probe restores another register", |site| site.replace(b"\x58", b"\x5a")),
     ("a probe overwrites live flags", |site| site.replace(b"\x48\x8d\x40\x01", b"\x48\x83\xc0\x01")),
+    ("a guard restores the flags without the overflow flag", |site| site.replace(b"\x04\x7f", b"\x04\x7e")),
     ("a table is read one entry further on", |site| {
         let entry = site.instruction.memory_index_scale().into();
         (site.hint.kind == HintKind::Stands && site.instruction.memory_displ_size() >= 4 && entry >= 4)

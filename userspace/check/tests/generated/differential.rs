@@ -140,7 +140,8 @@ fn wrong_counts(function: &Function, program: &Generated, rng: &mut Rng) -> Func
 
 #[test]
 fn optimized_code_matches_the_original_whatever_the_counts() {
-    let mut unused = vec![Pass::Tables, Pass::Promote, Pass::Inline, Pass::Tails, Pass::BlockOrder, Pass::Align];
+    let mut unused =
+        vec![Pass::Tables, Pass::UsualCase, Pass::Promote, Pass::Inline, Pass::Tails, Pass::BlockOrder, Pass::Align];
     for seed in seeds() {
         let (program, mut rng) = (generate(seed), Rng::with_seed(seed));
         let (mut bench, mut other_input) = (Bench::new(&program, &mut rng), Bench::new(&program, &mut rng));

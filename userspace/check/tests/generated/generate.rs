@@ -407,7 +407,7 @@ impl Generator {
     fn switch(&mut self, depth: u8) -> Done {
         let [index, base, other, spare] = self.registers();
         let target = if self.rng.bool() { index } else { other };
-        let (form, bounded_by) = (self.rng.u8(..6), self.rng.u8(..3));
+        let (form, bounded_by) = (self.rng.u8(..6), self.rng.u8(..8));
         let mut cases: Vec<CodeLabel> = (0..self.rng.u8(2..5)).map(|_| self.a.create_label()).collect();
         let (table, mut end) = (self.next_constant, self.a.create_label());
         // In a block of its own, the table's address needs a guard.
@@ -421,6 +421,30 @@ impl Generator {
         let len = match bounded_by {
             0 => self.add(Instruction::with2(Code::Movzx_r32_rm8, low32(index), low8(index))).map(|()| 256),
             1 => self.add(Instruction::with2(Code::And_rm32_imm8, low32(index), 7)).map(|()| 8),
+            2 => {
+                self.add(Instruction::with2(Code::And_rm32_imm8, low32(index), 7))?;
+                self.add(Instruction::with2(Code::Cmp_rm32_imm8, low32(index), 5))?;
+                self.a.ja(end).map(|()| 6)
+            }
+            // Only the lower half is in range.
+            3 => {
+                let mut within = self.a.create_label();
+                self.a.and(index, 7)?;
+                self.a.bts(index, 40)?;
+                self.add(Instruction::with2(Code::Cmp_rm32_imm8, low32(index), 5))?;
+                self.a.jbe(within)?;
+                self.a.jmp(end)?;
+                self.bind(&mut within)?;
+                self.add(Instruction::with2(Code::Mov_r32_rm32, low32(index), low32(index))).map(|()| 6)
+            }
+            // Two cases, so that often one is the usual one.
+            4 => self.add(Instruction::with2(Code::And_rm32_imm8, low32(index), 1)).map(|()| 2),
+            // No compiler's form, so the copy needs a guard.
+            5 | 6 => {
+                self.a.and(index, 7)?;
+                self.a.cmp(index, 6)?;
+                self.a.jae(end).map(|()| 6)
+            }
             _ => {
                 self.a.and(index, 7)?;
                 self.a.cmp(index, 5)?;

@@ -36,10 +36,12 @@ pub fn emit_twins(
     asm.entries = false;
     let blocks = functions.iter().flat_map(|(function, _)| &function.blocks);
     let labels: FxHashMap<u64, Label> = blocks.map(|block| (block.start, asm.label())).collect();
-    let link = |original: u64| labels.get(&original).map_or(To::Address(original), |label| To::Label(*label));
     let mut patches = Vec::new();
     for (function, gates) in functions {
         asm.enter(&function.frame);
+        // Going on to other twins would make the processor cache two copies of their functions.
+        let own = |original: &u64| labels.get(original).filter(|_| function.contains(*original));
+        let link = |original: u64| own(&original).map_or(To::Address(original), |label| To::Label(*label));
         let mut detours = Vec::new();
         for (index, block) in function.blocks.iter().enumerate() {
             asm.bind(labels[&block.start]);

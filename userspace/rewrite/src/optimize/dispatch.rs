@@ -5,11 +5,11 @@ use rustc_hash::FxHashMap;
 
 use super::GuessKind;
 use super::emit::Emitter;
-use super::graph::{Goal, Graph, Node, NodeId};
+use super::graph::{Edge, End, Goal, Graph, NodeId};
 use super::tables::{Dispatch, Form, last_writer};
-use crate::EmitError;
 use crate::asm::{Asm, Label, Place, To, cc};
 use crate::regs::Regs;
+use crate::{EmitError, Function, Insn};
 
 /// What has to be put right where a jump lands, because it is live there: the jump's register, and with `base` also the
 /// flags of the `add` that made it.
@@ -50,8 +50,10 @@ pub(super) struct Tables {
     /// One repair that each node needs.
     wanted: FxHashMap<NodeId, Repair>,
     repairs: FxHashMap<(NodeId, Repair), Label>,
-    /// Where the guards of each dispatch go when they fail: a label, a node and the index of its load.
-    failures: Vec<(Label, NodeId, usize)>,
+    /// Where the guards of each dispatch go when they fail.
+    failures: Vec<(Label, NodeId)>,
+    /// Where each dispatch goes for the cases other than its usual one, and from there if a guard fails.
+    unusual: Vec<(Label, NodeId, Label)>,
 }
 
 impl Tables {
@@ -65,11 +67,11 @@ impl Tables {
             }
         }
         let labels = graph.tables.iter().map(|_| asm.label()).collect();
-        Self { labels, wanted, repairs: FxHashMap::default(), failures: Vec::new() }
+        Self { labels, wanted, repairs: FxHashMap::default(), failures: Vec::new(), unusual: Vec::new() }
     }
 }
 
-impl Emitter<'_> {
+impl<'a> Emitter<'a> {
     /// Lets a repair fall into its node. Nothing else may be falling into it.
     pub(super) fn repair_before(&mut self, id: NodeId) -> Result<(), EmitError> {
         if let Some(&repair) = self.tables.wanted.get(&id) {
@@ -79,38 +81,75 @@ impl Emitter<'_> {
         Ok(())
     }
 
-    /// Emits the node's whole block.
-    pub(super) fn dispatch(&mut self, id: NodeId, dispatch: &Dispatch) -> Result<(), EmitError> {
+    /// Emits the node's whole block, and after a range check the jump's block too.
+    pub(super) fn dispatch(&mut self, id: NodeId, dispatch: &Dispatch, next: Option<NodeId>) -> Result<(), EmitError> {
         let (node, table) = (&self.graph.nodes[id], &self.graph.tables[dispatch.table]);
         let function = self.graph.function(node);
-        let (before, from_load) = function.insns(self.graph.block(node)).split_at(dispatch.load);
-        let (load, mut loader) = (&from_load[0], function.instruction(&from_load[0]));
+        let (before, from_load) = function.insns(&function.blocks[dispatch.block]).split_at(dispatch.load);
+        let (load, loader) = (&from_load[0], function.instruction(&from_load[0]));
         let (base, index) = (loader.memory_base(), loader.memory_index());
         // What no guard checks was proved from the instructions that set it, so there is no way in after those.
+        if let Some(check) = dispatch.range_check {
+            self.copy_and_close(function, self.graph.body(node), Some(check.first_relied_on));
+            self.asm.replaces(self.graph.last(node).at);
+            self.asm.jump(Some(cc::ABOVE), self.to(check.beyond.to));
+        }
         let unchecked =
             [(base, dispatch.check_base), (index, dispatch.check_index)].into_iter().filter(|(_, checked)| !checked);
         let first_relied_on = unchecked.filter_map(|(register, _)| last_writer(before, register)).min();
-        let (open, closed) = before.split_at(first_relied_on.map_or(before.len(), |at| at + 1));
-        self.asm.copy(function, open);
-        self.asm.entries = false;
-        self.asm.copy(function, closed);
+        self.copy_and_close(function, before, first_relied_on);
         self.asm.stands(load.at);
         let failure = self.asm.label();
+        self.tables.failures.extend((dispatch.check_base || dispatch.check_index).then_some((failure, id)));
         if dispatch.check_base {
             self.asm.compare_with_constant(base, table.address);
             self.asm.jump(Some(cc::NOT_EQUAL), To::Label(failure));
         }
+        let Some((usual, Edge { to: Goal::Node(case), .. })) = dispatch.usual else {
+            return self.jump_through_table(id, failure);
+        };
+        let others = self.asm.label();
+        self.tables.unusual.push((others, id, failure));
+        self.compare(index, usual)?;
+        self.asm.jump(Some(cc::NOT_EQUAL), To::Label(others));
+        if let Some(repair) = Repair::needed(self.graph, table.form, case) {
+            self.asm.enter(&self.graph.function(&self.graph.nodes[case]).frame);
+            repair.emit(&mut self.asm, table.entries[usual])?;
+        }
+        if next != Some(case) {
+            self.asm.jump(None, To::Label(self.labels[case]));
+        }
+        Ok(())
+    }
+
+    /// Nothing after the instruction at `last_open` is a way in, nor is whatever follows `insns`.
+    fn copy_and_close(&mut self, function: &Function, insns: &[Insn], last_open: Option<usize>) {
+        let (open, closed) = insns.split_at(last_open.map_or(insns.len(), |at| at + 1));
+        self.asm.copy(function, open);
+        self.asm.entries = false;
+        self.asm.copy(function, closed);
+    }
+
+    fn compare(&mut self, index: Register, value: usize) -> Result<(), EmitError> {
+        let code = if value < 128 { Code::Cmp_rm64_imm8 } else { Code::Cmp_rm64_imm32 };
+        self.asm.encode(&Instruction::with2(code, index, value as i32)?)
+    }
+
+    /// The node's dispatch, and its instructions from the load to the jump.
+    fn from_load(&self, id: NodeId) -> Option<(&'a Dispatch, &'a [Insn])> {
+        let (node, graph) = (&self.graph.nodes[id], self.graph);
+        let (End::Dispatch(dispatch), function) = (&node.end, graph.function(node)) else { return None };
+        Some((dispatch, &function.insns(&function.blocks[dispatch.block])[dispatch.load..]))
+    }
+
+    fn jump_through_table(&mut self, id: NodeId, failure: Label) -> Result<(), EmitError> {
+        let Some((dispatch, [load, rest @ ..])) = self.from_load(id) else { return Ok(()) };
+        let (function, table) = (self.graph.function(&self.graph.nodes[id]), &self.graph.tables[dispatch.table]);
+        let mut loader = function.instruction(load);
         if dispatch.check_index {
-            let len = table.entries.len() as i32;
-            let code = if len < 128 { Code::Cmp_rm64_imm8 } else { Code::Cmp_rm64_imm32 };
-            self.asm.encode(&Instruction::with2(code, index, len)?)?;
+            self.compare(loader.memory_index(), table.entries.len())?;
             self.asm.jump(Some(cc::NOT_BELOW), To::Label(failure));
         }
-        self.tables.failures.extend((dispatch.check_base || dispatch.check_index).then_some((
-            failure,
-            id,
-            dispatch.load,
-        )));
         // Any displacement that needs 32 bits serves, as it is about to be replaced.
         loader.set_memory_displacement64(1 << 28);
         loader.set_memory_displ_size(8);
@@ -118,21 +157,35 @@ impl Emitter<'_> {
         let len = encoder.encode(&loader, 0)?;
         self.asm.stands(load.at);
         self.asm.bytes(&encoder.take_buffer()[..len - 4]);
-        let from = if base == Register::None { 0 } else { table.address };
+        let from = if loader.memory_base() == Register::None { 0 } else { table.address };
         self.asm.difference(Place::Label(self.tables.labels[dispatch.table]), from, 4);
-        for insn in from_load[1..].iter().filter(|insn| !insn.is_nop) {
+        for insn in rest.iter().filter(|insn| !insn.is_nop) {
             self.asm.probe(insn.at, 0);
             self.asm.relocated(function, insn);
         }
         Ok(())
     }
 
+    /// Starts code that is off the hot paths, in the state before the node's load.
+    fn before_load(&mut self, label: Label, id: NodeId) {
+        self.asm.bind(label);
+        self.asm.enter(&self.graph.function(&self.graph.nodes[id]).frame);
+        self.from_load(id).into_iter().for_each(|(_, insns)| self.asm.stands(insns[0].at));
+    }
+
     /// Emits what is off the hot paths, and then the tables. No code may follow.
     pub(super) fn finish_tables(&mut self) -> Result<(), EmitError> {
         let graph = self.graph;
-        for (label, id, load) in std::mem::take(&mut self.tables.failures) {
-            self.asm.bind(label);
-            self.leave_before_load(&graph.nodes[id], load);
+        for (label, id, failure) in std::mem::take(&mut self.tables.unusual) {
+            self.before_load(label, id);
+            self.jump_through_table(id, failure)?;
+        }
+        for (label, id) in std::mem::take(&mut self.tables.failures) {
+            let Some((_, insns)) = self.from_load(id) else { continue };
+            self.before_load(label, id);
+            self.count_failure(GuessKind::JumpTable, insns[insns.len() - 1].at, 0);
+            // The load is no way in, so it is never patched and cannot lead back here.
+            self.asm.jump(None, To::Address(insns[0].at));
         }
         let mut contents = Vec::new();
         for table in &graph.tables {
@@ -146,16 +199,6 @@ impl Emitter<'_> {
             places.into_iter().for_each(|place| self.asm.difference(place, from, len));
         }
         Ok(())
-    }
-
-    /// The load is no way in, so it is never patched and cannot lead back here.
-    fn leave_before_load(&mut self, node: &Node, load: usize) {
-        let function = self.graph.function(node);
-        let at = function.insns(self.graph.block(node))[load].at;
-        self.asm.enter(&function.frame);
-        self.asm.stands(at);
-        self.count_failure(GuessKind::JumpTable, self.graph.last(node).at, 0);
-        self.asm.jump(None, To::Address(at));
     }
 
     fn landing(&mut self, form: Form, target: u64) -> Result<Place, EmitError> {

@@ -16,8 +16,13 @@ pub(super) fn text(graph: &Graph, ids: impl Iterator<Item = NodeId>) -> String {
             End::IndirectCall { .. } => "indirect-call".to_owned(),
             End::Enter(_) => "inlined-call".to_owned(),
             End::Resume(_) => "inlined-return".to_owned(),
+            End::Arrive(_) => "guarded-jump".to_owned(),
             End::Guard { target, .. } => format!("guard {target:#x}"),
-            End::Dispatch(_) => "table-jump".to_owned(),
+            End::Dispatch(ref dispatch) => {
+                let checked = dispatch.range_check.map_or("", |_| " range-checked");
+                let usual = dispatch.usual.map(|(index, _)| format!(" usually {index}")).unwrap_or_default();
+                format!("table-jump{checked}{usual}")
+            }
             End::Leave => "leave".to_owned(),
         };
         let edges: String = node.edges().map(|Edge { to, count }| format!(" {}:{count}", goal(to))).collect();

@@ -28,12 +28,14 @@ pub(super) fn emit(
     for (position, &id) in order.iter().enumerate() {
         let node = &graph.nodes[id];
         let before = position.checked_sub(1).map(|position| &graph.nodes[order[position]]);
-        let falls =
-            before.and_then(|before| before.edges().find(|edge| edge.to == Goal::Node(id))).map(|edge| edge.count);
+        let falls = before
+            .and_then(|before| before.edges_that_can_fall().find(|edge| edge.to == Goal::Node(id)))
+            .map(|edge| edge.count);
         let jumps = node.count.saturating_sub(falls.unwrap_or(0));
         emitter.asm.enter(&graph.function(node).frame);
         emitter.asm.entries = !node.is_duplicate;
-        if options.runs(Pass::Align) && jumps >= options.hot_count && jumps > JUMPS_PER_FALL * falls.unwrap_or(0) {
+        let is_jumped_to = jumps >= options.hot_count && jumps > JUMPS_PER_FALL * falls.unwrap_or(0);
+        if options.runs(Pass::Align) && is_jumped_to && node.after_guard.is_none() {
             let first = graph.body(node).first().unwrap_or(graph.last(node));
             emitter.asm.align(first.at, CACHE_LINE, MAX_PADDING);
         }
@@ -99,6 +101,9 @@ impl Emitter<'_> {
         if !matches!(node.end, End::Dispatch(_)) {
             self.asm.copy(function, self.graph.body(node));
         }
+        if let Some(outcome) = node.after_guard.filter(|_| !matches!(node.end, End::Guard { .. })) {
+            self.leave_guards(node, outcome)?;
+        }
         match node.end {
             End::Goto(edge) if block.exit == Exit::Next => self.goto(block.end, edge, next),
             End::Goto(edge) => {
@@ -123,9 +128,6 @@ impl Emitter<'_> {
                 self.goto(block.end, edge, next);
             }
             End::IndirectCall { next: edge } => {
-                if node.is_after_guard {
-                    self.missed(node);
-                }
                 self.asm.indirect_call(function, last);
                 self.goto(block.end, edge, next);
             }
@@ -141,11 +143,12 @@ impl Emitter<'_> {
             }
             End::Guard { target, first, hit, miss } => {
                 if first {
-                    self.save_flags(node);
+                    self.save_flags(node)?;
                 }
                 self.guard(node, target, [hit, miss], next)?;
             }
-            End::Dispatch(ref dispatch) => self.dispatch(id, dispatch)?,
+            End::Arrive(edge) => self.go_on(edge, next),
+            End::Dispatch(ref dispatch) => self.dispatch(id, dispatch, next)?,
             End::Leave => self.asm.copy(function, &[*last]),
         }
         Ok(())

@@ -59,6 +59,8 @@ pub(super) enum End {
         hit: Edge,
         miss: Edge,
     },
+    /// Stands for an indirect jump whose guard has passed.
+    Arrive(Edge),
     /// An indirect jump through one of `Graph::tables`.
     Dispatch(Dispatch),
     /// An indirect jump or a return, as the original has it.
@@ -75,8 +77,14 @@ pub(super) struct Node {
     pub is_duplicate: bool,
     /// The unit with whose code it is laid out: not its own if it was inlined.
     pub home: usize,
-    /// An earlier node has run the block's body, and guards have changed the flags.
-    pub is_after_guard: bool,
+    /// If an earlier node has run the block's body, and a guard after it.
+    pub after_guard: Option<Outcome>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Hit { needs_flags: bool },
+    Missed { is_counted: bool },
 }
 
 impl Node {
@@ -84,21 +92,33 @@ impl Node {
     pub fn edges(&self) -> impl Iterator<Item = Edge> + '_ {
         let pair = match self.end {
             End::Goto(next) | End::Call { next, .. } | End::IndirectCall { next } => [Some(next), None],
-            End::Enter(next) | End::Resume(next) => [Some(next), None],
+            End::Enter(next) | End::Resume(next) | End::Arrive(next) => [Some(next), None],
             End::Guard { hit, miss, .. } => [Some(hit), Some(miss)],
             End::Branch { taken, fall, .. } | End::CountBranch { taken, fall } => [Some(fall), Some(taken)],
-            End::Dispatch(_) | End::Leave => [None, None],
+            End::Dispatch(Dispatch { usual, range_check, .. }) => {
+                [usual.map(|(_, edge)| edge), range_check.map(|check| check.beyond)]
+            }
+            End::Leave => [None, None],
         };
         pair.into_iter().flatten()
+    }
+
+    /// A range check always branches, since the table's jump comes after it.
+    pub fn edges_that_can_fall(&self) -> impl Iterator<Item = Edge> + '_ {
+        let count = if let End::Dispatch(dispatch) = &self.end { dispatch.usual.iter().len() } else { usize::MAX };
+        self.edges().take(count)
     }
 
     pub fn edges_mut(&mut self) -> impl Iterator<Item = &mut Edge> {
         let pair = match &mut self.end {
             End::Goto(next) | End::Call { next, .. } | End::IndirectCall { next } => [Some(next), None],
-            End::Enter(next) | End::Resume(next) => [Some(next), None],
+            End::Enter(next) | End::Resume(next) | End::Arrive(next) => [Some(next), None],
             End::Guard { hit, miss, .. } => [Some(hit), Some(miss)],
             End::Branch { taken, fall, .. } | End::CountBranch { taken, fall } => [Some(fall), Some(taken)],
-            End::Dispatch(_) | End::Leave => [None, None],
+            End::Dispatch(Dispatch { usual, range_check, .. }) => {
+                [usual.as_mut().map(|(_, edge)| edge), range_check.as_mut().map(|check| &mut check.beyond)]
+            }
+            End::Leave => [None, None],
         };
         pair.into_iter().flatten()
     }
@@ -138,7 +158,7 @@ impl<'a> Graph<'a> {
                     end,
                     is_duplicate: false,
                     home: index,
-                    is_after_guard: false,
+                    after_guard: None,
                 });
                 taken.push(counted.taken.min(1 << 40));
             }
@@ -189,7 +209,7 @@ impl<'a> Graph<'a> {
 
     /// The instructions that the node copies before its end.
     pub fn body(&self, node: &Node) -> &'a [Insn] {
-        if node.is_after_guard { &[] } else { self.function(node).body(self.block(node)) }
+        if node.after_guard.is_some() { &[] } else { self.function(node).body(self.block(node)) }
     }
 
     /// The targets of the node's indirect transfer, most frequent first, with its share of their counts.
@@ -216,10 +236,12 @@ impl<'a> Graph<'a> {
     pub fn size(&self, node: &Node) -> u32 {
         let end = match node.end {
             End::Goto(_) | End::Leave => 1,
+            End::Dispatch(Dispatch { range_check: Some(_), .. }) => 24,
             End::Branch { .. } | End::Dispatch(_) => 4,
-            End::Guard { .. } => 16,
+            End::Guard { first, .. } => 16 + 16 * u32::from(first),
             _ => 5,
         };
+        let end = end + if node.after_guard.is_some() && !matches!(node.end, End::Guard { .. }) { 8 } else { 0 };
         self.body(node).iter().filter(|insn| !insn.is_nop).map(|insn| u32::from(insn.len)).sum::<u32>() + end
     }
 }

@@ -1,31 +1,92 @@
-//! The code of a promoted call.
+//! The code of a promoted call or jump. A comparison changes the flags, which an unknown target may read, so they wait
+//! in `rax`. That is several times faster than `pushfq`.
 //!
 //! ```text
-//!     pushfq; lea rsp, [rsp + 8]      ; the flags wait in the word that the call will overwrite
+//!     mov [rsp - 8], rax              ; the word that the call will overwrite
+//!     mov rax, operand                ; only so that a fault comes in the original's state
+//!     lahf; seto al
 //!     cmp operand, target; jne miss   ; once per target; a wide constant and memory are compared by halves
-//!     call copy_of_target             ; which is known to overwrite the flags
+//!     mov rax, [rsp - 8]
+//!     call copy_of_target             ; the flags are restored first, unless it is known to overwrite them
 //!     ...
 //! miss:
 //!     inc qword [failures]
-//!     lea rsp, [rsp - 8]; popfq
+//!     add al, 127; sahf
+//!     mov rax, [rsp - 8]
 //!     call operand
 //! ```
+//!
+//! Where the operand uses `rax`, `rcx` is saved and stands in for it. A jump overwrites no word, so its guard first
+//! moves the stack pointer past the red zone.
 
 use iced_x86::{Code, Instruction, MemoryOperand, OpKind, Register};
 
 use super::GuessKind;
 use super::emit::Emitter;
-use super::graph::{Edge, Goal, Node, NodeId};
-use crate::EmitError;
-use crate::asm::{POPFQ, PUSHFQ, Place, cc};
+use super::graph::{Edge, Goal, Graph, Node, NodeId, Outcome};
+use crate::asm::{Place, cc};
+use crate::runtime::RED_ZONE;
+use crate::{EmitError, Exit};
+
+const LAHF_SETO_AL: [u8; 4] = [0x9f, 0x0f, 0x90, 0xc0];
+const ADD_AL_SAHF: [u8; 3] = [0x04, 0x7f, 0x9e];
+
+/// The register that a guard on this transfer saves. `None` if the operand leaves it none.
+pub(super) fn saved_register(transfer: &Instruction) -> Option<Register> {
+    let uses =
+        |register| [transfer.op0_register(), transfer.memory_base(), transfer.memory_index()].contains(&register);
+    if uses(Register::RAX) { (!uses(Register::RCX)).then_some(Register::RCX) } else { Some(Register::RAX) }
+}
+
+struct Site {
+    at: u64,
+    transfer: Instruction,
+    saved: Register,
+    /// How much lower the stack pointer is while the flags are saved.
+    depth: u16,
+}
+
+impl Site {
+    fn of(graph: &Graph, node: &Node) -> Self {
+        let (last, is_jump) = (graph.last(node), graph.block(node).exit == Exit::IndirectJump);
+        let transfer = graph.function(node).instruction(last);
+        let saved = saved_register(&transfer).unwrap_or(Register::RAX);
+        Self { at: last.at, transfer, saved, depth: if is_jump { RED_ZONE as u16 } else { 0 } }
+    }
+
+    /// Its memory operand, `offset` bytes further on, with `rax` in `stand_in`.
+    fn memory(&self, offset: i64, stand_in: Register) -> MemoryOperand {
+        let [base, index] = [self.transfer.memory_base(), self.transfer.memory_index()]
+            .map(|register| if register == Register::RAX { stand_in } else { register });
+        let displacement = (self.transfer.memory_displacement64() as i64).wrapping_add(offset);
+        let size = if base == Register::None { 8 } else { u32::from(displacement != 0) };
+        let (scale, segment) = (self.transfer.memory_index_scale(), self.transfer.segment_prefix());
+        MemoryOperand::new(base, index, scale, displacement, size, false, segment)
+    }
+}
+
+fn word_below() -> MemoryOperand {
+    MemoryOperand::with_base_displ(Register::RSP, -8)
+}
 
 impl Emitter<'_> {
-    pub(super) fn save_flags(&mut self, node: &Node) {
-        let at = self.graph.last(node).at;
-        self.asm.replaces(at);
-        self.asm.bytes(&[PUSHFQ]);
-        self.asm.probe(at, 8);
-        self.asm.move_stack(8);
+    pub(super) fn save_flags(&mut self, node: &Node) -> Result<(), EmitError> {
+        let site = Site::of(self.graph, node);
+        self.asm.replaces(site.at);
+        if site.depth > 0 {
+            self.asm.move_stack(-RED_ZONE);
+            self.asm.probe(site.at, site.depth);
+        }
+        self.asm.encode(&Instruction::with2(Code::Mov_rm64_r64, word_below(), site.saved)?)?;
+        // A slot in a module's data cannot fault, and a jump's state is not the original's any more.
+        if site.transfer.op0_kind() == OpKind::Memory && !site.transfer.is_ip_rel_memory_operand() && site.depth == 0 {
+            self.asm.encode(&Instruction::with2(Code::Mov_r64_rm64, site.saved, site.memory(0, Register::RAX))?)?;
+        }
+        if site.saved != Register::RAX {
+            self.asm.encode(&Instruction::with2(Code::Mov_r64_rm64, site.saved, Register::RAX)?)?;
+        }
+        self.asm.bytes(&LAHF_SETO_AL);
+        Ok(())
     }
 
     pub(super) fn guard(
@@ -35,19 +96,19 @@ impl Emitter<'_> {
         [hit, miss]: [Edge; 2],
         next: Option<NodeId>,
     ) -> Result<(), EmitError> {
-        let last = self.graph.last(node);
-        let call = self.graph.function(node).instruction(last);
-        self.asm.probe(last.at, 0);
-        match (call.op0_kind(), i32::try_from(target)) {
+        let site = Site::of(self.graph, node);
+        let register = Some(site.transfer.op0_register()).filter(|&it| it != Register::RAX).unwrap_or(site.saved);
+        self.asm.probe(site.at, site.depth);
+        match (site.transfer.op0_kind(), i32::try_from(target)) {
             (OpKind::Register, Ok(short)) => {
-                self.asm.encode(&Instruction::with2(Code::Cmp_rm64_imm32, call.op0_register(), short)?)?
+                self.asm.encode(&Instruction::with2(Code::Cmp_rm64_imm32, register, short)?)?
             }
-            (OpKind::Register, Err(_)) => self.asm.compare_with_constant(call.op0_register(), target),
-            (_, Ok(short)) => self.compare_memory(&call, Code::Cmp_rm64_imm32, 0, short)?,
+            (OpKind::Register, Err(_)) => self.asm.compare_with_constant(register, target),
+            (_, Ok(short)) => self.compare_memory(&site, Code::Cmp_rm64_imm32, 0, short)?,
             (_, Err(_)) => {
-                self.compare_memory(&call, Code::Cmp_rm32_imm32, 0, target as i32)?;
+                self.compare_memory(&site, Code::Cmp_rm32_imm32, 0, target as i32)?;
                 self.asm.jump(Some(cc::NOT_EQUAL), self.to(miss.to));
-                self.compare_memory(&call, Code::Cmp_rm32_imm32, 4, (target >> 32) as i32)?;
+                self.compare_memory(&site, Code::Cmp_rm32_imm32, 4, (target >> 32) as i32)?;
             }
         }
         let follows = |edge: Edge| Some(edge.to) == next.map(Goal::Node);
@@ -59,26 +120,33 @@ impl Emitter<'_> {
         Ok(())
     }
 
-    fn compare_memory(&mut self, call: &Instruction, code: Code, offset: i64, value: i32) -> Result<(), EmitError> {
-        let (base, displacement) = (call.memory_base(), (call.memory_displacement64() as i64).wrapping_add(offset));
-        if base == Register::RIP {
+    fn compare_memory(&mut self, site: &Site, code: Code, offset: i64, value: i32) -> Result<(), EmitError> {
+        if site.transfer.is_ip_rel_memory_operand() {
             let head: &[u8] = if code == Code::Cmp_rm64_imm32 { &[0x48, 0x81, 0x3d] } else { &[0x81, 0x3d] };
-            self.asm.rip(head, Place::Address(displacement as u64), &value.to_le_bytes());
+            let slot = site.transfer.ip_rel_memory_address().wrapping_add_signed(offset);
+            self.asm.rip(head, Place::Address(slot), &value.to_le_bytes());
             return Ok(());
         }
-        let size = if base == Register::None { 8 } else { u32::from(displacement != 0) };
-        let (index, scale) = (call.memory_index(), call.memory_index_scale());
-        let operand = MemoryOperand::new(base, index, scale, displacement, size, false, call.segment_prefix());
-        self.asm.encode(&Instruction::with2(code, operand, value)?)
+        self.asm.encode(&Instruction::with2(code, site.memory(offset, site.saved), value)?)
     }
 
-    /// Comes before the original call, once every guard has failed.
-    pub(super) fn missed(&mut self, node: &Node) {
-        let at = self.graph.last(node).at;
-        self.asm.probe(at, 0);
-        self.count_failure(GuessKind::CallTarget, at, node.count);
-        self.asm.move_stack(-8);
-        self.asm.probe(at, 8);
-        self.asm.bytes(&[POPFQ]);
+    /// Comes between the last guard and the transfer, whether a guard has passed or all have failed.
+    pub(super) fn leave_guards(&mut self, node: &Node, outcome: Outcome) -> Result<(), EmitError> {
+        let site = Site::of(self.graph, node);
+        self.asm.probe(site.at, site.depth);
+        if outcome == (Outcome::Missed { is_counted: true }) {
+            self.count_failure(GuessKind::CallTarget, site.at, node.count);
+        }
+        if outcome != (Outcome::Hit { needs_flags: false }) {
+            self.asm.bytes(&ADD_AL_SAHF);
+        }
+        if site.saved != Register::RAX {
+            self.asm.encode(&Instruction::with2(Code::Mov_r64_rm64, Register::RAX, site.saved)?)?;
+        }
+        self.asm.encode(&Instruction::with2(Code::Mov_r64_rm64, site.saved, word_below())?)?;
+        if site.depth > 0 {
+            self.asm.move_stack(RED_ZONE);
+        }
+        Ok(())
     }
 }

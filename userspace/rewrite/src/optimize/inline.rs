@@ -70,7 +70,7 @@ fn call(graph: &Graph, id: NodeId) -> Option<(NodeId, Edge)> {
 }
 
 /// The nodes that a call to `entry` can run, `entry` first, each with the runs that are due to `site`. `None` if the
-/// callee has a way out other than a plain return.
+/// callee has a way out, other than a plain return, that is not rare.
 fn body(graph: &Graph, site: NodeId, entry: NodeId, tame: &mut FxHashMap<usize, bool>) -> Option<Vec<(NodeId, u64)>> {
     let share = |count: u64, id: NodeId| (count as f64 / graph.nodes[id].count.max(1) as f64).min(1.0);
     // A function reached by a tail call has other callers, and so a share of its own.
@@ -79,7 +79,12 @@ fn body(graph: &Graph, site: NodeId, entry: NodeId, tame: &mut FxHashMap<usize, 
     for index in 0..=MAX_NODES {
         let Some(&(id, _)) = body.get(index) else { return Some(body) };
         let node = &graph.nodes[id];
-        let leaves = matches!(node.end, End::Dispatch(_) | End::Leave) && !is_plain_return(graph, node);
+        let is_rare = |count: u64| count.saturating_mul(1000) <= graph.nodes[entry].count;
+        let leaves = match node.end {
+            End::Leave if node.after_guard.is_some() => !is_rare(node.count),
+            End::Leave => !is_plain_return(graph, node),
+            ref end => matches!(end, End::Dispatch(_)),
+        };
         let is_tame = *tame.entry(node.unit).or_insert_with(|| keeps_to_its_stack(graph.function(node)));
         if leaves || !is_tame || node.home == graph.nodes[site].home {
             return None;
@@ -92,7 +97,7 @@ fn body(graph: &Graph, site: NodeId, entry: NodeId, tame: &mut FxHashMap<usize, 
                     shares.entry(graph.nodes[to].home).or_insert_with(|| own * share(edge.count, to));
                     body.push((to, 0));
                 }
-                Goal::Original(_) if edge.count.saturating_mul(1000) > graph.nodes[entry].count => return None,
+                Goal::Original(_) if !is_rare(edge.count) => return None,
                 _ => {}
             }
         }
@@ -150,7 +155,7 @@ fn splice(graph: &mut Graph, site: NodeId, body: &[(NodeId, u64)], next: Edge) {
                 *to = copies[to];
             }
         }
-        if matches!(node.end, End::Leave) {
+        if matches!(node.end, End::Leave) && node.after_guard.is_none() {
             node.end = End::Resume(Edge { to: next.to, count: node.count });
         }
     }

@@ -34,8 +34,9 @@ fn chains(graph: &Graph, unit: usize, ids: &[NodeId]) -> Vec<Vec<NodeId>> {
     for (from, node) in ids.iter().map(|&id| &graph.nodes[id]).enumerate() {
         vertices.push(Vertex { size: graph.size(node), count: node.count });
         let bonus = if node.edges().filter(|edge| edge.count > 0).count() == 1 { GOTO_BONUS } else { 1.0 };
-        for edge in node.edges().filter(|edge| edge.count > 0) {
-            arcs.extend(local(edge.to).map(|to| Arc { from, to, weight: edge.count as f64 * bonus, can_fall: true }));
+        for (index, edge) in node.edges().enumerate().filter(|(_, edge)| edge.count > 0) {
+            let can_fall = index < node.edges_that_can_fall().count();
+            arcs.extend(local(edge.to).map(|to| Arc { from, to, weight: edge.count as f64 * bonus, can_fall }));
         }
     }
     let first = local(graph.goal(graph.units[unit].function.start()));

@@ -12,6 +12,7 @@ mod inline;
 mod layout;
 mod paths;
 mod promote;
+mod range_check;
 mod tables;
 mod tails;
 
@@ -27,6 +28,7 @@ use crate::{EmitError, Fragment};
 pub enum Pass {
     PathTraces,
     Tables,
+    UsualCase,
     Promote,
     Inline,
     Tails,
@@ -34,6 +36,8 @@ pub enum Pass {
     Split,
     FunctionOrder,
     Align,
+    /// Not a change to the code: whoever maps it asks for them.
+    HugePages,
 }
 
 impl Pass {
@@ -41,6 +45,7 @@ impl Pass {
     pub const ALL: &[(Self, &str)] = &[
         (Self::PathTraces, "path-traces"),
         (Self::Tables, "tables"),
+        (Self::UsualCase, "usual-case"),
         (Self::Promote, "promote"),
         (Self::Inline, "inline"),
         (Self::Tails, "tails"),
@@ -48,6 +53,7 @@ impl Pass {
         (Self::Split, "split"),
         (Self::FunctionOrder, "function-order"),
         (Self::Align, "align"),
+        (Self::HugePages, "huge-pages"),
     ];
 }
 
@@ -57,6 +63,7 @@ type GraphPass = fn(&mut Graph, &Options);
 const GRAPH_PASSES: &[(Pass, GraphPass)] = &[
     (Pass::PathTraces, paths::run),
     (Pass::Tables, tables::run),
+    (Pass::UsualCase, tables::test_usual_cases),
     (Pass::Promote, promote::run),
     (Pass::Inline, inline::run),
     (Pass::Tails, tails::run),
@@ -65,7 +72,7 @@ const GRAPH_PASSES: &[(Pass, GraphPass)] = &[
 /// Something that was true in the counts, and that a guard checks at run time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GuessKind {
-    /// An indirect call goes to one of a few targets.
+    /// An indirect call, or a jump that has no table, goes to one of a few targets.
     CallTarget,
     /// An indirect jump uses the known part of a known table.
     JumpTable,

@@ -1,21 +1,34 @@
 //! Indirect-call promotion: where a few targets take nearly all of a site's calls, compare and call them directly.
-//! That spares the trip through the callee's original entry, and lets it be inlined.
+//! That spares the trip through the callee's original entry, and lets it be inlined. An indirect jump that has no
+//! table, such as a tail call, is treated alike.
 
 use iced_x86::{OpKind, Register};
 
-use super::graph::{Edge, End, Goal, Graph, Node, NodeId};
+use super::graph::{Edge, End, Goal, Graph, Node, NodeId, Outcome};
+use super::guard::saved_register;
 use super::{GuessKind, Options};
+use crate::Exit;
 use crate::regs::Regs;
 
-const MAX_TARGETS: usize = 3;
 const MIN_TARGET_SHARE: f64 = 0.03;
-/// A miss has to restore the flags, which costs as much as a dozen hits save.
-const MIN_HIT_SHARE: f64 = 0.96;
+const MAX_TARGETS: usize = 4;
+/// The share of a site's runs that its targets must take,
+const MIN_HIT_SHARE: f64 = 0.85;
+/// and where there is so much code that a callee's original entry has seldom stayed in the processor's caches.
+const MIN_HIT_SHARE_IF_LARGE: f64 = 0.6;
+const LARGE_NODES: usize = 15_000;
+/// Misses are counted only where they should be this rare, since threads would fight over the counter.
+const MAX_COUNTED_SHARE: f64 = 0.04;
 
 pub(super) fn run(graph: &mut Graph, options: &Options) {
+    let min_hit_share = if graph.nodes.len() < LARGE_NODES { MIN_HIT_SHARE } else { MIN_HIT_SHARE_IF_LARGE };
     for id in 0..graph.nodes.len() {
         let node = &graph.nodes[id];
-        let End::IndirectCall { next } = node.end else { continue };
+        let next = match node.end {
+            End::IndirectCall { next } => Some(next),
+            End::Leave if can_guard_jump(graph, node) => None,
+            _ => continue,
+        };
         let is_banned = options.banned.contains(&(graph.last(node).at, GuessKind::CallTarget));
         if node.count < options.hot_count || is_banned || !has_plain_operand(graph, node) {
             continue;
@@ -23,37 +36,55 @@ pub(super) fn run(graph: &mut Graph, options: &Options) {
         let share = |count: u64| count as f64 / node.count as f64;
         let usable = |&(target, count): &(u64, u64)| share(count) >= MIN_TARGET_SHARE && can_call(graph, node, target);
         let targets: Vec<_> = graph.targets(node).into_iter().filter(usable).take(MAX_TARGETS).collect();
-        if share(targets.iter().map(|(_, count)| count).sum()) >= MIN_HIT_SHARE {
-            promote(graph, id, &targets, next);
+        let hit_share = share(targets.iter().map(|(_, count)| count).sum());
+        if hit_share >= min_hit_share {
+            promote(graph, id, &targets, next, 1.0 - hit_share <= MAX_COUNTED_SHARE);
         }
     }
 }
 
-/// Not in the word that holds the flags, and with a displacement that can grow by four.
+/// Its guard moves the stack pointer, which neither its operand nor a landing pad must notice.
+fn can_guard_jump(graph: &Graph, node: &Node) -> bool {
+    let function = graph.function(node);
+    graph.block(node).exit == Exit::IndirectJump
+        && !graph.is_guest(node.unit)
+        && function.frame.handlers.is_none()
+        && function.instruction(graph.last(node)).memory_base() != Register::RSP
+}
+
+/// Not in the word that the guard borrows, with a register to spare, and with a displacement that can grow by four.
 fn has_plain_operand(graph: &Graph, node: &Node) -> bool {
     let call = graph.function(node).instruction(graph.last(node));
     let (base, displacement) = (call.memory_base(), call.memory_displacement64() as i64);
     let lowest = if base == Register::RSP { 0 } else { i32::MIN.into() };
     let is_narrow = base.is_gpr32() || call.memory_index().is_gpr32();
-    call.op0_kind() == OpKind::Register
-        || base == Register::RIP
-        || (!is_narrow && (lowest..(1 << 31) - 4).contains(&displacement))
+    let is_in_range = !is_narrow && (lowest..(1 << 31) - 4).contains(&displacement);
+    (call.op0_kind() == OpKind::Register || base == Register::RIP || is_in_range) && saved_register(&call).is_some()
 }
 
 fn can_call(graph: &Graph, site: &Node, target: u64) -> bool {
     let Goal::Node(callee) = graph.goal(target) else { return false };
     let callee = graph.function(&graph.nodes[callee]);
     // After `dlclose`, another library could pass the same guard.
-    let outlives = callee.unloadable.is_none() || callee.unloadable == graph.function(site).unloadable;
-    outlives && !callee.live_at(target).meets(Regs::FLAGS)
+    callee.unloadable.is_none() || callee.unloadable == graph.function(site).unloadable
 }
 
-fn promote(graph: &mut Graph, mut at: NodeId, targets: &[(u64, u64)], next: Edge) {
+fn may_read_flags(graph: &Graph, target: u64) -> bool {
+    let Goal::Node(callee) = graph.goal(target) else { return true };
+    graph.function(&graph.nodes[callee]).live_at(target).meets(Regs::FLAGS)
+}
+
+/// A jump has no `next`.
+fn promote(graph: &mut Graph, mut at: NodeId, targets: &[(u64, u64)], next: Option<Edge>, is_counted: bool) {
     for (index, &(target, count)) in targets.iter().enumerate() {
         let (hit, miss) = (graph.split_off(at, count), graph.duplicate(at));
         let (callee, missed) = (graph.goal(target), graph.nodes[at].count);
-        graph.nodes[hit].end = End::Call { callee, next: Edge { count, ..next } };
-        (graph.nodes[hit].is_after_guard, graph.nodes[miss].is_after_guard) = (true, true);
+        graph.nodes[hit].end = match next {
+            Some(next) => End::Call { callee, next: Edge { count, ..next } },
+            None => End::Arrive(Edge { to: callee, count }),
+        };
+        graph.nodes[hit].after_guard = Some(Outcome::Hit { needs_flags: may_read_flags(graph, target) });
+        graph.nodes[miss].after_guard = Some(Outcome::Missed { is_counted });
         let (hit_edge, miss_edge) = (Edge { to: Goal::Node(hit), count }, Edge { to: Goal::Node(miss), count: missed });
         graph.nodes[at].count += count;
         graph.nodes[at].end = End::Guard { target, first: index == 0, hit: hit_edge, miss: miss_edge };

@@ -7,7 +7,8 @@
 use iced_x86::{Code, Mnemonic, OpKind, Register};
 use rustc_hash::FxHashMap;
 
-use super::graph::{End, Graph, Node};
+use super::graph::{Edge, End, Goal, Graph, Node, NodeId};
+use super::range_check::{self, RangeCheck};
 use super::{GuessKind, Options};
 use crate::regs::Regs;
 use crate::{Exit, Function, Insn};
@@ -34,28 +35,81 @@ pub(super) struct Table {
 #[derive(Clone, Debug)]
 pub(super) struct Dispatch {
     pub table: usize,
-    /// The index, in its block, of the instruction that reads the table.
+    /// The block that ends in the jump. It is the node's own, unless that is the range check's.
+    pub block: usize,
+    /// The index, in that block, of the instruction that reads the table.
     pub load: usize,
     pub check_base: bool,
     pub check_index: bool,
+    pub range_check: Option<RangeCheck>,
+    /// An index that is tested before the table is read, and its case.
+    pub usual: Option<(usize, Edge)>,
 }
 
+/// One case is tested first if it has this share of the jumps.
+const USUAL_SHARE: f64 = 0.9;
+
+type Known = FxHashMap<(u64, Form, usize), usize>;
+
 pub(super) fn run(graph: &mut Graph, options: &Options) {
-    let mut known: FxHashMap<(u64, Form, usize), usize> = FxHashMap::default();
+    let (mut known, mut checked) = (Known::default(), Vec::new());
     for id in 0..graph.nodes.len() {
-        let node = &graph.nodes[id];
-        if graph.block(node).exit == Exit::IndirectJump
-            && !graph.is_guest(node.unit)
-            && !options.banned.contains(&(graph.last(node).at, GuessKind::JumpTable))
-            && let Some((table, mut dispatch)) = recognize(graph, node)
-        {
-            dispatch.table = *known.entry((table.address, table.form, table.entries.len())).or_insert_with(|| {
-                graph.tables.push(table);
-                graph.tables.len() - 1
-            });
-            graph.nodes[id].end = End::Dispatch(dispatch);
+        checked.extend(range_check::ending(graph, &graph.nodes[id]).map(|found| (id, found)));
+        if let Some((table, dispatch)) = recognize(graph, &graph.nodes[id], None, options) {
+            give_table(graph, &mut known, id, table, dispatch);
         }
     }
+    let sites = super::entries::sites(graph);
+    for (id, (check, within)) in checked {
+        let Goal::Node(jump) = within.to else { continue };
+        let Some((table, dispatch)) = recognize(graph, &graph.nodes[jump], Some(check), options) else { continue };
+        let (node, function) = (&graph.nodes[id], graph.function(&graph.nodes[id]));
+        let closed = &function.insns(graph.block(node))[check.first_relied_on + 1..];
+        let mut closed = closed.iter().filter(|_| !node.is_duplicate);
+        if closed.any(|insn| sites.binary_search(&insn.at).is_ok()) {
+            // A guard costs less than the detour through a second way in.
+            if matches!(graph.nodes[jump].end, End::Dispatch(_)) {
+                continue;
+            }
+            let way_in = graph.split_off(id, 1);
+            (graph.nodes[way_in].is_duplicate, graph.nodes[id].is_duplicate) = (false, true);
+        }
+        graph.nodes[jump].count = graph.nodes[jump].count.saturating_sub(within.count).max(1);
+        give_table(graph, &mut known, id, table, dispatch);
+    }
+}
+
+fn give_table(graph: &mut Graph, known: &mut Known, id: NodeId, table: Table, mut dispatch: Dispatch) {
+    dispatch.table = *known.entry((table.address, table.form, table.entries.len())).or_insert_with(|| {
+        graph.tables.push(table);
+        graph.tables.len() - 1
+    });
+    graph.nodes[id].end = End::Dispatch(dispatch);
+}
+
+/// Has each hot jump test for its usual case first, which can then fall through.
+pub(super) fn test_usual_cases(graph: &mut Graph, options: &Options) {
+    for id in 0..graph.nodes.len() {
+        let usual = usual_case(graph, &graph.nodes[id]).filter(|(_, edge)| edge.count >= options.hot_count);
+        if let End::Dispatch(dispatch) = &mut graph.nodes[id].end {
+            dispatch.usual = usual;
+        }
+    }
+}
+
+fn usual_case(graph: &Graph, node: &Node) -> Option<(usize, Edge)> {
+    let End::Dispatch(dispatch) = &node.end else { return None };
+    let (function, table) = (graph.function(node), &graph.tables[dispatch.table]);
+    let [load, _add, jump] = &function.insns(&function.blocks[dispatch.block])[dispatch.load..] else { return None };
+    let targets = graph.units[node.unit].counts.ranked_targets(jump.at);
+    let (target, count) = *targets.first()?;
+    let share = count as f64 / targets.iter().map(|&(_, count)| count as f64).sum::<f64>();
+    // The counts do not say which of several indices led there.
+    let mut indices = table.entries.iter().enumerate().filter(|(_, entry)| **entry == target);
+    let (index, to) = (indices.next().filter(|_| indices.next().is_none())?.0, graph.goal(target));
+    let runs = node.count.saturating_sub(dispatch.range_check.map_or(0, |check| check.beyond.count));
+    let fits = matches!((table.form, to), (Form::Offset { .. }, Goal::Node(_))) && load.flags_dead();
+    (fits && share >= USUAL_SHARE).then_some((index, Edge { to, count: (runs as f64 * share) as u64 }))
 }
 
 pub(super) fn last_writer(insns: &[Insn], register: Register) -> Option<usize> {
@@ -103,7 +157,11 @@ fn static_bound(function: &Function, insns: &[Insn], index: Register) -> Option<
     Some(bound as usize)
 }
 
-fn recognize(graph: &Graph, node: &Node) -> Option<(Table, Dispatch)> {
+fn recognize(graph: &Graph, node: &Node, check: Option<RangeCheck>, options: &Options) -> Option<(Table, Dispatch)> {
+    let is_banned = || options.banned.contains(&(graph.last(node).at, GuessKind::JumpTable));
+    if graph.block(node).exit != Exit::IndirectJump || graph.is_guest(node.unit) || is_banned() {
+        return None;
+    }
     let function = graph.function(node);
     let insns = function.insns(graph.block(node));
     let (form, load) = form(function, insns)?;
@@ -125,11 +183,16 @@ fn recognize(graph: &Graph, node: &Node) -> Option<(Table, Dispatch)> {
     let mut tables = candidates.map(|(at, bytes)| Table { address: *at, form, entries: entries(*at, bytes, form) });
     let mut table =
         tables.find(|table| !seen.is_empty() && seen.iter().all(|(target, _)| table.entries.contains(target)))?;
-    let bound = static_bound(function, before, index).filter(|&bound| bound <= table.entries.len());
+    let bound = match check {
+        Some(check) => Some(check.bound_on(function, before, index).filter(|&bound| bound <= table.entries.len())?),
+        None => static_bound(function, before, index).filter(|&bound| bound <= table.entries.len()),
+    };
     let in_use = table.entries.iter().take_while(|target| target.abs_diff(function.start()) < 1 << 28);
     let last_copied = in_use.enumerate().filter(|(_, target)| function.contains(**target)).last()?.0;
     table.entries.truncate(bound.unwrap_or(last_copied + 1));
-    let dispatch = Dispatch { table: 0, load, check_base: address.is_none(), check_index: bound.is_none() };
+    let (check_base, check_index) = (address.is_none(), bound.is_none());
+    let dispatch =
+        Dispatch { table: 0, block: node.block, load, check_base, check_index, range_check: check, usual: None };
     (insns[load].flags_dead() || !(dispatch.check_base || dispatch.check_index)).then_some((table, dispatch))
 }
 
