@@ -85,13 +85,18 @@ fn at_the_memory_cap_what_is_installed_stays() {
     let mut target = phases();
     let needed = Reopt::optimize(target.pid(), "--json").interrupt().json()["memory_added_bytes"].as_u64().unwrap();
     target = phases();
-    // Less than a page to spare, and each phase needs more than that.
-    let mut reopt = Reopt::optimize(target.pid(), &format!("--max-memory {} --json", needed + 4000));
-    target.ask("phase 1");
-    reopt.progress("keeping what is installed");
+    // More to spare than two attaches differ by, and less than the other phases need.
+    let cap = needed + (24 << 10);
+    let mut reopt = Reopt::optimize(target.pid(), &format!("--max-memory {cap} --json"));
+    let meets_cap = |phase: u32| {
+        target.ask(&format!("phase {phase}"));
+        let ends_round = |line: &String| line.contains("keeping what is") || line.starts_with("reopt: optimized ");
+        std::iter::repeat_with(|| reopt.progress("")).find(ends_round).unwrap().contains("keeping what is installed")
+    };
+    assert!((1..=3).any(meets_cap));
     target.ask("phase 0");
     target.process().assert_runs_from_cache();
-    assert!(reopt.interrupt().json()["memory_added_bytes"].as_u64().unwrap() <= needed + 4096);
+    assert!(reopt.interrupt().json()["memory_added_bytes"].as_u64().unwrap() <= cap + 4096);
     target.process().assert_text_is_original();
     target.assert_same_output_as_untouched();
 }

@@ -19,20 +19,32 @@ fn dump_and_surprise(build_flags: &str, flags: &str) -> String {
 #[test]
 fn tables_and_inlined_calls_fall_back_to_code_that_never_ran() {
     let dump = dump_and_surprise("-pie -fPIE", "");
-    for made in ["table-jump", "inlined-call", "inlined-return"] {
+    for made in ["table-jump", "usually 0", "guarded-jump", "inlined-call", "inlined-return"] {
         assert!(dump.contains(made), "no {made} in:\n{dump}");
     }
 }
 
 #[test]
 fn tables_at_fixed_addresses_do_too() {
-    assert!(dump_and_surprise("-no-pie -fno-pie", "").contains("table-jump"));
+    assert!(dump_and_surprise("-no-pie -fno-pie", "").contains("table-jump range-checked"));
 }
 
 #[test]
 fn passes_can_be_switched_off() {
     let dump = dump_and_surprise("-pie -fPIE", "--disable-pass tables,inline");
     assert!(dump.contains(": call n") && !dump.contains("table-jump") && !dump.contains("inlined"), "{dump}");
+}
+
+#[test]
+fn huge_pages_are_asked_for_unless_they_are_switched_off() {
+    for (flags, is_advised) in [("", true), ("--disable-pass huge-pages", false)] {
+        let target = Target::start(Build::new("speculation/moving_target.c").unstripped().program());
+        let reopt = Reopt::optimize(target.pid(), flags);
+        let mappings = std::fs::read_to_string(format!("/proc/{}/smaps", target.pid())).unwrap();
+        let is_huge_code = |line: &str| line.starts_with("VmFlags:") && line.contains(" ex ") && line.contains(" hg");
+        assert_eq!(mappings.lines().any(is_huge_code), is_advised);
+        reopt.interrupt();
+    }
 }
 
 #[test]

@@ -49,6 +49,8 @@ __attribute__((format(printf, 1, 2))) static inline void answer(const char *form
 extern "C" {
 #endif
 extern const char __executable_start[], etext[];
+/* Only a build by `reopt cc` has these, and the space ends where the trigger starts. */
+__attribute__((weak, visibility("hidden"))) extern const char reopt_cache_space[], llvm_first_trigger[];
 #ifdef __cplusplus
 }
 #endif
@@ -57,6 +59,9 @@ static uintptr_t met_places[PLACES];
 
 /* Whether an address of the main program's code is that of a copy. */
 static inline int is_copy(const void *code) {
+    uintptr_t space = (uintptr_t)reopt_cache_space;
+    if (space && (uintptr_t)code >= space && (uintptr_t)code < (uintptr_t)llvm_first_trigger)
+        return 1;
     return (uintptr_t)code < (uintptr_t)__executable_start || (uintptr_t)code >= (uintptr_t)etext;
 }
 

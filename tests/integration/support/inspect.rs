@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use reopt_image::trigger_note::TriggerNote;
 use reopt_process::{Backing, Mapping, Sampler};
 
 use super::wait_until;
@@ -42,7 +43,21 @@ impl Process {
         caches.map(|map| map.range).collect()
     }
 
-    /// The address of each byte of code that differs from its file, with the file's name.
+    /// The `reopt_cache_space` of each file that `reopt cc` linked.
+    #[track_caller]
+    pub fn cache_spaces(self) -> Vec<Range<u64>> {
+        let (target, mappings) = (self.open(), self.mappings());
+        let space = |map: &Mapping| {
+            let note = TriggerNote::from_file(&target.open_mapped(map).ok()?).ok()??;
+            let trigger = map.range.start + note.trigger_file_offset.checked_sub(map.file_offset)?;
+            let bias = trigger.wrapping_sub(note.trigger.0);
+            Some(note.cache_space.start.loaded(bias)..note.cache_space.end.loaded(bias))
+        };
+        mappings.iter().filter(|map| map.executable).filter_map(space).collect()
+    }
+
+    /// The address of each byte of code that differs from its file, with the file's name. Cache spaces hold no code of
+    /// the program's.
     #[track_caller]
     pub fn changed_text(self) -> Vec<(u64, String)> {
         let (target, mut changed) = (self.open(), Vec::new());
@@ -58,6 +73,8 @@ impl Process {
                 changed.extend(differing.map(|(at, _)| (at, name.clone())));
             }
         }
+        let spaces = self.cache_spaces();
+        changed.retain(|(at, _)| !spaces.iter().any(|space| space.contains(at)));
         changed
     }
 
@@ -101,7 +118,7 @@ impl Process {
 
     #[track_caller]
     pub fn share_in_cache(self) -> f64 {
-        let (samples, caches) = (self.samples(100), self.caches());
+        let (samples, caches) = (self.samples(100), [self.caches(), self.cache_spaces()].concat());
         samples.iter().filter(|at| caches.iter().any(|cache| cache.contains(at))).count() as f64 / samples.len() as f64
     }
 

@@ -106,6 +106,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         selection: Selection { include: arguments.include.clone(), exclude: arguments.exclude.clone() },
         metric_command: arguments.metric_command.clone(),
         limits: Limits {
+            huge_pages: !arguments.disable_pass.contains(&Pass::HugePages),
             loops: LoopLimits {
                 iterations: arguments.loops.path_iterations,
                 coverage: arguments.loops.path_coverage,

@@ -1,6 +1,6 @@
 //! One reservation of address space in the target, near one cluster of modules.
 //!
-//! It has three regions, each filled from the bottom and never reused, since a parked coroutine or a `jmp_buf` can hold
+//! It has three regions of its own, each filled from the bottom and never reused, since a parked coroutine or a `jmp_buf` can hold
 //! an address in it that we cannot see. Its first page describes it, so a later run can adopt it.
 
 use std::ops::Range;
@@ -24,12 +24,14 @@ pub(crate) enum Region {
     Optimized,
     /// Read and write: counters.
     Data,
+    /// Optimized code, in the space that a program built by `reopt cc` has in its own text. Most arenas have none.
+    InText,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Arena {
     /// Each region's start, first free byte and end.
-    regions: [[u64; 3]; 3],
+    regions: [[u64; 3]; 4],
     /// The process's one directory of fragments, if it is here.
     pub directory: Option<u64>,
 }
@@ -42,7 +44,7 @@ impl Arena {
 
     /// `None` if the target has mapped something there meanwhile.
     pub fn create(tracee: &mut Tracee, modules: &Modules, start: u64, sizes: [u64; 3]) -> Result<Option<Self>> {
-        let (mut regions, mut at) = ([[0; 3]; 3], start);
+        let (mut regions, mut at) = ([[0; 3]; 4], start);
         for (index, len) in sizes.into_iter().enumerate() {
             let outcome = tracee.syscall(modules, Syscall::map(at, len, index != Region::Data as usize));
             if !matches!(outcome, Ok(Ok(mapped)) if mapped == at) {
@@ -63,7 +65,9 @@ impl Arena {
         }
         let [optimized, _, end] = regions[Region::Optimized as usize];
         // Small pages serve too, so neither the kernel's refusal nor seccomp's matters.
-        let _ = tracee.syscall(modules, Syscall::prefer_huge_pages(optimized, end - optimized));
+        if tracee.limits.huge_pages {
+            let _ = tracee.syscall(modules, Syscall::prefer_huge_pages(optimized, end - optimized));
+        }
         let mut arena = Self { regions, directory: None };
         arena.take(&tracee.target, Region::Counting, PAGE)?;
         Ok(Some(arena))
@@ -74,7 +78,7 @@ impl Arena {
         if mapping.backing != Backing::Anonymous || !mapping.executable || mapping.writable {
             return None;
         }
-        let header = target.read_vec(mapping.range.start, MAGIC.len() + 11 * 8).ok()?;
+        let header = target.read_vec(mapping.range.start, MAGIC.len() + 14 * 8).ok()?;
         let words: Vec<u64> =
             header.strip_prefix(&MAGIC)?.as_chunks().0.iter().map(|w| u64::from_le_bytes(*w)).collect();
         let [VERSION, directory, ref regions @ ..] = words[..] else { return None };
@@ -86,7 +90,12 @@ impl Arena {
             let covered = ours.fold(start, |at, m| if m.range.contains(&at) { m.range.end } else { at });
             start <= next && next <= end && end <= covered
         };
-        let sound = arena.regions.iter().all(mapped) && arena.regions.as_flattened().is_sorted();
+        let [own @ .., in_text @ [first, _, last]] = arena.regions;
+        let is_text = |m: &Mapping| m.executable && !m.writable && m.range.start <= first && last <= m.range.end;
+        let sound = own.iter().all(mapped)
+            && own.as_flattened().is_sorted()
+            && in_text.is_sorted()
+            && (last == 0 || mappings.iter().any(is_text));
         let in_use = |at: u64| (mapping.range.start..arena.regions[0][1]).contains(&at);
         (sound && arena.range().start == mapping.range.start && arena.directory.is_none_or(in_use)).then_some(arena)
     }
@@ -104,8 +113,25 @@ impl Arena {
         self.used(region).contains(&at)
     }
 
+    /// Whether `at` is in its own regions or in the text that it was lent.
+    pub fn contains(&self, at: u64) -> bool {
+        self.range().contains(&at) || self.holds(Region::InText, at)
+    }
+
+    /// Takes `space` as its region in the text, unless it has one. The header records that once it is used.
+    pub fn borrow_text(&mut self, space: &Range<u64>) {
+        if let region @ [_, _, 0] = &mut self.regions[Region::InText as usize] {
+            *region = [space.start, space.start, space.end];
+        }
+    }
+
+    /// The region of optimized code whose room starts at `at`.
+    pub fn optimized_region_at(&self, at: u64) -> Region {
+        if self.room(Region::InText).start == at { Region::InText } else { Region::Optimized }
+    }
+
     pub fn used_bytes(&self) -> u64 {
-        let granules = [PAGE, HUGE_PAGE, PAGE];
+        let granules = [PAGE, HUGE_PAGE, PAGE, PAGE];
         self.regions
             .iter()
             .zip(granules)

@@ -86,6 +86,7 @@ pub(crate) fn run(
         meter: Meter::default(),
         unmetered: None,
         next_trial: Instant::now(),
+        cpu_at_round: Duration::ZERO,
         has_lost: false,
         back_off: Duration::ZERO,
         summary: Summary::default(),
@@ -132,6 +133,8 @@ struct Run<'a> {
     /// Counts from which no meter has been built yet, with the time and the target's CPU time at the end of their round.
     unmetered: Option<(Vec<Counts>, Instant, Duration)>,
     next_trial: Instant,
+    /// The target's CPU time when the latest round began.
+    cpu_at_round: Duration,
     /// The live traces have been rolled back.
     has_lost: bool,
     back_off: Duration,
@@ -233,7 +236,7 @@ impl Run<'_> {
 
     fn optimize(&mut self) -> Result<()> {
         let (began, first) = (Instant::now(), !self.hooked);
-        self.has_bad_guess = false;
+        (self.has_bad_guess, self.cpu_at_round) = (false, self.subject.tracee.target.cpu_time()?);
         if !first {
             self.meter.take_out(&mut self.subject)?;
             self.traces.switch_off(&mut self.subject)?;

@@ -109,7 +109,8 @@ impl Cache {
             let within = |region, range: &Range<u64>| {
                 cache.arenas.iter().any(|a| a.holds(region, range.start) && a.holds(region, range.end.wrapping_sub(1)))
             };
-            let has_map = within(Region::Optimized, &code) && within(Region::Counting, &spans);
+            let is_optimized = within(Region::Optimized, &code) || within(Region::InText, &code);
+            let has_map = is_optimized && within(Region::Counting, &spans);
             let role = match word(entry::ROLE) {
                 1 if has_map => Role::Optimized,
                 2 if has_map => Role::Retired,
@@ -133,7 +134,7 @@ impl Cache {
     }
 
     pub fn contains(&self, at: u64) -> bool {
-        self.arenas.iter().any(|arena| arena.range().contains(&at))
+        self.arenas.iter().any(|arena| arena.contains(at))
     }
 
     pub fn has_code_at(&self, at: u64) -> bool {

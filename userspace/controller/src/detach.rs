@@ -114,7 +114,7 @@ impl Subject {
         }
         for module in self.modules.iter().filter(|module| !self.cache.arenas.is_empty() || module.trigger.is_some()) {
             for mapping in &module.text {
-                for page in target.private_pages(mapping.range.clone())? {
+                for page in target.private_pages(mapping.range.clone())?.into_iter().filter(|&at| !module.lends(at)) {
                     // A removed trigger call can reach into the next page.
                     let len = (PAGE + PATCH_LEN as u64 - 1).min(mapping.range.end - page) as usize;
                     let (Ok(memory), Some(file)) = (target.read_vec(page, len), module.file_bytes(page, len)) else {

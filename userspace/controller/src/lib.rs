@@ -7,6 +7,7 @@ mod attach;
 mod benefit;
 mod burst;
 mod cache;
+mod cache_space;
 mod checker;
 mod code;
 mod detach;
@@ -112,11 +113,19 @@ pub struct Limits {
     /// The share of any five seconds that profiling may cost.
     pub overhead: f64,
     pub memory_bytes: u64,
+    /// Whether optimized code goes on huge pages, which take 2 MB however little there is.
+    pub huge_pages: bool,
     pub loops: LoopLimits,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { pause: Duration::from_millis(5), overhead: 0.1, memory_bytes: 256 << 20, loops: LoopLimits::default() }
+        Self {
+            pause: Duration::from_millis(5),
+            overhead: 0.1,
+            memory_bytes: 256 << 20,
+            huge_pages: true,
+            loops: LoopLimits::default(),
+        }
     }
 }

@@ -33,6 +33,8 @@ pub(crate) struct Module {
     pub permanent: bool,
     /// The address of its `llvm_first_trigger`.
     pub trigger: Option<u64>,
+    /// Its `reopt_cache_space`.
+    pub cache_space: Option<Range<u64>>,
     /// The loader's slots that copies were bound through, with their values.
     pub bindings: BTreeMap<u64, u64>,
 }
@@ -51,7 +53,12 @@ impl Module {
     }
 
     pub fn has_code_at(&self, at: u64) -> bool {
-        self.text.iter().any(|mapping| mapping.range.contains(&at))
+        self.text.iter().any(|mapping| mapping.range.contains(&at)) && !self.lends(at)
+    }
+
+    /// Whether `at` is in the space that it keeps for our code.
+    pub fn lends(&self, at: u64) -> bool {
+        self.cache_space.as_ref().is_some_and(|space| space.contains(&at))
     }
 
     pub fn function_at(&self, at: u64) -> Option<Range<u64>> {
@@ -112,6 +119,12 @@ impl Module {
         };
         let text: Vec<Mapping> = mappings.iter().filter(is_text).cloned().collect();
         let verdict = crate::images::recognise(&image, &path.file_name().unwrap_or_default().to_string_lossy());
+        let note = TriggerNote::from_file(image.file()).ok().flatten();
+        let named_trigger = || image.symbol_named("llvm_first_trigger").map(|symbol| symbol.start);
+        let space = note.as_ref().map(|note| note.cache_space.start.loaded(bias)..note.cache_space.end.loaded(bias));
+        let is_mapped = |space: &Range<u64>| {
+            text.iter().any(|mapping| mapping.range.start <= space.start && space.end <= mapping.range.end)
+        };
         Some(Self {
             id,
             path: path.clone(),
@@ -121,7 +134,8 @@ impl Module {
             restartable_sequences: OnceLock::new(),
             is_main: target.entry_point().is_some_and(|entry| extent.contains(&entry)),
             permanent: false,
-            trigger: trigger(&image).map(|trigger| trigger.loaded(bias)),
+            trigger: note.map(|note| note.trigger).or_else(named_trigger).map(|trigger| trigger.loaded(bias)),
+            cache_space: space.filter(is_mapped),
             bindings: BTreeMap::new(),
             image,
             bias,
@@ -145,11 +159,6 @@ fn refusal(image: &Image, text: &[Mapping], verdict: Option<Verdict>) -> Option<
         None if image.has_text_relocations => Some(Refusal::TextRelocations),
         None => image.soname.as_deref().is_some_and(|name| name.starts_with("ld-linux")).then_some(Refusal::Loader),
     }
-}
-
-fn trigger(image: &Image) -> Option<Svma> {
-    let noted = TriggerNote::from_file(image.file()).ok().flatten().map(|note| note.trigger);
-    noted.or_else(|| image.symbol_named("llvm_first_trigger").map(|symbol| symbol.start))
 }
 
 #[derive(Default)]

@@ -7,12 +7,12 @@ use reopt_profile::{Kind, SummaryBuilder};
 use reopt_rewrite::Refusal;
 use reopt_rewrite::optimize::{self, Optimized, Options, Unit};
 
-use crate::Result;
 use crate::arena::Region;
 use crate::cache::Slot;
 use crate::checker::Links;
 use crate::profiler::Counts;
 use crate::subject::Subject;
+use crate::{Result, heat};
 
 /// Blocks that make up this many millionths of all that ran are hot; the others are only warm.
 const HOT_PERCENTILE: u32 = 999_900;
@@ -53,7 +53,8 @@ pub(crate) fn options(chosen: &crate::Options, counts: &[Counts]) -> Options {
     }
 }
 
-/// Each arena's part is made for the first of `vacancies` that holds it, or else for the arena's free room.
+/// Each arena's part is made for the first of `vacancies` that holds it, or else for the program's own cache space,
+/// or else for the arena's free room.
 pub(crate) fn draft(subject: &mut Subject, counts: &[&Counts], options: &Options, vacancies: &[Slot]) -> Result<Draft> {
     let mut by_arena: BTreeMap<usize, Vec<&Counts>> = BTreeMap::new();
     for function in counts.iter().filter(|function| !function.counts.blocks.is_empty()) {
@@ -89,7 +90,11 @@ fn checked(
 ) -> Result<Optimized> {
     loop {
         units.retain(|unit| !subject.failed_check(unit.function.start()));
-        let mut optimized = optimize::optimize(subject.cache.arenas[arena].room(Region::Optimized), &units, options)?;
+        let in_text = subject.room_in_text(arena).filter(|room| fits_at_all(&units, room));
+        let mut optimized = match in_text.and_then(|room| optimize::optimize(room, &units, options).ok()) {
+            Some(optimized) => optimized,
+            None => optimize::optimize(subject.cache.arenas[arena].room(Region::Optimized), &units, options)?,
+        };
         if let Some(slot) = Slot::first_to_hold(vacancies, arena, &optimized.fragment)
             && let Ok(moved) = optimize::optimize(slot.code.clone(), &units, options)
             && slot.holds(&moved.fragment)
@@ -102,6 +107,10 @@ fn checked(
             return Ok(optimized);
         }
     }
+}
+
+fn fits_at_all(units: &[Unit], room: &Range<u64>) -> bool {
+    units.iter().map(|unit| heat::size(&unit.counts)).sum::<u64>() <= room.end - room.start
 }
 
 /// The functions that `units` call but that belong to a distant arena, such as a program's `memcpy` and `strlen`.

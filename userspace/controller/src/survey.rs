@@ -1,5 +1,6 @@
 //! From a running program to exact counts of its working set: sample, copy, run a burst, follow the exits, repeat.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use reopt_process::Sample;
@@ -8,7 +9,8 @@ use rustc_hash::FxHashMap;
 use crate::burst::{Burst, Bursts};
 use crate::explain::decisions;
 use crate::loops::{self, Loops};
-use crate::profiler::{Counts, Profiler, Snapshot, Wishes};
+use crate::pace::Pace;
+use crate::profiler::{Counts, Profiler, Ration, Snapshot, Wishes};
 use crate::subject::Subject;
 use crate::watch::Watch;
 use crate::{Error, Result};
@@ -23,9 +25,18 @@ const ROUND_TIME: Duration = Duration::from_millis(25);
 const FAIR_EXIT_SHARE: f64 = 2e-3;
 const COVERED_EXIT_SHARE: f64 = 3e-4;
 const MAX_ROUNDS: usize = 24;
+/// If this share of two bursts in a row goes to the originals of copied functions, there are too few gates.
+const TOO_MUCH_OUTSIDE: f64 = 0.3;
+/// A function with this share of a burst outside the copy may have a frame that seldom returns.
+const LONG_LIVED_SHARE: f64 = 0.02;
 /// The counts that choose the layout are taken in slices, for longer the more code there is.
 const SLICE_TIME: Duration = Duration::from_millis(50);
 const FUNCTIONS_PER_SLICE: usize = 150;
+/// A program that takes long to come round needs more of them: while this share of its samples is in blocks that have
+/// not been seen to run, there can be so many more.
+const UNSEEN_SHARE: f64 = 0.03;
+const EXTRA_SLICES: usize = 8;
+const KEPT_SAMPLES: usize = 20_000;
 
 pub(crate) struct HotCode {
     pub samples: Vec<Sample>,
@@ -66,6 +77,10 @@ pub(crate) fn find_hot_code(
 pub(crate) struct Survey {
     pub profiler: Profiler,
     pub rounds: usize,
+    /// The last burst was spent too much outside the copy.
+    was_outside: bool,
+    /// Recent samples from between the bursts, which show all that the program does.
+    between: VecDeque<u64>,
 }
 
 impl Survey {
@@ -86,7 +101,9 @@ impl Survey {
         for slice in 0..slices {
             loops.grant(&subject.tracee.target, slice, slices)?;
             self.burst(subject, watch, bursts, SLICE_TIME)?;
+            self.profiler.patch_gates(subject)?;
         }
+        self.count_the_unseen(subject, watch, bursts)?;
         subject.refresh(|range| self.profiler.has_copies_in(range))?;
         // Early rounds favour the functions that were copied first, so they only say what can run.
         let mut counts = self.profiler.counts(&self.profiler.snapshot(&subject.tracee.target)?, &before, true);
@@ -94,6 +111,28 @@ impl Survey {
         loops::add_paths(&mut counts, &judged);
         decisions::save(subject, &judged)?;
         Ok(counts)
+    }
+
+    fn count_the_unseen(&mut self, subject: &mut Subject, watch: &mut Watch, bursts: &mut Bursts) -> Result<()> {
+        for _ in 0..if subject.tracee.pace == Pace::Normal { EXTRA_SLICES } else { 0 } {
+            subject.refresh(|range| self.profiler.has_copies_in(range))?;
+            let now = self.profiler.snapshot(&subject.tracee.target)?;
+            let is_unseen = |at: &u64| {
+                let function = subject.modules.function_at(*at).map(|function| function.start);
+                function.is_ok_and(|start| {
+                    !subject.skipped.contains_key(&start) && !self.profiler.has_run(&now, start, *at)
+                })
+            };
+            let unseen: Vec<u64> = self.between.iter().copied().filter(is_unseen).collect();
+            if unseen.len() as f64 <= self.between.len() as f64 * UNSEEN_SHARE {
+                break;
+            }
+            let mut wishes = Wishes { code: unseen.into_iter().map(|at| (at, 0)).collect(), ..Wishes::default() };
+            self.profiler.wish_for_exits(subject, &now, &now, &mut wishes);
+            self.profiler.grow(subject, &wishes)?;
+            self.burst(subject, watch, bursts, SLICE_TIME)?;
+        }
+        Ok(())
     }
 
     /// Grows the instrumented copy until threads stop leaving it. Returns the counters from when they had nearly stopped.
@@ -104,15 +143,19 @@ impl Survey {
         bursts: &mut Bursts,
         hot: &HotCode,
     ) -> Result<Snapshot> {
+        self.between = hot.samples.iter().map(|sample| sample.ip).collect();
         let mut wishes = Wishes::default();
         hot.samples.iter().for_each(|sample| *wishes.code.entry(sample.ip).or_default() += 1);
-        wishes.gates = gates(subject, &wishes.code, 1);
+        wishes.gates = gates(subject, &wishes.code);
         for &site in &hot.trigger_sites {
             wishes
                 .gates
                 .extend(subject.modules.function_at(site).into_iter().flat_map(|function| [function.start, site]));
         }
         let start = self.profiler.snapshot(&subject.tracee.target)?;
+        // Only samples can show that the gates are too few, and a hurried burst has hardly any.
+        let is_rationed = !hot.samples.is_empty() && !self.profiler.atomic && subject.tracee.pace == Pace::Normal;
+        self.profiler.ration = is_rationed.then(|| Ration::new(shares_outside(subject, &hot.samples), start.clone()));
         let (mut before, mut baseline, mut quiet) = (start.clone(), start, 0);
         loop {
             self.profiler.grow(subject, &wishes)?;
@@ -129,8 +172,11 @@ impl Survey {
             let now = self.profiler.snapshot(&subject.tracee.target)?;
             wishes = self.wish_for_samples(subject, &burst);
             let exits = self.profiler.wish_for_exits(subject, &now, &before, &mut wishes);
-            quiet = if exits < COVERED_EXIT_SHARE { quiet + 1 } else { 0 };
-            if exits > FAIR_EXIT_SHARE {
+            wishes.gates.extend(self.profiler.rare_blocks(&now, LONG_LIVED_SHARE));
+            let wants_gates = self.was_outside && self.profiler.ration.is_some();
+            quiet = if exits < COVERED_EXIT_SHARE && !wants_gates { quiet + 1 } else { 0 };
+            self.profiler.ration.iter_mut().for_each(|ration| ration.is_settled = quiet >= 2);
+            if exits > FAIR_EXIT_SHARE || wants_gates {
                 baseline = now.clone();
             }
             before = now;
@@ -138,7 +184,7 @@ impl Survey {
     }
 
     pub fn burst(
-        &self,
+        &mut self,
         subject: &mut Subject,
         watch: &mut Watch,
         bursts: &mut Bursts,
@@ -151,7 +197,22 @@ impl Survey {
             let again = bursts.run(subject, watch, &self.profiler, time / 2, true)?;
             burst.outside.extend(again.outside);
         }
+        self.review_ration(subject, &burst);
+        self.between.extend(burst.outside.iter().map(|sample| sample.ip).filter(|&at| !subject.cache.contains(at)));
+        self.between.drain(..self.between.len().saturating_sub(KEPT_SAMPLES));
         Ok(burst)
+    }
+
+    /// Takes effect when the gates are next patched.
+    fn review_ration(&mut self, subject: &Subject, burst: &Burst) {
+        let outside = shares_outside(subject, &burst.inside);
+        let copied = outside.iter().filter(|&(&start, _)| self.profiler.has_copies_in(&(start..start + 1)));
+        let is_outside = copied.map(|(_, share)| share).sum::<f64>() > TOO_MUCH_OUTSIDE;
+        let Some(ration) = &mut self.profiler.ration else { return };
+        (ration.outside, ration.is_settled) = (outside, ration.is_settled && !is_outside);
+        if std::mem::replace(&mut self.was_outside, is_outside) && is_outside && !ration.raise() {
+            self.profiler.ration = None;
+        }
     }
 
     /// Code that ran outside the copy should be in it. If it did so during the burst, it needs a way in too.
@@ -165,12 +226,21 @@ impl Survey {
         };
         let escaped = originals(&burst.inside);
         let code = originals(&burst.outside).into_keys().chain(escaped.keys().copied()).map(|at| (at, 0)).collect();
-        Wishes { code, entries: Vec::new(), gates: gates(subject, &escaped, 1) }
+        Wishes { code, entries: Vec::new(), gates: gates(subject, &escaped) }
     }
 }
 
+/// By function, the share of `samples` that is in its original.
+fn shares_outside(subject: &Subject, samples: &[Sample]) -> FxHashMap<u64, f64> {
+    let mut shares = FxHashMap::default();
+    for function in samples.iter().filter_map(|sample| subject.modules.function_at(sample.ip).ok()) {
+        *shares.entry(function.start).or_default() += 1.0 / samples.len() as f64;
+    }
+    shares
+}
+
 /// The start of each sampled function, and its hottest addresses, which catch the frames that seldom return.
-fn gates(subject: &Subject, samples: &FxHashMap<u64, usize>, minimum: usize) -> Vec<u64> {
+fn gates(subject: &Subject, samples: &FxHashMap<u64, usize>) -> Vec<u64> {
     let mut by_function: FxHashMap<u64, Vec<(usize, u64)>> = FxHashMap::default();
     for (&at, &count) in samples {
         if let Ok(function) = subject.modules.function_at(at) {
@@ -181,7 +251,7 @@ fn gates(subject: &Subject, samples: &FxHashMap<u64, usize>, minimum: usize) -> 
     for (start, mut addresses) in by_function {
         let total: usize = addresses.iter().map(|(count, _)| count).sum();
         addresses.sort_unstable_by(|a, b| b.cmp(a));
-        gates.extend((total >= minimum).then_some(start));
+        gates.push(start);
         gates.extend(addresses.iter().take((total / 3).min(2)).map(|(_, at)| at));
     }
     gates

@@ -204,7 +204,8 @@ impl Traces {
             slots.push(match self.take_vacancy(fragment.base) {
                 Some(slot) => cache.refill(target, &slot, fragment).map(|()| slot)?,
                 None => {
-                    cache.claim(target, part.arena, Region::Optimized, fragment)?;
+                    let region = cache.arenas[part.arena].optimized_region_at(fragment.base);
+                    cache.claim(target, part.arena, region, fragment)?;
                     cache.publish(target, part.arena, fragment, Role::Optimized)?
                 }
             });

@@ -47,6 +47,10 @@ pub(crate) fn obstacle(target: &Target, modules: &Modules) -> Option<String> {
     Some(format!("{} has an unwinder that would not find the cache", stuck.name()))
 }
 
+pub(crate) fn all_ask_the_loader(modules: &Modules) -> bool {
+    libc(modules).is_some_and(|libc| libc.symbol(FIND).is_some()) && !modules.iter().any(lists_objects)
+}
+
 /// Whether it has an unwinder that lists the loaded objects itself.
 fn lists_objects(module: &Module) -> bool {
     let image = &module.image;

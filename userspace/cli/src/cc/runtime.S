@@ -9,6 +9,7 @@
         .type   reopt_cache_space, @function
 reopt_cache_space:
         .cfi_startproc
+        .cfi_undefined rip
         .fill   CACHE_BYTES, 1, 0xcc
         .cfi_endproc
         .size   reopt_cache_space, CACHE_BYTES

@@ -9,9 +9,13 @@ use crate::{Error, Progress, Result};
 
 /// A trial takes this long, unless it is clear sooner or has too few windows.
 const TRIAL_TIME: Duration = Duration::from_secs(5);
+/// One that follows a quick round may go on until the target has used this much CPU time since that round began,
+const ROUND_AND_TRIAL: Duration = Duration::from_secs(9);
+/// but for no longer than this.
+const LONG_TRIAL_TIME: Duration = Duration::from_secs(15);
 /// A program that has not filled enough windows by then is nearly idle.
 const LONGEST_TRIAL: Duration = Duration::from_secs(30);
-const MOST_PAIRS: usize = 40;
+const MOST_PAIRS: usize = 120;
 const SLICE_TIME: Duration = Duration::from_millis(10);
 /// The CPU time after a switch that is not counted, while frames change sides and the processor's caches fill.
 const WARM_UP: Duration = Duration::from_millis(6);
@@ -53,7 +57,7 @@ impl Run<'_> {
     fn alternate(&mut self) -> Result<Option<Vec<Pair>>> {
         let (began, pace, mut pairs) = (Instant::now(), self.subject.tracee.pace, Vec::new());
         let mut lengths = WINDOW_MILLISECONDS.into_iter().cycle().map(|ms| pace.time(Duration::from_millis(ms)));
-        while pairs.len() < MIN_PAIRS || (began.elapsed() < pace.time(TRIAL_TIME) && pairs.len() < MOST_PAIRS) {
+        while pairs.len() < MIN_PAIRS || (self.has_time_since(began)? && pairs.len() < MOST_PAIRS) {
             let mut pair = Pair::default();
             for ((is_on, slices), length) in
                 [(false, &mut pair.off), (true, &mut pair.on)].into_iter().zip(&mut lengths)
@@ -74,6 +78,12 @@ impl Run<'_> {
             }
         }
         Ok(Some(pairs))
+    }
+
+    fn has_time_since(&self, began: Instant) -> Result<bool> {
+        let (lasted, used) =
+            (began.elapsed(), self.subject.tracee.target.cpu_time()?.saturating_sub(self.cpu_at_round));
+        Ok(lasted < self.subject.tracee.pace.time(TRIAL_TIME) || (lasted < LONG_TRIAL_TIME && used < ROUND_AND_TRIAL))
     }
 
     fn switch(&mut self, on: bool) -> Result<()> {

@@ -156,13 +156,13 @@ fn choose(subject: &mut Subject, traces: &Traces, counts: &[Counts], parallelism
 fn choose_in(subject: &mut Subject, traces: &Traces, counts: &Counts, block: &BlockCount) -> Option<Choice> {
     let function = subject.code().copyable(counts.start, &counts.entries).ok()?;
     let arena = subject.arena_at(counts.start).ok()??;
-    let arena = subject.cache.arenas[arena].range();
+    let arena = &subject.cache.arenas[arena];
     let (site, places) = instrument::progress_sites(&function, &block.range).into_iter().find_map(|site| {
         let copies: Vec<Vec<u64>> = traces.live_maps().map(|map| map.copies_of(site.at)).collect::<Option<_>>()?;
         let places: Vec<u64> = [site.at].into_iter().chain(copies.into_iter().flatten()).collect();
         let is_patchable = |&at: &u64| {
             // A copy that was inlined into another arena is out of reach of the counter.
-            let is_near = arena.contains(&at);
+            let is_near = arena.contains(at);
             let bytes = subject.tracee.target.read_vec(at, site.len.into()).unwrap_or_default();
             is_near && at % PAGE + PATCH_LEN as u64 <= PAGE && instrument::is_copy_of(&function, &site, at, &bytes)
         };

@@ -97,8 +97,10 @@ impl Kit {
         }
         for (part, &(function, counters)) in self.draft.parts.iter().zip(&self.anchors) {
             let Some(arena) = subject.arena_at(function)? else { return Ok(false) };
+            let (base, in_text) = (part.optimized.fragment.base, subject.room_in_text(arena));
             let room = |region| subject.cache.arenas[arena].room(region).start;
-            if (room(Region::Optimized), room(Region::Data)) != (part.optimized.fragment.base, counters) {
+            let is_free = room(Region::Optimized) == base || in_text.is_some_and(|room| room.start == base);
+            if !is_free || room(Region::Data) != counters {
                 return Ok(false);
             }
         }
@@ -137,7 +139,7 @@ impl Kit {
 fn has_its_files_code(subject: &Subject, module: &Module) -> Result<bool> {
     let target = &subject.tracee.target;
     for mapping in &module.text {
-        for page in target.private_pages(mapping.range.clone())? {
+        for page in target.private_pages(mapping.range.clone())?.into_iter().filter(|&at| !module.lends(at)) {
             let mut memory = target.read_vec(page, PAGE as usize)?;
             subject.patcher.hide_patches(page, &mut memory);
             if Some(memory) != module.file_bytes(page, PAGE as usize) {

@@ -34,9 +34,6 @@ impl Profiler {
                 by_arena.entry(arena).or_default().push(range.start);
             }
         }
-        if by_arena.is_empty() {
-            return Ok(());
-        }
         for (arena, mut starts) in by_arena {
             starts.sort_unstable();
             starts.dedup();
@@ -47,8 +44,9 @@ impl Profiler {
         self.patch_gates(subject)
     }
 
-    pub(super) fn patch_gates(&self, subject: &mut Subject) -> Result<()> {
-        let jumps = self.gates.iter().filter_map(|(&site, &gate)| Some((site, sites::jump(site, gate)?)));
+    pub fn patch_gates(&mut self, subject: &mut Subject) -> Result<()> {
+        let sites = self.choose_gates(subject)?.into_iter();
+        let jumps = sites.filter_map(|site| Some((site, sites::jump(site, self.gates[&site])?)));
         subject.patch(Layer::Entries, jumps.collect())
     }
 

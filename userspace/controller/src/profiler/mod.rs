@@ -8,6 +8,7 @@ mod gates;
 mod grow;
 mod observed;
 mod paths;
+mod ration;
 mod tally;
 
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ use std::ops::Range;
 
 pub(crate) use approach::Approach;
 pub(crate) use observed::Observed;
+pub(crate) use ration::Ration;
 use reopt_process::Target;
 use reopt_rewrite::CodeMap;
 use reopt_rewrite::instrument::{CountedFunction, Environment, TargetMap, control};
@@ -66,6 +68,8 @@ struct Slots {
 pub(crate) struct Profiler {
     /// Whether counts stay exact when threads race.
     pub atomic: bool,
+    /// Without one, every gate is patched.
+    pub ration: Option<Ration>,
     functions: BTreeMap<u64, Tracked>,
     banks: BTreeMap<usize, Bank>,
     slots: Vec<Slots>,
@@ -78,7 +82,7 @@ pub(crate) struct Profiler {
     /// Newest last.
     maps: Vec<CodeMap>,
     twin_maps: Vec<CodeMap>,
-    /// Each patched instruction, and its gate.
+    /// Each instruction that can be patched, and its gate.
     gates: BTreeMap<u64, u64>,
     /// Each gate's counter, and the counters that a thread passing it has bypassed.
     credits: Vec<(u64, Vec<u64>)>,
@@ -122,11 +126,10 @@ impl Profiler {
         self.set(target, control::LOW, control::CLOSED)
     }
 
-    /// Makes a copy that has been dismissed ready for more bursts. No patch may lead to a gate yet.
+    /// Makes a copy that has been dismissed ready to grow again. No patch may lead to a gate yet.
     pub fn recall(&self, subject: &mut Subject) -> Result<()> {
         self.close(&subject.tracee.target)?;
-        self.set(&subject.tracee.target, control::LEAVING, 0)?;
-        self.patch_gates(subject)
+        self.set(&subject.tracee.target, control::LEAVING, 0)
     }
 
     fn set(&self, target: &Target, word: u64, value: u64) -> Result<()> {

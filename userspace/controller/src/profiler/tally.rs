@@ -74,6 +74,14 @@ impl Profiler {
         Ok(snapshot)
     }
 
+    /// Whether the block that holds `at`, in this function, has run in the copy.
+    pub fn has_run(&self, now: &Snapshot, function: u64, at: u64) -> bool {
+        self.functions.get(&function).into_iter().flat_map(|tracked| &tracked.copies).any(|copy| {
+            let block = copy.blocks[..copy.blocks.partition_point(|block| block.range.start <= at)].last();
+            block.is_some_and(|block| at < block.range.end && now.get(block.runs) > 0)
+        })
+    }
+
     /// Adds the places at which threads have left the copy. Returns their share of all blocks run since `before`.
     pub fn wish_for_exits(
         &mut self,

@@ -23,6 +23,7 @@ impl Traces {
         if running.is_empty() {
             return Ok(false);
         }
+        self.drop_those_in_text(subject);
         self.find_vacancies(subject)?;
         let serves = |id: &TraceId| self.known[id].serves(running.iter().map(|function| &function.counts));
         let live = match self.by_preference().into_iter().find(serves) {
@@ -38,6 +39,14 @@ impl Traces {
         let changed = self.live != live;
         self.live = live.into();
         Ok(changed)
+    }
+
+    /// Once an unwinder has been loaded that cannot walk the traces in the program's text, they are never used again.
+    fn drop_those_in_text(&mut self, subject: &Subject) {
+        if subject.has_code_in_text() && !subject.can_unwind_in_text() {
+            self.known.retain(|_, trace| trace.maps().all(|map| subject.modules.at(map.range.start).is_none()));
+            self.live.retain(|id| self.known.contains_key(id));
+        }
     }
 
     /// The live traces, then the evicted ones, each newest first.
