@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""How soon a program with three phases has its speed-up again after each change. Run it as root.
+"""How soon a program has its speed-up again after it moves to other code, or calls other targets. Run it as root.
 
 Two copies of the program share one CPU, and `reopt attach` optimizes one. The speed-up in each half second is the ratio
 of the rounds that they finish. It is regained once it stays above 90% of what it is at the end of the phase.
@@ -15,7 +15,9 @@ from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
-SOURCE = Path(__file__).resolve().parent.parent / "tests/programs/adapting/phases.c"
+PROGRAMS = Path(__file__).resolve().parent.parent / "tests/programs"
+# Each program, and the commands that start its phases.
+PHASES = {"adapting/phases.c": ["phase 0", "phase 1", "phase 2"], "speculation/moving_target.c": ["0", "1"]}
 STEP_SECONDS = 0.5
 STEPS_PER_PHASE = 26
 FINAL_STEPS = 5
@@ -38,30 +40,35 @@ def speedups(programs: "list[subprocess.Popen[str]]") -> list[float]:
     return [(now[1] - before[1]) / max(now[0] - before[0], 1) for before, now in pairwise(rounds)]
 
 
+def measure(reopt: str, source: str, cpu: int) -> None:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        binary = Path(scratch) / "phases"
+        subprocess.run(["cc", "-O2", PROGRAMS / source, "-o", binary], check=True)
+        programs = []
+        for _ in range(2):
+            program = subprocess.Popen([binary], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            programs.append(stack.enter_context(program))
+            os.sched_setaffinity(program.pid, [cpu])
+            ask(program, "rounds")
+        optimizer = stack.enter_context(subprocess.Popen([reopt, "attach", "-p", str(programs[1].pid)], stdout=2))
+        stack.callback(optimizer.terminate)
+        for phase, command in enumerate(PHASES[source]):
+            for program in programs:
+                ask(program, command)
+            ratios = speedups(programs)
+            final = statistics.median(ratios[-FINAL_STEPS:])
+            slow = max((step + 1 for step, ratio in enumerate(ratios) if ratio < 0.9 * final), default=0)
+            print(f"{source}, phase {phase}: {final:.2f}x after {slow * STEP_SECONDS:.1f} s", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reopt", help="the binary to measure")
     reopt = parser.parse_args().reopt
     cpus = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cpus[:-1] or cpus)
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        binary = Path(scratch) / "phases"
-        subprocess.run(["cc", "-O2", SOURCE, "-o", binary], check=True)
-        programs = []
-        for _ in range(2):
-            program = subprocess.Popen([binary], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            programs.append(stack.enter_context(program))
-            os.sched_setaffinity(program.pid, cpus[-1:])
-            ask(program, "rounds")
-        optimizer = stack.enter_context(subprocess.Popen([reopt, "attach", "-p", str(programs[1].pid)], stdout=2))
-        stack.callback(optimizer.terminate)
-        for phase in range(3):
-            for program in programs:
-                ask(program, f"phase {phase}")
-            ratios = speedups(programs)
-            final = statistics.median(ratios[-FINAL_STEPS:])
-            slow = max((step + 1 for step, ratio in enumerate(ratios) if ratio < 0.9 * final), default=0)
-            print(f"phase {phase}: {final:.2f}x after {slow * STEP_SECONDS:.1f} s", flush=True)
+    for source in PHASES:
+        measure(reopt, source, cpus[-1])
 
 
 if __name__ == "__main__":

@@ -133,8 +133,8 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
 }
 
 fn build_and_become_root(sh: &Shell) -> Result<()> {
-    // Not for release, so that overflows are checked.
-    cmd!(sh, "cargo build --locked --package reopt --features reopt-controller/hurry").run()?;
+    // The build that the tests use can hurry, and checks for overflows.
+    cmd!(sh, "cargo test --locked --workspace --test integration --no-run").run()?;
     host::run_again_as_root(sh, &[("--reopt", host::target_dir().join("debug/reopt"))])
 }
 

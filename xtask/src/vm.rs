@@ -39,7 +39,7 @@ pub fn run(sh: &Shell, filters: &[String]) -> Result<()> {
         sh.create_dir(&dir)?;
         eprintln!("Running {} tests on Linux {release} with {}", tests.len(), qemu.accelerator());
         let initramfs = guest::build_initramfs(sh, kernel, &dir, &binary, &tests)?;
-        let logs = qemu.boot(sh, kernel, &initramfs, &dir);
+        let logs = qemu.boot(sh, kernel, &initramfs, &dir, tests.len());
         logs.and_then(|logs| verdict::judge(&logs, tests.len()))
             .with_context(|| format!("on Linux {release} (logs are in {})", dir.display()))?;
         eprintln!("Linux {release}: {} tests passed in {} s", tests.len(), start.elapsed().as_secs());

@@ -31,7 +31,9 @@ pub fn with_relocations(sh: &Shell, workload: Workload) -> Result<Option<PathBuf
             );
             cmd!(sh, "sh configure {features...} {places...} {flags...}").output()?;
             cmd!(sh, "make {jobs} -C src/backend generated-headers").output()?;
-            cmd!(sh, "make {jobs} -C src/backend").output()?;
+            for part in ["src/port", "src/common", "src/backend"] {
+                cmd!(sh, "make {jobs} -C {part}").output()?;
+            }
             sh.current_dir().join("src/backend/postgres")
         }
         Workload::Sqlite => {

@@ -14,7 +14,9 @@ use super::guest::Kernel;
 use super::verdict::Logs;
 use crate::{host, packages};
 
-const DEADLINE_SECONDS: &str = "600";
+/// The guest's deadline, in seconds: for starting, and for each test.
+const TIME_TO_START: usize = 300;
+const TIME_PER_TEST: usize = 45;
 /// The status with which `timeout` reports that the deadline passed.
 const TIMED_OUT: i32 = 124;
 /// Where QEMU 7 has the file server, and where its own package puts it.
@@ -44,11 +46,12 @@ impl Qemu {
     }
 
     /// Runs the guest to its end, showing the tests' output as it comes. Its logs and socket go in `dir`.
-    pub fn boot(&self, sh: &Shell, kernel: &Kernel, initramfs: &Path, dir: &Path) -> Result<Logs> {
+    pub fn boot(&self, sh: &Shell, kernel: &Kernel, initramfs: &Path, dir: &Path, tests: usize) -> Result<Logs> {
         // Paths relative to `dir` escape both the length limit of a socket's name and QEMU's syntax for options.
         let _in_dir = sh.push_dir(dir);
         let (sudo, virtiofsd, image) = (host::sudo(sh)?, self.virtiofsd, &kernel.image);
-        let deadline = ["timeout", "--foreground", DEADLINE_SECONDS];
+        let seconds = (TIME_TO_START + tests * TIME_PER_TEST).to_string();
+        let deadline = ["timeout", "--foreground", &seconds];
         let share = ["--socket-path=root.socket", "-o", "source=/", "-o", "sandbox=chroot", "-o", "cache=always"];
         let mut server = Command::from(cmd!(sh, "env {sudo...} {deadline...} {virtiofsd} {share...}"));
         // The server ends when QEMU disconnects.
@@ -77,7 +80,7 @@ impl Qemu {
         }
         sh.write_file("tests.log", &tests)?;
         let status = qemu.wait()?;
-        ensure!(status.code() != Some(TIMED_OUT), "the guest was still running after {DEADLINE_SECONDS} s");
+        ensure!(status.code() != Some(TIMED_OUT), "the guest was still running after {seconds} s");
         ensure!(status.success(), "QEMU ended with {status}");
         server.wait()?;
         Ok(Logs { kernel: String::from_utf8_lossy(&sh.read_binary_file("kernel.log")?).into_owned(), tests })
