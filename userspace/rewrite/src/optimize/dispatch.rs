@@ -136,14 +136,14 @@ impl<'a> Emitter<'a> {
     }
 
     /// The node's dispatch, and its instructions from the load to the jump.
-    fn from_load(&self, id: NodeId) -> Option<(&'a Dispatch, &'a [Insn])> {
+    fn load_and_rest(&self, id: NodeId) -> Option<(&'a Dispatch, &'a [Insn])> {
         let (node, graph) = (&self.graph.nodes[id], self.graph);
         let (End::Dispatch(dispatch), function) = (&node.end, graph.function(node)) else { return None };
         Some((dispatch, &function.insns(&function.blocks[dispatch.block])[dispatch.load..]))
     }
 
     fn jump_through_table(&mut self, id: NodeId, failure: Label) -> Result<(), EmitError> {
-        let Some((dispatch, [load, rest @ ..])) = self.from_load(id) else { return Ok(()) };
+        let Some((dispatch, [load, rest @ ..])) = self.load_and_rest(id) else { return Ok(()) };
         let (function, table) = (self.graph.function(&self.graph.nodes[id]), &self.graph.tables[dispatch.table]);
         let mut loader = function.instruction(load);
         if dispatch.check_index {
@@ -170,7 +170,7 @@ impl<'a> Emitter<'a> {
     fn before_load(&mut self, label: Label, id: NodeId) {
         self.asm.bind(label);
         self.asm.enter(&self.graph.function(&self.graph.nodes[id]).frame);
-        self.from_load(id).into_iter().for_each(|(_, insns)| self.asm.stands(insns[0].at));
+        self.load_and_rest(id).into_iter().for_each(|(_, insns)| self.asm.stands(insns[0].at));
     }
 
     /// Emits what is off the hot paths, and then the tables. No code may follow.
@@ -181,7 +181,7 @@ impl<'a> Emitter<'a> {
             self.jump_through_table(id, failure)?;
         }
         for (label, id) in std::mem::take(&mut self.tables.failures) {
-            let Some((_, insns)) = self.from_load(id) else { continue };
+            let Some((_, insns)) = self.load_and_rest(id) else { continue };
             self.before_load(label, id);
             self.count_failure(GuessKind::JumpTable, insns[insns.len() - 1].at, 0);
             // The load is no way in, so it is never patched and cannot lead back here.
