@@ -27,6 +27,8 @@ const COVERED_EXIT_SHARE: f64 = 3e-4;
 const MAX_ROUNDS: usize = 24;
 /// If this share of two bursts in a row goes to the originals of copied functions, there are too few gates.
 const TOO_MUCH_OUTSIDE: f64 = 0.3;
+/// Before this round, that can also be for want of copies.
+const LEAKY_ROUNDS: usize = 6;
 /// A function with this share of a burst outside the copy may have a frame that seldom returns.
 const LONG_LIVED_SHARE: f64 = 0.02;
 /// The counts that choose the layout are taken in slices, for longer the more code there is.
@@ -79,6 +81,8 @@ pub(crate) struct Survey {
     pub rounds: usize,
     /// The last burst was spent too much outside the copy.
     was_outside: bool,
+    /// Threads still leave for code that is not copied yet, which more gates would not cure.
+    is_leaky: bool,
     /// Recent samples from between the bursts, which show all that the program does.
     between: VecDeque<u64>,
 }
@@ -156,7 +160,7 @@ impl Survey {
         // Only samples can show that the gates are too few, and a hurried burst has hardly any.
         let is_rationed = !hot.samples.is_empty() && !self.profiler.atomic && subject.tracee.pace == Pace::Normal;
         self.profiler.ration = is_rationed.then(|| Ration::new(shares_outside(subject, &hot.samples), start.clone()));
-        let (mut before, mut baseline, mut quiet) = (start.clone(), start, 0);
+        let (mut before, mut quiet_since, mut baseline, mut quiet) = (start.clone(), start.clone(), start, 0);
         loop {
             self.profiler.grow(subject, &wishes)?;
             self.rounds += 1;
@@ -172,10 +176,15 @@ impl Survey {
             let now = self.profiler.snapshot(&subject.tracee.target)?;
             wishes = self.wish_for_samples(subject, &burst);
             let exits = self.profiler.wish_for_exits(subject, &now, &before, &mut wishes);
+            self.is_leaky = exits > COVERED_EXIT_SHARE && self.rounds < LEAKY_ROUNDS;
             wishes.gates.extend(self.profiler.rare_blocks(&now, LONG_LIVED_SHARE));
             let wants_gates = self.was_outside && self.profiler.ration.is_some();
             quiet = if exits < COVERED_EXIT_SHARE && !wants_gates { quiet + 1 } else { 0 };
-            self.profiler.ration.iter_mut().for_each(|ration| ration.is_settled = quiet >= 2);
+            match quiet {
+                0 => quiet_since = now.clone(),
+                1 => {}
+                _ => self.profiler.settle_gates(&now, &quiet_since),
+            }
             if exits > FAIR_EXIT_SHARE || wants_gates {
                 baseline = now.clone();
             }
@@ -210,7 +219,8 @@ impl Survey {
         let is_outside = copied.map(|(_, share)| share).sum::<f64>() > TOO_MUCH_OUTSIDE;
         let Some(ration) = &mut self.profiler.ration else { return };
         (ration.outside, ration.is_settled) = (outside, ration.is_settled && !is_outside);
-        if std::mem::replace(&mut self.was_outside, is_outside) && is_outside && !ration.raise() {
+        let is_lasting = std::mem::replace(&mut self.was_outside, is_outside) && is_outside;
+        if is_lasting && !self.is_leaky && !ration.raise() {
             self.profiler.ration = None;
         }
     }

@@ -19,6 +19,8 @@ const UNCOUNTED_LOSS: f64 = 0.2;
 /// A long-lived frame is best met by a gate that runs once in this many blocks.
 const RARE_SPACING: f64 = 10_000.0;
 const RARE_GATES: usize = 3;
+/// A gate whose site runs more often than this for each thread that it lets in was passed by chance.
+const MEETINGS_PER_PASS: u64 = 50;
 /// Fewer runs than this say nothing about how often a block runs.
 const LEAST_RUNS: u64 = 4;
 
@@ -95,6 +97,24 @@ impl Profiler {
             spent <= ration.budget
         });
         Ok(affordable.map(|&(_, site)| site).collect())
+    }
+
+    /// Keeps only the gates that threads have needed between two snapshots of a copy that is complete. Those are in the
+    /// outermost frames, which are entered least often.
+    pub fn settle_gates(&mut self, now: &Snapshot, before: &Snapshot) {
+        let Some(mut ration) = self.ration.take() else { return };
+        let recent = |counter: u64| now.get(counter).saturating_sub(before.get(counter));
+        ration.chosen.retain(|site| {
+            let passes = self.gate_credits.get(site).map_or(0, |&index| recent(self.credits[index].0));
+            let Some((start, tracked)) = self.functions.range(..=*site).next_back() else { return false };
+            let runs = |at: &u64| {
+                let blocks = tracked.copies.iter().flat_map(|copy| &copy.blocks);
+                blocks.filter(|block| block.range.contains(at)).map(|block| recent(block.runs)).sum::<u64>()
+            };
+            // A gate in a loop is passed once and met many times, but nothing else catches its frame.
+            passes > 0 && (runs(site) / MEETINGS_PER_PASS <= passes || runs(site) / 2 > runs(start))
+        });
+        self.ration = Some(Ration { is_settled: true, ..ration });
     }
 
     /// Blocks that seldom run, in the functions that have most time outside the copy. A frame that never returns is
