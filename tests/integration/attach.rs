@@ -72,6 +72,14 @@ fn threads_in_loops_that_never_return_move_in_and_out() {
 }
 
 #[test]
+fn a_thread_that_does_little_is_counted_and_optimized_too() {
+    let mut target = Target::start(Build::new("attach/minor_thread.c").program());
+    let reopt = Reopt::optimize(target.pid(), "");
+    target.assert_met_both_caches();
+    target.finish_unharmed(reopt);
+}
+
+#[test]
 fn a_thread_that_starts_after_the_attach_is_found() {
     let mut target = Target::start(Build::new("attach/late_threads.c").program());
     let mut reopt = Reopt::attach(target.pid(), "");

@@ -25,8 +25,10 @@ const ROUND_TIME: Duration = Duration::from_millis(25);
 const FAIR_EXIT_SHARE: f64 = 2e-3;
 const COVERED_EXIT_SHARE: f64 = 3e-4;
 const MAX_ROUNDS: usize = 24;
-/// If this share of two bursts in a row goes to the originals of copied functions, there are too few gates.
-const TOO_MUCH_OUTSIDE: f64 = 0.3;
+/// If this share of two bursts in a row goes to the originals of copied functions, there are too few gates,
+const TOO_MUCH_OUTSIDE: f64 = 0.2;
+/// and so there are if one function has this share, as that of a thread which does little.
+const TOO_MUCH_IN_ONE: f64 = 0.05;
 /// Before this round, that can also be for want of copies.
 const LEAKY_ROUNDS: usize = 6;
 /// A function with this share of a burst outside the copy may have a frame that seldom returns.
@@ -131,6 +133,8 @@ impl Survey {
             if unseen.len() as f64 <= self.between.len() as f64 * UNSEEN_SHARE {
                 break;
             }
+            // What is missing may be what the chosen gates do not lead to.
+            self.profiler.ration = None;
             let mut wishes = Wishes { code: unseen.into_iter().map(|at| (at, 0)).collect(), ..Wishes::default() };
             self.profiler.wish_for_exits(subject, &now, &now, &mut wishes);
             self.profiler.grow(subject, &wishes)?;
@@ -216,7 +220,8 @@ impl Survey {
     fn review_ration(&mut self, subject: &Subject, burst: &Burst) {
         let outside = shares_outside(subject, &burst.inside);
         let copied = outside.iter().filter(|&(&start, _)| self.profiler.has_copies_in(&(start..start + 1)));
-        let is_outside = copied.map(|(_, share)| share).sum::<f64>() > TOO_MUCH_OUTSIDE;
+        let mut shares = copied.map(|(_, &share)| share);
+        let is_outside = shares.clone().sum::<f64>() > TOO_MUCH_OUTSIDE || shares.any(|share| share > TOO_MUCH_IN_ONE);
         let Some(ration) = &mut self.profiler.ration else { return };
         (ration.outside, ration.is_settled) = (outside, ration.is_settled && !is_outside);
         let is_lasting = std::mem::replace(&mut self.was_outside, is_outside) && is_outside;
