@@ -11,8 +11,8 @@ use crate::{Deoptimization, Result};
 
 /// Guards are judged once per this much of the target's CPU time.
 const PERIOD: Duration = Duration::from_millis(500);
-/// Failures per CPU-second that cost less than a thousandth of it.
-const HARMLESS_RATE: f64 = 100_000.0;
+/// Failures per CPU-second that cost less than a hundredth of it.
+const HARMLESS_RATE: f64 = 1_000_000.0;
 /// The counts cover a few tenths of a second of slowed code. This turns failures in them into a generous rate.
 const EXPECTED_TO_RATE: f64 = 60.0;
 /// A site whose guess has failed this many times is no longer guessed about.
@@ -23,6 +23,8 @@ pub(crate) struct Guesses {
     /// Each counter's value when it was last read.
     seen: BTreeMap<u64, u64>,
     judged_at: Duration,
+    /// The counters that rose too fast in the last period. One burst of failures is not worth a round.
+    suspects: BTreeSet<u64>,
     strikes: BTreeMap<(u64, GuessKind), u32>,
     /// By function name.
     failures: BTreeMap<(String, GuessKind), u64>,
@@ -52,8 +54,10 @@ impl Guesses {
         let is_failing = |(guess, failures): &(Guess, u64)| {
             *failures as f64 / elapsed.as_secs_f64() > HARMLESS_RATE + guess.expected_failures as f64 * EXPECTED_TO_RATE
         };
-        let failing: Vec<Guess> =
+        let mut failing: Vec<Guess> =
             self.read(subject, published, live)?.into_iter().filter(is_failing).map(|(guess, _)| guess).collect();
+        let earlier = std::mem::replace(&mut self.suspects, failing.iter().map(|guess| guess.counter).collect());
+        failing.retain(|guess| earlier.contains(&guess.counter));
         for guess in &failing {
             *self.strikes.entry((guess.site, guess.kind)).or_default() += 1;
         }
