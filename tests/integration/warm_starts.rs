@@ -103,7 +103,9 @@ fn a_forged_profile_cannot_make_a_program_wrong() {
 fn run_optimizes_its_command_from_a_profile_and_says_nothing() {
     let flags = format!("--profile {}", profile().display());
     let mut server = Server::start_with(&mut run(&flags, &[Server::program().to_str().unwrap()]));
-    server.parent().children()[0].wait_until_patched();
+    // libc gets its hooks first, and a child that is forked with only those is never optimized.
+    let command = server.parent().children()[0];
+    crate::support::wait_until("the program's own patches", || command.patched_files().contains(&"server".to_owned()));
     server.child("busy").assert_runs_from_cache();
     server.finish();
 }
