@@ -64,7 +64,7 @@ pub trait World {
     fn constant(&mut self, at: u64, len: usize) -> Option<u64>;
     /// Whether this function does nothing, so that calls to it may be left out.
     fn is_trigger(&self, at: u64) -> bool;
-    /// Whether this byte is writable memory of ours, which the program knows nothing about.
+    /// Whether this byte is in the one range of writable memory of ours, which the program knows nothing about.
     fn is_scratch(&self, at: u64) -> bool;
     /// If this word is a pointer of ours that always leads to some original code or to a copy of it: that code.
     fn link(&self, at: u64) -> Option<u64>;

@@ -72,8 +72,9 @@ impl Machine<'_> {
         Ok(address)
     }
 
-    fn is_scratch(&self, at: u64, size: usize) -> bool {
-        self.original.world.is_scratch(at) && self.original.world.is_scratch(at.wrapping_add(size as u64 - 1))
+    fn is_scratch(&self, state: &State, address: Value, size: usize) -> bool {
+        let Some((least, most)) = self.terms.limits(&state.facts, address) else { return false };
+        self.original.world.is_scratch(least) && self.original.world.is_scratch(most.wrapping_add(size as u64 - 1))
     }
 
     /// What the original would load.
@@ -88,16 +89,18 @@ impl Machine<'_> {
         if let Some(offset) = address.above(Value::initial(RSP)) {
             match state.words.iter().find(|(word, _)| (1 - size as i64..8).contains(&offset.wrapping_sub(*word))) {
                 Some(&(word, value)) if word == offset => return Ok(self.terms.zero_extended(value, size)),
+                Some(&(word, value)) if word + 4 == offset && size == 4 => {
+                    return Ok(self.terms.make(Term::HighHalf(value)));
+                }
                 Some(_) => return Ok(self.unknown()),
                 None => {}
             }
         }
-        if let Some(at) = self.evaluate(state, address) {
-            if let Some(original) = self.original.world.link(at).filter(|_| size == 8) {
-                return Ok(self.terms.make(Term::CopyOf(Value::constant(original))));
-            } else if self.is_scratch(at, size) {
-                return Ok(self.unknown());
-            }
+        let at = self.evaluate(state, address).filter(|_| size == 8);
+        if let Some(original) = at.and_then(|at| self.original.world.link(at)) {
+            return Ok(self.terms.make(Term::CopyOf(Value::constant(original))));
+        } else if self.is_scratch(state, address, size) {
+            return Ok(self.unknown());
         }
         let value = self.memory(state, address, size);
         if !matches!(self.terms.term(value), Some(Term::Load(..))) {
@@ -143,11 +146,7 @@ impl Machine<'_> {
 
     pub fn store(&mut self, state: &mut State, address: Value, size: usize, value: Value) -> Result<(), Flaw> {
         let Some(offset) = address.above(Value::initial(RSP)) else {
-            return self
-                .evaluate(state, address)
-                .filter(|&at| self.is_scratch(at, size))
-                .map(|_| ())
-                .ok_or(Flaw::Store);
+            return self.is_scratch(state, address, size).then_some(()).ok_or(Flaw::Store);
         };
         let level = state.stack(Side::Original);
         // A signal can overwrite what is below the copy's own red zone.
@@ -224,7 +223,7 @@ impl Machine<'_> {
 
     /// Runs an instruction that does not transfer control.
     pub fn execute(&mut self, state: &mut State, side: Side, instruction: &Instruction) -> Result<(), Flaw> {
-        use Mnemonic::{Add, And, Cmp, Dec, Imul, Inc, Lea, Mov, Movsx, Movsxd, Movzx, Neg, Not, Or, Rol, Ror};
+        use Mnemonic::{Add, And, Bts, Cmp, Dec, Imul, Inc, Lea, Mov, Movsx, Movsxd, Movzx, Neg, Not, Or, Rol, Ror};
         use Mnemonic::{Sar, Shl, Shr, Sub, Test, Xor};
         if side == Side::Copy && self.keep_flags_in_rax(state, instruction) {
             return Ok(());
@@ -254,9 +253,9 @@ impl Machine<'_> {
                 self.terms.sum(a, b)
             }
             (
-                operation @ (Inc | Dec | Neg | And | Or | Xor | Test | Shl | Shr | Sar | Rol | Ror | Imul),
+                operation @ (Inc | Dec | Neg | And | Or | Xor | Test | Shl | Shr | Sar | Rol | Ror | Imul | Bts),
                 Side::Copy,
-            ) if operation != Imul || instruction.op_count() > 1 => {
+            ) if keeps_to_its_operands(instruction) => {
                 for operand in 0..instruction.op_count() {
                     self.read(state, side, instruction, operand)?;
                 }
@@ -264,7 +263,8 @@ impl Machine<'_> {
                 if operation == Test {
                     return Ok(());
                 }
-                self.unknown()
+                let mask = instruction.try_immediate(1).ok().filter(|_| operation == And);
+                self.terms.make(mask.map_or(Term::Unknown, Term::AtMost))
             }
             (_, Side::Original) => return Err(Flaw::Unknown),
             (_, Side::Copy) => match instruction.code() {
@@ -276,10 +276,17 @@ impl Machine<'_> {
                     return self.push(state, value);
                 }
                 Code::Pop_r64 => self.pop(state)?,
-                Code::Pushfq => return self.push(state, state.get(side, RFLAGS)),
-                // Any other value could set the direction or trap flag.
-                Code::Popfq if self.pop(state)? == Value::initial(RFLAGS) => {
-                    state.set(side, RFLAGS, Value::initial(RFLAGS));
+                Code::Pushfq => {
+                    state.pushed_flags = Some(state.get(side, RFLAGS));
+                    return self.push(state, state.get(side, RFLAGS));
+                }
+                Code::Popfq => {
+                    let flags = self.pop(state)?;
+                    // Any other value could set the direction or trap flag.
+                    if state.pushed_flags != Some(flags) {
+                        return Err(Flaw::Unknown);
+                    }
+                    state.set(side, RFLAGS, flags);
                     return Ok(());
                 }
                 _ => return Err(Flaw::Unknown),
@@ -370,6 +377,15 @@ impl Machine<'_> {
         };
         let value = self.read(state, Side::Original, instruction, operand).ok()?;
         (value.above(Value::constant(0)).is_some() || state.loads.contains(&value)).then_some(())
+    }
+}
+
+/// With one operand `imul` writes two more registers, and a bit's number in a register can lead to any address.
+fn keeps_to_its_operands(instruction: &Instruction) -> bool {
+    match instruction.mnemonic() {
+        Mnemonic::Imul => instruction.op_count() > 1,
+        Mnemonic::Bts => instruction.op1_kind() == OpKind::Immediate8,
+        _ => true,
     }
 }
 

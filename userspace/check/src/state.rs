@@ -44,6 +44,8 @@ pub(crate) struct State {
     pub words: Vec<(i64, Value)>,
     /// One of those is the word below the original's stack pointer.
     pub has_borrowed_word: bool,
+    /// What the copy's latest `pushfq` has stored.
+    pub pushed_flags: Option<Value>,
     /// The copy's loads from the program's memory.
     pub loads: Vec<Value>,
     /// The original address whose unwind data applies.
@@ -70,6 +72,7 @@ impl State {
             bounds: Vec::new(),
             words: Vec::new(),
             has_borrowed_word: false,
+            pushed_flags: None,
             loads: Vec::new(),
             shown: cut.original,
             last_branch: None,

@@ -37,6 +37,8 @@ impl Value {
 pub(crate) enum Term {
     /// Equal only to itself.
     Unknown,
+    /// Likewise, but no more than this.
+    AtMost(u64),
     Sum(u32, u32),
     Times(u32, u64),
     ZeroExtended(Value, usize),
@@ -57,6 +59,12 @@ pub(crate) enum Term {
     CopyOf(Value),
     /// The landing for this original address.
     LandingOf(Value),
+}
+
+impl Term {
+    fn is_unknown(self) -> bool {
+        matches!(self, Self::Unknown | Self::AtMost(_))
+    }
 }
 
 /// The terms whose values the branches on one path have fixed.
@@ -93,7 +101,7 @@ impl Terms {
 
     pub fn make(&mut self, term: Term) -> Value {
         let fresh = self.list.len() as u32 + INITIAL + 1;
-        let number = if term == Term::Unknown { fresh } else { *self.numbers.entry(term).or_insert(fresh) };
+        let number = if term.is_unknown() { fresh } else { *self.numbers.entry(term).or_insert(fresh) };
         if number == fresh {
             self.list.push(term);
         }
@@ -117,6 +125,7 @@ impl Terms {
             _ if size == 8 => value,
             _ if value.term == 0 => Value::constant(zero_extend(value.offset, size)),
             Some(Term::ZeroExtended(_, had) | Term::Load(_, had)) if had <= size => value,
+            Some(Term::AtMost(most)) if most == zero_extend(most, size) => value,
             _ => self.make(Term::ZeroExtended(value, size)),
         }
     }
@@ -146,6 +155,14 @@ impl Terms {
         Some(term.wrapping_add(value.offset))
     }
 
+    /// The least and the most that the value can be.
+    pub fn limits(&self, facts: &Facts, value: Value) -> Option<(u64, u64)> {
+        match self.get(value.term) {
+            Some(Term::AtMost(most)) => Some((value.offset, value.offset.checked_add(most)?)),
+            _ => self.evaluate(facts, value).map(|known| (known, known)),
+        }
+    }
+
     pub fn same(&self, facts: &Facts, a: Value, b: Value) -> bool {
         if a == b {
             return true;
@@ -172,7 +189,7 @@ impl Terms {
 
     /// Whether knowing the value could say anything about the program.
     pub fn is_informative(&self, value: Value) -> bool {
-        self.get(value.term) != Some(Term::Unknown)
+        !self.get(value.term).is_some_and(Term::is_unknown)
     }
 
     /// Records that `value`, which cannot be evaluated yet, is `known`.

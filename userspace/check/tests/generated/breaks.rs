@@ -7,12 +7,13 @@ use fastrand::Rng;
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, Register};
 use reopt_check::{Candidate, Flaw, Hint, HintKind};
 use reopt_image::{Cfa, Frame, Handlers, Row};
+use reopt_rewrite::loops::record;
 use reopt_rewrite::optimize::Options;
 use reopt_rewrite::{Fragment, SpanKind};
 
 use crate::bench::Bench;
 use crate::generate::generate;
-use crate::program::{DATA, Emitted, Generated, candidate};
+use crate::program::{DATA, Emitted, Generated, candidate, regions};
 use crate::runner::Mode;
 use crate::{listing, seeds};
 
@@ -87,10 +88,13 @@ const ALWAYS_WRONG: &[(&str, Break)] = &[
     ("an inlined return drops too much", |site| site.replace(b"\x48\x8d\x64\x24\x08", b"\x48\x8d\x64\x24\x10")),
     ("a counter lies in the program's data", |site| {
         let distance = (site.program.base + DATA).wrapping_sub(site.instruction.ip_rel_memory_address()) as i64;
-        (site.hint.kind != HintKind::Copied && site.instruction.code() == Code::Inc_rm64 && site.hint.original != 0)
+        let is_counter = site.instruction.code() == Code::Inc_rm64 && site.instruction.is_ip_rel_memory_operand();
+        (site.hint.kind != HintKind::Copied && is_counter && site.hint.original != 0)
             .then(|| site.shift_last(4, distance))
     }),
     ("the lookup routine overwrites a register", |site| site.replace(b"\x48\x89\xc1", b"\x48\x89\xc7")),
+    ("a path's index leaves its table", |site| site.replace(b"\x25\xf0\x1f\0\0", b"\x25\xf0\xff\xff\0")),
+    ("the search for a path has no bound", |site| { (site.hint.original != 0).then(|| site.replace(b"\xb9\x10\0\0\0", b"\xb9\0\0\0\0"))? }),
     ("an inlined call pushes another address", |site| {
         let is_push = site.instruction.mnemonic() == Mnemonic::Push;
         site.constant().filter(|_| is_push).map(|word| word[1] ^= 1)
@@ -197,10 +201,19 @@ fn broken_code_is_caught() {
     for seed in seeds().step_by(2) {
         let (program, mut rng) = (generate(seed), Rng::with_seed(seed));
         let mut bench = Bench::new(&program, &mut rng);
-        let copy = program.instrument([&[], &bench.functions()], false);
+        let functions = bench.functions();
+        let mut copy = program.instrument([&[], &functions], false);
         bench.load_instrumented(&copy);
         bench.set_window(true, 1 << 40);
         try_breaks(&mut bench, &copy.parts[1].1, copy.starts[&program.entry()], &mut rng, &mut tally);
+
+        let (paths, records) = program.paths(&functions, &regions(&functions, |f| bench.counts(f)), &mut copy, false);
+        bench.load_instrumented(&copy);
+        bench.load(&paths);
+        bench.patch(&paths);
+        bench.set_window(true, 1 << 40);
+        records.iter().for_each(|record| bench.runner.write_word(record + record::LEFT, 1 << 20));
+        try_breaks(&mut bench, &paths, copy.starts[&program.entry()], &mut rng, &mut tally);
 
         let (fragment, emitted) = program.optimize(bench.functions(), |f| bench.counts(f), &Options::default());
         bench.load(&emitted);

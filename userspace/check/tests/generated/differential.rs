@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use reopt_rewrite::instrument::{self, PAIRS_LEN, control};
+use reopt_rewrite::loops::record;
 use reopt_rewrite::optimize::{Options, Pass};
 use reopt_rewrite::{BlockCount, CodeMap, Exit, Function, FunctionCounts};
 
 use crate::bench::Bench;
 use crate::generate::generate;
-use crate::program::{CONTROL, COUNTERS, Emitted, Generated, Instrumented, PAIRS};
+use crate::program::{CONTROL, COUNTERS, Emitted, Generated, Instrumented, PAIRS, regions};
 use crate::runner::Mode;
 use crate::{listing, seeds};
 
@@ -62,8 +63,11 @@ fn assert_exact_counts(bench: &mut Bench, functions: &[Function], copy: &Instrum
     }
     let table: Vec<u8> =
         bench.runner.read(base + PAIRS, PAIRS_LEN as usize / 8).iter().flat_map(|word| word.to_le_bytes()).collect();
-    let pairs = instrument::pairs(&table).map(|(site, target, count)| ((copy.sites[site as usize - 1], target), count));
-    assert_eq!(pairs.collect::<BTreeMap<_, _>>(), expected_pairs, "seed {seed}");
+    let mut pairs = BTreeMap::new();
+    for (site, target, count) in instrument::pairs(&table) {
+        *pairs.entry((copy.sites[site as usize - 1], target)).or_default() += count;
+    }
+    assert_eq!(pairs, expected_pairs, "seed {seed}");
 }
 
 #[test]
@@ -120,6 +124,32 @@ fn instrumented_code_and_twins_match_the_original_and_count_exactly() {
         }
     }
     assert!((counted > 0 && ran_dry > 0) || seeds().count() < 20, "{counted} counted, {ran_dry} ran out of fuel");
+}
+
+#[test]
+fn path_copies_match_the_original_and_keep_the_counts_exact() {
+    let mut completed = 0;
+    for seed in seeds() {
+        let (program, mut rng) = (generate(seed), Rng::with_seed(seed));
+        let mut bench = Bench::new(&program, &mut rng);
+        let (functions, atomic) = (bench.functions(), rng.bool());
+        let mut copy = program.instrument(functions.split_at(functions.len() / 2).into(), atomic);
+        let regions = regions(&functions, |function| bench.counts(function));
+        let (paths, records) = program.paths(&functions, &regions, &mut copy, atomic);
+        assert_passes(&program, "path copies", &paths);
+
+        bench.load_instrumented(&copy);
+        bench.load(&paths);
+        bench.patch(&paths);
+        bench.set_window(true, ENDLESS);
+        records.iter().for_each(|record| bench.runner.write_word(record + record::LEFT, rng.u64(..20)));
+        bench.run("path copies", copy.starts[&program.entry()], Mode::Stepped);
+        if functions.iter().all(|function| function.original_calls.is_empty()) {
+            assert_exact_counts(&mut bench, &functions, &copy);
+        }
+        completed += records.iter().map(|record| bench.runner.read(record + record::COMPLETED, 1)[0]).sum::<u64>();
+    }
+    assert!(completed > 0 || seeds().count() < 20, "no iteration ran in a path copy");
 }
 
 /// Counts that have nothing to do with any run.

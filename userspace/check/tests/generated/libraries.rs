@@ -1,19 +1,22 @@
 //! What compilers and people really write. The checker must accept the copies of every function in these files.
 
+use std::collections::HashMap;
+
 use reopt_check::{Candidate, Source, World};
 use reopt_image::{Image, Svma};
 use reopt_rewrite::instrument::{self, Environment};
+use reopt_rewrite::loops::Request;
 use reopt_rewrite::optimize::{self, Options, Unit};
 use reopt_rewrite::{BlockCount, Callee, Exit, Function, FunctionCounts, Program};
 
-use crate::program::{CONTROL, Instrumented, SLOTS, candidate};
+use crate::program::{CONTROL, Instrumented, SLOTS, candidate, path_copies, regions};
 
 const BIAS: u64 = 0x1234_5000_0000;
 const CACHE: u64 = BIAS + (1 << 29);
 const FILES: &str = "/usr/bin/lua5.4:/usr/lib/x86_64-linux-gnu/libstdc++.so.6:/usr/lib/x86_64-linux-gnu/libc.so.6";
 
-/// A file, and the original address behind each slot.
-struct Loaded<'a>(&'a Image, &'a [u64]);
+/// A file, and the original address behind each slot and each way into other copies.
+struct Loaded<'a>(&'a Image, &'a [u64], &'a HashMap<u64, u64>);
 
 impl Loaded<'_> {
     fn read_only(&self, at: u64, len: usize) -> Option<Vec<u8>> {
@@ -62,8 +65,8 @@ impl World for Loaded<'_> {
         self.1.get(at.wrapping_sub(CACHE - (1 << 28)) as usize / 8).copied()
     }
 
-    fn stands_for(&self, _: u64) -> Option<u64> {
-        None
+    fn stands_for(&self, at: u64) -> Option<u64> {
+        self.2.get(&at).copied()
     }
 }
 
@@ -90,7 +93,7 @@ fn copies_of_system_libraries_pass() {
         let decode = |start| {
             let frame = image.frame(start, BIAS).ok()?;
             let bytes = image.read(start, frame.range.end - frame.range.start)?;
-            reopt_rewrite::decode(frame, bytes, &[], &mut Loaded(&image, &[])).ok()
+            reopt_rewrite::decode(frame, bytes, &[], &mut Loaded(&image, &[], &HashMap::new())).ok()
         };
         let functions: Vec<Function> = image.function_starts().filter_map(decode).collect();
         assert!(functions.len() > 100, "{path}");
@@ -98,6 +101,15 @@ fn copies_of_system_libraries_pass() {
         let environment = Environment { control: data + CONTROL, pairs: 0, targets: 0, atomic: false };
         let mut linker = Instrumented::new(data, CACHE - (1 << 28) - SLOTS, true);
         let copy = instrument::emit(room.clone(), &environment, &functions, &mut linker).unwrap();
+        let (map, regions) = (copy.fragment.map(), regions(&functions, counts));
+        let requests = regions.iter().map(|(index, region)| Request {
+            function: &functions[*index],
+            counted: &copy.functions[*index],
+            map: &map,
+            region,
+            record: data,
+        });
+        let paths = path_copies(room.end..room.end + (1 << 28), &environment, &requests.collect::<Vec<_>>(), &mut linker);
         let (entries, landings) = (copy.block_starts, copy.landings);
         let counted = Candidate { entries, landings, observes: true, ..candidate(&copy.fragment).unwrap() };
         let units: Vec<_> =
@@ -107,8 +119,8 @@ fn copies_of_system_libraries_pass() {
 
         let sources: Vec<_> =
             units.iter().map(|unit| Source { frame: &unit.function.frame, bytes: &unit.function.bytes }).collect();
-        for candidate in [counted, optimized] {
-            let faults = reopt_check::check(&candidate, &sources, &mut Loaded(&image, &linker.slots));
+        for candidate in [counted, paths.candidate, optimized] {
+            let faults = reopt_check::check(&candidate, &sources, &mut Loaded(&image, &linker.slots, &paths.links));
             if let Some(fault) = faults.first() {
                 let source = sources.iter().find(|source| Some(source.frame.range.start) == fault.function);
                 let listing = source

@@ -6,6 +6,7 @@ use std::ops::Range;
 use reopt_check::{Candidate, Fault, Hint, HintKind, Source, World};
 use reopt_image::Frame;
 use reopt_rewrite::instrument::{self, CountedFunction, Environment, Gate, Linker, Observation, TargetMap};
+use reopt_rewrite::loops::{self, Flow, MAX_PATH_BITS, Region, Request, record};
 use reopt_rewrite::optimize::{self, Options, Unit};
 use reopt_rewrite::{Callee, Fragment, Function, FunctionCounts, Habits, Program, SpanKind, sites};
 
@@ -16,6 +17,7 @@ pub const DATA_LEN: u64 = 0x1000;
 pub const STACK_TOP: u64 = 0xb_0000;
 pub const CONTROL: u64 = 0xc_0000;
 pub const COUNTERS: u64 = 0xc_1000;
+const RECORDS: u64 = 0xc_8000;
 pub const SLOTS: u64 = 0xe_0000;
 const CACHES: u64 = 0x10_0000;
 const CACHE_LEN: u64 = 0x10_0000;
@@ -135,6 +137,30 @@ pub fn candidate(fragment: &Fragment) -> Option<Candidate> {
     })
 }
 
+/// Every loop whose paths can be counted, with its function's index.
+pub fn regions(functions: &[Function], counts: impl Fn(&Function) -> FunctionCounts) -> Vec<(usize, Region)> {
+    let mut found = Vec::new();
+    for (index, function) in functions.iter().enumerate() {
+        let flow = Flow::of(function, &counts(function));
+        found.extend(flow.headers().map(|header| (index, flow.region(header))));
+    }
+    found.retain(|(_, region)| region.path_bits() <= MAX_PATH_BITS);
+    found
+}
+
+pub fn path_copies(room: Range<u64>, environment: &Environment, requests: &[Request], copy: &mut Instrumented) -> Emitted {
+    let made = loops::emit(room, environment, requests, copy).unwrap();
+    let entries = requests.iter().map(Request::start).zip(made.entries.iter().copied()).collect();
+    let probes = requests.iter().map(|request| request.counted.blocks[request.region.blocks[0].index].probes);
+    let ways = copy.starts.clone().into_iter().chain(requests.iter().flat_map(Request::ways_back));
+    Emitted {
+        candidate: Candidate { entries, observes: copy.observes, ..candidate(&made.fragment).unwrap() },
+        slots: Vec::new(),
+        links: ways.map(|(original, at)| (at, original)).collect(),
+        patches: probes.zip(made.entries).collect(),
+    }
+}
+
 impl Generated {
     pub fn entry(&self) -> u64 {
         self.frames.last().unwrap().range.start
@@ -204,6 +230,25 @@ impl Generated {
         let twins = instrument::emit_twins(self.room(2), &self.environment(atomic), &gated).unwrap();
         let candidate = Candidate { entries: twins.patches.clone(), ..candidate(&twins.fragment).unwrap() };
         Emitted { candidate, slots: Vec::new(), links, patches: twins.patches }
+    }
+
+    /// For as many of `regions` as have room for a record. Also returns the records.
+    pub fn paths(
+        &self,
+        functions: &[Function],
+        regions: &[(usize, Region)],
+        copy: &mut Instrumented,
+        atomic: bool,
+    ) -> (Emitted, Vec<u64>) {
+        let (maps, counted) = (copy.parts.iter().map(|(part, _)| part.map()).collect::<Vec<_>>(), copy.functions.clone());
+        let records = (self.base + RECORDS..self.base + SLOTS - record::LEN).step_by(record::LEN as usize);
+        let requests = regions.iter().zip(records).map(|((index, region), record)| {
+            let map = maps.iter().find(|map| map.range.contains(&counted[*index].blocks[0].probes)).unwrap();
+            Request { function: &functions[*index], counted: &counted[*index], map, region, record }
+        });
+        let requests: Vec<_> = requests.collect();
+        let records = requests.iter().map(|request| request.record).collect();
+        (path_copies(self.room(3), &self.environment(atomic), &requests, copy), records)
     }
 
     pub fn optimize(

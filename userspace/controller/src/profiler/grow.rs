@@ -258,7 +258,7 @@ fn empty_tables(subject: &mut Subject, arena: usize, exact: bool) -> Result<Tabl
 }
 
 /// The addresses that a block may jump to, call or run into.
-fn onward(block: &Block) -> impl Iterator<Item = u64> {
+pub(super) fn onward(block: &Block) -> impl Iterator<Item = u64> {
     block.destination().map(|to| to.address).into_iter().chain([block.end])
 }
 

@@ -1,5 +1,7 @@
 //! Hanging path copies off the instrumented copy.
 
+use std::collections::BTreeMap;
+
 use reopt_process::PAGE;
 use reopt_rewrite::instrument::{CountedBlock, CountedFunction};
 use reopt_rewrite::loops::{self, Region, Request, record};
@@ -7,9 +9,10 @@ use reopt_rewrite::sites::{self, PATCH_LEN};
 use reopt_rewrite::{Function, listing};
 
 use super::Profiler;
-use super::grow::BatchLinker;
+use super::grow::{BatchLinker, onward};
 use crate::Result;
 use crate::arena;
+use crate::checker::Links;
 use crate::patcher::{self, Change};
 use crate::subject::Subject;
 
@@ -40,9 +43,9 @@ impl Profiler {
         let missing = regions.iter().filter(|(function, region)| self.path_copy(function, region).is_none());
         let missing =
             missing.filter_map(|&(function, region)| Some((function, region, self.counted(function)?.clone())));
-        let missing: Vec<_> = missing.take(MAX_PATH_COPIES.saturating_sub(self.path_copies.len())).collect();
-        if !missing.is_empty() {
-            self.emit_path_copies(subject, arena, &missing)?;
+        let mut missing: Vec<_> = missing.take(MAX_PATH_COPIES.saturating_sub(self.path_copies.len())).collect();
+        while !missing.is_empty() && !self.emit_path_copies(subject, arena, &missing)? {
+            missing.retain(|(function, ..)| !subject.failed_check(function.start()));
         }
         let (mut records, mut changes) = (vec![None; regions.len()], Vec::new());
         for ((function, region), found) in regions.iter().zip(&mut records) {
@@ -67,13 +70,14 @@ impl Profiler {
         self.path_copies.iter().find(|copy| copy.header.probes == header.probes && copy.region == *region)
     }
 
+    /// Returns false, having added none, if one fails its check.
     fn emit_path_copies(
         &mut self,
         subject: &mut Subject,
         arena: usize,
         wanted: &[(&Function, &Region, CountedFunction)],
-    ) -> Result<()> {
-        let Some(environment) = self.banks.get(&arena).map(|bank| bank.environment) else { return Ok(()) };
+    ) -> Result<bool> {
+        let Some(environment) = self.banks.get(&arena).map(|bank| bank.environment) else { return Ok(true) };
         let len = record::LEN * wanted.len() as u64;
         let first_record = subject.cache.take(&subject.tracee.target, arena, arena::Region::Data, len)?;
         // The linker needs the rest of the profiler meanwhile.
@@ -86,16 +90,26 @@ impl Profiler {
         let room = subject.cache.arenas[arena].room(arena::Region::Counting);
         let emitted = loops::emit(room, &environment, &requests, &mut BatchLinker::new(self, &subject.modules, 0, 0));
         let entries = emitted.iter().flat_map(|emitted| &emitted.entries);
-        let copies = requests.into_iter().zip(entries).map(|(Request { counted, region, record, .. }, &entry)| {
+        let entries: Vec<(u64, u64)> = requests.iter().map(Request::start).zip(entries.copied()).collect();
+        let ends = requests.iter().flat_map(|request| request.function.blocks.iter().flat_map(onward));
+        let starts = ends.filter_map(|at| Some((at, *self.starts.get(&at)?)));
+        let ways = starts.chain(requests.iter().flat_map(Request::ways_back));
+        let exits: BTreeMap<u64, (u64, u64)> = ways.map(|way| (way.1, way)).collect();
+        let exits: Vec<_> = exits.into_values().collect();
+        let copies = requests.into_iter().zip(&entries).map(|(Request { counted, region, record, .. }, &(_, entry))| {
             PathCopy { region: region.clone(), header: counted.blocks[region.blocks[0].index].clone(), record, entry }
         });
         let copies: Vec<PathCopy> = copies.collect();
         self.maps = maps;
         let fragment = emitted?.fragment;
+        let links = Links { entries: &entries, exits: &exits, observes: self.observations.is_some(), ..Links::default() };
+        if !subject.check(arena, &fragment, wanted.iter().map(|(function, ..)| *function), &links)? {
+            return Ok(false);
+        }
         subject.cache.add_support(&subject.tracee.target, arena, &fragment)?;
         self.maps.push(fragment.map());
         self.path_copies.extend(copies);
-        Ok(())
+        Ok(true)
     }
 
     /// The function's newest copy, if that was cut into the same blocks.

@@ -52,6 +52,20 @@ pub struct Request<'a> {
     pub record: u64,
 }
 
+impl Request<'_> {
+    /// The original address that the header's first probe stands for.
+    pub fn start(&self) -> u64 {
+        self.counted.blocks[self.region.blocks[0].index].counted_before
+    }
+
+    /// The ways back into the function's instrumented copy, each after the original address that it stands for. Where an
+    /// instruction was left out, two have one address, and the later is the one to go by.
+    pub fn ways_back(&self) -> impl Iterator<Item = (u64, u64)> {
+        let past_probes = self.function.insns.iter().filter_map(|insn| Some((insn.at, self.map.way_in(insn.at)?)));
+        past_probes.chain(self.counted.blocks.iter().map(|block| (block.counted_before, block.probes)))
+    }
+}
+
 pub struct PathCopies {
     pub fragment: Fragment,
     /// For each request, where a jump that replaces its header's first probe should lead.
@@ -307,8 +321,8 @@ fn complete(a: &mut CodeAssembler, record: u64) -> Result<(), IcedError> {
     a.mov(rdx, qword_ptr(rsi + record::PATH))?;
     a.mov(rax, MULTIPLIER)?;
     a.imul_2(rax, rdx)?;
-    a.shr(rax, 64 - record::INDEX_BITS)?;
-    a.shl(eax, 4)?;
+    a.shr(rax, 64 - record::INDEX_BITS - 4)?;
+    a.and(eax, ((1 << record::INDEX_BITS) - 1) << 4)?;
     a.lea(rax, ptr(rsi + rax + record::TABLE))?;
     a.mov(ecx, record::MAX_PROBES)?;
     a.set_label(&mut probe)?;
@@ -317,7 +331,7 @@ fn complete(a: &mut CodeAssembler, record: u64) -> Result<(), IcedError> {
     a.cmp(qword_ptr(rax), 0)?;
     a.je(found)?;
     a.add(rax, 16)?;
-    a.dec(ecx)?;
+    a.sub(ecx, 1)?;
     a.jnz(probe)?;
     a.jmp(done)?;
     a.set_label(&mut found)?;
