@@ -2,7 +2,8 @@
 """How soon a program has its speed-up again after it moves to other code, or calls other targets. Run it as root.
 
 Two copies of the program share one CPU, and `reopt attach` optimizes one. The speed-up in each half second is the ratio
-of the rounds that they finish. It is regained once it stays above 90% of what it is at the end of the phase.
+of the rounds that they finish. It is regained once it keeps 80% of the gain that it has at the end of the phase, which
+is only after the trial that measures it.
 """
 
 import argparse
@@ -15,12 +16,16 @@ from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
-PROGRAMS = Path(__file__).resolve().parent.parent / "tests/programs"
+CHECKOUT = Path(__file__).resolve().parent.parent
 # Each program, and the commands that start its phases.
-PHASES = {"adapting/phases.c": ["phase 0", "phase 1", "phase 2"], "speculation/moving_target.c": ["0", "1"]}
+PHASES = {
+    "xtask/kernels/phases.c": ["phase 0", "phase 1", "phase 2"],
+    "tests/programs/speculation/moving_target.c": ["0", "1"],
+}
 STEP_SECONDS = 0.5
-STEPS_PER_PHASE = 26
-FINAL_STEPS = 5
+STEPS_PER_PHASE = 44
+FINAL_STEPS = 7
+ENOUGH = 0.8
 
 
 def ask(program: "subprocess.Popen[str]", command: str) -> str:
@@ -43,7 +48,7 @@ def speedups(programs: "list[subprocess.Popen[str]]") -> list[float]:
 def measure(reopt: str, source: str, cpu: int) -> None:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         binary = Path(scratch) / "phases"
-        subprocess.run(["cc", "-O2", PROGRAMS / source, "-o", binary], check=True)
+        subprocess.run(["cc", "-O2", CHECKOUT / source, "-o", binary], check=True)
         programs = []
         for _ in range(2):
             program = subprocess.Popen([binary], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -57,18 +62,22 @@ def measure(reopt: str, source: str, cpu: int) -> None:
                 ask(program, command)
             ratios = speedups(programs)
             final = statistics.median(ratios[-FINAL_STEPS:])
-            slow = max((step + 1 for step, ratio in enumerate(ratios) if ratio < 0.9 * final), default=0)
-            print(f"{source}, phase {phase}: {final:.2f}x after {slow * STEP_SECONDS:.1f} s", flush=True)
+            smooth = [statistics.median(ratios[max(step - 1, 0) : step + 2]) for step in range(len(ratios))]
+            is_fast = [ratio - 1 >= ENOUGH * (final - 1) for ratio in smooth]
+            regained = max((step + 1 for step, fast in enumerate(is_fast) if not fast), default=0) * STEP_SECONDS
+            print(f"{source}, phase {phase}: {final:.2f}x after {regained:.1f} s")
+            print(" ", *(f"{ratio:.2f}" for ratio in ratios), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reopt", help="the binary to measure")
-    reopt = parser.parse_args().reopt
+    parser.add_argument("--program", choices=PHASES, help="measure only this one")
+    arguments = parser.parse_args()
     cpus = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cpus[:-1] or cpus)
-    for source in PHASES:
-        measure(reopt, source, cpus[-1])
+    for source in [arguments.program] if arguments.program else PHASES:
+        measure(arguments.reopt, source, cpus[-1])
 
 
 if __name__ == "__main__":

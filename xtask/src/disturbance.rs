@@ -16,17 +16,21 @@ use crate::shop::{self, Comparison, Shop};
 use crate::{host, packages};
 
 const ATTACHES: u32 = 3;
-/// The time over which `--max-overhead` holds, and after which a killed `reopt` must cost next to nothing.
+/// The time over which `--max-overhead` holds.
 const WINDOW: Duration = Duration::from_secs(5);
 const TURNS: u32 = 15;
+const LONG_TURN: Duration = Duration::from_millis(300);
+const KILL_MILLISECONDS: [u64; 4] = [200, 400, 700, 1000];
 
-/// Measure pauses, the cost of profiling, and the speed after reopt is killed
+/// Measure pauses, the cost of profiling, the speed after reopt is killed, and how soon it rolls back
 #[derive(clap::Args)]
 pub struct Args {
     /// [default: all]
     parts: Vec<Part>,
-    /// The two programs, once they are built and we are root
-    #[arg(long, hide = true, requires = "shop")]
+    /// The programs, once they are built and we are root
+    #[arg(long, hide = true)]
+    rigged: Option<PathBuf>,
+    #[arg(long, hide = true, requires_all = ["shop", "rigged"])]
     reopt: Option<PathBuf>,
     #[arg(long, hide = true)]
     shop: Option<PathBuf>,
@@ -37,12 +41,17 @@ enum Part {
     Pauses,
     Overhead,
     Kill,
+    Rollback,
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
-    let (Some(reopt), Some(shop)) = (&args.reopt, &args.shop) else {
+    let (Some(reopt), Some(rigged), Some(shop)) = (&args.reopt, &args.rigged, &args.shop) else {
         packages::install(sh, &["gcc", "libc6-dev"])?;
-        let built = [("--reopt", host::build_reopt(sh)?), ("--shop", shop::build(sh, "gcc", "gcc", &[])?)];
+        let built = [
+            ("--reopt", host::build_reopt(sh)?),
+            ("--rigged", host::build_rigged(sh)?),
+            ("--shop", shop::build(sh, "gcc", "gcc", &[])?),
+        ];
         return host::run_again_as_root(sh, &built);
     };
     let dir = tempfile::tempdir()?;
@@ -51,7 +60,8 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     parts.iter().try_for_each(|part| match part {
         Part::Pauses => [64, 500].into_iter().try_for_each(|threads| bench.pauses(threads)),
         Part::Overhead => ["10%", "3%"].into_iter().try_for_each(|limit| bench.overhead(limit)),
-        Part::Kill => bench.kill(),
+        Part::Kill => KILL_MILLISECONDS.into_iter().try_for_each(|delay| bench.kill(Duration::from_millis(delay))),
+        Part::Rollback => bench.rollback(rigged),
     })
 }
 
@@ -107,51 +117,58 @@ impl Bench<'_> {
         Ok(())
     }
 
-    /// The shop runs without a break, from a window before the attach until optimized code is installed.
+    fn twins(&self) -> Result<(Shop, Shop)> {
+        Ok((Shop::start_pinned(self.sh, self.shop)?, Shop::start_pinned(self.sh, self.shop)?))
+    }
+
+    /// The target works for most of the time until it is optimized, and a twin shows in between what it could have done.
     fn overhead(&self, limit: &str) -> Result<()> {
-        let (mut shop, mut speeds) = (Shop::start(self.shop)?, Vec::new());
-        let mut turn = |shop: &mut Shop| shop.throughput().map(|speed| speeds.push((Instant::now(), speed)));
-        let began = Instant::now();
-        while began.elapsed() < WINDOW {
-            turn(&mut shop)?;
-        }
-        let (attached, mut reopt) = (Instant::now(), self.attach(shop.pid(), &["--max-overhead", limit])?);
+        let ((mut twin, mut target), mut turns) = (self.twins()?, Vec::new());
+        let (attached, mut reopt) = (Instant::now(), self.attach(target.pid(), &["--max-overhead", limit])?);
+        let mut usual = twin.throughput()?;
         while !reopt.log().contains("reopt: optimized ") {
             reopt.ensure_alive()?;
-            turn(&mut shop)?;
+            let began = Instant::now();
+            let speed = target.throughput_for(LONG_TURN)?;
+            let (lasted, before) = (began.elapsed(), std::mem::replace(&mut usual, twin.throughput()?));
+            turns.push((began, lasted.as_secs_f64() * (1.0 - speed * 2.0 / (before + usual))));
         }
         let profiling = attached.elapsed().as_secs_f64();
-        let mean_until = |end: Instant| {
-            let turns = speeds.iter().filter(|(at, _)| *at <= end && end - *at < WINDOW).map(|(_, speed)| speed);
-            turns.clone().sum::<f64>() / turns.count() as f64
+        let lost_from = |start: Instant| {
+            turns.iter().filter(|(at, _)| (start..start + WINDOW).contains(at)).map(|(_, lost)| lost).sum::<f64>()
         };
-        let worst =
-            speeds.iter().filter(|(at, _)| *at > attached).map(|(at, _)| mean_until(*at)).fold(f64::MAX, f64::min);
-        let loss = (1.0 - worst / mean_until(attached)) * 100.0;
+        let loss = turns.iter().map(|(at, _)| lost_from(*at)).fold(0.0, f64::max) / WINDOW.as_secs_f64() * 100.0;
         println!("--max-overhead {limit}: optimized after {profiling:.1} s; the worst 5 s lost {loss:.1}%");
         reopt.signal(Signal::SIGINT)?;
         reopt.wait_for_success()
     }
 
-    /// Kills `reopt` a while into its counting, when the instrumented copy and its gates are in place.
-    fn kill(&self) -> Result<()> {
-        let (mut twin, mut target) = (Shop::start(self.shop)?, Shop::start(self.shop)?);
+    /// Kills `reopt` when it has been counting for `delay`.
+    fn kill(&self, delay: Duration) -> Result<()> {
+        let (mut twin, mut target) = self.twins()?;
         let mut reopt = self.attach(target.pid(), &[])?;
-        while !reopt.log().contains("reopt: counting ") {
-            reopt.ensure_alive()?;
-            target.throughput()?;
-        }
-        (0..3).try_for_each(|_| target.throughput().map(drop))?;
-        ensure!(reopt.kill()? && !reopt.log().contains("reopt: optimized "), "reopt was not killed while profiling");
-        let killed = Instant::now();
-        while killed.elapsed() < WINDOW {
-            target.throughput()?;
-        }
+        target.work_until(&mut reopt, "reopt: counting ")?;
+        target.throughput_for(delay)?;
+        ensure!(reopt.kill()?, "reopt had ended");
+        let stage = if reopt.log().contains("reopt: optimized ") { "after" } else { "into" };
+        target.throughput_for(Duration::from_secs(1))?;
         let speed = Comparison::measure(&mut twin, &mut target, TURNS)?.speed_up();
         let (reopt, pid) = (self.reopt, target.pid().to_string());
-        let restored = cmd!(self.sh, "{reopt} detach -p {pid}").read()?;
+        let restored = cmd!(self.sh, "{reopt} detach -p {pid}").quiet().read()?;
         ensure!(restored.contains("removed"), "reopt was killed before it had patched anything");
-        println!("5 s after kill -9 while profiling: {speed:.3}x of an untouched twin. {restored}");
+        println!("kill -9 {delay:?} {stage} counting: {speed:.2}x of an untouched twin within 5 s. {restored}");
+        Ok(())
+    }
+
+    fn rollback(&self, rigged: &Path) -> Result<()> {
+        let (mut target, began, mut command) = (Shop::start(self.shop)?, Instant::now(), Command::new(rigged));
+        command.args(["attach", "-p", &target.pid().to_string()]).env("REOPT_BAD_LAYOUT", "1");
+        let mut reopt = Job::start(&mut command, &self.dir.join("reopt.log"), Signal::SIGINT)?;
+        target.work_until(&mut reopt, "reopt: optimized ")?;
+        let installed = Instant::now();
+        target.work_until(&mut reopt, "reopt: rolled back ")?;
+        let (lasted, all) = (installed.elapsed().as_secs_f64(), began.elapsed().as_secs_f64());
+        println!("a layout that runs backward: rolled back after {lasted:.1} s, {all:.1} s after the attach");
         Ok(())
     }
 }

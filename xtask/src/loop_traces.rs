@@ -11,6 +11,8 @@ use crate::{host, packages};
 
 /// The tables of `kernels/correlated.c`.
 const ORDERS: [&str; 5] = ["ALTERNATING", "THREE_KINDS", "RUNS", "RANDOM", "INDEPENDENT"];
+/// At `-O2` GCC copies the blocks that paths share, as a trace does. It does not with `simple`, as at `-O1` and `-Os`.
+const BLOCK_ORDERS: [&str; 2] = ["simple", "stc"];
 
 /// Compare loops optimized with and without path traces
 #[derive(clap::Args)]
@@ -34,13 +36,19 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     settings.extend(settings.is_empty().then_some(None));
     let name = |setting: &Option<u64>| setting.map_or("traces".to_owned(), |iterations| iterations.to_string());
     println!("Throughput against edge-count layout alone, with the same answers (medians of {} turns):", args.turns);
-    println!("{:<14}{:>10}{}", "", "original", settings.iter().map(|s| format!("{:>10}", name(s))).collect::<String>());
-    for order in ORDERS {
-        let (program, define) = (folder.join(order), format!("-DORDER={order}"));
-        cmd!(sh, "gcc -O2 -s {define} xtask/kernels/correlated.c -o {program}").quiet().run()?;
+    println!("{:<22}{:>10}{}", "", "original", settings.iter().map(|s| format!("{:>10}", name(s))).collect::<String>());
+    for (algorithm, order) in BLOCK_ORDERS.into_iter().flat_map(|algorithm| ORDERS.map(|order| (algorithm, order))) {
+        let (program, define) = (folder.join(format!("{algorithm}-{order}")), format!("-DORDER={order}"));
+        cmd!(sh, "gcc -O2 -freorder-blocks-algorithm={algorithm} -s {define} xtask/kernels/correlated.c -o {program}")
+            .quiet()
+            .run()?;
         let mut by_edges = optimized(sh, &reopt, &program, Some(0))?;
         let mut against = |mut other: Shop| Comparison::measure(&mut by_edges, &mut other, args.turns);
-        let mut row = format!("{:<14}{:>10.2}", order.to_lowercase(), against(start(sh, &program)?)?.speed_up());
+        let mut row = format!(
+            "{algorithm:<8}{:<14}{:>10.2}",
+            order.to_lowercase(),
+            against(Shop::start_pinned(sh, &program)?)?.speed_up()
+        );
         for &iterations in &settings {
             row += &format!("{:>10.2}", against(optimized(sh, &reopt, &program, iterations)?)?.speed_up());
         }
@@ -49,17 +57,9 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// All run on one CPU, since a virtual machine's can differ in speed.
-fn start(sh: &Shell, program: &Path) -> Result<Shop> {
-    let shop = Shop::start(program)?;
-    let pid = shop.pid().to_string();
-    cmd!(sh, "taskset --cpu-list --pid 0 {pid}").quiet().ignore_stdout().run()?;
-    Ok(shop)
-}
-
 /// Starts the program, and keeps it busy until `reopt` has optimized it and left.
 fn optimized(sh: &Shell, reopt: &Path, program: &Path, iterations: Option<u64>) -> Result<Shop> {
-    let mut shop = start(sh, program)?;
+    let mut shop = Shop::start_pinned(sh, program)?;
     let (sudo, pid) = (host::sudo(sh)?, shop.pid().to_string());
     let flag = iterations.map(|iterations| format!("--path-iterations={iterations}"));
     let mut command = Command::from(cmd!(sh, "env {sudo...} {reopt} attach -p {pid} --keep {flag...}"));

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::host;
+use crate::job::{Job, PATIENCE};
 
 /// Short, so that two shops that take turns meet the same drift in the machine's speed.
 const TURN: Duration = Duration::from_millis(100);
@@ -41,14 +42,36 @@ impl Shop {
         Ok(shop)
     }
 
+    /// All that are started so run on one CPU, since a virtual machine's can differ in speed.
+    pub fn start_pinned(sh: &Shell, program: &Path) -> Result<Self> {
+        let shop = Self::start(program)?;
+        let pid = shop.pid().to_string();
+        cmd!(sh, "taskset --cpu-list --pid 0 {pid}").quiet().ignore_stdout().run()?;
+        Ok(shop)
+    }
+
+    /// Keeps it busy until `job` has said `text`.
+    pub fn work_until(&mut self, job: &mut Job, text: &str) -> Result<()> {
+        let began = Instant::now();
+        while !job.log().contains(text) {
+            ensure!(began.elapsed() < PATIENCE, "{text:?} was never said:\n{}", job.log());
+            job.ensure_alive().and_then(|()| self.round())?;
+        }
+        Ok(())
+    }
+
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
 
     /// Serves whole rounds for a turn or a little longer, and returns orders per second.
     pub fn throughput(&mut self) -> Result<f64> {
+        self.throughput_for(TURN)
+    }
+
+    pub fn throughput_for(&mut self, time: Duration) -> Result<f64> {
         let (start, mut total) = (Instant::now(), 0);
-        while start.elapsed() < TURN {
+        while start.elapsed() < time {
             let (orders, digest) = self.round()?;
             ensure!(digest == self.digest, "the shop's answers changed: digest {digest}, was {}", self.digest);
             total += orders;

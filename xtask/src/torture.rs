@@ -10,13 +10,18 @@ mod standalone;
 pub mod victim;
 
 use std::fs::{self, Permissions};
+use std::num::NonZeroUsize;
 use std::os::unix::fs::PermissionsExt;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use xshell::{Shell, cmd};
+use tempfile::TempDir;
+use xshell::Shell;
 
 use self::cycle::{Attacker, Tally, Verdict};
 use self::victim::Victim;
@@ -39,6 +44,9 @@ pub struct Args {
     /// Decides the order of events and every delay [default: a random one]
     #[arg(long)]
     seed: Option<u64>,
+    /// How many workloads run at a time
+    #[arg(long, default_value = "1")]
+    jobs: NonZeroUsize,
     /// [default: all]
     workloads: Vec<Name>,
     /// The binary, once it is built and we are root
@@ -92,6 +100,16 @@ impl Name {
         }
     }
 
+    /// Its part of the cycles and kills, which gives each workload about the same time.
+    fn share(self) -> u32 {
+        match self {
+            Self::Python | Self::Postgres | Self::Mariadb => 1,
+            Self::Redis | Self::Nginx => 2,
+            Self::Rust => 4,
+            Self::Go | Self::Java | Self::Node => 0,
+        }
+    }
+
     /// What `reopt` must say, if it must refuse all or part of the program.
     fn refusal(self) -> Option<&'static str> {
         match self {
@@ -104,38 +122,47 @@ impl Name {
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
-    let Some(reopt) = &args.reopt else { return build_and_become_root(sh) };
+    let Some(reopt) = &args.reopt else { return host::run_again_as_root(sh, &[("--reopt", host::build_rigged(sh)?)]) };
     let seed = args.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
     let names = if args.workloads.is_empty() { Name::value_variants() } else { &args.workloads };
-    let sharers = names.iter().filter(|name| name.refusal().is_none()).count().max(1) as u32;
-    let quota = (args.cycles.div_ceil(sharers), args.kills.div_ceil(sharers));
+    let shares = names.iter().map(|name| name.share()).sum::<u32>().max(1);
     println!("seed {seed}\n{:<10}{} {:>8}", "", Tally::HEADING, "seconds");
-    let mut total = Tally::default();
-    for &name in names {
-        let dir = tempfile::Builder::new().prefix("reopt-torture-").tempdir()?;
-        // Servers that will not run as root must reach their files.
-        fs::set_permissions(&dir, Permissions::from_mode(0o755))?;
-        let (label, start) = (format!("{name:?}").to_lowercase(), name.prepare(sh, dir.path())?);
-        let (began, mut attacker) = (Instant::now(), Attacker::new(reopt, dir.path(), seed ^ (name as u64) << 32));
-        let outcome = match name.refusal() {
-            Some(reason) => expect_refusals(&start, dir.path(), &mut attacker, reason),
-            None => torment(&start, dir.path(), &mut attacker, quota),
-        };
-        println!("{label:<10}{} {:>8.1}", attacker.tally, began.elapsed().as_secs_f64());
-        if let Err(error) = outcome {
-            let logs = dir.keep();
-            return Err(error.context(format!("{label} failed with seed {seed}; its files are in {}", logs.display())));
+    let waiting = Mutex::new(names.iter());
+    let lane = || -> Result<Tally> {
+        let (sh, mut total) = (host::shell()?, Tally::default());
+        loop {
+            // Only one at a time may install packages.
+            let mut waiting = waiting.lock().unwrap_or_else(PoisonError::into_inner);
+            let Some(&name) = waiting.next() else { return Ok(total) };
+            let dir = tempfile::Builder::new().prefix("reopt-torture-").tempdir()?;
+            // Servers that will not run as root must reach their files.
+            fs::set_permissions(&dir, Permissions::from_mode(0o755))?;
+            let start = name.prepare(&sh, dir.path())?;
+            drop(waiting);
+            let quota = [args.cycles, args.kills].map(|all| all.saturating_mul(name.share()).div_ceil(shares));
+            total.add(&try_one(name, &start, dir, reopt, seed, quota.into())?);
         }
-        total.add(&attacker.tally);
-    }
+    };
+    let mut total = Tally::default();
+    thread::scope(|scope| {
+        let lanes: Vec<_> = (0..args.jobs.get()).map(|_| scope.spawn(lane)).collect();
+        let mut outcomes = lanes.into_iter().map(|lane| lane.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        outcomes.try_for_each(|outcome| outcome.map(|tally| total.add(&tally)))
+    })?;
     println!("{:<10}{total}\nNo crash, hang or changed result.", "total");
     Ok(())
 }
 
-fn build_and_become_root(sh: &Shell) -> Result<()> {
-    // The build that the tests use can hurry, and checks for overflows.
-    cmd!(sh, "cargo test --locked --workspace --test integration --no-run").run()?;
-    host::run_again_as_root(sh, &[("--reopt", host::target_dir().join("debug/reopt"))])
+fn try_one(name: Name, start: &Starter, dir: TempDir, reopt: &Path, seed: u64, quota: (u32, u32)) -> Result<Tally> {
+    let (began, mut attacker) = (Instant::now(), Attacker::new(reopt, dir.path(), seed ^ (name as u64) << 32));
+    let outcome = match name.refusal() {
+        Some(reason) => expect_refusals(start, dir.path(), &mut attacker, reason),
+        None => torment(start, dir.path(), &mut attacker, quota),
+    };
+    let label = format!("{name:?}").to_lowercase();
+    println!("{label:<10}{} {:>8.1}", attacker.tally, began.elapsed().as_secs_f64());
+    outcome.with_context(|| format!("{label} failed with seed {seed}; its files are in {}", dir.keep().display()))?;
+    Ok(attacker.tally)
 }
 
 /// Runs `attack` on a fresh instance of a workload, and then has that check itself.

@@ -116,7 +116,7 @@ fn pgbench(bench: &Bench, scratch: &Path) -> Result<()> {
     reopt.wait_for("its verdict", has_verdict)?;
     drop(load);
     let steady = ("that connect after the attach", &["-T", "1"][..], 1);
-    for (what, flags, pairs) in [steady, ("with a connection per transaction", &["-C", "-t", "8"], 8)] {
+    for (what, flags, pairs) in [steady, ("with a connection per transaction", &["-C", "-t", "2"], 30)] {
         let rate = |is_ours: bool| if is_ours { &ours } else { &plain }.throughput(flags);
         row(
             &format!("pgbench, {CLIENTS} clients {what}"),
@@ -183,13 +183,17 @@ fn warm_clang(bench: &Bench, scratch: &Path) -> Result<()> {
     };
     compile(&[&reopt, "record", "--max-overhead", "100%", "-F", "0", "-o", &saved, "--"], 2, LONG_COMPILE)?;
     let warm = [&reopt, "run", "--profile", &saved, "--"];
-    for size in [SHORT_COMPILE, LONG_COMPILE] {
-        // This order cancels a steady drift.
-        let runs = [&[][..], &warm, &warm, &[]].map(|before| compile(before, 1, size));
-        let runs = runs.into_iter().collect::<Result<Vec<_>>>()?;
-        ensure!(runs.iter().all(|(_, object)| *object == runs[0].1), "the compiler's output differs");
-        let (plain, ours) = ((runs[0].0 + runs[3].0) / 2.0, (runs[1].0 + runs[2].0) / 2.0);
-        row(&format!("`reopt run --profile`, a clang compile of {plain:.0} s"), format!("{:.2}x", plain / ours));
+    for (size, pairs) in [(SHORT_COMPILE, 7), (LONG_COMPILE, 3)] {
+        let (plain, expected) = compile(&[], 1, size)?;
+        let speed = |is_ours: bool| {
+            let (seconds, object) = compile(if is_ours { &warm } else { &[] }, 1, size)?;
+            ensure!(object == expected, "the compiler's output differs");
+            Ok(seconds.recip())
+        };
+        row(
+            &format!("`reopt run --profile`, a clang compile of {plain:.0} s"),
+            format!("{:.2}x", paired(pairs, speed)?),
+        );
     }
     Ok(())
 }
