@@ -13,7 +13,7 @@ use crate::support::{Build, Child, Outcome, REOPT, Target, wait_until};
 
 const CONFIG: &str = r#"version = 1
 [metrics]
-listen = "127.0.0.1:9464"
+listen = "127.0.0.1:19464"
 [limits]
 max_pause = "2s"
 max_overhead = "100%"
@@ -121,7 +121,7 @@ fn start_prometheus(host: &Target, folder: &Path) -> Child {
     let config = json!({
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [checkout().join("scripts/prometheus/alerts.yml")],
-        "scrape_configs": [{"job_name": "reopt", "static_configs": [{"targets": ["127.0.0.1:9464"]}]}],
+        "scrape_configs": [{"job_name": "reopt", "static_configs": [{"targets": ["127.0.0.1:19464"]}]}],
     });
     fs::write(folder.join("prometheus.yml"), config.to_string()).unwrap();
     let flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=series", "--web.listen-address=127.0.0.1:9090"];

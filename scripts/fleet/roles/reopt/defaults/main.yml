@@ -18,5 +18,5 @@ reopt_timeout_seconds: 300
 reopt_resume: false
 
 # These two must agree with the agent's configuration.
-reopt_metrics_url: http://127.0.0.1:9464/metrics
+reopt_metrics_url: http://127.0.0.1:19464/metrics
 reopt_kill_switch: /etc/reopt/disabled

@@ -23,7 +23,8 @@ start() {
     reopt agent --check --config /etc/reopt/agent.toml
     if has_systemd; then
         systemctl daemon-reload
-        systemctl enable --now $unit
+        systemctl reenable $unit
+        systemctl start $unit
     else
         exec 9>>$pid_file
         flock --nonblock 9
@@ -64,11 +65,14 @@ restart)
     if is_running; then stop; fi
     start
     ;;
+ensure)
+    is_running || start
+    ;;
 reload)
     if is_running; then reload; else start; fi
     ;;
 *)
-    echo "usage: $0 start|restart|reload" >&2
+    echo "usage: $0 start|restart|ensure|reload" >&2
     exit 2
     ;;
 esac

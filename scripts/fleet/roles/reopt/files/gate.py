@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from typing import Any
 
 POLL_SECONDS = 0.5
 HEALTH_TIMEOUT_SECONDS = 30
@@ -43,6 +44,14 @@ class Metrics:
     def total(self, name: str) -> float:
         return sum(self.series(name).values())
 
+    def optimized_builds(self) -> list[str]:
+        return [labels for labels, count in self.series("reopt_optimized_processes").items() if count]
+
+    def speedups(self) -> dict[str, float]:
+        """Of the builds that a rule covers now."""
+        covered = self.series("reopt_optimized_processes")
+        return {labels: ratio for labels, ratio in self.series("reopt_speedup_ratio").items() if labels in covered}
+
     def processes(self, phase: str) -> int:
         return int(self.series("reopt_processes").get(f'{{phase="{phase}"}}', 0))
 
@@ -57,7 +66,7 @@ def check_health(command: str) -> None:
         raise Unfit(f"the health check failed with status {done.returncode}: {output}")
 
 
-def judge(metrics: Metrics, before: dict[str, float], min_speedup: float) -> str | None:
+def judge(metrics: Metrics, before: dict[str, Any], min_speedup: float) -> str | None:
     """Raises if the host has failed. Otherwise returns what has yet to happen, if anything."""
     for counter, meaning in COUNTERS.items():
         if metrics.total(counter) > before[counter]:
@@ -68,12 +77,15 @@ def judge(metrics: Metrics, before: dict[str, float], min_speedup: float) -> str
         return "the kill switch is set"
     if min_speedup <= 0:
         return None
-    speedups = metrics.series("reopt_speedup_ratio")
+    speedups = metrics.speedups()
     for labels, speedup in speedups.items():
         if speedup < min_speedup:
             raise Unfit(f"the speed-up of {labels} is {speedup:.2f}x, below {min_speedup:g}x")
     if not metrics.processes("optimized"):
         return "no process is optimized"
+    for labels in metrics.optimized_builds():
+        if labels not in speedups and labels not in before["builds"]:
+            return f"no speed-up has been measured for {labels}"
     return None if speedups else "no speed-up has been measured"
 
 
@@ -82,7 +94,7 @@ def before(arguments: argparse.Namespace) -> str:
     metrics = Metrics.scrape(arguments.url)
     if metrics.total("reopt_kill_switch") and not arguments.resume:
         raise Unfit("the kill switch is set: pass -e reopt_resume=true to release it")
-    return json.dumps({counter: metrics.total(counter) for counter in COUNTERS})
+    return json.dumps({"builds": metrics.optimized_builds(), **{counter: metrics.total(counter) for counter in COUNTERS}})
 
 
 def after(arguments: argparse.Namespace) -> str:
@@ -96,7 +108,7 @@ def after(arguments: argparse.Namespace) -> str:
         if awaited is None:
             soak_began = soak_began or now
             if now - soak_began >= arguments.soak:
-                speedups = "".join(f", {value:.2f}x" for value in metrics.series("reopt_speedup_ratio").values())
+                speedups = "".join(f", {value:.2f}x" for value in metrics.speedups().values())
                 return f"healthy, with {metrics.processes('optimized')} optimized{speedups}"
         elif now > (soak_began + arguments.soak if soak_began else began) + arguments.timeout:
             raise Unfit(f"after {now - began:.0f} s, {awaited}")
@@ -109,8 +121,8 @@ def restored(arguments: argparse.Namespace) -> str:
             metrics = Metrics.scrape(arguments.url)
             if not metrics.total("reopt_kill_switch"):
                 raise Unfit("the agent does not see the kill switch: does reopt_kill_switch agree with it?")
-            if left := metrics.processes("optimized") + metrics.processes("profiling"):
-                raise Unfit(f"the agent still holds {left} processes")
+            if left := metrics.total("reopt_changed_processes"):
+                raise Unfit(f"the agent still holds {left:.0f} processes")
             return "restored"
         except Unfit:
             if time.monotonic() > deadline:

@@ -13,24 +13,33 @@ import sys
 import tarfile
 import tempfile
 import time
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-# The kernel cuts a process's name to this length.
-NAME_BYTES = 15
 LOOK_SECONDS = 0.5
+
+
+def is_of_unit(cgroups: str, unit: str) -> bool:
+    """As `reopt attach --unit` decides."""
+    names = [unit] if unit.endswith((".service", ".scope", ".slice")) else [f"{unit}.service", f"{unit}@*.service"]
+    return any(fnmatchcase(part, name) for part in cgroups.replace("\n", "/").split("/") for name in names)
+
+
+def is_called(folder: Path, own_name: str, name: str) -> bool:
+    """As `reopt attach --name` decides."""
+    return fnmatchcase(own_name, name) or fnmatchcase(os.path.basename(os.readlink(folder / "exe")), name)
 
 
 def cpu_ticks(name: str, unit: str) -> dict[int, int]:
     """Of each process that matches."""
-    unit = unit if "." in unit else f"{unit}.service"
     found = {}
     for folder in Path("/proc").glob("[0-9]*"):
         try:
             head, _, fields = (folder / "stat").read_bytes().rpartition(b")")
             if name:
-                matches = head.partition(b"(")[2] == name.encode()[:NAME_BYTES]
+                matches = is_called(folder, os.fsdecode(head.partition(b"(")[2]), name)
             else:
-                matches = unit.encode() in (folder / "cgroup").read_bytes().replace(b"\n", b"/").split(b"/")
+                matches = is_of_unit(os.fsdecode((folder / "cgroup").read_bytes()), unit)
             if matches:
                 found[int(folder.name)] = int(fields.split()[11])
         except (OSError, IndexError):

@@ -8,6 +8,13 @@
 - name: Install the Debian package
   when: reopt_package.endswith('.deb')
   block:
+    - name: Remove a static binary and its unit, which would hide the package's
+      ansible.builtin.file:
+        path: "{{ item }}"
+        state: absent
+      loop: [/usr/local/bin/reopt, /etc/systemd/system/reopt-agent.service]
+      register: reopt_static
+
     - name: Copy the package
       ansible.builtin.copy:
         src: "{{ [reopt_here, reopt_package] | path_join }}"
@@ -59,7 +66,8 @@
       when: reopt_systemd.stat.exists
 
 - name: Check the host, and start the agent
-  ansible.builtin.script: agent.sh {{ 'restart' if reopt_deb.changed or reopt_binary.changed else 'start' }}
+  ansible.builtin.script: >-
+    agent.sh {{ 'restart' if [reopt_static, reopt_deb, reopt_binary] | select('changed') | list else 'start' }}
   environment: "{{ reopt_environment }}"
   register: reopt_agent
   changed_when: "'started' in reopt_agent.stdout"

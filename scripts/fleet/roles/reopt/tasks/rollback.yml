@@ -8,7 +8,7 @@
 
 # An agent that starts takes over from the journals of one that died.
 - name: Make sure that the agent runs
-  ansible.builtin.script: agent.sh reload
+  ansible.builtin.script: agent.sh ensure
   environment: "{{ reopt_environment }}"
   register: reopt_agent
   changed_when: "'started' in reopt_agent.stdout"
