@@ -219,6 +219,10 @@ impl Module {
         if range.is_empty() {
             return;
         }
+        if self.blocks.last_key_value().is_none_or(|(_, last)| last.end <= range.start) {
+            self.blocks.insert(range.start, Block { end: range.end, count });
+            return;
+        }
         self.split_block(range.start);
         self.split_block(range.end);
         let mut gaps = Vec::new();

@@ -1,5 +1,7 @@
 //! Recognizes what compilers make of a `switch` and of a virtual call, so that profiles can speak of cases and classes.
 
+use std::cell::LazyCell;
+
 use iced_x86::{
     ConditionCode, Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
@@ -49,22 +51,37 @@ impl References {
     }
 }
 
-/// The table through which `block` ends, if it is a switch's.
-pub fn jump_table(function: &Function, block: &Block, program: &mut dyn Program) -> Option<JumpTable> {
-    let is_indexed = |instruction: Instruction| matches!(instruction.memory_index_scale(), 4 | 8);
-    if block.exit != Exit::IndirectJump || !instructions(function, block).any(is_indexed) {
-        return None;
-    }
+fn is_indexed(instruction: Instruction) -> bool {
+    matches!(instruction.memory_index_scale(), 4 | 8)
+}
+
+/// The table of each switch, by the address of its jump.
+pub fn jump_tables(function: &Function, program: &mut dyn Program) -> FxHashMap<u64, JumpTable> {
+    let loads = LazyCell::new(|| {
+        let all = function.blocks.iter().flat_map(|block| instructions(function, block));
+        all.filter_map(|load| Some((load, table_guess::reference(&load)?))).collect::<Vec<_>>()
+    });
+    let jumps = function.blocks.iter().filter(|block| block.exit == Exit::IndirectJump);
+    let indexed = jumps.filter(|block| instructions(function, block).any(is_indexed));
+    indexed.filter_map(|block| Some((function.last(block).at, jump_table(function, block, &loads, program)?))).collect()
+}
+
+/// `loads` are the function's instructions that may refer to a table, each with its address.
+fn jump_table(
+    function: &Function,
+    block: &Block,
+    loads: &[(Instruction, u64)],
+    program: &mut dyn Program,
+) -> Option<JumpTable> {
     let guard = function.blocks.iter().find_map(|before| range_check(function, before, block.start));
-    let all = || function.blocks.iter().flat_map(|block| instructions(function, block));
     // The table's address may have been loaded before a loop, into the register that this block indexes.
     let bases: Vec<_> =
         instructions(function, block).filter(|load| is_indexed(*load)).map(|load| load.memory_base()).collect();
-    let hoisted = all().rev().filter(|load| load.ip() < block.start && bases.contains(&load.op0_register()));
-    let mut tables =
-        instructions(function, block).rev().chain(hoisted).filter_map(|load| table_guess::reference(&load));
-    tables.find_map(|table| {
-        let next_table = || all().filter_map(|load| table_guess::reference(&load)).filter(|other| *other > table).min();
+    let hoisted =
+        loads.iter().rev().filter(|(load, _)| load.ip() < block.start && bases.contains(&load.op0_register()));
+    let own = instructions(function, block).rev().filter_map(|load| table_guess::reference(&load));
+    own.chain(hoisted.map(|&(_, table)| table)).find_map(|table| {
+        let next_table = || loads.iter().map(|&(_, other)| other).filter(|other| *other > table).min();
         let cases = [8, 4].into_iter().find_map(|size| {
             let room = || next_table().map_or(MAX_CASES, |next| ((next - table) / size).min(MAX_CASES));
             let bytes = program.constant(table, (guard.map_or_else(room, |(.., len)| len) * size) as usize)?;

@@ -94,7 +94,9 @@ const ALWAYS_WRONG: &[(&str, Break)] = &[
     }),
     ("the lookup routine overwrites a register", |site| site.replace(b"\x48\x89\xc1", b"\x48\x89\xc7")),
     ("a path's index leaves its table", |site| site.replace(b"\x25\xf0\x1f\0\0", b"\x25\xf0\xff\xff\0")),
-    ("the search for a path has no bound", |site| { (site.hint.original != 0).then(|| site.replace(b"\xb9\x10\0\0\0", b"\xb9\0\0\0\0"))? }),
+    ("the search for a path has no bound", |site| {
+        (site.hint.original != 0).then(|| site.replace(b"\xb9\x10\0\0\0", b"\xb9\0\0\0\0"))?
+    }),
     ("an inlined call pushes another address", |site| {
         let is_push = site.instruction.mnemonic() == Mnemonic::Push;
         site.constant().filter(|_| is_push).map(|word| word[1] ^= 1)

@@ -109,7 +109,8 @@ fn copies_of_system_libraries_pass() {
             region,
             record: data,
         });
-        let paths = path_copies(room.end..room.end + (1 << 28), &environment, &requests.collect::<Vec<_>>(), &mut linker);
+        let paths =
+            path_copies(room.end..room.end + (1 << 28), &environment, &requests.collect::<Vec<_>>(), &mut linker);
         let (entries, landings) = (copy.block_starts, copy.landings);
         let counted = Candidate { entries, landings, observes: true, ..candidate(&copy.fragment).unwrap() };
         let units: Vec<_> =

@@ -148,7 +148,12 @@ pub fn regions(functions: &[Function], counts: impl Fn(&Function) -> FunctionCou
     found
 }
 
-pub fn path_copies(room: Range<u64>, environment: &Environment, requests: &[Request], copy: &mut Instrumented) -> Emitted {
+pub fn path_copies(
+    room: Range<u64>,
+    environment: &Environment,
+    requests: &[Request],
+    copy: &mut Instrumented,
+) -> Emitted {
     let made = loops::emit(room, environment, requests, copy).unwrap();
     let entries = requests.iter().map(Request::start).zip(made.entries.iter().copied()).collect();
     let probes = requests.iter().map(|request| request.counted.blocks[request.region.blocks[0].index].probes);
@@ -240,7 +245,8 @@ impl Generated {
         copy: &mut Instrumented,
         atomic: bool,
     ) -> (Emitted, Vec<u64>) {
-        let (maps, counted) = (copy.parts.iter().map(|(part, _)| part.map()).collect::<Vec<_>>(), copy.functions.clone());
+        let (maps, counted) =
+            (copy.parts.iter().map(|(part, _)| part.map()).collect::<Vec<_>>(), copy.functions.clone());
         let records = (self.base + RECORDS..self.base + SLOTS - record::LEN).step_by(record::LEN as usize);
         let requests = regions.iter().zip(records).map(|((index, region), record)| {
             let map = maps.iter().find(|map| map.range.contains(&counted[*index].blocks[0].probes)).unwrap();

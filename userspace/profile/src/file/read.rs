@@ -50,6 +50,15 @@ impl Profile {
         })
     }
 
+    /// The build ID of a file's first module, which is usually the executable. Reads no further.
+    #[doc(hidden)]
+    pub fn first_build_id(path: &Path) -> Option<String> {
+        let input = BufReader::new(File::open(path).ok()?);
+        let mut lines = Lines { input, path, text: Vec::new(), number: 0, bytes: 0 };
+        lines.header().and_then(|_| lines.advance()).ok()?;
+        if let Record::Module { build_id, .. } = lines.parse().ok()? { Some(build_id) } else { None }
+    }
+
     fn read_some(input: impl BufRead, path: &Path, is_wanted: fn(&[u8]) -> bool) -> Result<Self, Error> {
         let mut lines = Lines { input, path, text: Vec::new(), number: 0, bytes: 0 };
         let mut loader = lines.header()?;

@@ -7,8 +7,8 @@ use iced_x86::{OpKind, Register};
 use super::graph::{Edge, End, Goal, Graph, Node, NodeId, Outcome};
 use super::guard::saved_register;
 use super::{GuessKind, Options};
-use crate::Exit;
 use crate::regs::Regs;
+use crate::{Exit, Function};
 
 const MIN_TARGET_SHARE: f64 = 0.03;
 const MAX_TARGETS: usize = 4;
@@ -34,7 +34,8 @@ pub(super) fn run(graph: &mut Graph, options: &Options) {
             continue;
         }
         let share = |count: u64| count as f64 / node.count as f64;
-        let usable = |&(target, count): &(u64, u64)| share(count) >= MIN_TARGET_SHARE && can_call(graph, node, target);
+        let usable =
+            |&(target, count): &(u64, u64)| share(count) >= MIN_TARGET_SHARE && can_lead_to(graph, node, target);
         let targets: Vec<_> = graph.targets(node).into_iter().filter(usable).take(MAX_TARGETS).collect();
         let hit_share = share(targets.iter().map(|(_, count)| count).sum());
         if hit_share >= min_hit_share {
@@ -62,16 +63,18 @@ fn has_plain_operand(graph: &Graph, node: &Node) -> bool {
     (call.op0_kind() == OpKind::Register || base == Register::RIP || is_in_range) && saved_register(&call).is_some()
 }
 
-fn can_call(graph: &Graph, site: &Node, target: u64) -> bool {
-    let Goal::Node(callee) = graph.goal(target) else { return false };
-    let callee = graph.function(&graph.nodes[callee]);
+fn copied_at<'a>(graph: &Graph<'a>, target: u64) -> Option<&'a Function> {
+    graph.copies.get(&target).map(|&id| graph.function(&graph.nodes[id]))
+}
+
+fn can_lead_to(graph: &Graph, site: &Node, target: u64) -> bool {
     // After `dlclose`, another library could pass the same guard.
-    callee.unloadable.is_none() || callee.unloadable == graph.function(site).unloadable
+    copied_at(graph, target)
+        .is_some_and(|to| to.unloadable.is_none() || to.unloadable == graph.function(site).unloadable)
 }
 
 fn may_read_flags(graph: &Graph, target: u64) -> bool {
-    let Goal::Node(callee) = graph.goal(target) else { return true };
-    graph.function(&graph.nodes[callee]).live_at(target).meets(Regs::FLAGS)
+    copied_at(graph, target).is_none_or(|function| function.live_at(target).meets(Regs::FLAGS))
 }
 
 /// A jump has no `next`.
