@@ -49,6 +49,14 @@ impl Site {
         agent
     }
 
+    #[track_caller]
+    fn assert_start_fails(&self, why: &str) {
+        let outcome = self.launch("").finish();
+        let last: Value = serde_json::from_str(outcome.stderr.lines().last().unwrap()).unwrap();
+        assert!(last["event"] == "start_failed" && last["message"].as_str().unwrap().contains(why), "{last}");
+        assert_eq!(outcome.status.code(), Some(1));
+    }
+
     fn stored(&self, extension: &str) -> Vec<PathBuf> {
         let files = fs::read_dir(self.path("store")).unwrap().map(|entry| entry.unwrap().path());
         files.filter(|path| path.extension().is_some_and(|found| found == extension)).collect()
@@ -96,7 +104,7 @@ fn rule(server: &Server) -> String {
 fn it_follows_reloads_and_the_kill_switch_and_outlives_a_bad_file() {
     let (mut server, site) = (Server::start(), Site::new("optimize", ""));
     let (family, mut agent) = ([server.parent(), server.child("busy")], site.start());
-    site.launch("").finish().failure("another agent");
+    site.assert_start_fails("another agent");
     family.into_iter().for_each(Process::assert_untouched);
 
     site.write("optimize", &rule(&server));
@@ -110,12 +118,16 @@ fn it_follows_reloads_and_the_kill_switch_and_outlives_a_bad_file() {
     assert!(agent.event("config_invalid")["message"].as_str().unwrap().contains("line 9"));
     agent.wait_for_metric("reopt_config_valid", 0.0);
 
+    assert!(agent.metric("reopt_changed_processes") >= Some(2.0));
+    assert!(agent.metric("reopt_optimized_processes{build_id=") >= Some(1.0));
     let heir = server.child("orphan");
     assert!(heir.is_patched(), "the running configuration stays");
     fs::write(site.path("disabled"), "").unwrap();
     agent.event("all_restored");
     family.iter().chain([&heir]).for_each(|process| process.assert_text_is_original());
     agent.wait_for_metric("reopt_kill_switch", 1.0);
+    agent.wait_for_metric("reopt_changed_processes", 0.0);
+    assert_eq!(agent.metric("reopt_optimized_processes{build_id="), None);
     fs::remove_file(site.path("disabled")).unwrap();
     agent.wait_for_metric(OPTIMIZED, 3.0);
 
@@ -151,6 +163,21 @@ fn profile_mode_fills_the_store_from_which_a_successor_starts_warm_and_a_third_t
     let agent = site.start();
     [parent, busy, heir].into_iter().for_each(Process::wait_until_restored);
     agent.stop();
+    server.finish();
+}
+
+#[test]
+fn an_agent_that_cannot_start_restores_what_the_last_one_left() {
+    let mut server = Server::start();
+    let (site, parent, busy) = (Site::new("optimize", &rule(&server)), server.parent(), server.child("busy"));
+    let mut agent = site.start();
+    agent.wait_for_metric(OPTIMIZED, 2.0);
+    agent.reopt.signal(Signal::SIGKILL);
+    agent.reopt.finish();
+    assert!(parent.is_patched());
+    site.write("optimize", "nonsense");
+    site.assert_start_fails("line 8");
+    [parent, busy].into_iter().for_each(Process::assert_text_is_original);
     server.finish();
 }
 

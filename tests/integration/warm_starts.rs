@@ -103,9 +103,9 @@ fn a_forged_profile_cannot_make_a_program_wrong() {
 fn run_optimizes_its_command_from_a_profile_and_says_nothing() {
     let flags = format!("--profile {}", profile().display());
     let mut server = Server::start_with(&mut run(&flags, &[Server::program().to_str().unwrap()]));
-    // libc gets its hooks first, and a child that is forked with only those is never optimized.
-    let command = server.parent().children()[0];
-    crate::support::wait_until("the program's own patches", || command.patched_files().contains(&"server".to_owned()));
+    // A child that is forked any sooner, with only some of the patches, is never optimized.
+    let status = format!("status --json -p {}", server.parent().children()[0].0);
+    crate::support::wait_until("all its patches", || Reopt::run(&status).stdout.contains(r#""phase": "optimized""#));
     server.child("busy").assert_runs_from_cache();
     server.finish();
 }
@@ -155,5 +155,38 @@ fn run_passes_on_streams_signals_and_the_exit_status() {
     assert_eq!(reopt.finish().status.code(), Some(128 + Signal::SIGTERM as i32));
     assert!(!Path::new(&format!("/proc/{}", both[1].0)).exists());
 
-    Child::spawn(&mut run("", &["/no/such/program"])).finish().failure("/no/such/program");
+    for (program, code) in [("/no/such/program", 127), ("/etc/passwd", 126)] {
+        let outcome = Child::spawn(&mut run("", &[program])).finish();
+        assert!(outcome.status.code() == Some(code) && outcome.stderr.contains(program), "{outcome:?}");
+    }
+}
+
+#[test]
+fn a_command_that_cannot_be_traced_runs_all_the_same() {
+    let mut gdb = Command::new("gdb");
+    gdb.args(["-nx", "-batch", "-ex", "set follow-fork-mode child", "-ex", "set detach-on-fork on", "-ex", "run"]);
+    gdb.args(["--args", REOPT, "run", "--", "echo", "it", "ran"]);
+    let mut gdb = Child::spawn(&mut gdb);
+    gdb.stderr_line("not optimizing the command");
+    gdb.stdout_line("it ran");
+}
+
+#[test]
+fn a_large_profile_is_read_while_the_command_runs() {
+    let (file, text) = (tempfile::NamedTempFile::new().unwrap(), fs::read_to_string(profile()).unwrap());
+    fs::write(&file, text + &"\n".repeat(5 << 20) + "junk\n").unwrap();
+    let flags = format!("--profile {}", file.path().display());
+    let mut reopt = Child::spawn(&mut run(&flags, &[Server::program().to_str().unwrap(), "x"]));
+    reopt.stdout_line("ready");
+    assert!(reopt.stderr_line("not optimizing the command").contains("data follows the end record"));
+}
+
+#[test]
+fn an_attach_that_has_counted_nothing_leaves_the_saved_profile_alone() {
+    let (server, file) = (Server::start(), tempfile::NamedTempFile::new().unwrap());
+    fs::write(&file, "precious").unwrap();
+    let flags = format!("--wait -d 100ms --save {}", file.path().display());
+    assert!(Reopt::attach(server.parent().0, &flags).finish().success().stderr.contains("not writing"));
+    assert_eq!(fs::read_to_string(&file).unwrap(), "precious");
+    server.finish();
 }

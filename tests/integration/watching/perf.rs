@@ -1,6 +1,7 @@
 //! The perf map, as perf reads it and as others may have left it.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -101,4 +102,17 @@ fn a_map_that_is_not_safe_to_add_to_is_left_alone() {
     container.unshare.ask("map w");
     Reopt::run(&again).failure("writes this map itself");
     assert_eq!(container.map(), "1000 10 generated\n");
+}
+
+#[test]
+fn the_map_is_made_with_the_rights_of_its_process() {
+    let as_nobody = "exec setpriv --reuid 65534 --regid 65534 --clear-groups --pdeathsig keep /dev/fd/3";
+    let container = Container::start(&format!("chmod 775 . && {as_nobody}"));
+    let (map, again) = (container.file("perf-1.map"), format!("perf-map -p {}", container.pid));
+    assert!(container.optimize().contains("Permission denied") && !map.exists());
+    run(Command::new("chmod").arg("1777").arg(container.file("")));
+    Reopt::run(&again).success();
+    assert_eq!(fs::metadata(&map).unwrap().uid(), 65534);
+    std::os::unix::fs::chown(&map, Some(0), None).unwrap();
+    Reopt::run(&again).failure("belongs to another user");
 }

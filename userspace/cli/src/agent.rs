@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use reopt_controller::Progress;
 use reopt_controller::family::{Event, Family, Happening, Keeper, Settings, TICK};
 use reopt_process::Signals;
@@ -52,18 +52,24 @@ struct Agent<'a> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let config = Config::load(&arguments.config)?;
     if arguments.check {
+        let config = Config::load(&arguments.config)?;
         crate::say(format_args!("{} is valid, with {}", arguments.config.display(), count(config.rules.len(), "rule")));
         return Ok(ExitCode::SUCCESS);
     }
     let signals = Signals::for_service()?;
-    let mut agent = Agent::start(&arguments.config, config)?;
+    let mut agent = match Agent::start(&arguments.config) {
+        Ok(agent) => agent,
+        Err(error) => {
+            log::write(Level::Error, "start_failed", &format!("{error:#}"));
+            return Ok(ExitCode::FAILURE);
+        }
+    };
     let mut published: Option<Instant> = None;
     loop {
         agent.watch_kill_switch();
         let has_worked = agent.family.step(&mut agent.books);
-        if agent.is_restoring && agent.family.is_clear() {
+        if agent.is_restoring && agent.family.changed() == 0 {
             agent.is_restoring = false;
             log::write(Level::Info, "all_restored", "every process runs its own code");
         }
@@ -73,18 +79,28 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
         match signals.wait(&[], if has_worked { Duration::ZERO } else { TICK }) {
             Some(caught) if caught.is_hangup() => agent.reload(),
-            Some(caught) if !caught.obey_stop() => return Ok(agent.stop()),
+            Some(caught) if !caught.obey_stop() => return Ok(leave(&mut agent.family, &mut agent.books)),
             _ => {}
         }
     }
 }
 
 impl<'a> Agent<'a> {
-    fn start(path: &'a Path, config: Config) -> Result<Self> {
+    /// One that cannot start first restores what its predecessor left, which nobody would watch.
+    fn start(path: &'a Path) -> Result<Self> {
         let name = std::path::absolute(path).with_context(|| path.display().to_string())?;
-        let family = Family::resume(&name.to_string_lossy(), config.settings())?;
-        let server = config.listen.map(Server::start).transpose()?;
-        let books = Books { store: Store::open(&config.store)?, figures: Figures::default() };
+        let config = Config::load(path);
+        let settings = config.as_ref().map_or_else(|_| Settings::default(), Config::settings);
+        let mut family = match (Family::resume(&name.to_string_lossy(), settings), &config) {
+            (Err(_), Err(mistake)) => bail!("{mistake:#}"),
+            (family, _) => family?,
+        };
+        let prepared = config.and_then(|config| {
+            Ok((config.listen.map(Server::start).transpose()?, Store::open(&config.store)?, config))
+        });
+        let (server, store, config) =
+            prepared.inspect_err(|_| _ = leave(&mut family, &mut |event| log::event(&event)))?;
+        let books = Books { store, figures: Figures::default() };
         log::write(Level::Info, "started", &format!("following {}", count(config.rules.len(), "rule")));
         if !family.hears_of_every_exit() {
             let why = "the kernel's process events are not available here, so some crashes can go unnoticed";
@@ -149,17 +165,17 @@ impl<'a> Agent<'a> {
             server.publish(metrics::render(&self.family.overview(), &self.books.figures, &self.books.store));
         }
     }
+}
 
-    fn stop(mut self) -> ExitCode {
-        match self.family.leave(&mut self.books) {
-            Ok((processes, _)) => {
-                log::write(Level::Info, "stopped", &format!("restored {}", count(processes, "process")));
-                ExitCode::SUCCESS
-            }
-            Err(error) => {
-                log::write(Level::Error, "stopped", &error.to_string());
-                ExitCode::FAILURE
-            }
+fn leave(family: &mut Family, keeper: &mut dyn Keeper) -> ExitCode {
+    match family.leave(keeper) {
+        Ok((processes, _)) => {
+            log::write(Level::Info, "stopped", &format!("restored {}", count(processes, "process")));
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            log::write(Level::Error, "stopped", &error.to_string());
+            ExitCode::FAILURE
         }
     }
 }

@@ -139,9 +139,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         return print(&if json { format!("{:#}\n", dry_run::json(pid, &plan)) } else { dry_run::table(pid, &plan) });
     }
     let summary = reopt_controller::attach(pid, &options, &mut |progress| say(describe(progress)))?;
-    if let (Some(path), Some(profile)) = (&arguments.save, &summary.profile) {
-        profile.save(path)?;
-    }
+    arguments.save.iter().try_for_each(|path| save(path, summary.profile.as_ref()))?;
     let text = if arguments.json { format!("{:#}\n", json(pid, &summary)) } else { table(pid, &summary) };
     print(&text)
 }

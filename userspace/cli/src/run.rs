@@ -4,10 +4,12 @@
 //! signals, and ends when the command does.
 
 use std::ffi::OsString;
+use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
@@ -23,6 +25,8 @@ use crate::say;
 
 /// How long the command's end waits for us to tidy up, if we have nothing to save or restore.
 const TIDY_TIME: Duration = Duration::from_millis(20);
+/// Reading this much takes some 20 ms.
+const LARGE_PROFILE_BYTES: u64 = 4 << 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -45,31 +49,65 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
-    let profile = load_profile(arguments.profile.as_deref())?;
-    let options = Options { wait: true, limits: arguments.limits.limits(), profile, ..Options::default() };
-    let signals = Signals::all()?;
-    let mut command = Command::new(&arguments.command[0]);
-    command.args(&arguments.command[1..]);
-    let mut launched = Launched::spawn(command)?;
-    let pid = launched.pid();
-    let prepare = || -> Result<_> {
-        if let Some(profile) = options.profile.as_ref().filter(|_| !arguments.children) {
+impl Arguments {
+    fn command(&self) -> Command {
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]);
+        command
+    }
+
+    /// For a command that we cannot start under our control. The statuses are a shell's.
+    fn run_alone(&self, why: &ProcessError) -> ExitCode {
+        let cause = std::error::Error::source(why).and_then(|cause| cause.downcast_ref::<io::Error>());
+        if cause.is_none_or(|cause| cause.kind() != ErrorKind::NotFound) {
+            say(format_args!("not optimizing the command: {why}"));
+        }
+        let error = Launched::exec_instead(self.command());
+        say(format_args!("error: {}: {error}", self.command[0].display()));
+        ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
+    }
+
+    /// The profile, unless the command need not wait for it to be read: it is large, and begins with the right build.
+    fn early_profile(&self, pid: i32) -> Result<Option<Arc<Profile>>> {
+        let can_wait = |path: &&Path| {
+            let is_large = path.metadata().is_ok_and(|file| file.len() > LARGE_PROFILE_BYTES);
+            is_large && reopt_controller::build_id_of(pid).is_ok_and(|id| Profile::first_build_id(path) == Some(id))
+        };
+        let profile = load_profile(self.profile.as_deref().filter(|path| !can_wait(path)))?;
+        if let Some(profile) = profile.as_ref().filter(|_| !self.children) {
             reopt_controller::check_profile(profile, pid)?;
         }
-        Ok((Target::open(pid)?, arguments.children.then(|| Rule::tree(pid)).transpose()?))
+        Ok(profile)
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
+    let signals = Signals::all()?;
+    let mut launched = match Launched::spawn(arguments.command()) {
+        Ok(launched) => launched,
+        Err(error) => return Ok(arguments.run_alone(&error)),
     };
-    let (target, rule) = prepare().inspect_err(|_| launched.abandon())?;
+    let pid = launched.pid();
+    let prepare = || -> Result<_> {
+        let rule = arguments.children.then(|| Rule::tree(pid)).transpose()?;
+        Ok((Target::open(pid)?, rule, arguments.early_profile(pid)?))
+    };
+    let (target, rule, profile) = prepare().inspect_err(|_| launched.abandon())?;
+    let unread = arguments.profile.clone().filter(|_| profile.is_none());
+    let mut options = Options { wait: true, limits: arguments.limits.limits(), profile, ..Options::default() };
     launched.release();
 
     let (is_verbose, (ended, has_ended), (sender, outcome)) = (arguments.verbose, channel::<()>(), channel());
     std::thread::spawn(move || {
         let wait = &mut |time| has_ended.recv_timeout(time) != Err(RecvTimeoutError::Timeout);
-        let counted = match rule {
-            Some(rule) => follow_all(rule, &options, wait, is_verbose),
-            None => follow(pid, &options, wait, is_verbose),
-        };
+        let counted = load_profile(unread.as_deref()).and_then(|late| {
+            options.profile = options.profile.take().or(late);
+            match rule {
+                Some(rule) => follow_all(rule, &options, wait, is_verbose),
+                None => follow(pid, &options, wait, is_verbose),
+            }
+        });
         // A failure of ours is no reason to end the command.
         let _ = sender.send(counted.inspect_err(|error| say(format_args!("not optimizing the command: {error}"))).ok());
     });
@@ -83,8 +121,11 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let must_finish = arguments.children || arguments.save.is_some();
     let counted = if must_finish { outcome.recv().ok() } else { outcome.recv_timeout(TIDY_TIME).ok() };
     let status = launched.wait(None)?;
-    if let Some(path) = &arguments.save {
-        crate::attach::save(path, counted.flatten().flatten().as_ref())?;
+    let counted = counted.flatten().flatten();
+    match arguments.save.iter().try_for_each(|path| crate::attach::save(path, counted.as_ref())) {
+        Err(error) if status.success() => return Err(error),
+        Err(error) => say(format_args!("error: {error}")),
+        Ok(()) => {}
     }
     Ok(ExitCode::from(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8))
 }
@@ -103,7 +144,7 @@ fn follow(pid: i32, options: &Options, wait: Wait, is_verbose: bool) -> Result<O
         let (events, _quitter) = Events::on_request()?;
         match reopt_controller::attach_until(pid, options, events, report) {
             Ok(summary) if summary.ending != Ending::TargetGone => return Ok(summary.profile),
-            Ok(summary) => counted = summary.profile.filter(|profile| profile.duration.is_some()).or(counted),
+            Ok(summary) => counted = summary.profile.or(counted),
             Err(Error::Process(
                 ProcessError::Gone | ProcessError::NoProgram { .. } | ProcessError::NoSuchProcess(_),
             )) => {}

@@ -81,6 +81,7 @@ pub(crate) fn run(
         guesses: Guesses::default(),
         is_capped: false,
         has_bad_guess: false,
+        has_moved_on: false,
         refreshed: Instant::now(),
         metric_command: options.metric_command.as_deref(),
         meter: Meter::default(),
@@ -126,6 +127,7 @@ struct Run<'a> {
     /// The memory cap has been reached, or the counts come from a file, so there will be no more rounds.
     is_capped: bool,
     has_bad_guess: bool,
+    has_moved_on: bool,
     refreshed: Instant,
     /// Until it fails.
     metric_command: Option<&'a str>,
@@ -340,7 +342,7 @@ impl Run<'_> {
             return Err(error);
         }
         Ok(Summary {
-            profile: Some(self.published.take()),
+            profile: Some(self.published.take()).filter(|profile| profile.duration.is_some()),
             share_in_cache: self.phases.share_in_cache(),
             evictions: self.traces.evictions,
             deoptimizations: self.guesses.totals(),

@@ -29,11 +29,12 @@ impl Subject {
         (space.start <= room.start && room.end == space.end).then_some(room)
     }
 
-    pub fn can_unwind_in_text(&self) -> bool {
+    fn can_unwind_in_text(&self) -> bool {
         self.has_hooks && unwinders::all_ask_the_loader(&self.modules)
     }
 
-    pub fn has_code_in_text(&self) -> bool {
-        self.cache.arenas.iter().any(|arena| !arena.used(Region::InText).is_empty())
+    /// Whether there is code in the space that some unwinder could not walk.
+    pub fn is_text_stranded(&self) -> bool {
+        self.cache.arenas.iter().any(|arena| !arena.used(Region::InText).is_empty()) && !self.can_unwind_in_text()
     }
 }

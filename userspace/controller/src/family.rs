@@ -53,7 +53,7 @@ const BUSY: f64 = 0.02;
 /// How long a build's profile stays in memory after its last member, if a store has it too.
 const BUILD_LIFE: Duration = Duration::from_secs(300);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// The first that a process matches decides.
     pub rules: Vec<Rule>,
@@ -113,6 +113,7 @@ pub enum Happening {
 pub struct Overview {
     /// The number of members in each of `PHASES`.
     pub phases: [usize; PHASES.len()],
+    pub changed: usize,
     pub builds: Vec<BuildOverview>,
     pub longest_pause: Duration,
     pub rollbacks: usize,
@@ -126,6 +127,8 @@ pub struct BuildOverview {
     pub name: String,
     /// How many have been optimized, by us or by a fork, and have lived long enough to be noticed.
     pub processes: usize,
+    /// How many are optimized now. `None` if no process of the build is to be.
+    pub optimized: Option<usize>,
     pub speedup: Option<Speedup>,
     pub share_in_cache: Option<f64>,
 }
@@ -179,6 +182,7 @@ impl Family {
         let (roster, touched) = Roster::open(name)?;
         let mut family = Self::new(settings);
         family.census.recall(touched);
+        family.census.scan(true);
         family.roster = Some(roster);
         Ok(family)
     }
@@ -214,9 +218,9 @@ impl Family {
         self.do_a_job(keeper)
     }
 
-    /// Whether no process that we know of has anything of ours in it.
-    pub fn is_clear(&self) -> bool {
-        self.census.seen.values().all(|seen| seen.touched.is_none() || !seen.facts.has_program)
+    /// How many of the processes that we know of may have anything of ours in them.
+    pub fn changed(&self) -> usize {
+        self.census.seen.values().filter(|seen| seen.touched.is_some() && seen.facts.has_program).count()
     }
 
     fn meet_members(&mut self, keeper: &mut dyn Keeper) {
@@ -329,15 +333,26 @@ impl Family {
             }] += 1;
         }
         phases[4] += self.strangers.len();
+        let mut optimized = FxHashMap::<&str, usize>::default();
+        for member in self.members.values().filter(|member| member.mode == Mode::Optimize) {
+            *optimized.entry(&member.build).or_default() += usize::from(member.is_changed());
+        }
         let describe = |(build_id, build): (&String, &Build)| BuildOverview {
             build_id: build_id.clone(),
             name: build.name.clone(),
             processes: build.processes,
+            optimized: optimized.get(&build_id[..]).copied(),
             speedup: build.speedup,
             share_in_cache: build.share_in_cache,
         };
         let builds = self.builds.iter().map(describe).collect();
-        Overview { phases, builds, longest_pause: self.cost.longest_pause, rollbacks: self.rollbacks }
+        Overview {
+            phases,
+            changed: self.changed(),
+            builds,
+            longest_pause: self.cost.longest_pause,
+            rollbacks: self.rollbacks,
+        }
     }
 }
 

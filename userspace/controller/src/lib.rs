@@ -60,7 +60,7 @@ pub use reopt_rewrite::loops::Limits as LoopLimits;
 pub use reopt_rewrite::optimize::Pass;
 pub use report::{Deoptimization, Ending, Progress, Skipped, Speedup, Summary};
 pub use selection::Selection;
-pub use warm::check_profile;
+pub use warm::{build_id_of, check_profile};
 
 #[derive(Clone, Debug)]
 pub struct Options {

@@ -51,6 +51,10 @@ impl Patcher {
         }
     }
 
+    pub fn layer(&self, layer: Layer) -> BTreeMap<u64, Bytes> {
+        self.wanted.get(&layer).cloned().unwrap_or_default()
+    }
+
     /// Replaces a layer's patches. One whose instruction somebody else has changed is left out.
     pub fn set(
         &mut self,

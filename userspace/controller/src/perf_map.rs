@@ -13,6 +13,7 @@ use reopt_rewrite::CodeMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::file::MapFile;
+pub(crate) use self::file::Place;
 use crate::cache::{Cache, Role};
 use crate::modules::Modules;
 use crate::{Error, Result};

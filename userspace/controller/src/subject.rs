@@ -99,10 +99,10 @@ impl Subject {
     /// Catches up with loaded and unloaded libraries. Fails with `ModuleChanged`, once, if that outdates any copy for
     /// which `is_copied` answers, or the way in which copies are made.
     pub fn refresh(&mut self, is_copied: impl Fn(&Range<u64>) -> bool) -> Result<()> {
-        let relies_on_text = self.has_code_in_text() && self.can_unwind_in_text();
+        let was_stranded = self.is_text_stranded();
         let gone = self.modules.refresh(&self.tracee.target)?;
         self.check_runtime()?;
-        let mut outdated = relies_on_text && !self.can_unwind_in_text();
+        let mut outdated = !was_stranded && self.is_text_stranded();
         for module in &gone {
             self.patcher.forget(&module.extent);
             self.skipped.retain(|at, _| !module.extent.contains(at));

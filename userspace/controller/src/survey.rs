@@ -23,7 +23,7 @@ const IDLE_SHARE: f64 = 0.02;
 const ROUND_TIME: Duration = Duration::from_millis(25);
 /// Exits from the copy per block run: below the first, counts are fair; twice below the second, the copy is complete.
 const FAIR_EXIT_SHARE: f64 = 2e-3;
-const COVERED_EXIT_SHARE: f64 = 3e-4;
+pub(crate) const COVERED_EXIT_SHARE: f64 = 3e-4;
 const MAX_ROUNDS: usize = 24;
 /// If this share of two bursts in a row goes to the originals of copied functions, there are too few gates,
 const TOO_MUCH_OUTSIDE: f64 = 0.2;
@@ -66,6 +66,7 @@ pub(crate) fn find_hot_code(
         if parallelism >= IDLE_SHARE && !(hot.samples.is_empty() && hot.trigger_sites.is_empty()) {
             watch.triggers.hot.clear();
             bursts.meet_threads(&hot.samples, parallelism);
+            watch.limit_sampling(bursts.resting_rate());
             subject
                 .refresh(|_| false)
                 .or_else(|error| if matches!(error, Error::ModuleChanged) { Ok(()) } else { Err(error) })?;
@@ -166,7 +167,7 @@ impl Survey {
         self.profiler.ration = is_rationed.then(|| Ration::new(shares_outside(subject, &hot.samples), start.clone()));
         let (mut before, mut quiet_since, mut baseline, mut quiet) = (start.clone(), start.clone(), start, 0);
         loop {
-            self.profiler.grow(subject, &wishes)?;
+            bursts.beside(subject, &mut self.profiler, |subject, profiler| profiler.grow(subject, &wishes))?;
             self.rounds += 1;
             if quiet >= 2
                 || self.rounds >= subject.tracee.pace.repeats(MAX_ROUNDS)

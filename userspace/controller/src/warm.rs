@@ -41,9 +41,14 @@ pub(crate) fn check_build(profile: &Profile, pid: i32, build_id: &str) -> Result
 
 /// Like `check_build`, for a process that is not under our control yet.
 pub fn check_profile(profile: &Profile, pid: i32) -> Result<()> {
+    check_build(profile, pid, &build_id_of(pid)?)
+}
+
+/// Of the process's executable.
+pub fn build_id_of(pid: i32) -> Result<String> {
     let file = reopt_process::Target::open(pid)?.open_executable();
     let image = file.ok().and_then(|file| crate::images::open(file).ok()).ok_or(Error::NotX86_64(pid))?;
-    check_build(profile, pid, &record::image_id(&image))
+    Ok(record::image_id(&image))
 }
 
 /// What the profile has counted in the modules that the process has, in the order of their addresses.

@@ -34,7 +34,12 @@ impl Watch {
             self.sampler = None;
             self.sampler = (frequency > 0).then(|| Sampler::start(&subject.tracee.target, frequency)).transpose()?;
         }
+        self.limit_sampling(frequency);
         Ok(())
+    }
+
+    pub fn limit_sampling(&mut self, rate: u64) {
+        self.sampler.iter_mut().for_each(|sampler| sampler.limit(rate));
     }
 
     /// Waits for up to `time`; less if a trigger fires. Fails with `Quit` when it is time to leave.

@@ -47,13 +47,19 @@ impl Launched {
             });
         }
         let name = command.get_program().to_string_lossy().into_owned();
-        let child = command.spawn().map_err(|error| failed(io::Error::other(format!("{name}: {error}"))))?;
+        let child =
+            command.spawn().map_err(|error| failed(io::Error::new(error.kind(), format!("{name}: {error}"))))?;
         let mut launched = Self { child, hold: Some(writer) };
         if let Err(error) = hold(Pid::from_raw(launched.pid()), pipe) {
             launched.abandon();
             return Err(error);
         }
         Ok(launched)
+    }
+
+    /// Becomes `command`, with no signal blocked. Returns only if that fails.
+    pub fn exec_instead(mut command: Command) -> io::Error {
+        SigSet::empty().thread_set_mask().map_or_else(io::Error::from, |()| command.exec())
     }
 
     pub fn pid(&self) -> i32 {

@@ -21,6 +21,7 @@ mod stack_sampler;
 mod target;
 mod transfer;
 pub mod trigger;
+mod user;
 
 pub use entry_probes::EntryProbes;
 pub use error::{ProcessError, Result};
@@ -35,12 +36,9 @@ pub use sampler::{Clock, Sample, Sampler};
 pub use signals::{Caught, Signals};
 pub use stack_sampler::{StackSample, StackSampler};
 pub use target::{Backing, Mapping, Target};
+pub use user::{as_user, effective_user};
 
 pub const PAGE: u64 = 4096;
-
-pub fn effective_user() -> u32 {
-    nix::unistd::geteuid().as_raw()
-}
 
 /// Gives the kernel back what a large job has freed, which glibc would keep.
 pub fn return_free_memory() {

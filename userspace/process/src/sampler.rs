@@ -45,6 +45,8 @@ pub struct Sampler {
     pid: i32,
     pub clock: Clock,
     pub frequency: u64,
+    /// The frequency, or less for the time being.
+    rate: u64,
     rings: HashMap<i32, Ring>,
     events: Vec<OwnedFd>,
     /// The size of each buffer, if samples hold stacks.
@@ -67,6 +69,7 @@ impl Sampler {
                 pid: target.pid(),
                 clock,
                 frequency,
+                rate: frequency,
                 rings: HashMap::new(),
                 events: Vec::new(),
                 stack_ring_bytes,
@@ -141,6 +144,20 @@ impl Sampler {
         }
         // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
         Ok(unsafe { OwnedFd::from_raw_fd(event) })
+    }
+
+    /// Samples at no more than `rate` from now on. Threads that have started since the sampler did keep their rate.
+    pub fn limit(&mut self, rate: u64) {
+        let rate = rate.min(self.frequency).max(1);
+        if std::mem::replace(&mut self.rate, rate) == rate {
+            return;
+        }
+        // The kernel has turned the clock's frequency into a period.
+        let value = if self.clock == Clock::CpuClock { 1_000_000_000 / rate } else { rate };
+        for event in self.rings.values().map(|ring| &ring.event).chain(&self.events) {
+            // SAFETY: it is an open perf event, and the request reads one word. If it fails, the rate stays.
+            unsafe { libc::ioctl(event.as_raw_fd(), perf::PERIOD as _, &raw const value) };
+        }
     }
 
     /// The samples taken since the last call. Those that did not fit the buffers are lost.

@@ -145,7 +145,8 @@ fn percentage<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
 fn loopback<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {
     let text = String::deserialize(from)?;
     let address = text.parse().ok().filter(|address: &SocketAddr| address.ip().is_loopback());
-    address.ok_or_else(|| D::Error::custom(format!("{text:?} is not a loopback address and port, like 127.0.0.1:9464")))
+    address
+        .ok_or_else(|| D::Error::custom(format!("{text:?} is not a loopback address and port, like 127.0.0.1:19464")))
 }
 
 impl Config {
@@ -235,7 +236,7 @@ mod tests {
             ("version = 1\n[[match]]\nname = 'a'\n[[match]]\nnmae = 'b'", 5, "unknown field `nmae`"),
             ("version = 1\n[[match]]\nname = 'a'\n[[match]]\nchildren = true", 4, "at least one of"),
             ("version = 1\n[[match]]\ncgroup = ''", 3, "cannot be empty"),
-            ("version = 1\n[metrics]\nlisten = '0.0.0.0:9464'", 3, "not a loopback address"),
+            ("version = 1\n[metrics]\nlisten = '0.0.0.0:19464'", 3, "not a loopback address"),
             ("version = 1\n[limits]\nmax_memory = '1G'\nmax_overhead = 0.1", 4, "from 1% to 100%"),
             ("version = 1\n[store]\npath = 'store'", 3, "absolute"),
         ] {

@@ -30,6 +30,8 @@ pub fn render(overview: &Overview, figures: &Figures, store: &Store) -> String {
     let phases =
         PHASES.iter().zip(overview.phases).map(|(phase, count)| (format!("{{phase=\"{phase}\"}}"), count as f64));
     add("processes", "The processes that are followed.", phases.collect());
+    add("changed_processes", "The processes that may hold a patch.", one(overview.changed as f64));
+    add("optimized_processes", "A build's optimized processes.", by_build(|b| b.optimized.map(|count| count as f64)));
     add("speedup_ratio", "The speed-up in a build's last trial.", by_build(|b| b.speedup.map(|found| found.estimate)));
     add("cache_share_ratio", "The share of a build's user time in optimized code.", by_build(|b| b.share_in_cache));
     add("longest_pause_seconds", "The longest that a process was stopped.", one(overview.longest_pause.as_secs_f64()));

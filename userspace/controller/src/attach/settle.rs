@@ -57,6 +57,7 @@ impl Run<'_> {
                 self.next_trial = Instant::now() + NEXT_TRIAL;
             }
         }
+        self.has_moved_on = true;
         self.published.withdrawn("phase change");
         (self.report)(Progress::NewPhase);
         Ok(())

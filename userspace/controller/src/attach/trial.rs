@@ -26,6 +26,8 @@ const CHECK_PAIRS: usize = 8;
 /// if the interval is this narrow, or lies wholly below this.
 const NARROW: f64 = 0.03;
 const CLEAR_LOSS: f64 = 0.9;
+/// A program that moves on must not spend its phases on trial, so there an interval of this share of the gain will do.
+const ROUGH: f64 = 0.25;
 
 impl Run<'_> {
     /// Starts and ends with the traces on, unless it fails. `None` if the program gave too little to go by or has moved
@@ -72,7 +74,8 @@ impl Run<'_> {
             }
             if pairs.len() % CHECK_PAIRS == 0
                 && let Some(found) = benefit::estimate(&pairs)
-                && (found.high - found.low < NARROW || found.high < CLEAR_LOSS)
+                && let rough = if self.has_moved_on { (found.estimate - 1.0) * ROUGH } else { 0.0 }
+                && (found.high - found.low < NARROW.max(rough) || found.high < CLEAR_LOSS)
             {
                 break;
             }

@@ -47,6 +47,8 @@ impl BackOff {
 pub(super) struct Build {
     pub name: String,
     pub profile: Option<Arc<Profile>>,
+    /// The latest that its pilots have brought, even if its code has lost a trial since.
+    pub counted: Option<Arc<Profile>>,
     /// Goes up when the profile changes.
     pub generation: u64,
     kits: VecDeque<Kit>,
@@ -81,6 +83,7 @@ impl Build {
         Self {
             name,
             profile,
+            counted: None,
             generation: 0,
             kits: VecDeque::new(),
             kits_used: Instant::now(),
@@ -112,6 +115,7 @@ impl Build {
             }
         }
         self.profile = Some(Arc::new(fresh));
+        self.counted.clone_from(&self.profile);
         self.outdate();
         true
     }
@@ -205,5 +209,6 @@ mod tests {
         assert!(!build.learn(profile([950, 50]), false));
         assert!(build.learn(profile([0, 500]), false));
         assert_eq!((build.generation, build.profile.as_deref()), (1, Some(&profile([1000, 500]))));
+        assert_eq!(build.counted, build.profile);
     }
 }

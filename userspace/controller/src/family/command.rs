@@ -54,7 +54,7 @@ pub fn attach(
         Ending::Kept => family.keep(&mut report),
         _ => _ = family.leave(&mut report)?,
     }
-    let mut profiles = family.builds.values().filter_map(|build| build.profile.as_deref());
+    let mut profiles = family.builds.values().filter_map(|build| build.counted.as_deref());
     let mut profile = profiles.next().cloned();
     for one in profiles {
         // All are instrumented, which is all that merging asks.
@@ -66,7 +66,7 @@ pub fn attach(
 /// Restores every process that matches `rule`, and all that those have forked. Returns how many had patches, and how
 /// many patches they had.
 pub fn detach(rule: Rule) -> Result<(usize, usize)> {
-    Family::new(Settings { rules: vec![rule], options: Options::default(), max_processes: 0 }).restore_all(true)
+    Family::new(Settings { rules: vec![rule], ..Settings::default() }).restore_all(true)
 }
 
 impl Family {

@@ -1,16 +1,20 @@
 //! Noticing that members have gone, and that one crashed with our code in it.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use reopt_process::{LifeEvent, Target, crash_signal};
+use reopt_process::{Facts, LifeEvent, Target, crash_signal};
 use rustc_hash::FxHashMap;
 
 use super::member::Member;
 use super::{Event, Family, Happening, Keeper};
+use crate::perf_map::Place;
 
 /// From losing its memory to having an exit status. A process that has none by then has started another program.
 const DYING_TIME: Duration = Duration::from_secs(5);
+/// This many perf maps stay after their processes, for `perf report`.
+const DEAD_MAPS: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Deaths {
@@ -18,6 +22,8 @@ pub(super) struct Deaths {
     carriers: FxHashMap<i32, Arc<(String, String)>>,
     /// Former members whose status is still to come, where the kernel does not announce it.
     dying: Vec<(Instant, Target)>,
+    /// The perf maps of former members, oldest first.
+    maps: VecDeque<(i32, Place)>,
 }
 
 impl Deaths {
@@ -27,6 +33,20 @@ impl Deaths {
 
     pub fn forget(&mut self, pid: i32) {
         self.carriers.remove(&pid);
+    }
+
+    /// Nothing can read a map in a private `/tmp` once its process has gone.
+    fn keep_map(&mut self, pid: i32, place: Place) {
+        let useless = if place.is_private {
+            Some((pid, place))
+        } else {
+            self.maps.push_back((pid, place));
+            (self.maps.len() > DEAD_MAPS).then(|| self.maps.pop_front()).flatten()
+        };
+        if let Some((_, place)) = useless.filter(|(pid, _)| Facts::of(*pid).is_none_or(|facts| !facts.has_program)) {
+            // It may never have been written, or somebody may have removed it.
+            let _ = place.clear();
+        }
     }
 
     /// Returns the crash that the event tells of.
@@ -59,10 +79,11 @@ impl Deaths {
 
 impl Family {
     pub(super) fn notice_deaths(&mut self, keeper: &mut dyn Keeper) {
-        for (pid, member) in self.members.extract_if(.., |_, member| !member.target.is_alive()) {
+        for (pid, mut member) in self.members.extract_if(.., |_, member| !member.target.is_alive()) {
             self.census.look_again(pid);
+            member.map_place.take().into_iter().for_each(|place| self.deaths.keep_map(pid, place));
             let target = member.bury();
-            let runs_on = reopt_process::Facts::of(pid).is_some_and(|facts| facts.has_program);
+            let runs_on = Facts::of(pid).is_some_and(|facts| facts.has_program);
             match self.life_events.is_none() {
                 true if runs_on => self.deaths.forget(pid),
                 true => self.deaths.dying.push((Instant::now(), target)),

@@ -1,9 +1,8 @@
 //! Sampling one busy member at a time, for a moment, to see how well its build's code serves it.
 
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use reopt_process::{Facts, Sample, Sampler};
+use reopt_process::{Sample, Sampler};
 use reopt_rewrite::CodeMap;
 
 use super::member::{Member, State};
@@ -22,31 +21,11 @@ const LONGEST: Duration = Duration::from_secs(5);
 const REST: Duration = Duration::from_secs(10);
 /// A member that spends more than this share of its time in original code that could be copied deserves a pilot.
 const ILL_SERVED: f64 = 0.3;
-/// This many perf maps stay after their processes, for `perf report`.
-const DEAD_MAPS: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Glances {
     current: Option<(i32, Sampler, Vec<Sample>)>,
     began: Option<Instant>,
-    perf_maps: PerfMaps,
-}
-
-/// Those that we have made, oldest first.
-#[derive(Default)]
-struct PerfMaps(Vec<(i32, PathBuf)>);
-
-impl PerfMaps {
-    fn add(&mut self, pid: i32, path: PathBuf) {
-        self.0.push((pid, path));
-        let is_dead = |pid: i32| Facts::of(pid).is_none();
-        let excess = self.0.iter().filter(|(pid, _)| is_dead(*pid)).count().saturating_sub(DEAD_MAPS);
-        // Somebody may have removed it already.
-        self.0
-            .extract_if(.., |(pid, _)| is_dead(*pid))
-            .take(excess)
-            .for_each(|(_, path)| _ = std::fs::remove_file(path));
-    }
 }
 
 impl Family {
@@ -58,8 +37,7 @@ impl Family {
             if samples.len() < ENOUGH_SAMPLES && lasted < LONGEST {
                 self.glances.current = Some((pid, sampler, samples));
             } else if samples.len() >= FEWEST_SAMPLES
-                && let (Ok(share), Some(build)) =
-                    (member.judge(&samples, &mut self.glances.perf_maps), self.builds.get_mut(&member.build))
+                && let (Ok(share), Some(build)) = (member.judge(&samples), self.builds.get_mut(&member.build))
             {
                 build.share_in_cache = Some(share);
             }
@@ -81,7 +59,7 @@ impl Family {
 
 impl Member {
     /// Returns the share of the samples that are in the cache.
-    fn judge(&mut self, samples: &[Sample], maps: &mut PerfMaps) -> Result<f64> {
+    fn judge(&mut self, samples: &[Sample]) -> Result<f64> {
         let (target, mut modules, mut heat) = (&self.target, Modules::default(), Heat::default());
         modules.refresh(target)?;
         let cache = Cache::adopt(target, 0)?;
@@ -98,12 +76,8 @@ impl Member {
                 .update(|status| (status.share_in_cache, status.hottest) = (Some(in_cache), heat.hottest(&modules)));
         }
         // Only for those that a profiler would see, since a map is large and outlives its process.
-        let path = PathBuf::from(format!("/tmp/perf-{}.map", self.facts.pid));
-        let is_new = path.symlink_metadata().is_err();
-        let written = self.perf_map.get_or_insert_with(PerfMap::default).update(target, &modules, &cache);
-        if is_new && written.is_ok_and(|written| written.as_ref() == Some(&path)) {
-            maps.add(self.facts.pid, path);
-        }
+        let _ = self.perf_map.get_or_insert_with(PerfMap::default).update(target, &modules, &cache);
+        self.expect_perf_map();
         Ok(in_cache)
     }
 }

@@ -10,7 +10,7 @@ use super::kit::Fitting;
 use super::rule::Mode;
 use crate::cache::Cache;
 use crate::journal::Journal;
-use crate::perf_map::PerfMap;
+use crate::perf_map::{PerfMap, Place};
 use crate::status::{Phase, Publisher};
 use crate::subject::Subject;
 use crate::{Error, Options, Result};
@@ -48,6 +48,8 @@ pub(super) struct Member {
     is_counted: bool,
     pub glanced: Option<Instant>,
     pub perf_map: Option<PerfMap>,
+    /// Once it may have a perf map of ours.
+    pub map_place: Option<Place>,
     /// The last failure that was reported.
     pub failure: Option<String>,
     pub status: Option<Publisher>,
@@ -111,6 +113,7 @@ impl Member {
             is_counted: false,
             glanced: None,
             perf_map: None,
+            map_place: None,
             failure: None,
             status: None,
             journal: None,
@@ -130,6 +133,10 @@ impl Member {
             self.has_run |= now != before;
             self.cpu_time = (Instant::now(), now);
         }
+    }
+
+    pub fn expect_perf_map(&mut self) {
+        self.map_place = self.map_place.take().or_else(|| Place::of(&self.target).ok());
     }
 
     pub fn count_in(&mut self, build: &mut Build) {

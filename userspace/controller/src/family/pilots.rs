@@ -86,6 +86,7 @@ impl Family {
         let Some(member) = self.members.get_mut(&pid) else { return Ok(()) };
         member.restore(&self.settings.options, &mut self.cost)?;
         self.pilots.push(Pilot::start(pid, build, Options { profile, ..self.settings.options.clone() }, errand)?);
+        member.expect_perf_map();
         (member.state, member.is_ill_served) = (State::Pilot, false);
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use nix::fcntl::OFlag;
@@ -13,6 +13,8 @@ use super::{MARK, missing};
 
 /// A larger file is not read, and so is only added to.
 const MOST_READ: u64 = 64 << 20;
+/// A file's owner can hold a lease on it, for which opening would wait.
+const NO_LEASE: i32 = OFlag::O_NONBLOCK.bits();
 
 pub(super) struct MapFile {
     file: File,
@@ -20,60 +22,85 @@ pub(super) struct MapFile {
     is_shared: bool,
 }
 
+/// Where a process's map is or would be. It can still be reached once the process has gone.
+pub(crate) struct Place {
+    folder: File,
+    /// It has the ID that the process has in its own namespace.
+    name: String,
+    /// The process has a `/tmp` of its own.
+    pub is_private: bool,
+}
+
+/// Opening a device or a pipe can have effects, so this only holds what is at `path`.
+fn pin(flags: OFlag, path: &str) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags((flags | OFlag::O_PATH | OFlag::O_NOFOLLOW).bits()).open(path)
+}
+
+fn through(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+impl Place {
+    pub fn of(target: &Target) -> io::Result<Self> {
+        // A container's link would be followed from our root, not from its own.
+        let folder = pin(OFlag::O_DIRECTORY, &format!("/proc/{}/root/tmp", target.pid()))?;
+        Ok(Self { folder, name: name(target), is_private: has_own_tmp(target) })
+    }
+
+    fn path(&self) -> String {
+        format!("{}/{}", through(&self.folder), self.name)
+    }
+
+    fn existing(&self) -> io::Result<(File, Metadata)> {
+        let pinned = pin(OFlag::empty(), &self.path())?;
+        let found = pinned.metadata()?;
+        if found.is_file() && found.nlink() == 1 {
+            Ok((pinned, found))
+        } else {
+            Err(io::Error::other("it is a link or a special file"))
+        }
+    }
+
+    /// Removes the map if it has no lines but ours.
+    pub fn clear(self) -> io::Result<()> {
+        let file = OpenOptions::new().read(true).custom_flags(NO_LEASE).open(through(&self.existing()?.0))?;
+        if read(&file)?.1 { fs::remove_file(self.path()) } else { Ok(()) }
+    }
+}
+
 impl MapFile {
-    /// As seen from here. Its name has the ID that the process has in its own namespace.
+    /// As seen from here.
     pub fn path(target: &Target) -> PathBuf {
-        let root = format!("/proc/{}/root", target.pid());
-        let folder = |path: &str| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
-        let prefix = if folder(&format!("{root}/tmp")) == folder("/tmp") { "" } else { &root };
+        let prefix = if has_own_tmp(target) { format!("/proc/{}/root", target.pid()) } else { String::new() };
         format!("{prefix}/tmp/{}", name(target)).into()
     }
 
+    /// The target can have mounted anything there, so this writes only where the target itself could.
     pub fn open(target: &Target) -> io::Result<Self> {
-        let pinned = |flags: OFlag, path: &str| {
-            OpenOptions::new().read(true).custom_flags((flags | OFlag::O_PATH | OFlag::O_NOFOLLOW).bits()).open(path)
-        };
-        let through = |file: &File| format!("/proc/self/fd/{}", file.as_raw_fd());
-        // A container's link would be followed from our root, not from its own.
-        let folder = pinned(OFlag::O_DIRECTORY, &format!("/proc/{}/root/tmp", target.pid()))?;
-        let path = format!("{}/{}", through(&folder), name(target));
-        let owner = |key| status_numbers(target, key).get(1).copied();
-        match OpenOptions::new().read(true).append(true).create_new(true).mode(0o644).open(&path) {
-            Ok(file) => {
-                // So that a JIT in the target can still open it. Only root may, and only root needs to.
-                let _ = fchown(&file, owner("Uid:"), owner("Gid:"));
-                return Ok(Self { file, is_shared: false });
-            }
+        let owner = |key| status_numbers(target, key).get(1).copied().ok_or(ErrorKind::NotFound);
+        let (place, user) = (Place::of(target)?, owner("Uid:")?);
+        let create = || OpenOptions::new().read(true).append(true).create_new(true).mode(0o644).open(place.path());
+        match reopt_process::as_user(user, owner("Gid:")?, create) {
+            Ok(file) => return Ok(Self { file, is_shared: false }),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             Err(error) => return Err(error),
         }
-        // Opening a device or a pipe can have effects, so look before opening.
-        let existing = pinned(OFlag::empty(), &path)?;
-        let found = existing.metadata()?;
-        if !found.is_file() || found.nlink() != 1 {
-            return Err(io::Error::other("it is a link or a special file"));
-        }
-        if Some(found.uid()) != owner("Uid:") && found.uid() != reopt_process::effective_user() {
+        let (existing, found) = place.existing()?;
+        if found.uid() != user {
             return Err(io::Error::other("it belongs to another user"));
         }
         let modes = open_modes(target, &found);
         if modes.iter().any(|mode| mode.intersects(OFlag::O_ACCMODE) && !mode.contains(OFlag::O_APPEND)) {
             return Err(io::Error::other("the program writes this map itself, and would write over what is added"));
         }
-        // Without blocking, since its owner can hold a lease on it.
-        let mut options = OpenOptions::new();
-        let file = options.read(true).append(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(through(&existing))?;
+        let file = OpenOptions::new().read(true).append(true).custom_flags(NO_LEASE).open(through(&existing))?;
         Ok(Self { file, is_shared: !modes.is_empty() })
     }
 
     /// Makes the file hold `text`. Others' lines always stay; our outdated ones go if nobody else uses the file.
     pub fn merge(mut self, text: &str) -> io::Result<()> {
-        let mut present = Vec::new();
-        (&self.file).take(MOST_READ).read_to_end(&mut present)?;
-        let is_whole = (present.len() as u64) < MOST_READ;
-        let mut present = String::from_utf8_lossy(&present).into_owned();
-        let is_ours = is_whole && !self.is_shared && present.lines().all(|line| line.ends_with(MARK));
-        if is_ours && !text.starts_with(&present) {
+        let (mut present, is_ours) = read(&self.file)?;
+        if is_ours && !self.is_shared && !text.starts_with(&present) {
             self.file.set_len(0)?;
             present.clear();
         }
@@ -83,6 +110,20 @@ impl MapFile {
             lines => self.file.write_all([separator, &lines].concat().as_bytes()),
         }
     }
+}
+
+/// The file's text, and whether all of it is ours.
+fn read(file: &File) -> io::Result<(String, bool)> {
+    let mut bytes = Vec::new();
+    file.take(MOST_READ).read_to_end(&mut bytes)?;
+    let text = String::from_utf8_lossy(&bytes).into_owned();
+    let is_ours = (bytes.len() as u64) < MOST_READ && text.lines().all(|line| line.ends_with(MARK));
+    Ok((text, is_ours))
+}
+
+fn has_own_tmp(target: &Target) -> bool {
+    let folder = |path: &str| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+    folder(&format!("/proc/{}/root/tmp", target.pid())) != folder("/tmp")
 }
 
 fn name(target: &Target) -> String {

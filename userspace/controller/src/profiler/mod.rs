@@ -105,6 +105,11 @@ impl Profiler {
         self.maps.iter().any(|map| map.range.contains(&at))
     }
 
+    /// Whether `at` is in the instrumented copy, and in none of the program's own instructions.
+    pub fn is_probe(&self, at: u64) -> bool {
+        self.is_instrumented(at) && self.origin(at).is_none_or(|(_, is_exact)| !is_exact)
+    }
+
     /// The original code that an address in a copy or twin stands for, and whether a thread can continue there.
     pub fn origin(&self, at: u64) -> Option<(u64, bool)> {
         self.maps.iter().chain(&self.twin_maps).find_map(|map| map.origin(at))

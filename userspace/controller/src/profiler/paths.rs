@@ -96,13 +96,18 @@ impl Profiler {
         let ways = starts.chain(requests.iter().flat_map(Request::ways_back));
         let exits: BTreeMap<u64, (u64, u64)> = ways.map(|way| (way.1, way)).collect();
         let exits: Vec<_> = exits.into_values().collect();
-        let copies = requests.into_iter().zip(&entries).map(|(Request { counted, region, record, .. }, &(_, entry))| {
-            PathCopy { region: region.clone(), header: counted.blocks[region.blocks[0].index].clone(), record, entry }
-        });
+        let copies =
+            requests.into_iter().zip(&entries).map(|(Request { counted, region, record, .. }, &(_, entry))| PathCopy {
+                region: region.clone(),
+                header: counted.blocks[region.blocks[0].index].clone(),
+                record,
+                entry,
+            });
         let copies: Vec<PathCopy> = copies.collect();
         self.maps = maps;
         let fragment = emitted?.fragment;
-        let links = Links { entries: &entries, exits: &exits, observes: self.observations.is_some(), ..Links::default() };
+        let links =
+            Links { entries: &entries, exits: &exits, observes: self.observations.is_some(), ..Links::default() };
         if !subject.check(arena, &fragment, wanted.iter().map(|(function, ..)| *function), &links)? {
             return Ok(false);
         }

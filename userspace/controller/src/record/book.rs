@@ -30,12 +30,7 @@ pub(super) type Shapes = BTreeMap<u64, Shape>;
 impl Shape {
     pub fn decode(subject: &mut Subject, start: u64, entries: &[u64]) -> Result<Self, Refusal> {
         let function = subject.code().copyable(start, entries)?;
-        let mut code = subject.code();
-        let tables = function
-            .blocks
-            .iter()
-            .filter_map(|block| Some((function.last(block).at, idioms::jump_table(&function, block, &mut code)?)));
-        let tables = tables.collect();
+        let tables = idioms::jump_tables(&function, &mut subject.code());
         let is_throw = |index: &usize| match function.blocks[*index].exit {
             Exit::Call(to) => thrown::is_thrower(&subject.modules, to.address),
             _ => false,

@@ -8,11 +8,11 @@ use reopt_rewrite::Refusal;
 
 use super::book::{Shape, Shapes};
 use super::{Session, TICK};
-use crate::Result;
-use crate::burst::Bursts;
+use crate::burst::{Burst, Bursts};
 use crate::loops::{self, Judged, Loops};
-use crate::profiler::Snapshot;
-use crate::survey::{self, Survey};
+use crate::profiler::{Counts, Profiler, Snapshot};
+use crate::survey::{self, COVERED_EXIT_SHARE, Survey};
+use crate::{Result, heat};
 
 const SURVEY_FREQUENCY: u64 = 4999;
 const STEADY_FREQUENCY: u64 = 499;
@@ -21,6 +21,10 @@ const BURST_TIME: Duration = Duration::from_millis(20);
 /// counting callers can make it slower than that.
 const BURST_SHARE: f64 = 0.7;
 const GROW_EVERY: Duration = Duration::from_secs(1);
+/// After the copy has grown by more than this factor, it grows again after the next burst.
+const MUCH_GROWTH: f64 = 1.005;
+/// If this share of the work before the steady bursts is in code that hardly ran after, it was a phase of its own.
+const OWN_PHASE_SHARE: f64 = 0.25;
 /// The rounds that grow the copy favour the functions that were copied first, so they are left out of a recording
 /// that counted this long after them.
 const ENOUGH_STEADY_TIME: Duration = Duration::from_millis(100);
@@ -43,9 +47,10 @@ struct Progress {
 
 impl Session<'_> {
     pub(super) fn count_in_bursts(&mut self) -> Result<()> {
+        let overhead = self.options.limits.overhead;
         let mut progress = Progress {
             survey: Survey::default(),
-            bursts: Bursts::new(self.options.limits.overhead * BURST_SHARE),
+            bursts: if overhead < 1.0 { Bursts::new(overhead * BURST_SHARE) } else { Bursts::unlimited() },
             shapes: Shapes::new(),
             decoded: BTreeMap::new(),
             early: None,
@@ -73,7 +78,6 @@ impl Session<'_> {
             progress.survey.profiler.observe_calls(&mut self.subject, arena)?;
         }
         progress.survey.cover(&mut self.subject, &mut self.watch, &mut progress.bursts, &hot)?;
-        self.watch.sample_at(&self.subject, STEADY_FREQUENCY)?;
         self.read_counters(progress)?;
         progress.start = (progress.survey.profiler.snapshot(&self.subject.tracee.target)?, progress.latest.1);
         progress.early = Some(progress.shapes.keys().copied().collect());
@@ -81,28 +85,41 @@ impl Session<'_> {
         progress.loops = Loops::instrument(&mut self.subject, &mut progress.survey.profiler, &so_far, &[])?;
         drop(so_far);
         let (period, mut grown) = (BURST_TIME.div_f64(self.options.limits.overhead * BURST_SHARE), Instant::now());
+        let (mut is_behind, mut unused) = (true, Burst::default());
         loop {
             progress.loops.grant_turn(&self.subject.tracee.target)?;
             let (began, open_before) = (Instant::now(), progress.bursts.open_time);
-            let burst = progress.survey.burst(&mut self.subject, &mut self.watch, &mut progress.bursts, BURST_TIME)?;
-            let before = std::mem::take(&mut progress.latest.0);
+            let mut burst =
+                progress.survey.burst(&mut self.subject, &mut self.watch, &mut progress.bursts, BURST_TIME)?;
+            let (counted, before) = (progress.bursts.open_time - open_before, std::mem::take(&mut progress.latest.0));
             if let Err(error) = self.read_counters(progress) {
                 progress.latest.0 = before;
                 return Err(error);
             }
-            if grown.elapsed() > GROW_EVERY {
-                self.subject.refresh(|range| progress.survey.profiler.has_copies_in(range))?;
-                self.exclude_others();
-                let mut wishes = progress.survey.wish_for_samples(&self.subject, &burst);
-                progress.survey.profiler.wish_for_exits(&mut self.subject, &progress.latest.0, &before, &mut wishes);
-                progress.survey.profiler.grow(&mut self.subject, &wishes)?;
+            unused.inside.append(&mut burst.inside);
+            unused.outside.append(&mut burst.outside);
+            if is_behind || grown.elapsed() > GROW_EVERY {
+                is_behind = self.grow(progress, &std::mem::take(&mut unused), &before)?;
+                self.watch.sample_at(&self.subject, if is_behind { SURVEY_FREQUENCY } else { STEADY_FREQUENCY })?;
+                self.watch.limit_sampling(progress.bursts.resting_rate());
                 grown = Instant::now();
             }
-            let period = period.mul_f64((progress.bursts.open_time - open_before).div_duration_f64(BURST_TIME));
+            let period = period.mul_f64(counted.div_duration_f64(BURST_TIME));
             while let Some(left) = period.checked_sub(began.elapsed()) {
                 self.watch.nap(&mut self.subject, left.min(TICK))?;
             }
         }
+    }
+
+    /// Adds what has run outside the copy since `before`. Returns whether that was much, as when the program moves on.
+    fn grow(&mut self, progress: &mut Progress, samples: &Burst, before: &Snapshot) -> Result<bool> {
+        let Progress { survey, bursts, latest: (now, _), .. } = progress;
+        self.subject.refresh(|range| survey.profiler.has_copies_in(range))?;
+        self.exclude_others();
+        let (mut wishes, known) = (survey.wish_for_samples(&self.subject, samples), survey.profiler.function_count());
+        let exits = survey.profiler.wish_for_exits(&mut self.subject, now, before, &mut wishes);
+        bursts.beside(&mut self.subject, &mut survey.profiler, |subject, profiler| profiler.grow(subject, &wishes))?;
+        Ok(exits > COVERED_EXIT_SHARE || survey.profiler.function_count() as f64 > known as f64 * MUCH_GROWTH)
     }
 
     fn exclude_others(&mut self) {
@@ -131,11 +148,12 @@ impl Session<'_> {
     fn enter_bursts(&mut self, progress: &Progress) {
         let (profiler, (now, open_time), nothing) = (&progress.survey.profiler, &progress.latest, Default::default());
         let early = progress.early.as_ref().filter(|_| *open_time >= progress.start.1 + ENOUGH_STEADY_TIME);
-        let (before, open_before) = if early.is_some() { &progress.start } else { &nothing };
+        let has_moved_on = early.is_some() && left_behind(profiler, &progress.start.0, now) > OWN_PHASE_SHARE;
+        let (before, open_before) = if early.is_some() && !has_moved_on { &progress.start } else { &nothing };
         let mut counts = profiler.counts(now, before, true);
         loops::add_paths(&mut counts, &progress.paths);
         self.book.add_counts(&progress.shapes, &counts, false, |start| match early {
-            Some(early) if early.contains(&start) => Coverage::Counted,
+            Some(early) if early.contains(&start) && !has_moved_on => Coverage::Counted,
             Some(_) => Coverage::Partial("it was found in the middle of the recording".into()),
             None => Coverage::Partial("the recording ended before all hot code was found".into()),
         });
@@ -148,4 +166,15 @@ impl Session<'_> {
             (self.note)(format!("{what}, as the target did too little work: record for longer, or use --exact"));
         }
     }
+}
+
+/// The share of the work before `start` that is in functions which have done under a tenth of that since.
+fn left_behind(profiler: &Profiler, start: &Snapshot, now: &Snapshot) -> f64 {
+    let work = |all: Vec<Counts>| all.into_iter().map(|function| heat::work(&function.counts));
+    let (early, late) = (profiler.counts(start, &Snapshot::default(), false), profiler.counts(now, start, false));
+    let (mut behind, mut total) = (0.0, 1.0);
+    for (early, late) in work(early).zip(work(late)) {
+        (behind, total) = (behind + if late * 10.0 < early { early } else { 0.0 }, total + early);
+    }
+    behind / total
 }

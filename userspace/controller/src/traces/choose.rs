@@ -43,7 +43,7 @@ impl Traces {
 
     /// Once an unwinder has been loaded that cannot walk the traces in the program's text, they are never used again.
     fn drop_those_in_text(&mut self, subject: &Subject) {
-        if subject.has_code_in_text() && !subject.can_unwind_in_text() {
+        if subject.is_text_stranded() {
             self.known.retain(|_, trace| trace.maps().all(|map| subject.modules.at(map.range.start).is_none()));
             self.live.retain(|id| self.known.contains_key(id));
         }
