@@ -67,7 +67,7 @@
 
 - name: Check the host, and start the agent
   ansible.builtin.script: >-
-    agent.sh {{ 'restart' if [reopt_static, reopt_deb, reopt_binary] | select('changed') | list else 'start' }}
+    agent.sh {{ 'restart' if reopt_static.changed or reopt_deb.changed or reopt_binary.changed else 'start' }}
   environment: "{{ reopt_environment }}"
   register: reopt_agent
   changed_when: "'started' in reopt_agent.stdout"
