@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use nix::sys::signal::Signal;
+use procfs::{CurrentSI, KernelStats};
 use xshell::{Shell, cmd};
 
 use crate::job::Job;
@@ -65,6 +66,11 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     })
 }
 
+/// How long this machine's processors have waited for the hypervisor. A thread cannot stop while its processor waits.
+fn stolen_milliseconds() -> Result<f64> {
+    Ok(KernelStats::current()?.total.steal_ms().unwrap_or(0) as f64)
+}
+
 struct Bench<'a> {
     sh: &'a Shell,
     reopt: &'a Path,
@@ -83,6 +89,7 @@ impl Bench<'_> {
         let program = self.dir.join("crowd");
         cmd!(self.sh, "gcc -O2 -Wall -Werror -pthread xtask/src/disturbance/crowd.c -o {program}").quiet().run()?;
         let (mut pauses, mut longest, mut gap, mut untouched_gap) = (0, 0.0_f64, 0.0_f64, 0.0_f64);
+        let (began, stolen_before) = (Instant::now(), stolen_milliseconds()?);
         for _ in 0..ATTACHES {
             // It ends when its input does.
             let mut command = Command::new(&program);
@@ -110,9 +117,11 @@ impl Bench<'_> {
             drop(longest_gap);
             ensure!(crowd.wait()?.success(), "the target has failed");
         }
+        let stolen = (stolen_milliseconds()? - stolen_before) / began.elapsed().as_secs_f64();
         println!(
             "{threads} threads, optimized {ATTACHES} times: the longest of {pauses} pauses took {longest:.2} ms; the \
-             busy thread's longest wait was {gap:.2} ms, and {untouched_gap:.2} ms before the attach"
+             busy thread's longest wait was {gap:.2} ms, and {untouched_gap:.2} ms before the attach; the \
+             hypervisor took {stolen:.0} ms of CPU time a second"
         );
         Ok(())
     }
