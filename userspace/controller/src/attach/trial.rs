@@ -9,7 +9,7 @@ use crate::{Error, Progress, Result};
 
 /// A trial takes this long, unless it is clear sooner or has too few windows.
 const TRIAL_TIME: Duration = Duration::from_secs(5);
-/// One that follows a quick round may go on until the target has used this much CPU time since that round began,
+/// In a program's first phase it may go on until the target has used this much CPU time since the round began,
 const ROUND_AND_TRIAL: Duration = Duration::from_secs(9);
 /// but for no longer than this.
 const LONG_TRIAL_TIME: Duration = Duration::from_secs(15);
@@ -26,7 +26,8 @@ const CHECK_PAIRS: usize = 8;
 /// if the interval is this narrow, or lies wholly below this.
 const NARROW: f64 = 0.03;
 const CLEAR_LOSS: f64 = 0.9;
-/// A program that moves on must not spend its phases on trial, so there an interval of this share of the gain will do.
+/// A program that moves on must not spend its phases on trial. There the interval is checked after every `MIN_PAIRS`,
+/// and this share of the gain will do.
 const ROUGH: f64 = 0.25;
 
 impl Run<'_> {
@@ -72,7 +73,8 @@ impl Run<'_> {
                 // Windows this short say nothing.
                 return Ok(None);
             }
-            if pairs.len() % CHECK_PAIRS == 0
+            let check_pairs = if self.has_moved_on { MIN_PAIRS } else { CHECK_PAIRS };
+            if pairs.len() % check_pairs == 0
                 && let Some(found) = benefit::estimate(&pairs)
                 && let rough = if self.has_moved_on { (found.estimate - 1.0) * ROUGH } else { 0.0 }
                 && (found.high - found.low < NARROW.max(rough) || found.high < CLEAR_LOSS)
@@ -86,7 +88,8 @@ impl Run<'_> {
     fn has_time_since(&self, began: Instant) -> Result<bool> {
         let (lasted, used) =
             (began.elapsed(), self.subject.tracee.target.cpu_time()?.saturating_sub(self.cpu_at_round));
-        Ok(lasted < self.subject.tracee.pace.time(TRIAL_TIME) || (lasted < LONG_TRIAL_TIME && used < ROUND_AND_TRIAL))
+        let may_go_on = !self.has_moved_on && lasted < LONG_TRIAL_TIME && used < ROUND_AND_TRIAL;
+        Ok(lasted < self.subject.tracee.pace.time(TRIAL_TIME) || may_go_on)
     }
 
     fn switch(&mut self, on: bool) -> Result<()> {
