@@ -2,11 +2,12 @@
 """How soon a program has its speed-up again after it moves to other code, or calls other targets. Run it as root.
 
 Two copies of the program share one CPU, and `reopt attach` optimizes one. The speed-up in each half second is the ratio
-of the rounds that they finish. It is regained once it keeps 80% of the gain that it has at the end of the phase, which
-is only after the trial that measures it.
+of the rounds that they finish. For each phase this prints when the program first has a third of the gain that it ends
+with, which is once the new code is in, and when it first has 80%, which is after the trial that measures that code.
 """
 
 import argparse
+import math
 import os
 import statistics
 import subprocess
@@ -25,7 +26,6 @@ PHASES = {
 STEP_SECONDS = 0.5
 STEPS_PER_PHASE = 44
 FINAL_STEPS = 7
-ENOUGH = 0.8
 
 
 def ask(program: "subprocess.Popen[str]", command: str) -> str:
@@ -45,6 +45,13 @@ def speedups(programs: "list[subprocess.Popen[str]]") -> list[float]:
     return [(now[1] - before[1]) / max(now[0] - before[0], 1) for before, now in pairwise(rounds)]
 
 
+def time_to_reach(ratios: list[float], ratio: float) -> float:
+    """Seconds until the middle one of three steps is that high, so that no single step decides."""
+    steps = range(1, len(ratios) - 1)
+    fast = (step for step in steps if statistics.median(ratios[step - 1 : step + 2]) >= ratio)
+    return next(fast, math.inf) * STEP_SECONDS
+
+
 def measure(reopt: str, source: str, cpu: int) -> None:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         binary = Path(scratch) / "phases"
@@ -62,10 +69,8 @@ def measure(reopt: str, source: str, cpu: int) -> None:
                 ask(program, command)
             ratios = speedups(programs)
             final = statistics.median(ratios[-FINAL_STEPS:])
-            smooth = [statistics.median(ratios[max(step - 1, 0) : step + 2]) for step in range(len(ratios))]
-            is_fast = [ratio - 1 >= ENOUGH * (final - 1) for ratio in smooth]
-            regained = max((step + 1 for step, fast in enumerate(is_fast) if not fast), default=0) * STEP_SECONDS
-            print(f"{source}, phase {phase}: {final:.2f}x after {regained:.1f} s")
+            some, most = (time_to_reach(ratios, 1 + share * (final - 1)) for share in (1 / 3, 0.8))
+            print(f"{source}, phase {phase}: {final:.2f}x; a third of the gain at {some:.1f} s, 80% at {most:.1f} s")
             print(" ", *(f"{ratio:.2f}" for ratio in ratios), flush=True)
 
 
