@@ -16,7 +16,7 @@ use std::time::Duration;
 use anyhow::Result;
 use reopt_controller::family::{self, Happening, Rule};
 use reopt_controller::{Ending, Error, Options, Progress};
-use reopt_process::{Events, Launched, ProcessError, Signals, Target};
+use reopt_process::{Events, Launched, ProcessError, Signals, Process};
 use reopt_profile::Profile;
 
 use crate::attach::{describe, load_profile};
@@ -91,7 +91,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let pid = launched.pid();
     let prepare = || -> Result<_> {
         let rule = arguments.children.then(|| Rule::tree(pid)).transpose()?;
-        Ok((Target::open(pid)?, rule, arguments.early_profile(pid)?))
+        Ok((Process::open(pid)?, rule, arguments.early_profile(pid)?))
     };
     let (target, rule, profile) = prepare().inspect_err(|_| launched.abandon())?;
     let unread = arguments.profile.clone().filter(|_| profile.is_none());

@@ -13,7 +13,7 @@ use crossterm::style::{Color, ContentStyle, PrintStyledContent, Stylize};
 use crossterm::terminal::{self, Clear, ClearType};
 use crossterm::{cursor, execute, queue};
 use reopt_controller::status;
-use reopt_process::{Events, Target, Wake};
+use reopt_process::{Events, Process, Wake};
 
 use self::view::{Look, View};
 
@@ -71,7 +71,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         None => status::all(),
     };
     read()?;
-    let (events, own) = (Events::catch_signals()?, Target::open(std::process::id() as i32)?);
+    let (events, own) = (Events::catch_signals()?, Process::open(std::process::id() as i32)?);
     let (screen, mut view) = (Screen::take()?, View::default());
     loop {
         let (processes, problems) = read().unwrap_or_else(|problem| (Vec::new(), vec![problem]));

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use reopt_process::{Backing, Errno, Mapping, PAGE, Syscall, Target};
+use reopt_process::{Backing, Errno, Mapping, PAGE, Syscall, Process};
 
 use crate::modules::Modules;
 use crate::placement::HUGE_PAGE;
@@ -74,7 +74,7 @@ impl Arena {
     }
 
     /// The arena that starts at `mapping`, if its header is ours and agrees with the process's mappings.
-    pub fn adopt(target: &Target, mapping: &Mapping, mappings: &[Mapping]) -> Option<Self> {
+    pub fn adopt(target: &Process, mapping: &Mapping, mappings: &[Mapping]) -> Option<Self> {
         if mapping.backing != Backing::Anonymous || !mapping.executable || mapping.writable {
             return None;
         }
@@ -146,7 +146,7 @@ impl Arena {
     }
 
     /// Takes the first `len` bytes of the region's room. The header records that before anything is put there.
-    pub fn take(&mut self, target: &Target, region: Region, len: u64) -> Result<u64> {
+    pub fn take(&mut self, target: &Process, region: Region, len: u64) -> Result<u64> {
         let room = self.room(region);
         if len > room.end - room.start {
             return Err(Error::MemoryCap);
@@ -155,7 +155,7 @@ impl Arena {
         self.save(target).map(|()| room.start)
     }
 
-    pub fn save(&self, target: &Target) -> Result<()> {
+    pub fn save(&self, target: &Process) -> Result<()> {
         let words = [VERSION, self.directory.unwrap_or(0)].into_iter().chain(self.regions.into_iter().flatten());
         let header: Vec<u8> = MAGIC.into_iter().chain(words.flat_map(u64::to_le_bytes)).collect();
         Ok(target.write(self.range().start, &header)?)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use reopt_process::{PAGE, Target};
+use reopt_process::{PAGE, Process};
 use reopt_rewrite::instrument::{PAIRS_LEN, TargetMap};
 use reopt_rewrite::runtime::entry;
 use reopt_rewrite::sites::{self, PATCH_LEN};
@@ -85,7 +85,7 @@ pub(crate) struct Cache {
 
 impl Cache {
     /// Finds what earlier runs left in the process, or in the one that it was forked from.
-    pub fn adopt(target: &Target, limit_bytes: u64) -> Result<Self> {
+    pub fn adopt(target: &Process, limit_bytes: u64) -> Result<Self> {
         let mappings = target.mappings()?;
         let arenas = mappings.iter().filter_map(|mapping| Arena::adopt(target, mapping, &mappings)).collect();
         let mut cache = Self {
@@ -178,7 +178,7 @@ impl Cache {
         Ok(None)
     }
 
-    pub fn take(&mut self, target: &Target, arena: usize, region: Region, len: u64) -> Result<u64> {
+    pub fn take(&mut self, target: &Process, arena: usize, region: Region, len: u64) -> Result<u64> {
         if self.used_bytes() + len > self.limit_bytes {
             return Err(Error::MemoryCap);
         }
@@ -186,7 +186,7 @@ impl Cache {
     }
 
     /// The directory's address. It is made in the first arena, which must exist.
-    pub fn directory(&mut self, target: &Target) -> Result<u64> {
+    pub fn directory(&mut self, target: &Process) -> Result<u64> {
         if let Some(directory) = self.arenas.iter().find_map(|arena| arena.directory) {
             return Ok(directory);
         }
@@ -196,14 +196,14 @@ impl Cache {
     }
 
     /// Takes the space of a fragment that was emitted for the start of a region's room.
-    pub fn claim(&mut self, target: &Target, arena: usize, region: Region, fragment: &Fragment) -> Result<()> {
+    pub fn claim(&mut self, target: &Process, arena: usize, region: Region, fragment: &Fragment) -> Result<()> {
         let at = self.take(target, arena, region, fragment.bytes.len() as u64)?;
         assert_eq!(at, fragment.base, "the region was used between emitting a fragment and claiming its space");
         Ok(())
     }
 
     /// Writes a claimed fragment and makes it known to unwinders. Nothing leads into it yet.
-    pub fn publish(&mut self, target: &Target, arena: usize, fragment: &Fragment, role: Role) -> Result<Slot> {
+    pub fn publish(&mut self, target: &Process, arena: usize, fragment: &Fragment, role: Role) -> Result<Slot> {
         let metadata = fragment.metadata(self.arenas[arena].room(Region::Counting).start, role == Role::Optimized)?;
         let at = self.take(target, arena, Region::Counting, metadata.bytes.len() as u64)?;
         self.layouts.iter().for_each(|layouts| layouts.add(fragment));
@@ -218,7 +218,7 @@ impl Cache {
 
     /// Publishes optimized code in a slot that holds it, and whose fragment nothing can run or unwind any more. The
     /// entry keeps its start and stays within the slot, so a search of the directory for another address passes it by.
-    pub fn refill(&mut self, target: &Target, slot: &Slot, fragment: &Fragment) -> Result<()> {
+    pub fn refill(&mut self, target: &Process, slot: &Slot, fragment: &Fragment) -> Result<()> {
         let metadata = fragment.metadata(slot.metadata.start, true)?;
         let code = fragment.base..fragment.base + u64::from(fragment.code_len);
         self.retirements.remove(&slot.entry);
@@ -232,12 +232,12 @@ impl Cache {
     }
 
     /// Claims and publishes a fragment in the counting region.
-    pub fn add_support(&mut self, target: &Target, arena: usize, fragment: &Fragment) -> Result<()> {
+    pub fn add_support(&mut self, target: &Process, arena: usize, fragment: &Fragment) -> Result<()> {
         self.claim(target, arena, Region::Counting, fragment)?;
         self.publish(target, arena, fragment, Role::Support).map(drop)
     }
 
-    pub fn add_control(&mut self, target: &Target, control: u64, tables: Tables) -> Result<()> {
+    pub fn add_control(&mut self, target: &Process, control: u64, tables: Tables) -> Result<()> {
         self.add_entry(
             target,
             Entry { role: Role::Control, code: control..control, spans: tables.pairs..tables.targets },
@@ -246,11 +246,11 @@ impl Cache {
     }
 
     /// Makes code that lies in no arena known to unwinders.
-    pub fn add_outside(&mut self, target: &Target, code: Range<u64>, eh_frame_hdr: u64) -> Result<()> {
+    pub fn add_outside(&mut self, target: &Process, code: Range<u64>, eh_frame_hdr: u64) -> Result<()> {
         self.add_entry(target, Entry { role: Role::Support, code, spans: 0..0 }, eh_frame_hdr)
     }
 
-    fn add_entry(&mut self, target: &Target, new: Entry, eh_frame_hdr: u64) -> Result<()> {
+    fn add_entry(&mut self, target: &Process, new: Entry, eh_frame_hdr: u64) -> Result<()> {
         // The last entry stays empty, to end every search.
         if self.entries.len() as u64 + 1 >= DIRECTORY_ENTRIES {
             return Err(Error::MemoryCap);
@@ -260,21 +260,21 @@ impl Cache {
         Ok(())
     }
 
-    fn write_entry(&mut self, target: &Target, index: usize, new: &Entry, eh_frame_hdr: u64) -> Result<()> {
+    fn write_entry(&mut self, target: &Process, index: usize, new: &Entry, eh_frame_hdr: u64) -> Result<()> {
         let at = self.directory(target)? + index as u64 * entry::LEN;
         let words = [new.code.start, new.code.end, eh_frame_hdr, new.spans.start, new.spans.end, new.role as u64];
         target.write(at, words.map(u64::to_le_bytes).as_flattened())?;
         Ok(target.write(at + entry::READY as u64, &[1])?)
     }
 
-    fn set_role(&mut self, target: &Target, index: usize, role: Role) -> Result<()> {
+    fn set_role(&mut self, target: &Process, index: usize, role: Role) -> Result<()> {
         target.write(self.directory(target)? + index as u64 * entry::LEN + entry::ROLE as u64, &[role as u8])?;
         self.entries[index].role = role;
         Ok(())
     }
 
     /// The ways out of the optimized or retired fragment that holds `at`.
-    pub fn map_at(&self, target: &Target, at: u64) -> Option<CodeMap> {
+    pub fn map_at(&self, target: &Process, at: u64) -> Option<CodeMap> {
         let has_map = |entry: &&Entry| matches!(entry.role, Role::Optimized | Role::Retired);
         let entry = self.entries.iter().filter(has_map).find(|entry| entry.code.contains(&at))?;
         let table =
@@ -310,7 +310,7 @@ impl Cache {
         patcher::rewrite(tracee, &changes, |_| true, |_, _| {})
     }
 
-    fn retirement(&self, target: &Target, index: usize) -> Result<Vec<Change>> {
+    fn retirement(&self, target: &Process, index: usize) -> Result<Vec<Change>> {
         let code = &self.entries[index].code;
         let bytes = target.read_vec(code.start, code.end.saturating_sub(code.start) as usize)?;
         let change = |(at, original): (u64, u64)| {

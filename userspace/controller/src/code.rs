@@ -1,7 +1,7 @@
 //! Reading functions out of the target, and answering the decoder's questions about the rest of the process.
 
 use reopt_image::Row;
-use reopt_process::{ProcessError, Target};
+use reopt_process::{ProcessError, Process};
 use reopt_rewrite::{Callee, Function, Habits, Program, Refusal, decode, stub_slot};
 use rustc_hash::FxHashMap;
 
@@ -32,7 +32,7 @@ const LOOK_AT_CALLER: [&str; 12] = [
 pub(crate) type Callees = FxHashMap<u64, Callee>;
 
 pub(crate) struct Code<'a> {
-    pub target: &'a Target,
+    pub target: &'a Process,
     pub modules: &'a mut Modules,
     pub patcher: &'a Patcher,
     pub callees: &'a mut Callees,

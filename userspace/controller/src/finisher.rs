@@ -2,7 +2,7 @@
 //!
 //! It has a page of its own, which the very first pause maps, so that no pause comes before it.
 
-use reopt_process::{Backing, Mapping, PAGE, Syscall, Target};
+use reopt_process::{Backing, Mapping, PAGE, Syscall, Process};
 use reopt_rewrite::{Fragment, runtime};
 
 use crate::subject::Subject;
@@ -16,7 +16,7 @@ fn routine(page: u64) -> Result<Fragment> {
 }
 
 /// Finds the routine that an earlier run left, and has pauses use it.
-pub(crate) fn adopt(target: &Target) -> Result<Option<u64>> {
+pub(crate) fn adopt(target: &Process) -> Result<Option<u64>> {
     let code = routine(0)?.bytes;
     let holds_it = |map: &Mapping| {
         (map.executable && !map.writable && map.backing == Backing::Anonymous)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use reopt_process::Target;
+use reopt_process::Process;
 use reopt_rewrite::{runtime, sites};
 
 use crate::arena::Region;
@@ -14,7 +14,7 @@ use crate::{Result, unwinders};
 const CALLER_SENSITIVE: [&str; 4] = ["dlopen", "dlmopen", "dlsym", "dlvsym"];
 
 /// Why calls must not be made from the cache in this process, if that shows without changing it.
-pub(crate) fn obstacle(target: &Target, modules: &Modules) -> Option<String> {
+pub(crate) fn obstacle(target: &Process, modules: &Modules) -> Option<String> {
     if target.has_shadow_stack() {
         return Some("it has a shadow stack, so return addresses cannot be translated for dlsym".into());
     }

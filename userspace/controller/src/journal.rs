@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 pub(crate) use format::{Patch, Record};
 use format::{VERSION, line, parse};
-use reopt_process::Target;
+use reopt_process::Process;
 use rustc_hash::FxHashSet;
 
 use crate::{Error, Result, state_dir};
@@ -34,7 +34,7 @@ pub(crate) struct Journal {
 
 impl Journal {
     /// Takes the process's journal, and returns what earlier controllers left in it.
-    pub fn open(target: &Target) -> Result<(Self, Vec<Record>)> {
+    pub fn open(target: &Process) -> Result<(Self, Vec<Record>)> {
         let folder = state_dir::ensure()?;
         remove_orphans(&folder);
         let path = folder.join(format!("{}.journal", target.pid()));
@@ -180,7 +180,7 @@ mod tests {
 
     #[test]
     fn a_long_run_keeps_the_file_small_and_locked_and_every_live_patch_in_it() {
-        let target = Target::open(std::process::id() as i32).unwrap();
+        let target = Process::open(std::process::id() as i32).unwrap();
         let (mut journal, _) = Journal::open(&target).unwrap();
         let mut applied: Vec<Patch> = Vec::new();
         for round in 0..200 {

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use reopt_image::trigger_note::TriggerNote;
 use reopt_image::{Image, Svma};
-use reopt_process::{Backing, Mapping, PAGE, Target};
+use reopt_process::{Backing, Mapping, PAGE, Process};
 use reopt_rewrite::Refusal;
 
 use crate::Result;
@@ -84,7 +84,7 @@ impl Module {
     }
 
     /// Whether it is still the library that our copies were made from, bound to the same others.
-    pub fn is_unchanged(&self, target: &Target, mappings: &[Mapping]) -> bool {
+    pub fn is_unchanged(&self, target: &Process, mappings: &[Mapping]) -> bool {
         let same_bindings = || {
             let (Some(first), Some(last)) = (self.bindings.keys().next(), self.bindings.keys().last()) else {
                 return true;
@@ -98,7 +98,7 @@ impl Module {
         self.text.iter().all(|mapping| mappings.contains(mapping)) && same_bindings()
     }
 
-    fn load(id: usize, target: &Target, mapping: &Mapping, mappings: &[Mapping]) -> Option<Self> {
+    fn load(id: usize, target: &Process, mapping: &Mapping, mappings: &[Mapping]) -> Option<Self> {
         let Backing::File { path, .. } = &mapping.backing else { return None };
         let image = crate::images::open(target.open_mapped(mapping).ok()?).ok()?;
         let segment = image.segments.iter().find(|segment| {
@@ -146,7 +146,7 @@ impl Module {
 }
 
 /// For use in a pause: since our last look, another library can have taken the place of one that can be unloaded.
-pub(crate) fn still_loaded(target: &Target, modules: &[&Module]) -> bool {
+pub(crate) fn still_loaded(target: &Process, modules: &[&Module]) -> bool {
     let mut unloadable = modules.iter().filter(|module| !module.permanent).peekable();
     unloadable.peek().is_none() || target.mappings().is_ok_and(|now| unloadable.all(|m| m.is_unchanged(target, &now)))
 }
@@ -180,7 +180,7 @@ impl Modules {
     }
 
     /// Catches up with `dlopen` and `dlclose`. Returns the modules that have gone or changed.
-    pub fn refresh(&mut self, target: &Target) -> Result<Vec<Module>> {
+    pub fn refresh(&mut self, target: &Process) -> Result<Vec<Module>> {
         let mappings = target.mappings()?;
         let gone = self.list.extract_if(.., |module| !module.is_unchanged(target, &mappings)).collect();
         self.unreadable.retain(|mapping| mappings.contains(mapping));
@@ -206,7 +206,7 @@ impl Modules {
     }
 
     /// The main program, its preloads and all that they need. A name that two modules answer to proves nothing.
-    fn mark_permanent(&mut self, target: &Target) {
+    fn mark_permanent(&mut self, target: &Process) {
         let mut wanted: Vec<String> = target
             .preloads()
             .iter()

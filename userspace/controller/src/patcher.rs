@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use reopt_process::{PAGE, Target};
+use reopt_process::{PAGE, Process};
 use reopt_rewrite::sites::PATCH_LEN;
 
 use crate::Result;
@@ -88,7 +88,7 @@ impl Patcher {
         changes.sort_by_key(|change| change.at);
         copy_pages_early(&tracee.target, modules, added.keys().copied())?;
         let patched: Vec<_> = modules.iter().filter(|m| added.range(m.extent.clone()).next().is_some()).collect();
-        let unchanged = |target: &Target| modules::still_loaded(target, &patched);
+        let unchanged = |target: &Process| modules::still_loaded(target, &patched);
         rewrite(tracee, &changes, unchanged, |change, written| match added.get(&change.at) {
             Some(patch) if written && change.to == patch.patched => _ = self.applied.insert(change.at, *patch),
             Some(_) => {}
@@ -112,7 +112,7 @@ fn under_uprobe(patch: &Patch) -> [Change; 2] {
 
 /// The first write to a page of a file copies it, which need not happen during a pause. Writing back a byte just read
 /// is harmless only where nothing else can be mapped in between.
-fn copy_pages_early(target: &Target, modules: &Modules, sites: impl Iterator<Item = u64>) -> Result<()> {
+fn copy_pages_early(target: &Process, modules: &Modules, sites: impl Iterator<Item = u64>) -> Result<()> {
     let mut sites: Vec<u64> = sites.filter(|&at| modules.is_permanent(at)).collect();
     sites.dedup_by_key(|at| *at / PAGE);
     for at in sites {
@@ -125,7 +125,7 @@ fn copy_pages_early(target: &Target, modules: &Modules, sites: impl Iterator<Ite
 pub(crate) fn rewrite(
     tracee: &mut Tracee,
     changes: &[Change],
-    check: impl Fn(&Target) -> bool + Sync,
+    check: impl Fn(&Process) -> bool + Sync,
     mut done: impl FnMut(&Change, bool) + Send,
 ) -> Result<()> {
     let pages: Vec<&[Change]> = changes.chunk_by(|a, b| a.at / PAGE == b.at / PAGE).collect();

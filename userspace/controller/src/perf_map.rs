@@ -8,7 +8,7 @@ use std::fmt::Write;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use reopt_process::Target;
+use reopt_process::Process;
 use reopt_rewrite::CodeMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -23,7 +23,7 @@ const MARK: &str = " [reopt]";
 
 /// Writes the map of a process that need not be under our control. Returns its path, or `None` if there is no cache.
 pub fn write_perf_map(pid: i32) -> Result<Option<PathBuf>> {
-    let (target, mut modules) = (Target::open(pid)?, Modules::default());
+    let (target, mut modules) = (Process::open(pid)?, Modules::default());
     let cache = Cache::adopt(&target, u64::MAX)?;
     modules.refresh(&target)?;
     PerfMap::default().update(&target, &modules, &cache)
@@ -37,7 +37,7 @@ pub(crate) struct PerfMap {
 
 impl PerfMap {
     /// Returns the file's path if there was anything new to write.
-    pub fn update(&mut self, target: &Target, modules: &Modules, cache: &Cache) -> Result<Option<PathBuf>> {
+    pub fn update(&mut self, target: &Process, modules: &Modules, cache: &Cache) -> Result<Option<PathBuf>> {
         let entries = cache.entries.iter().filter(|entry| entry.role != Role::Control);
         let fragments: Vec<_> = entries.map(|entry| entry.code.clone()).filter(|at| cache.contains(at.start)).collect();
         if fragments == self.described {

@@ -42,20 +42,7 @@ pub enum Progress {
     },
 }
 
-/// The program's speed with the optimized code over its speed without, and the bounds of a 95% confidence interval.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Speedup {
-    pub estimate: f64,
-    pub low: f64,
-    pub high: f64,
-}
 
-impl Speedup {
-    /// Measuring disturbs the program a little, so a loss of under 1% is not believed.
-    pub(crate) fn is_loss(&self) -> bool {
-        self.high < 0.99
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Ending {

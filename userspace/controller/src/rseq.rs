@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use reopt_process::Target;
+use reopt_process::Process;
 
 use crate::modules::Module;
 
@@ -13,7 +13,7 @@ const LONGEST_SEQUENCE: u64 = 1 << 16;
 
 /// Descriptors usually have a section of their own, but nothing requires it, so all initialised data is searched too.
 /// Other data that looks like one only costs a function its copy.
-pub(crate) fn sequences(target: &Target, module: &Module) -> Vec<Range<u64>> {
+pub(crate) fn sequences(target: &Process, module: &Module) -> Vec<Range<u64>> {
     let data = module.image.segments.iter().filter(|segment| segment.writable).map(|segment| {
         let start = segment.start.loaded(module.bias);
         start..start.saturating_add(segment.file_size)

@@ -12,7 +12,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use reopt_process::Target;
+use reopt_process::Process;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::heat::Heat;
@@ -134,7 +134,7 @@ pub fn of(pid: i32) -> Result<Option<Status>> {
         return Ok(Some(status));
     }
     // A forked child has its parent's optimized code, and no file.
-    let target = Target::open(pid)?;
+    let target = Process::open(pid)?;
     let cache = Cache::adopt(&target, u64::MAX)?;
     let live = cache.entries.iter().filter(|entry| entry.role == Role::Optimized);
     let bytes_copied: u64 = live.map(|entry| entry.code.end.saturating_sub(entry.code.start)).sum();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use reopt_image::ImageError;
-use reopt_process::Target;
+use reopt_process::Process;
 use reopt_rewrite::{Refusal, Sweep};
 use rustc_hash::FxHashMap;
 
@@ -39,7 +39,7 @@ pub(crate) struct Subject {
 impl Subject {
     /// Changes nothing in the process. Also returns what earlier controllers left in its journal.
     pub fn open(pid: i32, limits: Limits) -> Result<(Self, Vec<Record>)> {
-        let target = Target::open(pid)?;
+        let target = Process::open(pid)?;
         // Held until the modules have it too.
         let executable = target.open_executable().map(images::open);
         if let Ok(Err(ImageError::NotX86_64)) = executable {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use reopt_process::{Errno, PAGE, Paused, ProcessError, STUB_LEN, Syscall, Target};
+use reopt_process::{Errno, PAGE, Paused, ProcessError, STUB_LEN, Syscall, Process};
 
 use crate::journal::Journal;
 use crate::modules::{Module, Modules};
@@ -17,7 +17,7 @@ const RETRY_FOR: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 
 pub(crate) struct Tracee {
-    pub target: Target,
+    pub target: Process,
     pub journal: Journal,
     pub limits: Limits,
     pub pace: Pace,
@@ -29,7 +29,7 @@ pub(crate) struct Tracee {
 }
 
 impl Tracee {
-    pub fn new(target: Target, journal: Journal, limits: Limits) -> Self {
+    pub fn new(target: Process, journal: Journal, limits: Limits) -> Self {
         let (pauses, longest_pause, total_pause, starved) = Default::default();
         Self { target, journal, limits, pace: Pace::chosen(), pauses, longest_pause, total_pause, starved }
     }
@@ -78,8 +78,8 @@ impl Tracee {
     pub fn in_batches<T: Sync>(
         &mut self,
         items: &[T],
-        check: impl Fn(&Target) -> bool + Sync,
-        mut step: impl FnMut(&Target, &T) -> reopt_process::Result<()> + Send,
+        check: impl Fn(&Process) -> bool + Sync,
+        mut step: impl FnMut(&Process, &T) -> reopt_process::Result<()> + Send,
     ) -> Result<()> {
         let (mut rest, batch_time) = (items, self.batch_time());
         while !rest.is_empty() {

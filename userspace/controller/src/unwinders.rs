@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use reopt_process::Target;
+use reopt_process::Process;
 use reopt_rewrite::{EmitError, Fragment, runtime};
 
 use crate::Result;
@@ -26,7 +26,7 @@ fn libc(modules: &Modules) -> Option<&Module> {
 }
 
 /// Why some unwinder could not be made to find the cache.
-pub(crate) fn obstacle(target: &Target, modules: &Modules) -> Option<String> {
+pub(crate) fn obstacle(target: &Process, modules: &Modules) -> Option<String> {
     let Some(libc) = libc(modules) else {
         return Some("it does not use one shared glibc, through which unwinders would find the cache".into());
     };
@@ -63,7 +63,7 @@ fn lists_objects(module: &Module) -> bool {
 
 /// The module's slots for `dl_iterate_phdr` that need wrapping, each with the function that it leads to or will once it
 /// is bound. `None` if that is not known.
-fn list_slots(target: &Target, modules: &Modules, module: &Module) -> Option<Vec<(u64, u64)>> {
+fn list_slots(target: &Process, modules: &Modules, module: &Module) -> Option<Vec<(u64, u64)>> {
     let mut slots = module.image.slots_for(LIST).map(|slot| slot.loaded(module.bias)).peekable();
     slots.peek()?;
     let mut found = Vec::new();
@@ -81,7 +81,7 @@ fn list_slots(target: &Target, modules: &Modules, module: &Module) -> Option<Vec
 }
 
 /// The pointer in the loader's data through which libc's `_dl_find_object`, at `function`, jumps.
-fn find_object_pointer(target: &Target, libc: &Module, function: u64) -> Option<u64> {
+fn find_object_pointer(target: &Process, libc: &Module, function: u64) -> Option<u64> {
     // In memory it may hold one of our patches.
     let bytes = libc.file_bytes(function, 17)?;
     let code = bytes.strip_prefix(&[0xf3, 0x0f, 0x1e, 0xfa]).unwrap_or(&bytes);

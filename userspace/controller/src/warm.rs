@@ -46,7 +46,7 @@ pub fn check_profile(profile: &Profile, pid: i32) -> Result<()> {
 
 /// Of the process's executable.
 pub fn build_id_of(pid: i32) -> Result<String> {
-    let file = reopt_process::Target::open(pid)?.open_executable();
+    let file = reopt_process::Process::open(pid)?.open_executable();
     let image = file.ok().and_then(|file| crate::images::open(file).ok()).ok_or(Error::NotX86_64(pid))?;
     Ok(record::image_id(&image))
 }

@@ -23,6 +23,11 @@ pub enum ProcessError {
     /// Nothing was changed, and the same request may succeed later.
     #[error("the target could not be paused: {0}")]
     Busy(&'static str),
+    /// As with `Busy`.
+    #[error("the target could not be paused: it is stopped, or asleep in a call that cannot be interrupted unnoticed")]
+    Asleep,
+    #[error("Linux {0} is too old: reopt needs Linux 5.14 or later")]
+    OldKernel(String),
     #[error("the target's seccomp policy {0}")]
     Seccomp(String),
     #[error("the target intercepts its own system calls, so it cannot be made to map a code cache")]

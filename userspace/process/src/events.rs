@@ -8,7 +8,8 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
-use crate::{ProcessError, Result, Target};
+use crate::error::{ProcessError, Result};
+use crate::process::Process;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wake {
@@ -41,8 +42,8 @@ impl Events {
     }
 
     /// A request to quit stays pending, so every later wait reports it too.
-    pub fn wait(&self, target: &Target, extra: &[BorrowedFd], timeout: Duration) -> Wake {
-        let watched = [target.as_fd(), self.quit.as_fd()].into_iter().chain(extra.iter().copied());
+    pub fn wait(&self, process: &Process, extra: &[BorrowedFd], timeout: Duration) -> Wake {
+        let watched = [process.as_fd(), self.quit.as_fd()].into_iter().chain(extra.iter().copied());
         let mut watched: Vec<PollFd> = watched.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // An interrupted wait is merely a short one.
         let _ = ppoll(&mut watched, Some(timeout.into()), None);
@@ -54,21 +55,3 @@ impl Events {
     }
 }
 
-/// Keeps Ctrl-Z and terminal output from stopping us while it lives, as they must not during a pause.
-pub(crate) struct NoJobControl(Option<SigSet>);
-
-impl NoJobControl {
-    pub(crate) fn new() -> Self {
-        let stops = SigSet::from_iter([Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU]);
-        Self(stops.thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK).ok())
-    }
-}
-
-impl Drop for NoJobControl {
-    fn drop(&mut self) {
-        if let Some(before) = self.0 {
-            // Setting a mask that the kernel gave us cannot fail.
-            let _ = before.thread_set_mask();
-        }
-    }
-}

@@ -1,167 +1,134 @@
-//! Making the target run one system call.
+//! Making a stopped thread run system calls.
 //!
 //! The thread is pointed at a stub that makes the call, reloads every register that we or the call changed, and jumps
 //! back. We normally take the thread back right after the call, but if we die at any step it finishes alone.
 
-use std::time::{Duration, Instant};
+use std::sync::LazyLock;
 
+use iced_x86::IcedError;
+use iced_x86::code_asm::*;
 use libc::user_regs_struct;
 use nix::errno::Errno;
 use nix::sys::ptrace;
-use nix::unistd::Pid;
 
-use crate::pause::{Stop, Thread, nap, poll_stop};
-use crate::restart::{RESTART_CODES, RESTART_WITH_BLOCK};
-use crate::{Paused, ProcessError, Result, seccomp};
+use crate::error::{ProcessError, Result};
+use crate::restartable::{RESTART_CODES, RESTART_WITH_BLOCK};
+use crate::seccomp::Filters;
+use crate::stopped::{self, Stop, Stopped};
+use crate::syscall::Syscall;
 
 /// The executable bytes that a stub needs.
 pub const STUB_LEN: usize = 2 + 9 * 10 + 14;
-/// Giving up leaves the stub in place, so this outlasts any wait for a CPU.
-const STEP_TIMEOUT: Duration = Duration::from_secs(30);
-const USER_64_BIT_CODE: u64 = 0x33;
+/// `mov [r8], r9`, which must lie just before a stub that is to store.
+pub const STORE: [u8; 3] = [0x4d, 0x89, 0x08];
 
-#[derive(Clone, Copy, Debug)]
-pub struct Syscall {
-    pub name: &'static str,
-    pub number: i64,
-    pub arguments: [u64; 6],
+/// What a system call returned.
+pub type Returned = std::result::Result<u64, Errno>;
+
+/// A stopped thread that is on a detour through a stub.
+pub struct Detour<'a, 'b> {
+    stopped: &'b mut Stopped<'a>,
+    stub_at: u64,
+    filters: Filters,
+    /// We have lost track of the thread, which may yet run the stub.
+    is_lost: bool,
 }
 
-impl Syscall {
-    /// Maps fresh private memory at exactly `at`, unless something is there. It is executable or writable, never both.
-    pub fn map(at: u64, len: u64, executable: bool) -> Self {
-        let protection = libc::PROT_READ | if executable { libc::PROT_EXEC } else { libc::PROT_WRITE };
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED_NOREPLACE;
-        let arguments = [at, len, protection as u64, flags as u64, u64::MAX, 0];
-        Self { name: "mmap", number: libc::SYS_mmap, arguments }
-    }
-
-    /// Replaces writable memory of our own at `at` with fresh memory that outlives the process while we hold it open.
-    pub fn share(at: u64, len: u64) -> Self {
-        let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
-        let arguments = [at, len, (libc::PROT_READ | libc::PROT_WRITE) as u64, flags as u64, u64::MAX, 0];
-        Self { name: "mmap", number: libc::SYS_mmap, arguments }
-    }
-
-    /// Maps one executable page, anywhere.
-    pub fn map_code_page() -> Self {
-        let mut call = Self::map(0, crate::PAGE, true);
-        call.arguments[3] = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;
-        call
-    }
-
-    pub fn unmap(at: u64, len: u64) -> Self {
-        Self { name: "munmap", number: libc::SYS_munmap, arguments: [at, len, 0, 0, 0, 0] }
-    }
-
-    pub fn prefer_huge_pages(at: u64, len: u64) -> Self {
-        Self { name: "madvise", number: libc::SYS_madvise, arguments: [at, len, libc::MADV_HUGEPAGE as u64, 0, 0, 0] }
-    }
+/// Makes the assembler build its tables, which takes too long for a stop.
+pub fn prepare_stubs() {
+    // SAFETY: the structure holds only integers.
+    static READY: LazyLock<bool> = LazyLock::new(|| stub(&unsafe { std::mem::zeroed() }).is_ok());
+    LazyLock::force(&READY);
 }
 
-impl Paused<'_> {
-    /// Checks that the target's seccomp filters allow `call`, without making it.
-    pub fn permits(&self, stub_at: u64, call: &Syscall) -> Result<()> {
-        let tid = self.threads[self.volunteer()?].tid;
-        if dispatches_system_calls(tid) {
+impl<'a> Stopped<'a> {
+    /// Lets `work` run system calls. `stub_at` names `STUB_LEN` executable bytes that nothing uses, in one page that
+    /// none of the calls moves. They are put back afterwards, unless the thread may still need them.
+    pub fn detour<T>(&mut self, stub_at: u64, work: impl FnOnce(&mut Detour<'a, '_>) -> Result<T>) -> Result<T> {
+        if dispatches_system_calls(self.tid()) {
             return Err(ProcessError::Dispatches);
         }
-        seccomp::check(self.target, tid, call, stub_at + 2)
+        let (process, filters) = (self.process, Filters::of(self.process, self.tid())?);
+        let before = process.read_vec(stub_at, STUB_LEN)?;
+        if is_stub(&before) {
+            return Err(ProcessError::Busy("a thread may still be in a system call stub"));
+        }
+        process.write(stub_at, &stub(&self.registers).map_err(|error| ProcessError::system("assembling", error))?)?;
+        let mut detour = Detour { stopped: self, stub_at, filters, is_lost: false };
+        let outcome = work(&mut detour);
+        if !detour.is_lost {
+            detour.take_back()?;
+            process.write(stub_at, &before)?;
+        }
+        outcome
+    }
+}
+
+impl<'a> Detour<'a, '_> {
+    pub fn stopped(&self) -> &Stopped<'a> {
+        self.stopped
     }
 
-    /// Runs `call` in the target. `stub_at` names `STUB_LEN` executable bytes that nothing uses, in one page; they are
-    /// put back afterwards.
-    pub fn syscall(&mut self, stub_at: u64, call: &Syscall) -> Result<std::result::Result<u64, Errno>> {
-        self.permits(stub_at, call)?;
-        if self.positions().any(|(at, _)| at.wrapping_sub(stub_at) < STUB_LEN as u64) {
-            return Err(ProcessError::Busy("a thread is still in a system call stub"));
+    /// Checks that the thread's seccomp filters allow `call`, without making it.
+    pub fn permits(&self, call: &Syscall) -> Result<()> {
+        self.filters.check(call, self.stub_at + 2)
+    }
+
+    /// Fails with `Busy`, before the call, if a signal has come.
+    pub fn call(&mut self, call: &Syscall) -> Result<Returned> {
+        self.permits(call)?;
+        let interrupted = ProcessError::Busy("it is stopped or frozen, or signals keep arriving");
+        if self.is_lost || !matches!(self.stopped.stop, Stop::Interrupt | Stop::Syscall) {
+            return Err(interrupted);
         }
-        let (target, index) = (self.target, self.volunteer()?);
-        let thread = &mut self.threads[index];
-        let before = target.read_vec(stub_at, STUB_LEN)?;
-        target.write(stub_at, &stub(&thread.registers))?;
-        // If this fails the thread may yet run the stub, which must then stay.
-        let outcome = run(thread, stub_at, call)?;
-        target.write(stub_at, &before)?;
-        let value = outcome.ok_or(ProcessError::Busy("a signal arrived"))?;
+        let [a, b, c, d, e, f] = call.arguments;
+        let rip = self.stub_at - if call.stores { STORE.len() as u64 } else { 0 };
+        let arguments = user_regs_struct { rdi: a, rsi: b, rdx: c, r10: d, r8: e, r9: f, ..self.stopped.registers };
+        let registers = user_regs_struct { rip, rax: call.number as u64, orig_rax: u64::MAX, ..arguments };
+        ptrace::setregs(self.stopped.tid, registers).map_err(ended)?;
+        // One stop on entry to the call, and one on exit.
+        for _ in 0..2 {
+            self.step(|tid| ptrace::syscall(tid, None))?;
+            if self.stopped.stop != Stop::Syscall {
+                let is_our_fault = |info: libc::siginfo_t| info.si_signo == libc::SIGSEGV && info.si_code > 0;
+                if call.stores && ptrace::getsiginfo(self.stopped.tid).is_ok_and(is_our_fault) {
+                    self.stopped.stop = Stop::Interrupt;
+                    return Ok(Err(Errno::EFAULT));
+                }
+                return Err(interrupted);
+            }
+        }
+        let value = ptrace::getregs(self.stopped.tid).map_err(ended)?.rax;
         Ok(if (-4095..0).contains(&(value as i64)) { Err(Errno::from_raw(-(value as i32))) } else { Ok(value) })
     }
 
-    fn volunteer(&self) -> Result<usize> {
-        if self.threads.iter().any(|thread| thread.stop == Stop::Group) {
-            return Err(ProcessError::Busy("it is stopped"));
-        }
-        let fit = |thread: &Thread| {
-            thread.stop == Stop::Interrupt
-                && thread.registers.cs == USER_64_BIT_CODE
-                && !self.in_restartable_sequence(thread)
-        };
-        self.threads.iter().position(fit).ok_or(ProcessError::Busy("no thread is at a safe point"))
+    fn step(&mut self, resume: impl FnOnce(nix::unistd::Pid) -> nix::Result<()>) -> Result<()> {
+        self.is_lost = true;
+        resume(self.stopped.tid).map_err(ended)?;
+        (self.stopped.stop, self.is_lost) = (stopped::wait(self.stopped.tid)?.0, false);
+        Ok(())
     }
 
-    /// The kernel aborts such a sequence only if the thread resumes inside it, which a detour would hide.
-    fn in_restartable_sequence(&self, thread: &Thread) -> bool {
-        const GET_RSEQ_CONFIGURATION: usize = 0x420f;
-        let mut configuration = [0u64; 3];
-        // SAFETY: the kernel writes at most the given number of bytes, which is the size of `configuration`.
-        unsafe { libc::syscall(libc::SYS_ptrace, GET_RSEQ_CONFIGURATION, thread.tid, 24usize, &raw mut configuration) };
-        let field =
-            |base: u64, offset: u64| (base != 0).then(|| self.target.read_u64(base.wrapping_add(offset)).ok())?;
-        let inside = || {
-            let sequence = field(configuration[0], 8)?;
-            Some(thread.registers.rip.wrapping_sub(field(sequence, 8)?) < field(sequence, 16)?)
-        };
-        inside().unwrap_or(false)
+    fn take_back(&mut self) -> Result<()> {
+        // The kernel restarts an interrupted call only on its way out of signal handling, so stop there again.
+        if self.stopped.stop == Stop::Syscall && self.stopped.is_in_system_call() {
+            self.step(|tid| ptrace::interrupt(tid).and_then(|()| ptrace::cont(tid, None)))?;
+        }
+        self.stopped.set_registers(self.stopped.registers)
     }
 }
 
-/// With syscall user dispatch, as Wine uses, our call would reach the target's SIGSYS handler. Linux 6.4 and later tell.
+fn ended(_: Errno) -> ProcessError {
+    ProcessError::Busy("a thread has ended")
+}
+
+/// With syscall user dispatch, as Wine uses, our call would reach the SIGSYS handler. Linux 6.4 and later tell.
 fn dispatches_system_calls(tid: i32) -> bool {
     const GET_DISPATCH_CONFIGURATION: usize = 0x4211;
     let mut configuration = [0u64; 4];
     // SAFETY: the kernel writes at most the given number of bytes, which is the size of `configuration`.
     unsafe { libc::syscall(libc::SYS_ptrace, GET_DISPATCH_CONFIGURATION, tid, 32usize, &raw mut configuration) };
     configuration[0] != 0
-}
-
-/// Returns the call's result, or `None` if a signal came first. Either way the thread is back where it was.
-fn run(thread: &mut Thread, stub_at: u64, call: &Syscall) -> Result<Option<u64>> {
-    let (pid, saved) = (Pid::from_raw(thread.tid), thread.registers);
-    let gone = |_| ProcessError::Gone;
-    let [rdi, rsi, rdx, r10, r8, r9] = call.arguments;
-    let (rip, rax, orig_rax) = (stub_at, call.number as u64, u64::MAX);
-    ptrace::setregs(pid, user_regs_struct { rip, rax, orig_rax, rdi, rsi, rdx, r10, r8, r9, ..saved }).map_err(gone)?;
-    let mut outcome = None;
-    // One stop on entry to the call, and one on exit.
-    for leaving in [false, true] {
-        ptrace::syscall(pid, None).map_err(gone)?;
-        thread.stop = wait(thread.tid)?;
-        if thread.stop != Stop::Syscall {
-            break;
-        }
-        if leaving {
-            outcome = Some(ptrace::getregs(pid).map_err(gone)?.rax);
-            // The kernel restarts an interrupted call only on its way out of signal handling, so stop there again.
-            ptrace::interrupt(pid).and_then(|()| ptrace::cont(pid, None)).map_err(gone)?;
-            thread.stop = wait(thread.tid)?;
-        }
-    }
-    ptrace::setregs(pid, saved).map_err(gone)?;
-    Ok(outcome)
-}
-
-fn wait(tid: i32) -> Result<Stop> {
-    let began = Instant::now();
-    loop {
-        match poll_stop(tid) {
-            Some(Stop::Exited) => return Err(ProcessError::Gone),
-            Some(stop) => return Ok(stop),
-            None if began.elapsed() > STEP_TIMEOUT => {
-                return Err(ProcessError::system("a system call in the target", Errno::ETIMEDOUT));
-            }
-            None => nap(began),
-        }
-    }
 }
 
 /// Whether `code` has the shape of a stub, whatever registers it restores.
@@ -174,22 +141,39 @@ pub fn is_stub(code: &[u8]) -> bool {
 }
 
 /// `syscall`, then code that resumes the thread as the kernel would have. It uses no stack and changes no flag.
-fn stub(saved: &user_regs_struct) -> Vec<u8> {
-    let (rip, rax) = match (saved.orig_rax as i64, saved.rax as i64) {
+fn stub(saved: &user_regs_struct) -> std::result::Result<Vec<u8>, IcedError> {
+    let (ip, result) = match (saved.orig_rax as i32, saved.rax as i64) {
         (0.., code) if RESTART_CODES.contains(&code) => (saved.rip.wrapping_sub(2), saved.orig_rax),
         (0.., RESTART_WITH_BLOCK) => (saved.rip.wrapping_sub(2), libc::SYS_restart_syscall as u64),
         _ => (saved.rip, saved.rax),
     };
-    let low = [(0, rax), (1, saved.rcx), (2, saved.rdx), (6, saved.rsi), (7, saved.rdi)];
-    let high = [(8, saved.r8), (9, saved.r9), (10, saved.r10), (11, saved.r11)];
-    let mut code = vec![0x0f, 0x05];
-    for (register, value) in low.into_iter().chain(high) {
-        // mov register, value
-        code.extend([0x48 | register >> 3, 0xb8 | register & 7]);
-        code.extend(value.to_le_bytes());
+    let mut a = CodeAssembler::new(64)?;
+    a.syscall()?;
+    let low = [(rax, result), (rcx, saved.rcx), (rdx, saved.rdx), (rsi, saved.rsi), (rdi, saved.rdi)];
+    let high = [(r8, saved.r8), (r9, saved.r9), (r10, saved.r10), (r11, saved.r11)];
+    low.into_iter().chain(high).try_for_each(|(register, value)| a.mov(register, value))?;
+    jump_to(&mut a, ip)?;
+    a.assemble(0)
+}
+
+/// A jump to anywhere, which needs no register.
+pub(crate) fn jump_to(a: &mut CodeAssembler, address: u64) -> std::result::Result<(), IcedError> {
+    let mut pointer = a.create_label();
+    a.jmp(qword_ptr(pointer))?;
+    a.set_label(&mut pointer)?;
+    a.dq(&[address])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stub_has_one_shape_whatever_the_registers() {
+        for value in [0, 1, 1 << 31, u64::MAX] {
+            // SAFETY: the structure holds only integers.
+            let registers = unsafe { std::mem::transmute::<[u64; 27], user_regs_struct>([value; 27]) };
+            assert!(is_stub(&stub(&registers).unwrap()), "{value:#x}");
+        }
     }
-    // jmp [rip]
-    code.extend([0xff, 0x25, 0, 0, 0, 0]);
-    code.extend(rip.to_le_bytes());
-    code
 }

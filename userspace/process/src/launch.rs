@@ -1,6 +1,6 @@
 //! Starting a program, and holding it once its libraries are loaded but before any of their code has run.
 //!
-//! The held process is not traced and not stopped, so it can be paused and injected into like any other. It waits in a
+//! The held process is not traced and not stopped, so it can be changed like any other idle process. It waits in a
 //! stub that reads from a pipe, and goes on when the pipe closes: when we say so, or when we die.
 
 use std::io::{self, PipeWriter};
@@ -9,6 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
+use iced_x86::{IcedError, code_asm};
 use libc::user_regs_struct;
 use nix::errno::Errno;
 use nix::sys::ptrace;
@@ -16,7 +17,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use crate::{PAGE, ProcessError, Result, Target};
+use crate::{PAGE, ProcessError, Result, Process};
 
 const BREAKPOINT: u8 = 0xcc;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
@@ -113,12 +114,12 @@ fn trap(pid: Pid) -> Result<user_regs_struct> {
 }
 
 /// Runs `code`, which is put at `at` for the moment, from `registers` until it reaches its end.
-fn run_until(target: &Target, at: u64, code: &[u8], registers: user_regs_struct) -> Result<user_regs_struct> {
-    let (pid, before) = (Pid::from_raw(target.pid()), target.read_vec(at, code.len() + 1)?);
-    target.write(at, &[code, &[BREAKPOINT]].concat())?;
+fn run_until(process: &Process, at: u64, code: &[u8], registers: user_regs_struct) -> Result<user_regs_struct> {
+    let (pid, before) = (Pid::from_raw(process.pid()), process.read_vec(at, code.len() + 1)?);
+    process.write(at, &[code, &[BREAKPOINT]].concat())?;
     ptrace::setregs(pid, registers).and_then(|()| ptrace::cont(pid, None)).map_err(failed)?;
     let after = trap(pid)?;
-    target.write(at, &before)?;
+    process.write(at, &before)?;
     Ok(user_regs_struct { rip: after.rip - 1, ..after })
 }
 
@@ -126,42 +127,40 @@ fn hold(pid: Pid, pipe: i32) -> Result<()> {
     let mut registers = trap(pid)?;
     // While breakpoints are in its code the child cannot do without us. It has done nothing yet that could be lost.
     ptrace::setoptions(pid, ptrace::Options::PTRACE_O_EXITKILL).map_err(failed)?;
-    let target = Target::open(pid.as_raw())?;
-    let entry = target.entry_point().ok_or(ProcessError::Gone)?;
+    let process = Process::open(pid.as_raw())?;
+    let entry = process.entry_point().ok_or(ProcessError::Gone)?;
     if registers.rip != entry {
-        let is_glibc = target.read_vec(registers.rip, LOADER_ENTRY.len())? == LOADER_ENTRY;
+        let is_glibc = process.read_vec(registers.rip, LOADER_ENTRY.len())? == LOADER_ENTRY;
         let loaded = if is_glibc { registers.rip + LOADER_ENTRY_LEN } else { entry };
-        registers = run_until(&target, loaded, &[], registers)?;
+        registers = run_until(&process, loaded, &[], registers)?;
     }
     let (rdx, r10) = ((libc::PROT_READ | libc::PROT_EXEC) as u64, (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64);
     let map =
         user_regs_struct { rax: libc::SYS_mmap as u64, rdi: 0, rsi: PAGE, rdx, r10, r8: u64::MAX, r9: 0, ..registers };
-    let page = run_until(&target, registers.rip, &SYSCALL, map)?.rax;
+    let page = run_until(&process, registers.rip, &SYSCALL, map)?.rax;
     if (-4095..0).contains(&(page as i64)) {
         return Err(failed(Errno::from_raw(-(page as i32))));
     }
-    target.write(page, &waiting_stub(pipe, &registers))?;
+    process.write(page, &waiting_stub(pipe, &registers).map_err(|error| failed(io::Error::other(error)))?)?;
     ptrace::setregs(pid, user_regs_struct { rip: page, ..registers }).map_err(failed)?;
     ptrace::detach(pid, None).map_err(failed)
 }
 
 /// Reads from the pipe until it closes, closes it, and goes on with the `saved` registers.
-fn waiting_stub(pipe: i32, saved: &user_regs_struct) -> Vec<u8> {
-    let load =
-        |register: u8, value: u64| [&[0x48 | register >> 3, 0xb8 | register & 7][..], &value.to_le_bytes()].concat();
-    let mut code =
-        [load(0, libc::SYS_read as u64), load(7, pipe as u64), load(6, saved.rsp - 256), load(2, 1)].concat();
-    code.extend(SYSCALL);
-    code.extend([0x83, 0xf8, (-libc::EINTR) as u8]); // cmp eax, -EINTR
-    code.extend([0x74, (-(code.len() as i8 + 2)) as u8]); // je to the start
-    code.extend(load(0, libc::SYS_close as u64));
-    code.extend(SYSCALL);
-    for (register, value) in
-        [(0, saved.rax), (1, saved.rcx), (2, saved.rdx), (6, saved.rsi), (7, saved.rdi), (11, saved.r11)]
-    {
-        code.extend(load(register, value));
-    }
-    code.extend([0xff, 0x25, 0, 0, 0, 0]); // jmp [rip]
-    code.extend(saved.rip.to_le_bytes());
-    code
+fn waiting_stub(pipe: i32, saved: &user_regs_struct) -> std::result::Result<Vec<u8>, IcedError> {
+    use code_asm::{CodeAssembler, eax, r11, rax, rcx, rdi, rdx, rsi};
+    let mut a = CodeAssembler::new(64)?;
+    let mut read = a.create_label();
+    a.set_label(&mut read)?;
+    let arguments = [(rax, libc::SYS_read as u64), (rdi, pipe as u64), (rsi, saved.rsp - 256), (rdx, 1)];
+    arguments.into_iter().try_for_each(|(register, value)| a.mov(register, value))?;
+    a.syscall()?;
+    a.cmp(eax, -libc::EINTR)?;
+    a.je(read)?;
+    a.mov(rax, libc::SYS_close as u64)?;
+    a.syscall()?;
+    let changed = [(rax, saved.rax), (rcx, saved.rcx), (rdx, saved.rdx), (rsi, saved.rsi), (rdi, saved.rdi), (r11, saved.r11)];
+    changed.into_iter().try_for_each(|(register, value)| a.mov(register, value))?;
+    crate::inject::jump_to(&mut a, saved.rip)?;
+    a.assemble(0)
 }

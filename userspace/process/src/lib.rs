@@ -3,39 +3,47 @@
 //! Internal to `reopt`: nothing here is a stable interface.
 #![allow(unsafe_code)]
 
-mod descriptor;
+mod catch;
+mod catcher;
 mod entry_probes;
 mod error;
 mod events;
 mod inject;
+pub mod kernel;
 mod launch;
 mod life_events;
 mod listing;
-mod pause;
 mod priority;
-mod restart;
+pub mod proc_file;
+mod process;
+mod restartable;
 mod sampler;
 mod seccomp;
 mod signals;
 mod stack_sampler;
-mod target;
-mod transfer;
+mod stopped;
+mod syscall;
+mod threads;
+mod tick;
 pub mod trigger;
 mod user;
 
+pub use catcher::{Catcher, Stops};
 pub use entry_probes::EntryProbes;
 pub use error::{ProcessError, Result};
 pub use events::{Events, Quitter, Wake};
-pub use inject::{STUB_LEN, Syscall, is_stub};
+pub use inject::{Detour, Returned, STORE, STUB_LEN, is_stub, prepare_stubs};
 pub use launch::Launched;
 pub use life_events::{LifeEvent, LifeEvents, crash_signal};
 pub use listing::{Facts, Lineage, all_processes, allow_many_descriptors, ticks_now};
 pub use nix::errno::Errno;
-pub use pause::Paused;
+pub use stopped::Stopped;
+pub use syscall::Syscall;
+pub use threads::Position;
 pub use sampler::{Clock, Sample, Sampler};
 pub use signals::{Caught, Signals};
 pub use stack_sampler::{StackSample, StackSampler};
-pub use target::{Backing, Mapping, Target};
+pub use process::{Backing, Mapping, Process};
 pub use user::{as_user, effective_user};
 
 pub const PAGE: u64 = 4096;

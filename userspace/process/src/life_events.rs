@@ -6,7 +6,7 @@ use nix::errno::Errno;
 use nix::sys::signal::Signal;
 use nix::sys::socket::{MsgFlags, NetlinkAddr, bind, recvfrom, send, setsockopt, sockopt};
 
-use crate::{Facts, Target};
+use crate::{Facts, Process};
 
 /// The connector's channel for process events, and the request that opens it.
 const CHANNEL: u32 = 1;
@@ -88,7 +88,7 @@ pub fn crash_signal(status: i32) -> Option<&'static str> {
     matches!(signal, SIGABRT | SIGBUS | SIGFPE | SIGILL | SIGSEGV | SIGSYS | SIGTRAP).then(|| signal.as_str())
 }
 
-impl Target {
+impl Process {
     /// Its `wait` status. That is known while it is a zombie, and from Linux 6.15 on afterwards too.
     pub fn exit_status(&self) -> Option<i32> {
         const GET_INFO: u32 = 0xc040_ff0b;
@@ -123,13 +123,13 @@ mod tests {
         command.args(["-c", "ulimit -c 0; echo; read line; kill -SEGV $$"]);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
-        let target = Target::open(child.id() as i32).unwrap();
-        assert_eq!(target.exit_status(), None);
+        let process = Process::open(child.id() as i32).unwrap();
+        assert_eq!(process.exit_status(), None);
         child.stdin = None;
-        while !target.has_ended() {
+        while !process.has_ended() {
             std::thread::yield_now();
         }
-        assert_eq!(target.exit_status().and_then(crash_signal), Some("SIGSEGV"));
+        assert_eq!(process.exit_status().and_then(crash_signal), Some("SIGSEGV"));
         child.wait().unwrap();
         assert_eq!([libc::SIGKILL, libc::SIGTERM, 11 << 8].map(crash_signal), [None; 3]);
     }

@@ -1,15 +1,16 @@
 //! The machine's processes as `/proc` shows them to anyone who asks, without holding on to any.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::time::{ClockId, clock_gettime};
 
-const FORKED_WITHOUT_EXEC: u64 = 0x40;
-const KERNEL_THREAD: u64 = 0x0020_0000;
+use procfs::process::{Stat, StatFlags};
+
+use crate::proc_file;
+
 /// Fixed by the ABI.
 const TICK: Duration = Duration::from_millis(10);
 
@@ -56,31 +57,25 @@ pub fn allow_many_descriptors() {
 impl Facts {
     /// `None` if there is no such process.
     pub fn of(pid: i32) -> Option<Self> {
-        let mut bytes = [0; 2048];
-        let len = File::open(format!("/proc/{pid}/stat")).and_then(|mut file| file.read(&mut bytes)).ok()?;
-        Self::parse(pid, &String::from_utf8_lossy(&bytes[..len]))
+        proc_file::stat(pid).map(Self::from_stat)
     }
 
-    fn parse(pid: i32, stat: &str) -> Option<Self> {
-        // The name can hold any byte.
-        let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
-        let fields: Vec<&str> = rest.split_ascii_whitespace().collect();
-        let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
-        let (flags, is_zombie) = (number(9)?, matches!(*fields.first()?, "Z" | "X"));
-        Some(Self {
-            pid,
-            parent: number(4)? as i32,
-            name: name.to_owned(),
-            start_ticks: number(22)?,
-            lineage: (number(26)?, number(28)?),
-            is_fork: flags & FORKED_WITHOUT_EXEC != 0,
-            has_program: flags & KERNEL_THREAD == 0 && !is_zombie && number(23)? > 0,
+    fn from_stat(stat: Stat) -> Self {
+        let (flags, is_zombie) = (StatFlags::from_bits_retain(stat.flags), matches!(stat.state, 'Z' | 'X'));
+        Self {
+            pid: stat.pid,
+            parent: stat.ppid,
+            name: stat.comm,
+            start_ticks: stat.starttime,
+            lineage: (stat.startcode, stat.startstack),
+            is_fork: flags.contains(StatFlags::PF_FORKNOEXEC),
+            has_program: !flags.contains(StatFlags::PF_KTHREAD) && !is_zombie && stat.vsize > 0,
             is_zombie,
-            exit_status: number(52).unwrap_or(0) as i32,
-        })
+            exit_status: stat.exit_code.unwrap_or(0),
+        }
     }
 
-    pub fn age(&self) -> Duration {
+pub fn age(&self) -> Duration {
         TICK * u32::try_from(ticks_now().saturating_sub(self.start_ticks)).unwrap_or(u32::MAX)
     }
 
@@ -101,7 +96,7 @@ impl Facts {
         String::from_utf8_lossy(&text).lines().filter_map(|line| Some(line.splitn(3, ':').nth(2)?.to_owned())).collect()
     }
 
-    /// Whether it runs in its parent's memory, as after `vfork`. Stopping it would not stop all who run that code.
+    /// Whether it runs in its parent's memory, as after `vfork`.  Changing it would change the parent.
     pub fn borrows_memory(&self) -> bool {
         const KCMP_VM: usize = 1;
         // SAFETY: kcmp takes integers and touches no memory.
@@ -117,7 +112,7 @@ mod tests {
     fn a_name_cannot_pose_as_fields() {
         let own = fs::read_to_string("/proc/self/stat").unwrap();
         let hostile = format!("7 (a) Z 1 (b){}", own.rsplit_once(')').unwrap().1);
-        let facts = Facts::parse(7, &hostile).unwrap();
+        let facts = Facts::from_stat(procfs::FromRead::from_read(hostile.as_bytes()).unwrap());
         assert_eq!((facts.name.as_str(), facts.has_program), ("a) Z 1 (b", true));
         assert_eq!(facts.parent, std::os::unix::process::parent_id() as i32);
     }

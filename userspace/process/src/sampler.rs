@@ -13,11 +13,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 
-use crate::{PAGE, ProcessError, Result, Target, stack_sampler};
+use crate::PAGE;
+use crate::error::{ProcessError, Result};
+use crate::process::Process;
 
 /// Holds half a second of samples at 5 kHz, and fits the locked memory that an unprivileged user gets per CPU.
 const RING_BYTES: usize = 128 << 10;
 const STACK_POINTER: u64 = 1 << 7;
+/// Callers that lie further up a thread's stack than this are lost.
+const STACK_BYTES: u32 = 32 << 10;
+/// The general registers and the instruction pointer, in perf's numbering.
+const REGISTERS: u64 = 0x00ff_01ff;
+
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
@@ -55,18 +62,18 @@ pub struct Sampler {
 
 impl Sampler {
     /// Samples user code `frequency` times per second of each thread's CPU time.
-    pub fn start(target: &Target, frequency: u64) -> Result<Self> {
-        Self::start_with(target, frequency, None)
+    pub fn start(process: &Process, frequency: u64) -> Result<Self> {
+        Self::start_with(process, frequency, None)
     }
 
-    pub(crate) fn start_with(target: &Target, frequency: u64, stack_ring_bytes: Option<usize>) -> Result<Self> {
-        crate::allow_many_descriptors();
+    pub(crate) fn start_with(process: &Process, frequency: u64, stack_ring_bytes: Option<usize>) -> Result<Self> {
+        crate::listing::allow_many_descriptors();
         let allowed = std::fs::read_to_string("/proc/sys/kernel/perf_event_max_sample_rate");
         let frequency = frequency.min(allowed.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(u64::MAX));
-        let threads = target.threads()?;
+        let threads = process.threads()?;
         let with = |clock| {
             let mut sampler = Self {
-                pid: target.pid(),
+                pid: process.pid(),
                 clock,
                 frequency,
                 rate: frequency,
@@ -74,21 +81,21 @@ impl Sampler {
                 events: Vec::new(),
                 stack_ring_bytes,
             };
-            sampler.follow(target, threads.clone()).map(|()| sampler)
+            sampler.follow(process, threads.clone()).map(|()| sampler)
         };
         with(Clock::Cycles).or_else(|_| with(Clock::CpuClock)).map_err(|error| match error.kind() {
-            _ if !target.is_alive() => ProcessError::Gone,
-            io::ErrorKind::PermissionDenied => ProcessError::sampling_denied(target.pid()),
+            _ if !process.is_alive() => ProcessError::Gone,
+            io::ErrorKind::PermissionDenied => ProcessError::sampling_denied(process.pid()),
             _ => ProcessError::system("perf_event_open", error),
         })
     }
 
-    fn follow(&mut self, target: &Target, threads: Vec<i32>) -> io::Result<()> {
+    fn follow(&mut self, process: &Process, threads: Vec<i32>) -> io::Result<()> {
         // SAFETY: sysconf takes an integer and touches no memory.
         let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as i32;
         let mut known = HashSet::new();
         // The second listing catches threads that were started, by one not yet followed, during the first pass.
-        for tid in threads.into_iter().chain(std::iter::once_with(|| target.threads()).flatten().flatten()) {
+        for tid in threads.into_iter().chain(std::iter::once_with(|| process.threads()).flatten().flatten()) {
             if known.insert(tid) {
                 (0..cpus).try_for_each(|cpu| self.follow_on(tid, cpu))?;
             }
@@ -97,8 +104,7 @@ impl Sampler {
     }
 
     fn follow_on(&mut self, tid: i32, cpu: i32) -> io::Result<()> {
-        // Before Linux 5.13 child processes inherit too; `drain` leaves their samples out.
-        let event = match self.open(tid, cpu, true).or_else(|_| self.open(tid, cpu, false)) {
+        let event = match self.open(tid, cpu) {
             Ok(event) => event,
             // The thread has ended, or the CPU is offline.
             Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENODEV)) => return Ok(()),
@@ -117,7 +123,7 @@ impl Sampler {
         Ok(())
     }
 
-    fn open(&self, tid: i32, cpu: i32, threads_only: bool) -> io::Result<OwnedFd> {
+    fn open(&self, tid: i32, cpu: i32) -> io::Result<OwnedFd> {
         let mut attributes =
             perf::perf_event_attr { size: size_of::<perf::perf_event_attr>() as u32, ..Default::default() };
         (attributes.type_, attributes.config) = match self.clock {
@@ -128,13 +134,13 @@ impl Sampler {
         attributes.sample_regs_user = STACK_POINTER;
         if self.stack_ring_bytes.is_some() {
             attributes.sample_type |= u64::from(perf::PERF_SAMPLE_STACK_USER);
-            attributes.sample_regs_user = stack_sampler::REGISTERS;
-            attributes.sample_stack_user = stack_sampler::STACK_BYTES;
+            attributes.sample_regs_user = REGISTERS;
+            attributes.sample_stack_user = STACK_BYTES;
         }
         attributes.__bindgen_anon_1.sample_freq = self.frequency;
         attributes.set_freq(1);
         attributes.set_inherit(1);
-        attributes.set_inherit_thread(threads_only.into());
+        attributes.set_inherit_thread(1);
         attributes.set_exclude_kernel(1);
         attributes.set_exclude_hv(1);
         // SAFETY: `attributes` is a whole, initialised perf_event_attr that states its own size.

@@ -1,17 +1,17 @@
 //! Signals for a controller with several threads, any of which may be holding a process.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{PoisonError, RwLock};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::signal::{SigSet, Signal, raise};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
-use crate::{ProcessError, Result};
+use crate::error::{ProcessError, Result};
 
-/// Each pause holds it for reading.
-pub(crate) static PAUSES: RwLock<()> = RwLock::new(());
+/// Held for reading while a thread is stopped.
+static STOPPING: RwLock<()> = RwLock::new(());
 
 const STOPS: [Signal; 3] = [Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU];
 
@@ -58,11 +58,11 @@ impl Caught {
         self.number == libc::SIGHUP
     }
 
-    /// If it asks us to stop, as Ctrl-Z does: stops as soon as no process is paused, and returns true once continued.
+    /// If it asks us to stop, as Ctrl-Z does: stops as soon as we hold no thread, and returns true once continued.
     pub fn obey_stop(self) -> bool {
         let is_stop = STOPS.iter().any(|&stop| stop as i32 == self.number);
         if is_stop {
-            let _no_pause = PAUSES.write().unwrap_or_else(PoisonError::into_inner);
+            let _nobody_stopped = STOPPING.write().unwrap_or_else(PoisonError::into_inner);
             // Raising a valid signal cannot fail.
             let _ = raise(Signal::SIGSTOP);
         }
@@ -79,5 +79,25 @@ impl Caught {
             // SAFETY: kill takes two integers and touches no memory. nix's wrapper cannot send real-time signals.
             unsafe { libc::kill(child, self.number) };
         }
+    }
+}
+
+/// Keeps Ctrl-Z and terminal output from stopping us while it lives, as they must not while we hold a thread.
+pub(crate) struct NoJobControl {
+    mask: Option<SigSet>,
+    _stopping: RwLockReadGuard<'static, ()>,
+}
+
+impl NoJobControl {
+    pub(crate) fn new() -> Self {
+        let mask = SigSet::from_iter(STOPS).thread_swap_mask(SigmaskHow::SIG_BLOCK).ok();
+        Self { mask, _stopping: STOPPING.read().unwrap_or_else(PoisonError::into_inner) }
+    }
+}
+
+impl Drop for NoJobControl {
+    fn drop(&mut self) {
+        // Setting a mask that the kernel gave us cannot fail.
+        let _ = self.mask.map(|before| before.thread_set_mask());
     }
 }

@@ -1,12 +1,8 @@
 //! Perf samples with the registers and the top of the stack, from which callers are found without frame pointers.
 
-use crate::{Result, Sampler, Target};
+use crate::{Result, Sampler, Process};
 
-/// Callers that lie further up a thread's stack than this are lost.
-pub(crate) const STACK_BYTES: u32 = 32 << 10;
-/// The general registers and the instruction pointer, in perf's numbering.
-pub(crate) const REGISTERS: u64 = 0x00ff_01ff;
-/// The DWARF number of each of those, in perf's order.
+/// The DWARF number of each register that is sampled, in perf's order.
 const DWARF_NUMBERS: [usize; 17] = [0, 3, 2, 1, 4, 5, 6, 7, 16, 8, 9, 10, 11, 12, 13, 14, 15];
 
 pub struct StackSample {
@@ -20,8 +16,8 @@ pub struct StackSample {
 pub struct StackSampler(Sampler);
 
 impl StackSampler {
-    pub fn start(target: &Target, frequency: u64) -> Result<Self> {
-        let start = |ring_bytes| Sampler::start_with(target, frequency, Some(ring_bytes));
+    pub fn start(process: &Process, frequency: u64) -> Result<Self> {
+        let start = |ring_bytes| Sampler::start_with(process, frequency, Some(ring_bytes));
         start(2 << 20).or_else(|_| start(512 << 10)).map(Self)
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use reopt_process::{PAGE, Target};
+use reopt_process::{PAGE, Process};
 use reopt_rewrite::instrument::{self, ProgressCounter};
 use reopt_rewrite::sites::{self, PATCH_LEN};
 use reopt_rewrite::{BlockCount, Function, Insn};
@@ -112,7 +112,7 @@ impl Meter {
         Ok(())
     }
 
-    pub fn read(&self, target: &Target) -> Result<Reading> {
+    pub fn read(&self, target: &Process) -> Result<Reading> {
         let mut reading = Reading(target.cpu_time()?, Vec::new());
         for &(first, count) in &self.banks {
             let bytes = target.read_vec(first, count * COUNTER_LEN as usize)?;

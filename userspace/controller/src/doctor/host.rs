@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use reopt_process::{ProcessError, Sampler, Target};
+use reopt_process::{ProcessError, Sampler, Process};
 
 use super::{Check, status_field};
 use crate::state_dir;
@@ -106,8 +106,8 @@ impl Host {
     }
 }
 
-fn own_process() -> reopt_process::Result<Target> {
-    Target::open(std::process::id() as i32)
+fn own_process() -> reopt_process::Result<Process> {
+    Process::open(std::process::id() as i32)
 }
 
 /// Tries it on ourselves.

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use reopt_process::Target;
+use reopt_process::Process;
 use reopt_rewrite::loops::{Lead, Limits};
 use serde::{Deserialize, Serialize};
 
@@ -115,7 +115,7 @@ impl Loop {
     }
 }
 
-fn path(target: &Target) -> Result<PathBuf> {
+fn path(target: &Process) -> Result<PathBuf> {
     Ok(state_dir::ensure()?.join(format!("{}.{EXTENSION}", target.pid())))
 }
 
@@ -150,7 +150,7 @@ pub(crate) fn remove_beside(journal: &Path) {
 }
 
 /// `None` if no controller has decided anything for this process.
-pub(crate) fn load(target: &Target) -> Result<Option<Decisions>> {
+pub(crate) fn load(target: &Process) -> Result<Option<Decisions>> {
     let path = path(target)?;
     match fs::read(&path).and_then(|bytes| parse(&bytes).map_err(std::io::Error::other)) {
         Ok(decisions) => Ok(Some(decisions).filter(|decisions| decisions.start_ticks == target.start_ticks())),

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 pub use decisions::{Block, Decisions, LeftAlone, Loop, LoopPath};
-use reopt_process::Target;
+use reopt_process::Process;
 pub use reopt_rewrite::listing::Line;
 use reopt_rewrite::{CodeMap, listing};
 
@@ -21,7 +21,7 @@ const MAX_LISTED_BYTES: u64 = 1 << 20;
 
 pub struct Explanation {
     pub decisions: Decisions,
-    target: Target,
+    target: Process,
     modules: Modules,
     /// Of the optimized code in use.
     maps: Vec<CodeMap>,
@@ -45,7 +45,7 @@ pub struct Copied {
 
 impl Explanation {
     pub fn of(pid: i32) -> Result<Self> {
-        let target = Target::open(pid)?;
+        let target = Process::open(pid)?;
         let cache = Cache::adopt(&target, u64::MAX)?;
         // An `exec` leaves the file, but no cache.
         let found = decisions::load(&target)?.filter(|_| !cache.arenas.is_empty());

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use reopt_process::{Facts, LifeEvent, Target, crash_signal};
+use reopt_process::{Facts, LifeEvent, Process, crash_signal};
 use rustc_hash::FxHashMap;
 
 use super::member::Member;
@@ -21,7 +21,7 @@ pub(super) struct Deaths {
     /// The name and build of each process that has our code, however briefly it lives.
     carriers: FxHashMap<i32, Arc<(String, String)>>,
     /// Former members whose status is still to come, where the kernel does not announce it.
-    dying: Vec<(Instant, Target)>,
+    dying: Vec<(Instant, Process)>,
     /// The perf maps of former members, oldest first.
     maps: VecDeque<(i32, Place)>,
 }

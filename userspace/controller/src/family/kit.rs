@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use reopt_process::{Lineage, Mapping, PAGE, Target};
+use reopt_process::{Lineage, Mapping, PAGE, Process};
 use reopt_profile::Profile;
 
 use crate::arena::Region;
@@ -50,7 +50,7 @@ pub(super) struct Fitting {
 }
 
 impl Fitting {
-    pub fn is_in(&self, target: &Target) -> bool {
+    pub fn is_in(&self, target: &Process) -> bool {
         let is_there = |(at, bytes): &(u64, Bytes)| target.read_vec(*at, bytes.len()).is_ok_and(|now| now == bytes);
         !self.ends.is_empty() && self.ends.iter().all(is_there)
     }

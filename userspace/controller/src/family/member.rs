@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use reopt_process::{Facts, ProcessError, Target};
+use reopt_process::{Facts, ProcessError, Process};
 
 use super::build::{BackOff, Build};
 use super::kit::Fitting;
@@ -28,7 +28,7 @@ pub(super) enum State {
 
 pub(super) struct Member {
     pub facts: Facts,
-    pub target: Target,
+    pub target: Process,
     pub build: String,
     pub mode: Mode,
     pub state: State,
@@ -72,13 +72,13 @@ impl Cost {
 }
 
 /// Holds the process that `facts` describe, if it still runs the same program.
-pub(super) fn hold(facts: &Facts) -> Result<Target> {
-    let target = Target::open(facts.pid)?;
+pub(super) fn hold(facts: &Facts) -> Result<Process> {
+    let target = Process::open(facts.pid)?;
     Facts::of(facts.pid).filter(|now| now.is_same(facts)).map(|_| target).ok_or(ProcessError::Gone.into())
 }
 
 /// Undoes whatever any controller left in a process. Returns the number of patches that it removed.
-pub(super) fn undo(target: &Target, options: &Options, cost: &mut Cost) -> Result<usize> {
+pub(super) fn undo(target: &Process, options: &Options, cost: &mut Cost) -> Result<usize> {
     if Cache::adopt(target, 0)?.arenas.is_empty() && !Journal::exists(target.pid()) {
         return Ok(0);
     }
@@ -88,14 +88,14 @@ pub(super) fn undo(target: &Target, options: &Options, cost: &mut Cost) -> Resul
     removed
 }
 
-fn open(target: &Target, options: &Options) -> Result<(Subject, Vec<crate::journal::Record>)> {
+fn open(target: &Process, options: &Options) -> Result<(Subject, Vec<crate::journal::Record>)> {
     let opened = Subject::open(target.pid(), options.limits)?;
     // If the address space that we hold still exists, the one just opened is that one.
     if target.is_alive() { Ok(opened) } else { Err(ProcessError::Gone.into()) }
 }
 
 impl Member {
-    pub fn new(facts: Facts, target: Target, build: String, mode: Mode) -> Result<Self> {
+    pub fn new(facts: Facts, target: Process, build: String, mode: Mode) -> Result<Self> {
         Ok(Self {
             cpu_time: (Instant::now(), target.cpu_time()?),
             facts,
@@ -144,7 +144,7 @@ impl Member {
     }
 
     /// Removes the files of one that has ended or started another program.
-    pub fn bury(mut self) -> Target {
+    pub fn bury(mut self) -> Process {
         self.journal.iter_mut().for_each(Journal::clear);
         self.target
     }

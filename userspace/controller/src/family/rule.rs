@@ -3,7 +3,7 @@
 use std::cell::LazyCell;
 use std::path::Path;
 
-use reopt_process::{Facts, Target};
+use reopt_process::{Facts, Process};
 use wildmatch::WildMatch;
 
 use crate::Result;
@@ -39,7 +39,7 @@ pub struct Rule {
 impl Rule {
     /// One process and its descendants.
     pub fn tree(pid: i32) -> Result<Self> {
-        let start_ticks = Target::open(pid)?.start_ticks();
+        let start_ticks = Process::open(pid)?.start_ticks();
         Ok(Self { process: Some((pid, start_ticks)), children: true, ..Self::default() })
     }
 

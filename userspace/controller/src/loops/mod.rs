@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 pub(crate) use hot::HotLoop;
-use reopt_process::Target;
+use reopt_process::Process;
 use reopt_rewrite::loops::{self, Limits, LoopCounts, MAX_PATH_BITS, PathCount, Rejection, record};
 
 use crate::profiler::{Counts, Profiler};
@@ -82,16 +82,16 @@ impl Loops {
     }
 
     /// To be called while the window is closed, before burst `index` of `bursts`.
-    pub fn grant(&mut self, target: &Target, index: usize, bursts: usize) -> Result<()> {
+    pub fn grant(&mut self, target: &Process, index: usize, bursts: usize) -> Result<()> {
         self.grant_until(target, ((index as u64 + 1) * TURNS).div_ceil(bursts.max(1) as u64))
     }
 
     /// The same where the number of bursts is not known: the first few each get a turn.
-    pub fn grant_turn(&mut self, target: &Target) -> Result<()> {
+    pub fn grant_turn(&mut self, target: &Process) -> Result<()> {
         self.grant_until(target, self.turns + 1)
     }
 
-    fn grant_until(&mut self, target: &Target, turns: u64) -> Result<()> {
+    fn grant_until(&mut self, target: &Process, turns: u64) -> Result<()> {
         let due = turns.min(TURNS);
         let allowed = |turns: u64| (u128::from(self.limits.iterations) * u128::from(turns) / u128::from(TURNS)) as u64;
         let more = allowed(due).saturating_sub(allowed(self.turns));
@@ -111,7 +111,7 @@ impl Loops {
     }
 
     /// Judges each loop by what its record says now.
-    pub fn judge(&self, target: &Target) -> Result<Vec<Judged>> {
+    pub fn judge(&self, target: &Process) -> Result<Vec<Judged>> {
         let mut judged = Vec::new();
         for (hot, record) in &self.hot {
             let mut counts = LoopCounts { header: hot.region.header(), ..LoopCounts::default() };
@@ -144,7 +144,7 @@ pub(crate) fn add_paths(functions: &mut [Counts], judged: &[Judged]) {
 struct Words(Vec<u64>);
 
 impl Words {
-    fn read(target: &Target, at: u64, len: u64) -> Result<Self> {
+    fn read(target: &Process, at: u64, len: u64) -> Result<Self> {
         Ok(Self(
             target.read_vec(at, len as usize)?.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect(),
         ))

@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use nix::fcntl::OFlag;
-use reopt_process::Target;
+use reopt_process::Process;
 
 use super::{MARK, missing};
 
@@ -41,7 +41,7 @@ fn through(file: &File) -> String {
 }
 
 impl Place {
-    pub fn of(target: &Target) -> io::Result<Self> {
+    pub fn of(target: &Process) -> io::Result<Self> {
         // A container's link would be followed from our root, not from its own.
         let folder = pin(OFlag::O_DIRECTORY, &format!("/proc/{}/root/tmp", target.pid()))?;
         Ok(Self { folder, name: name(target), is_private: has_own_tmp(target) })
@@ -70,13 +70,13 @@ impl Place {
 
 impl MapFile {
     /// As seen from here.
-    pub fn path(target: &Target) -> PathBuf {
+    pub fn path(target: &Process) -> PathBuf {
         let prefix = if has_own_tmp(target) { format!("/proc/{}/root", target.pid()) } else { String::new() };
         format!("{prefix}/tmp/{}", name(target)).into()
     }
 
     /// The target can have mounted anything there, so this writes only where the target itself could.
-    pub fn open(target: &Target) -> io::Result<Self> {
+    pub fn open(target: &Process) -> io::Result<Self> {
         let owner = |key| status_numbers(target, key).get(1).copied().ok_or(ErrorKind::NotFound);
         let (place, user) = (Place::of(target)?, owner("Uid:")?);
         let create = || OpenOptions::new().read(true).append(true).create_new(true).mode(0o644).open(place.path());
@@ -121,16 +121,16 @@ fn read(file: &File) -> io::Result<(String, bool)> {
     Ok((text, is_ours))
 }
 
-fn has_own_tmp(target: &Target) -> bool {
+fn has_own_tmp(target: &Process) -> bool {
     let folder = |path: &str| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
     folder(&format!("/proc/{}/root/tmp", target.pid())) != folder("/tmp")
 }
 
-fn name(target: &Target) -> String {
+fn name(target: &Process) -> String {
     format!("perf-{}.map", status_numbers(target, "NSpid:").last().copied().unwrap_or(target.pid() as u32))
 }
 
-fn status_numbers(target: &Target, key: &str) -> Vec<u32> {
+fn status_numbers(target: &Process, key: &str) -> Vec<u32> {
     let status = fs::read(format!("/proc/{}/status", target.pid())).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
     let numbers = status.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
@@ -138,7 +138,7 @@ fn status_numbers(target: &Target, key: &str) -> Vec<u32> {
 }
 
 /// The flags of each descriptor that the target has for a file.
-fn open_modes(target: &Target, file: &Metadata) -> Vec<OFlag> {
+fn open_modes(target: &Process, file: &Metadata) -> Vec<OFlag> {
     let mode = |entry: fs::DirEntry| {
         // Looking at the others could wait for a network file system.
         fs::read_link(entry.path()).ok().filter(|path| path.extension() == Some("map".as_ref()))?;

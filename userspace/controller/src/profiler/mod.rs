@@ -17,7 +17,7 @@ use std::ops::Range;
 pub(crate) use approach::Approach;
 pub(crate) use observed::Observed;
 pub(crate) use ration::Ration;
-use reopt_process::Target;
+use reopt_process::Process;
 use reopt_rewrite::CodeMap;
 use reopt_rewrite::instrument::{CountedFunction, Environment, TargetMap, control};
 use rustc_hash::FxHashMap;
@@ -121,13 +121,13 @@ impl Profiler {
 
     /// Lets in the threads whose stack pointers are in `stacks`, and renews the fuel. It must be called again within
     /// some tens of milliseconds, or the copy expires.
-    pub fn open(&self, target: &Target, stacks: &Range<u64>) -> Result<()> {
+    pub fn open(&self, target: &Process, stacks: &Range<u64>) -> Result<()> {
         self.set(target, control::FUEL, FUEL)?;
         self.set(target, control::HIGH, stacks.end)?;
         self.set(target, control::LOW, stacks.start)
     }
 
-    pub fn close(&self, target: &Target) -> Result<()> {
+    pub fn close(&self, target: &Process) -> Result<()> {
         self.set(target, control::LOW, control::CLOSED)
     }
 
@@ -137,7 +137,7 @@ impl Profiler {
         self.set(&subject.tracee.target, control::LEAVING, 0)
     }
 
-    fn set(&self, target: &Target, word: u64, value: u64) -> Result<()> {
+    fn set(&self, target: &Process, word: u64, value: u64) -> Result<()> {
         for bank in self.banks.values() {
             target.write(bank.environment.control + word, &value.to_le_bytes())?;
         }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use reopt_process::Target;
+use reopt_process::Process;
 use reopt_rewrite::instrument::{self, PAIRS_LEN};
 use reopt_rewrite::{BlockCount, FunctionCounts, Refusal};
 use rustc_hash::FxHashMap;
@@ -43,7 +43,7 @@ pub(crate) struct Counts {
 }
 
 impl Profiler {
-    pub fn snapshot(&self, target: &Target) -> Result<Snapshot> {
+    pub fn snapshot(&self, target: &Process) -> Result<Snapshot> {
         self.snapshot_with(|at, len| Ok(target.read_vec(at, len)?))
     }
 

@@ -10,7 +10,7 @@ mod shared;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use reopt_process::{EntryProbes, Mapping, Target};
+use reopt_process::{EntryProbes, Mapping, Process};
 use reopt_profile::Coverage;
 use reopt_rewrite::Refusal;
 use reopt_rewrite::instrument::control;
@@ -208,7 +208,7 @@ impl Session<'_> {
 
 impl Exact {
     /// Lets every thread in.
-    fn refuel(&self, target: &Target) -> reopt_process::Result<()> {
+    fn refuel(&self, target: &Process) -> reopt_process::Result<()> {
         let words = [(control::FUEL, FUEL), (control::HIGH, ALL_THREADS.end), (control::LOW, ALL_THREADS.start)];
         for at in self.profiler.controls() {
             words.into_iter().try_for_each(|(word, value)| target.write(at + word, &value.to_le_bytes()))?;
@@ -245,7 +245,7 @@ impl Exact {
 }
 
 /// The words on each thread's stack, among which are its return addresses.
-fn stack_words(target: &Target, mappings: &[Mapping], positions: &[(u64, u64)]) -> Vec<u64> {
+fn stack_words(target: &Process, mappings: &[Mapping], positions: &[(u64, u64)]) -> Vec<u64> {
     let mut words = Vec::new();
     for top in positions.iter().map(|(_, top)| top / 8 * 8) {
         // The main stack may have grown since the mappings were listed.

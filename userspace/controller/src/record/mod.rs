@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 pub(crate) use self::book::{build_id, image_id};
 pub(crate) use layouts::Layouts;
 pub(crate) use published::Published;
-use reopt_process::{Events, Launched, Target, Wake};
+use reopt_process::{Events, Launched, Process, Wake};
 use reopt_profile::{Kind, Profile};
 
 use self::book::Book;
@@ -140,7 +140,7 @@ impl Options {
 }
 
 fn sample(mut source: Source, options: &Options, events: &Events) -> Result<Recording> {
-    let (target, mut modules) = (Target::open(source.pid())?, Modules::default());
+    let (target, mut modules) = (Process::open(source.pid())?, Modules::default());
     modules.refresh(&target)?;
     options.check_modules(target.pid(), &modules)?;
     let stacks = Stacks::start(target.pid(), options.frequency, Layouts::default())?;

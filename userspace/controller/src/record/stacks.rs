@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use reopt_image::{Frame, RETURN_ADDRESS, RSP, Registers};
-use reopt_process::{Backing, ProcessError, StackSample, StackSampler, Target};
+use reopt_process::{Backing, ProcessError, StackSample, StackSampler, Process};
 use reopt_profile::{Function, Kind, Location, Profile};
 use rustc_hash::FxHashMap;
 
@@ -51,7 +51,7 @@ impl Stacks {
 }
 
 struct Walker {
-    target: Target,
+    target: Process,
     sampler: StackSampler,
     modules: Modules,
     layouts: Layouts,
@@ -64,7 +64,7 @@ struct Walker {
 
 impl Walker {
     fn new(pid: i32, frequency: u64, layouts: Layouts) -> Result<Self> {
-        let (target, mut modules, mut book) = (Target::open(pid)?, Modules::default(), Book::new(Kind::Sampled));
+        let (target, mut modules, mut book) = (Process::open(pid)?, Modules::default(), Book::new(Kind::Sampled));
         modules.refresh(&target)?;
         book.meet(&modules);
         let vdso = target.mappings()?.into_iter().filter(|m| m.backing == Backing::Kernel).map(|m| m.range).collect();

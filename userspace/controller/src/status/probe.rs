@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use reopt_process::{Sampler, Target};
+use reopt_process::{Sampler, Process};
 use reopt_rewrite::CodeMap;
 
 use super::{Heat, Identity, Phase, Status};
@@ -15,7 +15,7 @@ const FREQUENCY: u64 = 499;
 /// It never stops or changes the process.
 pub struct Probe {
     pub process: Identity,
-    target: Target,
+    target: Process,
     sampler: Sampler,
     modules: Modules,
     maps: Vec<CodeMap>,
@@ -28,7 +28,7 @@ impl Probe {
         if !Self::is_wanted(status) {
             return None;
         }
-        let target = Target::open(status.process.pid).ok()?;
+        let target = Process::open(status.process.pid).ok()?;
         let (sampler, (modules, maps, heat)) = (Sampler::start(&target, FREQUENCY).ok()?, Default::default());
         Some(Self { process: status.process, target, sampler, modules, maps, heat })
     }

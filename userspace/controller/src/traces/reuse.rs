@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use reopt_process::{PAGE, Target};
+use reopt_process::{PAGE, Process};
 
 use super::{TraceId, Traces};
 use crate::Result;
@@ -65,7 +65,7 @@ impl Traces {
     }
 }
 
-fn stack_words(target: &Target, stack: u64) -> impl Iterator<Item = u64> {
+fn stack_words(target: &Process, stack: u64) -> impl Iterator<Item = u64> {
     let pages = (0..STACK_PAGES).map(move |page| (stack / PAGE * PAGE).wrapping_add(page * PAGE));
     let pages = pages.map_while(|at| target.read_vec(at, PAGE as usize).ok());
     let words = |bytes: Vec<u8>| bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect::<Vec<_>>();

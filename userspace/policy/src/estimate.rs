@@ -1,11 +1,11 @@
 //! From counts and CPU times to a speed-up with a confidence interval.
 //!
-//! Any fixed, weighted sum of the counters is a measure of work, and the speed-up is work per second with the traces on
-//! over the same with them off. The weights only set the noise: a program does different things in different windows.
+//! Any fixed, weighted sum of the counters is a measure of work, and the speed-up is work per second with the optimized code on
+//! over the same with it off. The weights only set the noise: a program does different things in different windows.
 //! So they are fitted, by non-negative least squares, to predict the CPU time of short slices. The interval is a
 //! jackknife's, which leaves out one pair of windows at a time and fits again.
 
-use crate::Speedup;
+use serde::{Deserialize, Serialize};
 
 pub(crate) const MIN_PAIRS: usize = 4;
 /// A counter whose own speed-up is this many times from the median counter's does not measure the same thing in both.
@@ -16,15 +16,30 @@ const RIDGE: f64 = 0.01;
 const FITS: usize = 12;
 const SWEEPS: usize = 20;
 
+/// The program's speed with the optimized code over its speed without, and the bounds of a 95% confidence interval.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Speedup {
+    pub estimate: f64,
+    pub low: f64,
+    pub high: f64,
+}
+
+impl Speedup {
+    /// Measuring disturbs the program a little, so a loss of under 1% is not believed.
+    pub(crate) fn is_loss(&self) -> bool {
+        self.high < 0.99
+    }
+}
+
 #[derive(Clone, Debug)]
-pub(crate) struct Slice {
+pub struct Slice {
     pub seconds: f64,
     pub counts: Vec<f64>,
 }
 
 /// Two windows, one right after the other.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Pair {
+pub struct Pair {
     pub on: Vec<Slice>,
     pub off: Vec<Slice>,
 }

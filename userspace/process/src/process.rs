@@ -3,19 +3,21 @@
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
-use std::sync::OnceLock;
+
 use std::time::Duration;
 
-use nix::errno::Errno;
+
 use nix::unistd::Pid;
-use procfs::process::{LimitValue, MMPermissions, MMapPath, Process, VmFlags};
+use procfs::process::{LimitValue, MMPermissions, MMapPath, MemoryMap, MemoryPageFlags, PageInfo, StatFlags, Status, VmFlags};
+use rustix::process::{PidfdFlags, pidfd_open};
 
-use crate::{PAGE, ProcessError, Result};
+use crate::error::{ProcessError, Result};
+use crate::{PAGE, proc_file};
 
-const KERNEL_THREAD: u32 = 0x0020_0000;
+
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
@@ -49,33 +51,30 @@ impl PartialEq for Backing {
     }
 }
 
-pub struct Target {
+pub struct Process {
     pid: i32,
-    process: Process,
+    directory: procfs::process::Process,
     pidfd: OwnedFd,
     /// Bound to the address space that the process had when we opened it, so no write can land after an `exec`.
     memory: File,
     start_ticks: u64,
-    pub(crate) transfer_finisher: OnceLock<u64>,
+    
 }
 
-impl Target {
+impl Process {
     pub fn open(pid: i32) -> Result<Self> {
-        let process = Process::new(pid).map_err(|_| ProcessError::NoSuchProcess(pid))?;
-        let status = process.status().map_err(|_| ProcessError::NoSuchProcess(pid))?;
+        let directory = procfs::process::Process::new(pid).map_err(|_| ProcessError::NoSuchProcess(pid))?;
+        let status = proc_file::status(pid, pid).ok_or(ProcessError::NoSuchProcess(pid))?;
         if status.tgid != pid {
             return Err(ProcessError::IsThread { tid: pid, pid: status.tgid });
         }
-        // SAFETY: pidfd_open takes two integers and touches no memory.
-        let pidfd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) });
-        let pidfd = pidfd.map_err(|errno| match errno {
-            Errno::ESRCH => ProcessError::NoSuchProcess(pid),
-            other => ProcessError::system("pidfd_open (Linux 5.3 or later)", other),
+        let id = rustix::process::Pid::from_raw(pid).ok_or(ProcessError::NoSuchProcess(pid))?;
+        let pidfd = pidfd_open(id, PidfdFlags::empty()).map_err(|errno| match errno {
+            rustix::io::Errno::SRCH => ProcessError::NoSuchProcess(pid),
+            other => crate::kernel::check().err().unwrap_or(ProcessError::system("pidfd_open", other)),
         })?;
-        // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
-        let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd as RawFd) };
-        let stat = process.stat().map_err(|_| ProcessError::NoSuchProcess(pid))?;
-        if stat.flags & KERNEL_THREAD != 0 {
+        let stat = directory.stat().map_err(|_| ProcessError::NoSuchProcess(pid))?;
+        if stat.flags & StatFlags::PF_KTHREAD.bits() != 0 {
             return Err(ProcessError::NoProgram { pid, why: "it is a kernel thread" });
         }
         if matches!(stat.state, 'Z' | 'X') {
@@ -87,9 +86,9 @@ impl Target {
             ErrorKind::NotFound => ProcessError::NoSuchProcess(pid),
             _ => ProcessError::system("opening the target's memory", error),
         })?;
-        // `process` holds the directory open, so this fails if the number went to another process meanwhile.
-        process.stat().map_err(|_| ProcessError::NoSuchProcess(pid))?;
-        Ok(Self { pid, process, pidfd, memory, start_ticks: stat.starttime, transfer_finisher: OnceLock::new() })
+        // `directory` holds the directory open, so this fails if the number went to another process meanwhile.
+        directory.stat().map_err(|_| ProcessError::NoSuchProcess(pid))?;
+Ok(Self { pid, directory, pidfd, memory, start_ticks: stat.starttime })
     }
 
     pub fn pid(&self) -> i32 {
@@ -102,7 +101,7 @@ impl Target {
     }
 
     pub fn name(&self) -> String {
-        self.process.stat().map(|stat| stat.comm).unwrap_or_default()
+        self.directory.stat().map(|stat| stat.comm).unwrap_or_default()
     }
 
     /// False once the process has exited or replaced its program.
@@ -141,34 +140,24 @@ impl Target {
         })
     }
 
-    /// Writes only where the target itself could.
-    pub(crate) fn write_data(&self, at: u64, bytes: &[u8]) -> bool {
-        let remote = [nix::sys::uio::RemoteIoVec { base: at as usize, len: bytes.len() }];
-        nix::sys::uio::process_vm_writev(Pid::from_raw(self.pid), &[io::IoSlice::new(bytes)], &remote)
-            == Ok(bytes.len())
-    }
 
-    /// From now on a pause sends a thread whose blocking transfer it cut short to the routine at `at`.
-    pub fn finish_transfers_at(&self, at: u64) {
-        self.transfer_finisher.get_or_init(|| at);
-    }
 
     /// Whether the mapping that holds `at` is locked in memory.
     pub fn is_locked(&self, at: u64) -> bool {
-        let locked = |map: &procfs::process::MemoryMap| {
+        let locked = |map: &MemoryMap| {
             (map.address.0..map.address.1).contains(&at) && map.extension.vm_flags.contains(VmFlags::LO)
         };
         // Reading smaps walks all its page tables, so that is left for a process that locks something.
-        self.process.status().is_ok_and(|status| status.vmlck.is_some_and(|kilobytes| kilobytes > 0))
-            && self.process.smaps().is_ok_and(|maps| maps.iter().any(locked))
+        self.status().is_some_and(|status| status.vmlck.is_some_and(|kilobytes| kilobytes > 0))
+            && self.directory.smaps().is_ok_and(|maps| maps.iter().any(locked))
     }
 
     pub fn mappings(&self) -> Result<Vec<Mapping>> {
-        let maps = self.process.maps().map_err(|error| self.failure("reading the target's mappings", error))?;
+        let maps = self.directory.maps().map_err(|error| self.failure("reading the target's mappings", error))?;
         if !self.is_alive() {
             return Err(ProcessError::Gone);
         }
-        let convert = |map: procfs::process::MemoryMap| Mapping {
+        let convert = |map: MemoryMap| Mapping {
             range: map.address.0..map.address.1,
             writable: map.perms.contains(MMPermissions::WRITE),
             executable: map.perms.contains(MMPermissions::EXECUTE),
@@ -205,20 +194,30 @@ impl Target {
         })
     }
 
-    /// The pages of a file mapping that have been written to, and so may differ from the file.
+    /// The pages that have been written to, and so may differ from the file that they map.
     pub fn private_pages(&self, range: Range<u64>) -> Result<Vec<u64>> {
-        const PRESENT_OR_SWAPPED: u64 = 3 << 62;
-        const FILE_PAGE: u64 = 1 << 61;
-        let mut entries = vec![0; ((range.end - range.start) / PAGE * 8) as usize];
-        File::open(format!("/proc/{}/pagemap", self.pid))
-            .and_then(|file| file.read_exact_at(&mut entries, range.start / PAGE * 8))
-            .map_err(|error| self.failure("reading the target's page map", error))?;
-        let entries = entries.as_chunks::<8>().0.iter().map(|entry| u64::from_le_bytes(*entry));
-        let pages = range.step_by(PAGE as usize).zip(entries);
-        Ok(pages
-            .filter(|(_, bits)| bits & PRESENT_OR_SWAPPED != 0 && bits & FILE_PAGE == 0)
-            .map(|(at, _)| at)
-            .collect())
+        Ok(self.resident_pages(range)?.into_iter().filter_map(|(at, is_private)| is_private.then_some(at)).collect())
+    }
+
+    /// The pages that are mapped in or swapped out, each with whether it has been written to.
+    pub fn resident_pages(&self, range: Range<u64>) -> Result<Vec<(u64, bool)>> {
+        let indices = (range.start / PAGE) as usize..range.end.div_ceil(PAGE) as usize;
+        let entries = self.directory.pagemap().and_then(|mut map| map.get_range_info(indices));
+        let entries = entries.map_err(|error| self.failure("reading the target's page map", error))?;
+        let describe = |(at, entry): (u64, PageInfo)| match entry {
+            PageInfo::MemoryPage(flags) if !flags.contains(MemoryPageFlags::PRESENT) => None,
+            PageInfo::MemoryPage(flags) => Some((at, !flags.contains(MemoryPageFlags::FILE))),
+            PageInfo::SwapPage(_) => Some((at, true)),
+        };
+        Ok(range.step_by(PAGE as usize).zip(entries).filter_map(describe).collect())
+    }
+
+    /// Whether exactly this mapping of a file is still there. It takes no longer in a process with many mappings.
+    pub fn still_maps(&self, mapping: &Mapping) -> bool {
+        let Backing::File { id: (.., inode), path } = &mapping.backing else { return false };
+        let link = self.mapped_path(mapping);
+        let by_name = || fs::read_link(&link).is_ok_and(|now| now == *path);
+        by_name() || fs::metadata(&link).is_ok_and(|file| file.ino() == *inode)
     }
 
     pub fn threads(&self) -> Result<Vec<i32>> {
@@ -227,15 +226,13 @@ impl Target {
         Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
     }
 
-    /// The text after `key:` in a thread's status file.
-    pub(crate) fn status_field(&self, tid: i32, key: &str) -> Option<String> {
-        let status = fs::read(format!("/proc/{}/task/{tid}/status", self.pid)).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        status.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim().to_owned()))
+    /// That of its main thread.
+    pub fn status(&self) -> Option<Status> {
+        proc_file::status(self.pid, self.pid)
     }
 
     pub(crate) fn tracer_of(&self, tid: i32) -> Option<i32> {
-        self.status_field(tid, "TracerPid")?.parse().ok().filter(|&tracer| tracer != 0)
+        proc_file::status(self.pid, tid).map(|status| status.tracerpid).filter(|&tracer| tracer != 0)
     }
 
     /// Fails if a debugger or another tracer holds any thread.
@@ -246,31 +243,27 @@ impl Target {
         }
     }
 
-    /// Whether a thread is in uninterruptible sleep, as during disk I/O or `vfork`, and so cannot be stopped just now.
-    pub fn has_unstoppable_thread(&self) -> bool {
-        let asleep = |tid| self.status_field(tid, "State").is_some_and(|state| state.starts_with('D'));
-        self.threads().is_ok_and(|threads| threads.into_iter().any(asleep))
-    }
 
     /// Whether it has a handler for any signal but the two that libc keeps for itself, or we cannot tell.
     pub fn catches_signals(&self) -> bool {
         const LIBC_SIGNALS: u64 = 0b11 << 31;
-        let caught = self.status_field(self.pid, "SigCgt").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
-        caught.is_none_or(|mask| mask & !LIBC_SIGNALS != 0)
-    }
+        self.status().is_none_or(|status| status.sigcgt & !LIBC_SIGNALS != 0)
+}
 
-    /// In kilobytes, all its code but the executable's. It changes when a library comes or goes.
-    pub fn library_size(&self) -> Option<u64> {
-        self.status_field(self.pid, "VmLib")?.split(' ').next()?.parse().ok()
+    /// In kilobytes, all its code that cannot be written. It changes when a library comes or goes, or is unprotected.
+    pub fn code_size(&self) -> Option<u64> {
+        self.status().and_then(|status| Some(status.vmexe? + status.vmlib?))
     }
 
     pub fn has_shadow_stack(&self) -> bool {
-        self.status_field(self.pid, "x86_Thread_features").is_some_and(|features| features.contains("shstk"))
+        // `procfs` does not know this field.
+        let status = fs::read(format!("/proc/{}/status", self.pid)).unwrap_or_default();
+        String::from_utf8_lossy(&status).lines().any(|line| line.starts_with("x86_Thread_features:") && line.contains("shstk"))
     }
 
     /// The address of the main program's first instruction.
     pub fn entry_point(&self) -> Option<u64> {
-        self.process.auxv().ok()?.get(&libc::AT_ENTRY).copied()
+        self.directory.auxv().ok()?.get(&libc::AT_ENTRY).copied()
     }
 
     pub fn open_executable(&self) -> io::Result<File> {
@@ -279,7 +272,7 @@ impl Target {
 
     /// The libraries that `LD_PRELOAD` named when the process started.
     pub fn preloads(&self) -> Vec<PathBuf> {
-        let environment = self.process.environ().unwrap_or_default();
+        let environment = self.directory.environ().unwrap_or_default();
         let list = environment.get(std::ffi::OsStr::new("LD_PRELOAD")).map(|list| list.to_string_lossy());
         list.unwrap_or_default().split([' ', ':']).filter(|name| !name.is_empty()).map(PathBuf::from).collect()
     }
@@ -287,7 +280,7 @@ impl Target {
     /// The soft limits on the main stack and on the address space. `None` is unlimited.
     pub fn stack_and_address_limits(&self) -> (Option<u64>, Option<u64>) {
         let value = |limit| if let LimitValue::Value(bytes) = limit { Some(bytes) } else { None };
-        let Ok(limits) = self.process.limits() else { return (None, None) };
+        let Ok(limits) = self.directory.limits() else { return (None, None) };
         (value(limits.max_stack_size.soft_limit), value(limits.max_address_space.soft_limit))
     }
 
@@ -299,7 +292,7 @@ impl Target {
 }
 
 /// Readable once the process has exited.
-impl AsFd for Target {
+impl AsFd for Process {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.pidfd.as_fd()
     }

@@ -1,0 +1,80 @@
+//! What the policy knows of one build of a program, which all the processes that run it share.
+
+use crate::backoff::Backoff;
+use crate::member::{BUSY, Holding, Member};
+use crate::pilot::Pilot;
+use crate::protocol::{Mode, Scope, Settings, Source, Time};
+use crate::tuning::Tuning;
+
+#[derive(Debug)]
+pub(crate) struct Build {
+    pub pilot: Option<Pilot>,
+    pub has_profile: bool,
+    /// Goes up when the profile changes.
+    pub generation: u64,
+    /// This generation has had its trial, and one of its members has been sampled.
+    pub is_measured: bool,
+    pub is_inspected: bool,
+    /// A member has crashed.
+    pub is_blocked: bool,
+    /// After optimized code has lost a trial, after a pilot has brought no counts, and after one has brought some.
+    pub after_loss: Backoff,
+    pub after_failure: Backoff,
+    pub after_success: Backoff,
+}
+
+impl Build {
+    pub fn new(tuning: &Tuning, now: Time, has_profile: bool) -> Self {
+        let mut after_success = Backoff::new(tuning.first_recount, tuning.longest_back_off);
+        if has_profile {
+            after_success.begin(now);
+        }
+        Self {
+            pilot: None,
+            has_profile,
+            generation: 0,
+            is_measured: false,
+            is_inspected: false,
+            is_blocked: false,
+            after_loss: Backoff::new(tuning.first_back_off, tuning.longest_back_off),
+            after_failure: Backoff::new(tuning.retry / 2, tuning.first_back_off),
+            after_success,
+        }
+    }
+
+    pub fn may_be_changed(&self, now: Time) -> bool {
+        !self.is_blocked && self.after_loss.is_over(now)
+    }
+
+    /// Has every member's code replaced.
+    pub fn change_profile(&mut self, has_profile: bool) {
+        (self.has_profile, self.generation) = (has_profile, self.generation + 1);
+        (self.is_measured, self.is_inspected) = (false, false);
+    }
+
+    /// Where the counts would come from, if the member could serve as a pilot now, were there no other.
+    pub fn pilot_source(&self, tuning: &Tuning, settings: &Settings, now: Time, member: &Member) -> Option<Source> {
+        if member.is_refused || member.holding == Holding::Pilot {
+            return None;
+        }
+        if settings.scope == Scope::Process {
+            return Some(if settings.has_given_profile { Source::Profile } else { Source::Counting });
+        }
+        let is_free = matches!(member.holding, Holding::Nothing | Holding::Code(_)) && member.retry.is_over(now);
+        let is_fit = is_free && member.load >= BUSY && member.age(now) >= tuning.pilot_age && !member.is_mere_parent();
+        let is_due = !self.has_profile || self.after_success.is_over(now);
+        if !is_fit || !is_due || !self.may_be_changed(now) || !self.after_failure.is_over(now) {
+            return None;
+        }
+        let may_count = !settings.has_given_profile;
+        match member.mode {
+            Mode::Profile => may_count.then_some(Source::Counting),
+            Mode::Optimize if may_count && (!self.has_profile || member.is_ill_served) => Some(Source::Counting),
+            // A trial costs its pilot half the gain for a while, so short-lived processes are spared.
+            Mode::Optimize if self.has_profile && member.is_changed() && !self.is_measured => {
+                (member.age(now) >= tuning.trial_age).then_some(Source::Profile)
+            }
+            _ => None,
+        }
+    }
+}

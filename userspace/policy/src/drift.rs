@@ -1,0 +1,90 @@
+//! Telling that a program has entered a new phase, and whether it is worth another round.
+//!
+//! Every program has some samples where its counts said that it seldom runs. A phase has ended when the share of those
+//! stays well above what was usual.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::protocol::Time;
+use crate::tuning::Tuning;
+
+/// This share of samples, beyond what was usual, starts a new round.
+const PHASE_SHARE: f64 = 0.25;
+/// Or a change could never exceed it.
+const MOST_USUAL: f64 = 0.6;
+
+#[derive(Default)]
+pub struct Drift {
+    usual: f64,
+    /// Whether each sample was unexpected.
+    recent: VecDeque<bool>,
+    unusual_since: Option<Time>,
+    has_new_loop: bool,
+    /// How long a change must last.
+    patience: Duration,
+    settled_at: Option<Time>,
+    /// The least time from the end of one round to the start of the next.
+    rest: Duration,
+}
+
+impl Drift {
+    /// How many samples a judgement rests on.
+    pub const SAMPLES: usize = 200;
+
+    /// After a round, which has put new code in use if `is_new`. `usual` is the share of its samples in rare code.
+    pub fn settle(&mut self, tuning: &Tuning, round: std::ops::Range<Time>, is_new: bool, usual: f64) {
+        // A round that changes nothing was wasted, and a program that never settles is not worth chasing.
+        let rest = match self.settled_at.map(|at| round.start.saturating_sub(at)) {
+            Some(lasted) if !is_new || lasted <= self.rest + tuning.rest_step => self.rest * 2 + tuning.rest_step,
+            _ => Duration::ZERO,
+        };
+        *self = Self {
+            usual: usual.min(MOST_USUAL),
+            patience: (round.end.saturating_sub(round.start) / 3).max(tuning.least_patience).min(tuning.most_patience),
+            settled_at: Some(round.end),
+            rest: rest.min(tuning.longest_rest),
+            ..Self::default()
+        };
+    }
+
+    /// Takes in whether each new sample was unexpected.
+    pub fn note(&mut self, now: Time, samples: impl Iterator<Item = bool>) {
+        self.recent.extend(samples);
+        self.recent.drain(..self.recent.len().saturating_sub(Self::SAMPLES));
+        if self.recent.len() == Self::SAMPLES {
+            let share = self.recent.iter().filter(|&&unexpected| unexpected).count() as f64 / Self::SAMPLES as f64;
+            // The samples that said what is usual can be from an earlier phase than the counts.
+            if share < self.usual - PHASE_SHARE {
+                self.usual = share;
+            }
+            self.unusual_since = (share > self.usual + PHASE_SHARE).then(|| self.unusual_since.unwrap_or(now));
+        }
+    }
+
+    /// For a loop that has become hot, where there are no samples to go by.
+    pub fn note_new_loop(&mut self) {
+        self.has_new_loop = true;
+    }
+
+    pub fn wants_round(&self, now: Time) -> bool {
+        let has_moved = self.has_new_loop || self.unusual_since.is_some_and(|since| now >= since + self.patience);
+        has_moved && self.settled_at.is_some_and(|at| now >= at + self.rest)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounds_back_off_while_they_change_nothing_or_phases_are_brief() {
+        let next = |rest, lasted, is_new| {
+            let mut drift = Drift { rest: Duration::from_secs(rest), settled_at: Some(Time::ZERO), ..Drift::default() };
+            drift.settle(&Tuning::default(), Time::from_secs(lasted)..Time::from_secs(lasted + 1), is_new, 0.0);
+            drift.rest.as_secs()
+        };
+        assert_eq!([next(0, 60, false), next(2, 60, false), next(500, 999, false)], [2, 6, 600]);
+        assert_eq!([next(6, 7, true), next(6, 9, true)], [14, 0]);
+    }
+}

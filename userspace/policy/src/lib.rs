@@ -1,0 +1,25 @@
+//! What to do next: which process to count, when to try its code, when to give up and when to try again.
+//!
+//! Internal to `reopt`: nothing here is a stable interface. Nothing here does I/O or reads a clock either. Time and
+//! [`Event`]s go into [`Policy::step`] and [`Action`]s come out, so days of behaviour are tested in milliseconds.
+//! [`Budget`], [`Trial`] and [`Drift`] make the decisions within one job in the same way.
+
+mod backoff;
+mod budget;
+mod build;
+mod drift;
+mod estimate;
+mod machine;
+mod member;
+mod pilot;
+mod protocol;
+mod trial;
+mod tuning;
+
+pub use budget::Budget;
+pub use drift::Drift;
+pub use estimate::{Pair, Slice, Speedup};
+pub use machine::{Policy, Standing};
+pub use protocol::{Action, Event, Failure, Job, Mode, Notice, Outcome, Pid, Scope, Settings, Source, Time, Verdict};
+pub use trial::Trial;
+pub use tuning::Tuning;

@@ -1,0 +1,158 @@
+//! The life of a pilot: the one process of a build that is sampled, counted, optimized and tried.
+//!
+//! ```text
+//! attach -> sample -> count -> build -> watch <-> trial
+//!             ^                           |         |
+//!             +-------- moved on ---------+         |
+//!             +-------- back off <---- lost --------+
+//! ```
+//!
+//! Its stage is the job that it has. In a family it is released where a lone process would go round again.
+
+use std::time::Duration;
+
+use crate::backoff::Backoff;
+use crate::protocol::{Failure, Job, Mode, Notice, Outcome, Pid, Scope, Settings, Source, Time, Verdict};
+use crate::tuning::Tuning;
+
+#[derive(Debug)]
+pub(crate) struct Pilot {
+    pub pid: Pid,
+    /// `Profile` or `Optimize`.
+    pub mode: Mode,
+    source: Source,
+    /// When it last used a CPU.
+    pub last_busy: Time,
+    /// It has counted or installed something.
+    pub has_result: bool,
+    /// It is to be released after this job, keeping its code or not.
+    pub recall: Option<bool>,
+    /// False once there will be no more rounds: the counts come from a file, or the memory cap has been reached.
+    adapts: bool,
+    has_code: bool,
+    /// The code that is in use has had a verdict.
+    is_measured: bool,
+    has_moved_on: bool,
+    next_trial: Time,
+}
+
+/// What a pilot's decisions depend on, and the back-off of its build.
+pub(crate) struct Context<'a> {
+    pub tuning: &'a Tuning,
+    pub settings: &'a Settings,
+    pub now: Time,
+    pub after_loss: &'a mut Backoff,
+}
+
+const RESTORE: Job = Job::Release { keep: false };
+
+impl Pilot {
+    pub fn new(pid: Pid, mode: Mode, source: Source, now: Time) -> Self {
+        Self {
+            pid,
+            mode,
+            source,
+            last_busy: now,
+            has_result: false,
+            recall: None,
+            adapts: source == Source::Counting,
+            has_code: false,
+            is_measured: false,
+            has_moved_on: false,
+            next_trial: now,
+        }
+    }
+
+    /// The job after one that has ended so, and what there is to say. A `Release` is the last.
+    pub fn next(&mut self, context: Context, job: Job, result: Result<Outcome, Failure>) -> (Job, Option<Notice>) {
+        let (next, notice) = match result {
+            Ok(outcome) => self.after_success(context, job, outcome),
+            Err(failure) => self.after_failure(&context, job, failure),
+        };
+        match (self.recall, result) {
+            (Some(keep), Ok(_) | Err(Failure::Cancelled)) if !matches!(next, Job::RollBack(_)) => {
+                (Job::Release { keep }, notice)
+            }
+            (Some(_), _) => (RESTORE, notice.filter(|notice| matches!(notice, Notice::RolledBack { .. }))),
+            (None, _) => (next, notice),
+        }
+    }
+
+    fn after_success(&mut self, context: Context, job: Job, outcome: Outcome) -> (Job, Option<Notice>) {
+        let is_alone = context.settings.scope == Scope::Process;
+        match (job, outcome) {
+            (Job::Sample, _) => (Job::Count, None),
+            (Job::Count, _) if self.mode == Mode::Profile => (Job::Publish, None),
+            (Job::Count, _) => (Job::Build(Source::Counting), None),
+            (_, Outcome::Built { has_code, is_new, .. }) => (self.after_build(&context, has_code, is_new), None),
+            (_, Outcome::MovedOn) if is_alone => {
+                self.has_moved_on = true;
+                (self.round(), Some(Notice::NewPhase))
+            }
+            (_, Outcome::MovedOn) => (RESTORE, None),
+            (Job::Watch { .. }, _) => (Job::Trial { rough: self.has_moved_on, adapts: self.adapts }, None),
+            (_, Outcome::Tried(Verdict::Loses(speedup))) => {
+                let wait = context.after_loss.begin(context.now);
+                let retry_after = (self.adapts || !is_alone).then_some(wait);
+                self.is_measured = false;
+                let next = if is_alone { Job::RollBack(retry_after) } else { RESTORE };
+                (next, Some(Notice::RolledBack { speedup, retry_after }))
+            }
+            (_, Outcome::Tried(verdict)) => {
+                let notice = match verdict {
+                    Verdict::Stands(speedup) => {
+                        context.after_loss.reset();
+                        self.is_measured = true;
+                        Some(Notice::Measured(speedup))
+                    }
+                    _ => (!self.is_measured).then_some(Notice::Unmeasured),
+                };
+                self.next_trial = context.now + context.tuning.next_trial;
+                (if is_alone { self.watch(context.now) } else { RESTORE }, notice)
+            }
+            _ => (self.round(), None),
+        }
+    }
+
+    fn after_build(&mut self, context: &Context, has_code: bool, is_new: bool) -> Job {
+        let Context { tuning, settings, now, .. } = *context;
+        (self.has_result, self.has_code, self.is_measured) = (true, has_code, self.is_measured && !is_new);
+        if !self.is_measured {
+            let is_spared = self.source == Source::Profile && settings.scope == Scope::Process;
+            self.next_trial = now + if is_spared { tuning.first_warm_trial } else { tuning.first_trial };
+        }
+        match settings.scope {
+            Scope::Process if settings.keeps_at_once => Job::Release { keep: true },
+            Scope::Family if !has_code => RESTORE,
+            _ => self.watch(now),
+        }
+    }
+
+    fn after_failure(&mut self, context: &Context, job: Job, failure: Failure) -> (Job, Option<Notice>) {
+        match (job, failure) {
+            (Job::Attach(_), _) => (RESTORE, None),
+            (Job::Sample | Job::Count | Job::Build(_), Failure::MemoryCap) if self.has_code => {
+                self.adapts = false;
+                (Job::Resume, Some(Notice::Capped))
+            }
+            // Code that has lost stays out for its whole time, however often taking it out has to be tried.
+            (Job::RollBack(_), Failure::Asleep | Failure::Passing) => (job, None),
+            (_, Failure::Asleep | Failure::Loading | Failure::Passing) => {
+                (Job::Wait(context.tuning.retry), Some(Notice::Restarting))
+            }
+            _ => (RESTORE, None),
+        }
+    }
+
+    fn round(&self) -> Job {
+        match self.source {
+            Source::Counting => Job::Sample,
+            Source::Profile => Job::Build(Source::Profile),
+        }
+    }
+
+    fn watch(&self, now: Time) -> Job {
+        let time: Option<Duration> = self.has_code.then(|| self.next_trial.saturating_sub(now));
+        Job::Watch { time, adapts: self.adapts }
+    }
+}

@@ -1,0 +1,169 @@
+//! What the policy hears, and what it answers.
+
+use std::time::Duration;
+
+use crate::estimate::Speedup;
+
+pub type Pid = i32;
+/// Since the engine began.
+pub type Time = Duration;
+
+/// From doing most to doing least.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    #[default]
+    Optimize,
+    /// Count, and install nothing.
+    Profile,
+    /// Leave alone, and restore what was changed.
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// The one process is its build's pilot for good, and is followed from phase to phase.
+    Process,
+    /// A pilot serves for one round and its trial. Then it gets its build's code like any other member.
+    Family,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub scope: Scope,
+    /// The user has given the profile, so nothing is counted.
+    pub has_given_profile: bool,
+    /// Leave as soon as there is code, and keep it.
+    pub keeps_at_once: bool,
+    /// No more are changed, though they may fork.
+    pub max_processes: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// Time has passed. Only this and `Done` start jobs.
+    Tick,
+    /// Also gives the processes that were refused another chance.
+    Configured(Settings),
+    /// Before the first process that runs the build with this ID.
+    BuildFound { build: String, has_profile: bool },
+    /// A member has crashed, or the user has said that it may be optimized again.
+    Blocked { build: String, is_blocked: bool },
+    /// Forgets a build, unless it has members or is backed off.
+    BuildUnused { build: String },
+    Found { pid: Pid, build: String, mode: Mode, age: Duration },
+    ModeChanged { pid: Pid, mode: Mode },
+    /// `load` is the share of a CPU that it has used lately.
+    Measured { pid: Pid, load: f64, is_parent: bool },
+    LibrariesChanged { pid: Pid },
+    /// It has ended, runs another program, or is of no more interest. It has no job and is no pilot.
+    Gone { pid: Pid },
+    Done { pid: Pid, result: Result<Outcome, Failure> },
+    /// Restore everything, or finish giving the members their code and `keep` it.
+    Leave { keep: bool },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// The process has no other job. Each is answered by `Done`.
+    Start(Pid, Job),
+    /// Ends the process's job early, and every later wait of its pilot.
+    Cancel(Pid),
+    Announce(Pid, Notice),
+    /// Its code has lost a trial.
+    DropProfile { build: String },
+}
+
+/// Where a pilot's counts come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Counting,
+    Profile,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Job {
+    /// Makes a process that has no patches a pilot. The jobs up to `Release` are a pilot's.
+    Attach(Source),
+    /// Takes the optimized code out of use, and finds the hot code.
+    Sample,
+    Count,
+    /// Optimizes and installs.
+    Build(Source),
+    /// Makes a profile of the counts, and installs nothing.
+    Publish,
+    /// Puts the code of an earlier round back in use.
+    Resume,
+    /// Until the time is up or, if it `adapts`, until the program has moved on.
+    Watch { time: Option<Duration>, adapts: bool },
+    /// A program that moves on must not spend its phases on trial, so for it a `rough` estimate will do.
+    Trial { rough: bool, adapts: bool },
+    /// Takes the optimized code out of use, and waits.
+    RollBack(Option<Duration>),
+    Wait(Duration),
+    /// Restores the process, or leaves its optimized code in use.
+    Release { keep: bool },
+
+    /// Takes charge of the code that it was forked with, if that is its build's latest.
+    Adopt,
+    /// Replaces whatever it has with its build's code.
+    Install,
+    /// Removes whatever any controller has left in it.
+    Restore,
+    /// Samples it for a moment, to see how well its code serves it.
+    Inspect,
+    /// Catches up with a library that it has loaded. Fails if it may no longer have the code that it has.
+    Recheck,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    /// From a job that has no more to say.
+    Finished,
+    /// `is_new` code is in use, and the build has `learned` a new profile.
+    Built { has_code: bool, is_new: bool, learned: bool },
+    MovedOn,
+    Tried(Verdict),
+    Adopted(bool),
+    /// `None` if it did too little to tell.
+    Inspected { is_ill_served: Option<bool> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    /// No loss beyond doubt.
+    Stands(Speedup),
+    Loses(Speedup),
+    /// There was too little to go by.
+    Unmeasured,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    Gone,
+    Cancelled,
+    /// Nothing runs in it, and no thread can be borrowed.
+    Asleep,
+    /// Its libraries are coming or going.
+    Loading,
+    /// The same job may succeed later.
+    Passing,
+    MemoryCap,
+    Lasting,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Notice {
+    NewPhase,
+    Measured(Speedup),
+    Unmeasured,
+    RolledBack { speedup: Speedup, retry_after: Option<Duration> },
+    /// This and the rest are about the error with which the last job failed. The round starts again.
+    Restarting,
+    /// The code that there is stays, and there will be no more rounds.
+    Capped,
+    /// It will be tried again.
+    Failed,
+    /// It is left alone for good.
+    Refused,
+}

@@ -1,0 +1,113 @@
+//! Every time constant, as one value.
+
+use std::time::Duration;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+/// No shorter, or a wait would spin; no longer, or sums of times could overflow.
+const SECONDS: std::ops::RangeInclusive<f64> = 1e-4..=1e7;
+
+macro_rules! tuning {
+    ($($(#[$doc:meta])* $name:ident = $seconds:expr,)*) => {
+        /// A file gives any of these in seconds.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct Tuning {
+            $($(#[$doc])* #[serde(deserialize_with = "seconds")] pub $name: Duration,)*
+        }
+
+        impl Default for Tuning {
+            fn default() -> Self {
+                Self { $($name: Duration::from_secs_f64($seconds),)* }
+            }
+        }
+    };
+}
+
+tuning! {
+    /// The CPU time over which the samples that start a round are taken.
+    sampling_time = 0.6,
+    sampling_poll = 0.05,
+    /// A process that uses next to no CPU for this long is idle.
+    idle_time = 3.0,
+    /// A burst after which the instrumented copy grows.
+    growth_burst = 0.025,
+    /// A burst whose counts choose the layout.
+    counting_burst = 0.05,
+    /// How often a burst's fuel is renewed.
+    burst_poll = 0.004,
+    /// The time of which `--max-overhead` is a share.
+    overhead_window = 5.0,
+    /// Gates cost a few percent even while they are closed, so they come out in a wait that is longer than this.
+    gate_rest = 0.2,
+
+    /// From installing new code to its first trial.
+    first_trial = 0.25,
+    /// The same for code from a saved profile. A trial costs half the gain, and such a program often ends soon.
+    first_warm_trial = 30.0,
+    next_trial = 600.0,
+    /// A trial takes this long, unless it is clear sooner or has too few windows.
+    trial_time = 5.0,
+    /// In a program's first phase it may go on until the process has used this much CPU time since the round began,
+    round_and_trial = 9.0,
+    /// but for no longer than this.
+    long_trial_time = 15.0,
+    /// A program that has not filled enough windows by then is nearly idle.
+    longest_trial = 30.0,
+    /// The mean CPU time for which the code is on or off.
+    trial_window = 0.047,
+    /// How often the progress counters are read.
+    trial_slice = 0.01,
+    /// The CPU time after a switch that is not counted, while frames change sides and the processor's caches fill.
+    trial_warm_up = 0.006,
+
+    watch_tick = 0.25,
+    /// The CPU time between samples of optimized code. Its rate is a prime, to keep step with no timer in the program.
+    watch_period = 1.0 / 199.0,
+    /// How often to look for libraries that have come or gone.
+    library_check = 2.0,
+    /// Guesses are judged once in this much CPU time.
+    guess_period = 0.5,
+    /// A new phase must last for a third of what a round takes, but for at least this long
+    least_patience = 0.4,
+    /// and at most this long.
+    most_patience = 5.0,
+    /// The rest between rounds doubles and grows by this, while they change nothing or phases are brief.
+    rest_step = 2.0,
+    longest_rest = 600.0,
+
+    /// How long code stays out after it has lost a trial. It grows fourfold with each loss in a row.
+    first_back_off = 60.0,
+    longest_back_off = 86400.0,
+    /// Before a round that has broken off starts again.
+    retry = 1.0,
+    /// How long leaving waits for a process that a debugger holds, or that cannot be changed just now.
+    leave_patience = 10.0,
+
+    /// How often a command looks for new processes. The agent takes five times as long.
+    census_period = 0.1,
+    /// How often each member's load is measured.
+    load_period = 1.0,
+    /// A forked process is left alone until it is this old. It runs what its parent has meanwhile, and most that end
+    /// soon end sooner than that.
+    fork_age = 1.0,
+    exec_age = 0.1,
+    /// The age at which a member may be counted,
+    pilot_age = 1.0,
+    /// and at which it may try a saved profile.
+    trial_age = 30.0,
+    /// A pilot that has been idle for this long makes way for a member that is not.
+    pilot_patience = 5.0,
+    /// From one pilot's result to the next pilot of its build. It grows fourfold each time.
+    first_recount = 15.0,
+    /// Between samplings of members, once every busy build has had one.
+    inspection_rest = 10.0,
+}
+
+fn seconds<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    match f64::deserialize(deserializer)? {
+        seconds if SECONDS.contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err(D::Error::custom(format!("expected from {} to {} seconds", SECONDS.start(), SECONDS.end()))),
+    }
+}

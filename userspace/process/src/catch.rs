@@ -1,0 +1,167 @@
+//! Stopping one given thread without taking it out of a system call.
+//!
+//! A perf event that excludes the kernel fires only while the thread runs user code. There are two ways to turn that
+//! into a stop.
+//!
+//! - *Preempting.* We wait as a real-time thread on the thread's own CPU, and the event wakes us. The thread is then
+//!   off the CPU, still in user code, while we seize and interrupt it. It is sent no signal, and is never traced while
+//!   it sleeps.
+//! - *Signalling*, where we may not be real-time or may not run on that CPU. We seize the thread, and the event sends it
+//!   a signal that it neither handles nor blocks. Its tracer sees that, and if we are dead it is ignored.
+//!
+//! Each catch runs on a thread of its own. The kernel detaches a thread's tracees when it ends, which is the only way
+//! to let go of one that never stopped.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use libc::user_regs_struct;
+use nix::sys::ptrace;
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{Pid, gettid};
+
+use crate::error::{ProcessError, Result};
+use crate::process::Process;
+use crate::restartable::{self, RESTART_NO_HANDLER, RESTART_WITH_BLOCK};
+use crate::stopped::{self, Stop, Stopped};
+use crate::syscall::Syscall;
+use crate::threads::{Activity, Call};
+use crate::tick::Tick;
+use crate::{priority, proc_file, seccomp, signals};
+
+/// Ignored unless a program says otherwise.
+const QUIET_SIGNALS: [Signal; 2] = [Signal::SIGURG, Signal::SIGWINCH];
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Method {
+    /// In user code, if the thread runs some within this time.
+    Running(Duration),
+    /// In this call, which restarts exactly.
+    Sleeping(Call),
+}
+
+/// What came of a stop: how long it lasted, and the work's result unless the thread was at no safe point.
+pub(crate) type Caught<T> = (Duration, Option<Result<T>>);
+
+/// `None` if the thread was not stopped.
+pub(crate) fn catch<T: Send>(
+    process: &Process,
+    tid: i32,
+    method: Method,
+    work: &mut (dyn FnMut(&mut Stopped) -> Result<T> + Send),
+) -> Result<Option<Caught<T>>> {
+    let _no_job_control = signals::NoJobControl::new();
+    let tracer = || {
+        let stopped = match method {
+            Method::Running(patience) => in_user_code(process, Pid::from_raw(tid), patience)?,
+            Method::Sleeping(call) => in_call(process, Pid::from_raw(tid), call)?,
+        };
+        Ok(stopped.map(|mut stopped| {
+            // The thread's ID may have passed to another process before we seized it.
+            let is_ours = process.is_alive() && process.has_thread(tid);
+            let result = (is_ours && stopped.is_at_safe_point()).then(|| work(&mut stopped));
+            (stopped.elapsed(), result)
+        }))
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, tracer);
+        let thread = thread.map_err(|error| ProcessError::system("starting a thread", error))?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn in_user_code(process: &Process, tid: Pid, patience: Duration) -> Result<Option<Stopped<'_>>> {
+    let Some(stat) = process.user_thread(tid.as_raw()) else { return Ok(None) };
+    let outranks = priority::raise() && stat.policy.is_none_or(|policy| !matches!(policy, 1 | 2 | 6));
+    let stopped = match stat.processor.filter(|_| outranks) {
+        Some(cpu) => preempt(process, tid, cpu, patience),
+        None => signal(process, tid, patience),
+    }?;
+    Ok(stopped.map(|mut stopped| {
+        // It got to another CPU and into a call within microseconds. All that we can do is to let go at once.
+        if stopped.is_in_system_call() && stopped.stop == Stop::Interrupt {
+            restartable::requested(&stopped.registers).map(|again| stopped.set_registers(again));
+            stopped.stop = Stop::Syscall;
+        }
+        stopped
+    }))
+}
+
+/// `None` if the thread has ended.
+fn tick(process: &Process, tid: Pid, cpu: Option<i32>, signal: Signal, receiver: Pid) -> Result<Option<Tick>> {
+    match Tick::new(tid.as_raw(), cpu, signal, receiver.as_raw()) {
+        Ok(tick) => Ok(Some(tick)),
+        Err(_) if process.user_thread(tid.as_raw()).is_none() => Ok(None),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            Err(ProcessError::sampling_denied(process.pid()))
+        }
+        Err(error) => Err(ProcessError::system("perf_event_open", error)),
+    }
+}
+
+fn preempt(process: &Process, tid: Pid, cpu: i32, patience: Duration) -> Result<Option<Stopped<'_>>> {
+    const WAKE: Signal = Signal::SIGURG;
+    SigSet::from(WAKE).thread_block().map_err(|errno| ProcessError::system("blocking a signal", errno))?;
+    let Some(tick) = tick(process, tid, Some(cpu), WAKE, gettid())? else { return Ok(None) };
+    if !priority::pin(cpu) {
+        return signal(process, tid, patience);
+    }
+    if tick.arm().is_err() || !Tick::wait(WAKE, patience) {
+        return Ok(None);
+    }
+    if !stopped::seize(process, tid)? || ptrace::interrupt(tid).is_err() {
+        return Ok(None);
+    }
+    let (stop, since) = stopped::wait(tid)?;
+    Ok(Stopped::new(process, tid, stop, since))
+}
+
+fn signal(process: &Process, tid: Pid, patience: Duration) -> Result<Option<Stopped<'_>>> {
+    let quiet = || {
+        let status = proc_file::status(process.pid(), tid.as_raw()).filter(|status| status.state.starts_with('R'))?;
+        QUIET_SIGNALS.into_iter().find(|&signal| (status.sigblk | status.sigcgt) >> (signal as i32 - 1) & 1 == 0)
+    };
+    let Some(signal) = quiet() else { return Ok(None) };
+    let Some(tick) = tick(process, tid, None, signal, tid)? else { return Ok(None) };
+    // The mask that a thread shows may be one that it has only within `ppoll` and its kin, so ask twice.
+    if quiet() != Some(signal) || !stopped::seize(process, tid)? || tick.arm().is_err() {
+        return Ok(None);
+    }
+    let began = Instant::now();
+    let mut running = began;
+    let stop = loop {
+        let polled = Instant::now();
+        match stopped::poll(tid) {
+            Some(stop) => break stop,
+            // A traced thread is woken even by signals that it ignores, so one that sleeps is let go.
+            None if began.elapsed() > patience || process.is_asleep(tid.as_raw()) => return Ok(None),
+            None => running = polled,
+        }
+        stopped::nap(began);
+    };
+    let is_ours = stop == Stop::Signal(signal as i32) && ptrace::getsiginfo(tid).is_ok_and(|info| Tick::has_sent(&info));
+    Ok(Stopped::new(process, tid, if is_ours { Stop::Interrupt } else { stop }, running))
+}
+
+fn in_call(process: &Process, tid: Pid, call: Call) -> Result<Option<Stopped<'_>>> {
+    priority::raise();
+    let is_there = || matches!(process.activity(tid.as_raw()), Some(Activity::Still(_, now)) if now == call);
+    if !is_there() || !stopped::seize(process, tid)? || !is_there() || ptrace::interrupt(tid).is_err() {
+        return Ok(None);
+    }
+    let (stop, since) = stopped::wait(tid)?;
+    let Some(mut stopped) = Stopped::new(process, tid, stop, since) else { return Ok(None) };
+    let registers = stopped.registers;
+    if let Some(again) = restartable::requested(&registers) {
+        stopped.set_registers(again)?;
+    }
+    // A seccomp filter may kill for a call that the program never makes itself. The program's own is safe.
+    let resume = Syscall::new("restart_syscall", libc::SYS_restart_syscall, call.1);
+    if stopped.is_in_system_call()
+        && registers.rax as i64 == RESTART_WITH_BLOCK
+        && seccomp::Filters::of(process, tid.as_raw()).and_then(|all| all.check(&resume, registers.rip)).is_err()
+    {
+        stopped.set_registers(user_regs_struct { rax: RESTART_NO_HANDLER as u64, ..registers })?;
+    }
+    Ok(Some(stopped))
+}

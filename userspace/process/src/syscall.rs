@@ -1,0 +1,96 @@
+//! The system calls that a process is made to run.
+
+use crate::PAGE;
+
+const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+const EXECUTABLE: i32 = libc::PROT_READ | libc::PROT_EXEC;
+const WRITABLE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Syscall {
+    pub name: &'static str,
+    pub number: i64,
+    pub arguments: [u64; 6],
+    /// The last argument is first stored at the address that the one before it holds.
+    pub(crate) stores: bool,
+}
+
+impl Syscall {
+    pub(crate) fn new<const N: usize>(name: &'static str, number: i64, given: [u64; N]) -> Self {
+        let arguments = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
+        Self { name, number, arguments, stores: false }
+    }
+
+    fn mmap(at: u64, len: u64, protection: i32, flags: i32) -> Self {
+        Self::new("mmap", libc::SYS_mmap, [at, len, protection as u64, flags as u64, u64::MAX])
+    }
+
+    fn mremap(from: u64, len: u64, new_len: u64, flags: i32, to: u64) -> Self {
+        Self::new("mremap", libc::SYS_mremap, [from, len, new_len, (libc::MREMAP_MAYMOVE | flags) as u64, to])
+    }
+
+    /// Maps fresh private memory at exactly `at`, unless something is there. It is executable or writable, never both.
+    pub fn map(at: u64, len: u64, executable: bool) -> Self {
+        Self::mmap(at, len, if executable { EXECUTABLE } else { WRITABLE }, PRIVATE | libc::MAP_FIXED_NOREPLACE)
+    }
+
+    /// Maps executable memory over a reservation of ours.
+    pub fn map_code_over(at: u64, len: u64) -> Self {
+        Self::mmap(at, len, EXECUTABLE, PRIVATE | libc::MAP_FIXED)
+    }
+
+    /// Replaces writable memory of our own at `at` with fresh memory that outlives the process while we hold it open.
+    pub fn share(at: u64, len: u64) -> Self {
+        Self::mmap(at, len, WRITABLE, libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED)
+    }
+
+    /// Maps one executable page, anywhere.
+    pub fn map_code_page() -> Self {
+        Self::mmap(0, PAGE, EXECUTABLE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS)
+    }
+
+    /// Takes address space, anywhere, that the process cannot touch.
+    pub fn reserve(len: u64) -> Self {
+        Self::mmap(0, len, libc::PROT_NONE, PRIVATE)
+    }
+
+    pub fn unmap(at: u64, len: u64) -> Self {
+        Self::new("munmap", libc::SYS_munmap, [at, len])
+    }
+
+    /// Moves pages over whatever is at `to`, in one step. The mapping at `from` stays, and is empty again.
+    pub fn move_pages(from: u64, len: u64, to: u64) -> Self {
+        Self::mremap(from, len, len, libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP, to)
+    }
+
+    /// The same for one page, to anywhere.
+    pub fn move_page_aside(from: u64) -> Self {
+        Self::mremap(from, PAGE, PAGE, libc::MREMAP_DONTUNMAP, 0)
+    }
+
+    /// Moves a mapping of one page to `to`, and extends it to `len`.
+    pub fn extend_page(from: u64, len: u64, to: u64) -> Self {
+        Self::mremap(from, PAGE, len, libc::MREMAP_FIXED, to)
+    }
+
+    pub fn prefer_huge_pages(at: u64, len: u64) -> Self {
+        Self::new("madvise", libc::SYS_madvise, [at, len, libc::MADV_HUGEPAGE as u64])
+    }
+
+    pub fn lock(at: u64, len: u64) -> Self {
+        Self::new("mlock", libc::SYS_mlock, [at, len])
+    }
+
+    /// Sets the protection of the page of data that holds `at`.
+    pub fn protect(at: u64, writable: bool) -> Self {
+        let protection = if writable { WRITABLE } else { libc::PROT_READ };
+        Self::new("mprotect", libc::SYS_mprotect, [at / PAGE * PAGE, PAGE, protection as u64])
+    }
+
+    /// Stores an aligned word, which no other thread can see half of, and then protects its page.
+    pub fn store_and_protect(at: u64, value: u64, writable: bool) -> Self {
+        let mut call = Self { stores: true, ..Self::protect(at, writable) };
+        call.arguments[4..].copy_from_slice(&[at, value]);
+        call
+    }
+}

@@ -1,0 +1,64 @@
+//! What a thread is doing, as far as `/proc` tells. Asking wakes nobody.
+
+use std::fs;
+
+use procfs::process::{Stat, StatFlags};
+
+use crate::proc_file;
+use crate::process::Process;
+
+/// The kernel's own threads within a process: io_uring's and vhost's workers. They never run user code.
+const KERNEL_WORKER: u32 = 0x10 | 0x4000;
+
+/// A thread's instruction and stack pointers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    pub ip: u64,
+    pub sp: u64,
+}
+
+/// A system call's number and arguments.
+pub(crate) type Call = (i64, [u64; 6]);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Activity {
+    /// On a CPU or waiting for one.
+    Runnable,
+    /// Asleep, stopped or frozen, and in a system call unless its number is negative.
+    Still(Position, Call),
+}
+
+impl Process {
+    /// `None` for a thread that has ended or that is the kernel's.
+    pub(crate) fn user_thread(&self, tid: i32) -> Option<Stat> {
+        let not_ours = KERNEL_WORKER | StatFlags::PF_EXITING.bits();
+        proc_file::thread_stat(self.pid(), tid).filter(|stat| stat.flags & not_ours == 0)
+    }
+
+    pub(crate) fn is_runnable(&self, tid: i32) -> bool {
+        self.user_thread(tid).is_some_and(|stat| stat.state == 'R')
+    }
+
+    pub(crate) fn is_asleep(&self, tid: i32) -> bool {
+        self.user_thread(tid).is_some_and(|stat| stat.state == 'S')
+    }
+
+    pub(crate) fn has_thread(&self, tid: i32) -> bool {
+        fs::exists(format!("/proc/{}/task/{tid}", self.pid())).unwrap_or(false)
+    }
+
+    /// `None` for a thread that has ended. `procfs` cannot read the line of one that is in no system call.
+    pub(crate) fn activity(&self, tid: i32) -> Option<Activity> {
+        let line = fs::read_to_string(format!("/proc/{}/task/{tid}/syscall", self.pid())).ok()?;
+        let mut words = line.split_whitespace();
+        let Ok(number) = words.next()?.parse() else { return Some(Activity::Runnable) };
+        let words: Vec<u64> = words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
+        let (arguments, &[sp, ip]) = words.split_last_chunk()?;
+        Some(Activity::Still(Position { ip, sp }, (number, arguments.try_into().unwrap_or_default())))
+    }
+
+    /// Whether every thread but `except` is asleep, stopped or frozen just now.
+    pub fn is_still(&self, except: Option<i32>) -> bool {
+        self.threads().is_ok_and(|threads| !threads.into_iter().any(|tid| Some(tid) != except && self.is_runnable(tid)))
+    }
+}
