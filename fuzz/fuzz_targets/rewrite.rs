@@ -36,7 +36,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     let atomic = choices & 4 != 0;
     let mut copy = program.instrument(functions.split_at(1).into(), atomic);
-    let twins = program.twins(&functions, &mut copy, atomic);
+    let gates = program.gate_copies(&functions, &mut copy, atomic);
     let counts = |function: &Function| {
         let mut counts = FunctionCounts::default();
         for block in &function.blocks {
@@ -47,7 +47,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         counts
     };
     let (_, optimized) = program.optimize(functions, counts, &Options::default());
-    for emitted in [&copy.parts[0].1, &copy.parts[1].1, &twins, &optimized] {
+    for emitted in [&copy.parts[0].1, &copy.parts[1].1, &gates, &optimized] {
         assert_eq!(program.check(emitted), []);
     }
 });

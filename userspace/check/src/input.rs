@@ -41,6 +41,9 @@ pub struct Candidate {
     pub entries: Vec<(u64, u64)>,
     /// Likewise, the ways in that the lookup routine may answer with.
     pub landings: Vec<(u64, u64)>,
+    /// Addresses among `entries`, each with the only address for which it may leave. A stub that replaces an instruction
+    /// of a copy has to go back to that very copy, since another may rely on other inlined calls.
+    pub detours: Vec<(u64, u64)>,
     /// Its probes may push words of the program's memory that the original does not read there.
     pub observes: bool,
     /// The unwind and exception tables.

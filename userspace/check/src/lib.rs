@@ -24,15 +24,20 @@
 //! - A cycle of cuts on which the original stands still would be a hang, and is rejected.
 //! - At every instruction reached, the emitted unwind row and call-site record, found as an unwinder finds them, must
 //!   be the original's, allowing for how far the copy has moved the stack pointer.
+//! - A constant that serves only as the destination of a jump or call may later be replaced by a way in that has been
+//!   proved for its value: the state there is the original's. From such a way in the original must move on before the
+//!   next of those constants is used, so that linking cannot make a cycle on which it stands still.
 //!
 //! # What it takes on trust
 //!
-//! - The answers of [`World`], the decoder's tables, and `reopt-image`'s reading of the original's unwind data.
+//! - The answers of [`World`], which it lists as [`Assumptions`].
+//! - The decoder's tables, and `reopt-image`'s reading of the original's unwind data.
 //! - That the program uses a return address only to return and to unwind, and keeps nothing below the red zone.
 //! - That a pointer which a guard compares half by half does not change in between to spell the guard's target.
 //! - That the loads of a recording's probes cannot fault: of a return address, and of a word that was just read.
 //! - The hash tables of the instrumented copy's lookup routine: see `lookup`.
 
+mod assumptions;
 mod fault;
 mod input;
 mod liveness;
@@ -40,27 +45,30 @@ mod lookup;
 mod machine;
 mod original;
 mod progress;
+mod recorder;
 mod state;
 mod tables;
 mod unwind;
 mod value;
+mod verified;
 mod walk;
 
+pub use assumptions::{Assumptions, CodeHash, Constant};
 pub use fault::{Fault, Flaw};
 pub use input::{Candidate, Hint, HintKind, Source, World};
+pub use verified::Verified;
 
-/// Returns the first fault in each function's copy. `sources` are the functions that the candidate copies.
-pub fn check(candidate: &Candidate, sources: &[Source], world: &mut dyn World) -> Vec<Fault> {
+/// Fails with the first fault in each function's copy. `sources` are the functions that the candidate copies.
+pub fn check(candidate: &Candidate, sources: &[Source], world: &mut dyn World) -> Result<Verified, Vec<Fault>> {
     let whole = |flaw| vec![Fault { at: candidate.base, function: None, flaw }];
     let ends = candidate.base.checked_add(candidate.bytes.len() as u64);
     if ends.is_none() || candidate.code_len as usize > candidate.bytes.len() {
-        return whole(Flaw::Undecodable);
+        return Err(whole(Flaw::Undecodable));
     }
     if !candidate.hints.is_sorted_by_key(|hint| hint.offset) {
-        return whole(Flaw::Hint);
+        return Err(whole(Flaw::Hint));
     }
-    match tables::Tables::parse(candidate) {
-        Ok(tables) => walk::Walk::new(candidate, original::Original::new(candidate, sources, world), tables).run(),
-        Err(flaw) => whole(flaw),
-    }
+    let tables = tables::Tables::parse(candidate).map_err(whole)?;
+    let proof = walk::Walk::new(candidate, original::Original::new(candidate, sources, world), tables).run()?;
+    Ok(Verified::new(candidate, proof))
 }

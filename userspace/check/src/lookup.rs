@@ -7,7 +7,7 @@
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register};
 
 use crate::liveness::place_of;
-use crate::original::decode;
+use crate::recorder::decode;
 use crate::{Candidate, Flaw};
 
 /// `push rax; lahf; seto al; push rax; push rcx; push rdx; push rsi`

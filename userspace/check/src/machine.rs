@@ -72,9 +72,9 @@ impl Machine<'_> {
         Ok(address)
     }
 
-    fn is_scratch(&self, state: &State, address: Value, size: usize) -> bool {
+    fn is_scratch(&mut self, state: &State, address: Value, size: usize) -> bool {
         let Some((least, most)) = self.terms.limits(&state.facts, address) else { return false };
-        self.original.world.is_scratch(least) && self.original.world.is_scratch(most.wrapping_add(size as u64 - 1))
+        self.original.world.is_scratch(least..most.wrapping_add(size as u64))
     }
 
     /// What the original would load.

@@ -1,16 +1,13 @@
 //! Reading the original's code and constants.
 
-use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, Register};
-use rustc_hash::FxHashMap;
+use iced_x86::{Code, Instruction, Mnemonic, Register};
+use rustc_hash::FxHashSet;
 
-use crate::{Candidate, Source, World};
+use crate::recorder::{Recorder, decode};
+use crate::{Assumptions, Candidate, Source, World};
 
 /// How many jumps of linker stubs may lie before a trigger.
 const MAX_STUB_STEPS: usize = 8;
-
-pub(crate) fn decode(bytes: &[u8], at: u64) -> Option<Instruction> {
-    Some(Decoder::with_ip(64, bytes, at, DecoderOptions::NONE).decode()).filter(|decoded| !decoded.is_invalid())
-}
 
 pub(crate) fn does_nothing(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Endbr64)
@@ -33,20 +30,24 @@ pub(crate) fn seek<T>(items: &[T], cursor: &mut usize, at: u64, start: impl Fn(&
 }
 
 pub(crate) struct Original<'a> {
-    pub world: &'a mut dyn World,
+    pub world: Recorder<'a>,
     pub candidate: &'a Candidate,
     /// By address.
     sources: Vec<Source<'a>>,
     cursor: usize,
-    other_code: FxHashMap<u64, Option<Instruction>>,
-    constants: FxHashMap<(u64, usize), Option<u64>>,
+    /// The candidate's aligned words of which some byte has been read as a value.
+    pub own_values: FxHashSet<u64>,
 }
 
 impl<'a> Original<'a> {
     pub fn new(candidate: &'a Candidate, sources: &[Source<'a>], world: &'a mut dyn World) -> Self {
         let mut sources = sources.to_vec();
         sources.sort_unstable_by_key(|source| source.frame.range.start);
-        Self { world, candidate, sources, cursor: 0, other_code: Default::default(), constants: Default::default() }
+        Self { world: Recorder::new(world), candidate, sources, cursor: 0, own_values: FxHashSet::default() }
+    }
+
+    pub fn assumptions(self) -> Assumptions {
+        self.world.finish(&self.sources)
     }
 
     pub fn source(&mut self, at: u64) -> Option<Source<'a>> {
@@ -63,15 +64,16 @@ impl<'a> Original<'a> {
     pub fn instruction(&mut self, at: u64) -> Option<Instruction> {
         match self.bytes(at) {
             Some(bytes) => decode(bytes, at),
-            None => *self.other_code.entry(at).or_insert_with(|| decode(&self.world.code(at)?, at)),
+            None => self.world.instruction(at),
         }
     }
 
     pub fn constant(&mut self, at: u64, len: usize) -> Option<u64> {
         if let Some(ours) = self.candidate.bytes.get(at.wrapping_sub(self.candidate.base) as usize..) {
+            self.own_values.extend([at & !7, at.wrapping_add(len as u64 - 1) & !7]);
             return Some(ours.get(..len)?.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)));
         }
-        *self.constants.entry((at, len)).or_insert_with(|| self.world.constant(at, len))
+        self.world.constant(at, len)
     }
 
     /// Where a call or jump goes, if that is always the same.

@@ -9,12 +9,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::liveness::{Liveness, Places, REGISTERS};
 use crate::lookup::{CALL_LANDING, LANDING_DEPTH};
 use crate::machine::Machine;
-use crate::original::{Original, decode, does_nothing, seek};
+use crate::original::{Original, does_nothing, seek};
 use crate::progress::Stalls;
+use crate::recorder::decode;
 use crate::state::{Cut, MAX_BOUND, RFLAGS, Side, State};
 use crate::tables::Tables;
 use crate::unwind::{Skew, Unwind};
 use crate::value::{Terms, Value};
+use crate::verified::Proof;
 use crate::{Candidate, Fault, Flaw, Hint, HintKind};
 
 /// Limits on what lies between two cuts: on one path of either side, and on all of the copy's paths together.
@@ -43,8 +45,13 @@ pub(crate) struct Walk<'a> {
     cuts: Vec<Cut>,
     /// The paths that have forked off since the current cut.
     forks: Vec<State>,
-    /// The current cut, if the current paths began at one.
-    origin: Option<u64>,
+    /// Where the current paths began, and whether that is a cut.
+    origin: u64,
+    is_from_cut: bool,
+    /// While a detour is walked: where it must leave for.
+    only_exit: Option<u64>,
+    /// The addresses of the constants through which the copy leaves, each with the original address that it holds.
+    far_pointers: FxHashMap<u64, u64>,
     stalls: Stalls,
     /// Where each lookup routine leaves its answer.
     lookups: FxHashMap<u64, Option<i64>>,
@@ -63,19 +70,24 @@ impl<'a> Walk<'a> {
             walked_inlined: FxHashSet::default(),
             cuts: Vec::new(),
             forks: Vec::new(),
-            origin: None,
+            origin: 0,
+            is_from_cut: false,
+            only_exit: None,
+            far_pointers: FxHashMap::default(),
             stalls: Stalls::default(),
             lookups: FxHashMap::default(),
             faults: FxHashMap::default(),
         }
     }
 
-    pub fn run(mut self) -> Vec<Fault> {
-        let candidate = self.candidate;
+    pub fn run(mut self) -> Result<Proof, Vec<Fault>> {
+        let (candidate, mut entries) = (self.candidate, Vec::new());
         for (index, hint) in candidate.hints.iter().enumerate().filter(|(_, hint)| hint.is_entry) {
             let mut offset = hint.offset;
             loop {
-                self.way_in(self.address(offset), hint.original.wrapping_add((offset - hint.offset).into()), 0);
+                let (original, at) = (hint.original.wrapping_add((offset - hint.offset).into()), self.address(offset));
+                self.way_in(at, original, 0);
+                entries.push((original, at));
                 let len = self.walked.get(offset as usize).copied().unwrap_or(0);
                 offset += u32::from(len);
                 if hint.kind != HintKind::Copied || len == 0 || offset >= self.hint_end(index) {
@@ -90,14 +102,41 @@ impl<'a> Walk<'a> {
             self.way_in(at, original, LANDING_DEPTH);
             self.way_in(at.wrapping_add(CALL_LANDING), original, 0);
         }
-        for at in std::mem::take(&mut self.stalls).cycles() {
+        for &(at, exit) in &candidate.detours {
+            self.detour(at, exit);
+        }
+        for at in self.stalls.cycles() {
             if !self.hint_at(at).is_ok_and(|index| self.original_spins(candidate.hints[index].original)) {
                 self.fail(at, Flaw::NoProgress);
             }
         }
+        if self.faults.is_empty() {
+            return Ok(self.proof(entries));
+        }
         let mut faults: Vec<Fault> = self.faults.into_values().collect();
         faults.sort_unstable_by_key(|fault| fault.at);
-        faults
+        Err(faults)
+    }
+
+    /// Walks an entry afresh, since what was walked before was free to leave for anywhere.
+    fn detour(&mut self, at: u64, exit: u64) {
+        let Some(&(original, _)) = self.candidate.entries.iter().find(|entry| entry.1 == at) else {
+            return self.fail(at, Flaw::Hint);
+        };
+        self.walked.fill(0);
+        self.walked_inlined.clear();
+        self.only_exit = Some(exit);
+        self.way_in(at, original, 0);
+    }
+
+    fn proof(self, mut entries: Vec<(u64, u64)>) -> Proof {
+        let stalling = self.stalls.leading_to(self.far_pointers.keys().copied());
+        entries.retain(|(_, at)| !stalling.contains(at));
+        let original = self.machine.original;
+        let is_free = |word: &u64| !original.own_values.contains(word) && self.candidate.detours.is_empty();
+        let free = self.far_pointers.into_iter().filter(|(word, _)| is_free(word));
+        let far_pointers = free.map(|(word, to)| ((word - self.candidate.base) as usize, to)).collect();
+        Proof { assumptions: original.assumptions(), entries, far_pointers }
     }
 
     fn original_spins(&mut self, start: u64) -> bool {
@@ -171,7 +210,7 @@ impl<'a> Walk<'a> {
     fn propose(&mut self, cut: Cut, depth: i64, came_from: u64) {
         match self.hint_at(cut.at).map(|index| &self.candidate.hints[index]) {
             Ok(hint) if depth == 0 && self.claim(hint, cut.at) == Some(cut.original) => self.add_cut(hint, cut),
-            _ => self.explore(State { came_from, ..State::new(cut, depth) }, None),
+            _ => self.explore(State { came_from, ..State::new(cut, depth) }, false),
         }
     }
 
@@ -209,16 +248,15 @@ impl<'a> Walk<'a> {
         };
         let len = self.instruction(hint, cut.at).map_err(|flaw| (cut.at, flaw))?.0.len();
         self.mark_walked(&cut, len);
-        let origin = Some(cut.at);
-        self.explore(State::new(cut, 0), origin);
+        self.explore(State::new(cut, 0), true);
         Ok(())
     }
 
     /// Follows every path from `state` until it closes.
-    fn explore(&mut self, state: State, origin: Option<u64>) {
+    fn explore(&mut self, state: State, is_from_cut: bool) {
         self.machine.terms.clear();
+        (self.origin, self.is_from_cut) = (state.at, is_from_cut);
         self.forks.push(state);
-        self.origin = origin;
         let mut steps = 0;
         while let Some(mut state) = self.forks.pop() {
             let ended = loop {
@@ -255,7 +293,7 @@ impl<'a> Walk<'a> {
             }
             return Ok(Some(index));
         };
-        if state.steps == 0 && self.origin.is_some() {
+        if state.steps == 0 && self.is_from_cut {
             return Ok(Some(index));
         }
         state.shown = claim;
@@ -267,8 +305,8 @@ impl<'a> Walk<'a> {
         if self.needs_path(index, state) {
             return Ok(Some(index));
         }
-        if let Some(origin) = self.origin.filter(|_| !state.has_progressed) {
-            self.stalls.add(origin, state.at);
+        if !state.has_progressed && (self.is_from_cut || self.origin != state.at) {
+            self.stalls.add(self.origin, state.at);
         }
         self.add_cut(hint, Cut { at: state.at, original: claim, inlined: std::mem::take(&mut state.inlined) });
         Ok(None)

@@ -227,7 +227,8 @@ impl Asm {
         }
     }
 
-    /// A word after the code that holds `value`. A far pointer may later be replaced by that of a copy.
+    /// A word after the code that holds `value`. Far pointers share none with other values, so that the checker can
+    /// link them to copies.
     fn pooled(&mut self, value: u64, is_far_pointer: bool) -> Place {
         Place::Label(self.pool_labels.get(&(value, is_far_pointer)).copied().unwrap_or_else(|| {
             let label = self.label();
@@ -422,10 +423,9 @@ impl Asm {
     /// Returns the fragment and the address of each label.
     pub fn finish(mut self) -> Result<(Fragment, Labels), EmitError> {
         self.start_data();
-        let (code_end, mut far_pointers) = (self.code_end.unwrap_or_default(), Vec::new());
-        for (value, is_far_pointer, label) in std::mem::take(&mut self.pool) {
+        let code_end = self.code_end.unwrap_or_default();
+        for (value, _, label) in std::mem::take(&mut self.pool) {
             self.bind(label);
-            far_pointers.extend(is_far_pointer.then(|| self.here()));
             self.bytes(&value.to_le_bytes());
         }
         let (before, base) = (self.relax(), self.room.start);
@@ -466,8 +466,7 @@ impl Asm {
         }
         let placed = |(span, gaps): (Span, u32)| Span { offset: offset(Position { fixed: span.offset, gaps }), ..span };
         let spans = self.spans.into_iter().map(placed).collect();
-        let far_pointers = far_pointers.into_iter().map(offset).collect();
-        Ok((Fragment { base, bytes, code_len: offset(code_end), spans, frames: self.frames, far_pointers }, labels))
+        Ok((Fragment { base, bytes, code_len: offset(code_end), spans, frames: self.frames }, labels))
     }
 }
 

@@ -6,7 +6,7 @@ use reopt_image::{Cfa, Frame, RBP, RSP};
 use crate::regs::{Effects, Regs};
 
 #[derive(Clone, Debug, Default)]
-pub struct Habits {
+pub struct CalleeSummary {
     /// From its start, it overwrites every flag before it reads one or branches.
     pub kills_flags: bool,
     pub touches_return_address: bool,
@@ -16,25 +16,25 @@ pub struct Habits {
     pub tail_slots: Vec<u64>,
 }
 
-impl Habits {
+impl CalleeSummary {
     /// Reads straight through the bytes. Data among them can only make the answer more cautious.
     pub fn of(frame: &Frame, bytes: &[u8]) -> Self {
-        let mut habits = Self { kills_flags: kills_flags(bytes), ..Self::default() };
+        let mut summary = Self { kills_flags: kills_flags(bytes), ..Self::default() };
         for instruction in Decoder::with_ip(64, bytes, frame.range.start, DecoderOptions::NONE) {
-            habits.touches_return_address |= touches_return_address(&instruction, frame);
+            summary.touches_return_address |= touches_return_address(&instruction, frame);
             match instruction.flow_control() {
                 FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => {
-                    habits
+                    summary
                         .tail_calls
                         .extend(Some(instruction.near_branch_target()).filter(|to| !frame.range.contains(to)));
                 }
                 FlowControl::IndirectBranch if instruction.is_ip_rel_memory_operand() => {
-                    habits.tail_slots.push(instruction.ip_rel_memory_address());
+                    summary.tail_slots.push(instruction.ip_rel_memory_address());
                 }
                 _ => {}
             }
         }
-        habits
+        summary
     }
 }
 

@@ -41,8 +41,6 @@ pub struct Fragment {
     pub code_len: u32,
     pub spans: Vec<Span>,
     pub frames: Vec<Arc<Frame>>,
-    /// The offsets of the pointers through which it reaches code that is too far for a direct jump.
-    pub far_pointers: Vec<u32>,
 }
 
 /// What the target needs in order to unwind a fragment and to map it back to the original.
@@ -79,17 +77,6 @@ impl Fragment {
             bytes.extend(pack(span.offset, span.original, span.kind));
         }
         Ok(Metadata { span_table: start..at + bytes.len() as u64, bytes, eh_frame_hdr })
-    }
-
-    /// Replaces each far pointer for which `link` has a better destination.
-    pub fn link_far(&mut self, link: impl Fn(u64) -> Option<u64>) {
-        for &offset in &self.far_pointers {
-            if let Some(pointer) = self.bytes[offset as usize..].first_chunk_mut::<8>()
-                && let Some(better) = link(u64::from_le_bytes(*pointer))
-            {
-                *pointer = better.to_le_bytes();
-            }
-        }
     }
 }
 

@@ -26,7 +26,7 @@ mod table_guess;
 mod unwind;
 
 pub use asm::EmitError;
-pub use callee::{Habits, stub_slot};
+pub use callee::{CalleeSummary, stub_slot};
 pub use counts::{BlockCount, FunctionCounts};
 pub use decode::{Callee, Program, decode};
 pub use fragment::{CodeMap, Fragment, Metadata, Span, SpanKind};

@@ -7,13 +7,23 @@ use std::sync::Arc;
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
-use reopt_image::{Cfa, Frame, RETURN_ADDRESS, RSP, Row, Rule};
+use reopt_image::{Cfa, Frame, RSP};
 
 use crate::asm::{Asm, To};
 use crate::fragment::{PACKED_LEN, PACKED_RETURN};
 use crate::{EmitError, Fragment, Function, callee, unwind};
 
 pub(crate) const RED_ZONE: i32 = 128;
+
+/// Hand-written code from this module. It copies no original, so the checker has nothing to compare it with.
+#[derive(Clone)]
+pub struct Routine(Fragment);
+
+impl Routine {
+    pub fn fragment(&self) -> &Fragment {
+        &self.0
+    }
+}
 
 /// A directory entry: eight 64-bit words.
 pub mod entry {
@@ -50,7 +60,7 @@ fn find_entry(
 
 /// A replacement for glibc's `_dl_find_object` that also answers for fragments, starting at the fragment's base.
 /// `previous` is the routine that it replaces, and `anchor` any address in libc, whose link map it lends to fragments.
-pub fn find_object_hook(room: Range<u64>, directory: u64, previous: u64, anchor: u64) -> Result<Fragment, EmitError> {
+pub fn find_object_hook(room: Range<u64>, directory: u64, previous: u64, anchor: u64) -> Result<Routine, EmitError> {
     const MAP_START: i32 = 8;
     const MAP_END: i32 = 16;
     const EH_FRAME: i32 = 32;
@@ -79,14 +89,14 @@ pub fn find_object_hook(room: Range<u64>, directory: u64, previous: u64, anchor:
         a.mov(rax, previous)?;
         a.jmp(rax)
     })?;
-    Ok(asm.finish()?.0)
+    Ok(Routine(asm.finish()?.0))
 }
 
 /// A wrapper for `real`, a `dl_iterate_phdr`, that goes on to list each fragment as an object.
 ///
 /// It lists them from a callback of its own, so that the loader's lock is held as callers expect. Their descriptions
 /// are given as too short to hold the counts of loads and unloads, which keeps unwinders from caching them.
-pub fn list_objects_hook(room: Range<u64>, directory: u64, real: u64) -> Result<Fragment, EmitError> {
+pub fn list_objects_hook(room: Range<u64>, directory: u64, real: u64) -> Result<Routine, EmitError> {
     // The wrapper's frame.
     const RESULT: i32 = 0;
     const DATA: i32 = 8;
@@ -157,54 +167,13 @@ pub fn list_objects_hook(room: Range<u64>, directory: u64, real: u64) -> Result<
         a.lea(rsp, ptr(rsp + FRAME_LEN))?;
         a.ret()
     })?;
-    Ok(asm.finish()?.0)
-}
-
-/// Makes a system call for the rest of a transfer, then returns to the first call with the bytes that both moved and
-/// every other register as that call left it. The stack holds that call's buffer, length and return address, and above
-/// them its red zone. The code is position-independent.
-pub fn transfer_finisher(room: Range<u64>) -> Result<Fragment, EmitError> {
-    const FRAME_LEN: i32 = 3 * 8 + RED_ZONE;
-    const RCX: u16 = 2;
-    let frame = |offset: i32, return_address: Rule| {
-        let row = Row {
-            cfa: Cfa::Register { register: RSP, offset },
-            saved: vec![(RETURN_ADDRESS, return_address)],
-            args_size: 0,
-        };
-        Arc::new(Frame { rows: vec![(0, Arc::new(row))], ..Frame::leaf(0..1) })
-    };
-    let mut asm = Asm::new(room);
-    asm.enter(&frame(FRAME_LEN, Rule::Offset(-RED_ZONE - 8)));
-    asm.routine(0, |a| {
-        let mut counted = a.create_label();
-        a.syscall()?;
-        a.pushfq()?;
-        a.test(rax, rax)?;
-        a.jns(counted)?;
-        a.xor(eax, eax)?;
-        a.set_label(&mut counted)?;
-        a.add(rax, rsi)?;
-        a.sub(rax, qword_ptr(rsp + 8))?;
-        a.popfq()?;
-        [(rsi, 0), (rdx, 8), (rcx, 16)]
-            .into_iter()
-            .try_for_each(|(register, slot)| a.mov(register, qword_ptr(rsp + slot)))
-    })?;
-    asm.move_stack(FRAME_LEN);
-    asm.enter(&frame(0, Rule::Register(RCX)));
-    asm.routine(0, |a| a.jmp(rcx))?;
-    Ok(asm.finish()?.0)
+    Ok(Routine(asm.finish()?.0))
 }
 
 /// For a function that looks at its caller, such as `dlsym`: a stub that swaps a return address in the cache for the
 /// original one, so that a call through a pointer or a tail call is seen to come from the right library. Returns the
 /// instruction to patch, or `None` if the function has none before it first branches or uses the address.
-pub fn caller_hook(
-    room: Range<u64>,
-    directory: u64,
-    function: &Function,
-) -> Result<Option<(u64, Fragment)>, EmitError> {
+pub fn caller_hook(room: Range<u64>, directory: u64, function: &Function) -> Result<Option<(u64, Routine)>, EmitError> {
     let Some(first) = function.block_index(function.start()) else { return Ok(None) };
     let body = function.body(&function.blocks[first]);
     let Some(index) = body.iter().position(|insn| insn.patchable) else { return Ok(None) };
@@ -246,5 +215,5 @@ pub fn caller_hook(
     asm.copy(function, &[*site]);
     asm.stands(site.end());
     asm.jump(None, To::Address(site.end()));
-    Ok(Some((site.at, asm.finish()?.0)))
+    Ok(Some((site.at, Routine(asm.finish()?.0))))
 }

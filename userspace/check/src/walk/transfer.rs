@@ -1,10 +1,11 @@
 //! The copy's jumps, branches and calls.
 
-use iced_x86::{Code, ConditionCode, FlowControl, Instruction, Mnemonic, OpKind};
+use iced_x86::{Code, ConditionCode, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use super::{MAX_PATH_STEPS, Path, Walk};
 use crate::lookup::{LANDING_DEPTH, Lookup, MISS, TARGET};
 use crate::machine::RED_ZONE;
+use crate::original::is_thread_local;
 use crate::state::{Cut, MAX_BOUND, RCX, RFLAGS, RSP, Side, State};
 use crate::unwind::Skew;
 use crate::value::{Term, Value};
@@ -14,8 +15,8 @@ impl Walk<'_> {
     pub(super) fn transfer(&mut self, state: &mut State, instruction: &Instruction) -> Result<Path, Flaw> {
         match instruction.code() {
             Code::Jmp_rel8_64 | Code::Jmp_rel32_64 | Code::Jmp_rm64 => {
-                let target = self.machine.read(state, Side::Copy, instruction, 0)?;
-                self.go(state, target)
+                let (target, pointer) = self.destination(state, instruction)?;
+                self.go_through(state, target, pointer)
             }
             Code::Call_rel32_64 | Code::Call_rm64 => self.call(state, instruction),
             _ if instruction.flow_control() == FlowControl::ConditionalBranch
@@ -37,6 +38,35 @@ impl Walk<'_> {
         }
     }
 
+    /// Where a jump or call goes, and the far pointer that says so, if one does.
+    fn destination(&mut self, state: &mut State, transfer: &Instruction) -> Result<(Value, Option<u64>), Flaw> {
+        match self.far_pointer(transfer) {
+            Some((word, to)) => {
+                self.far_pointers.insert(word, to);
+                Ok((Value::constant(to), Some(word)))
+            }
+            None => Ok((self.machine.read(state, Side::Copy, transfer, 0)?, None)),
+        }
+    }
+
+    /// The address and the value of the operand, if it is a word of our constants that holds an original address.
+    fn far_pointer(&mut self, transfer: &Instruction) -> Option<(u64, u64)> {
+        let word = transfer.memory_displacement64();
+        let offset = word.checked_sub(self.address(self.candidate.code_len)).filter(|_| word.is_multiple_of(8))?;
+        (transfer.memory_base() == Register::RIP && !is_thread_local(transfer)).then_some(())?;
+        let constants = &self.candidate.bytes[self.candidate.code_len as usize..];
+        let to = u64::from_le_bytes(*constants.get(offset as usize..)?.first_chunk()?);
+        (self.offset(to).is_none() && self.machine.original.world.stands_for(to).is_none()).then_some((word, to))
+    }
+
+    fn go_through(&mut self, state: &mut State, target: Value, far_pointer: Option<u64>) -> Result<Path, Flaw> {
+        let path = self.go(state, target)?;
+        if let Some(word) = far_pointer.filter(|_| !state.has_progressed) {
+            self.stalls.add(self.origin, word);
+        }
+        Ok(path)
+    }
+
     /// The copy goes to `target`. If that is not in the candidate, the original must get to the same place.
     fn go(&mut self, state: &mut State, target: Value) -> Result<Path, Flaw> {
         let (goal, depth) = match (self.machine.evaluate(state, target), self.machine.terms.term(target)) {
@@ -44,6 +74,7 @@ impl Walk<'_> {
                 state.at = at;
                 return Ok(Path::Open);
             }
+            (at, _) if self.only_exit.is_some_and(|exit| at != Some(exit)) => return Err(Flaw::Successor(state.shown)),
             (Some(at), _) => (Value::constant(self.machine.original.world.stands_for(at).unwrap_or(at)), 0),
             (_, Some(Term::CopyOf(original))) => (original, 0),
             (_, Some(Term::LandingOf(original))) => (original, LANDING_DEPTH),
@@ -131,7 +162,7 @@ impl Walk<'_> {
     }
 
     fn call(&mut self, state: &mut State, call: &Instruction) -> Result<Path, Flaw> {
-        let target = self.machine.read(state, Side::Copy, call, 0)?;
+        let (target, pointer) = self.destination(state, call)?;
         let (index, end) = (self.hint_at(call.ip())?, call.next_ip());
         let hints = &self.candidate.hints[index + 1..];
         let at_end = hints.iter().take_while(|hint| self.address(hint.offset) == end);
@@ -158,7 +189,7 @@ impl Walk<'_> {
 
         self.machine.call_original(state, &theirs).ok_or(Flaw::Unknown)?;
         state.move_stack(Side::Copy, -8);
-        self.go(state, target)
+        self.go_through(state, target, pointer)
     }
 
     /// A call that stands for none of the original's must be to the lookup routine.

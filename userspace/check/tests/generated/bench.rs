@@ -16,7 +16,7 @@ pub struct Bench<'a> {
     data: Vec<u8>,
     expected: Vec<u64>,
     /// The address of each instruction that the original ran.
-    pub trace: Vec<u64>,
+    pub steps: Vec<u64>,
     /// How often each address followed each other.
     pub edges: HashMap<u64, HashMap<u64, u64>>,
 }
@@ -26,11 +26,11 @@ impl<'a> Bench<'a> {
         let mut registers: Registers = std::array::from_fn(|_| rng.u64(..));
         registers[4] = program.base + STACK_TOP;
         let data = (0..DATA_LEN).map(|_| rng.u8(..)).collect();
-        let (expected, trace, edges) = Default::default();
-        let mut bench = Self { program, runner: Runner::new(), registers, data, expected, trace, edges };
+        let (expected, steps, edges) = Default::default();
+        let mut bench = Self { program, runner: Runner::new(), registers, data, expected, steps, edges };
         bench.reset();
-        (bench.expected, bench.trace) = bench.outcome(program.entry(), Mode::Stepped).unwrap();
-        for (&from, &to) in bench.trace.iter().zip(bench.trace[1..].iter().chain(&[0])) {
+        (bench.expected, bench.steps) = bench.outcome(program.entry(), Mode::Stepped).unwrap();
+        for (&from, &to) in bench.steps.iter().zip(bench.steps[1..].iter().chain(&[0])) {
             *bench.edges.entry(from).or_default().entry(to).or_default() += 1;
         }
         bench
@@ -71,24 +71,24 @@ impl<'a> Bench<'a> {
         }
     }
 
-    /// The registers, flags, data and the caller's stack after a run, and the run's trace.
+    /// The registers, flags, data and the caller's stack after a run, and the address of each step.
     fn outcome(&mut self, entry: u64, mode: Mode) -> Result<(Vec<u64>, Vec<u64>), String> {
         let base = self.program.base;
         self.runner.write(base + DATA, &self.data);
-        let (mut outcome, trace) = self.runner.run(entry, self.registers, mode)?;
+        let (mut outcome, steps) = self.runner.run(entry, self.registers, mode)?;
         outcome.extend(self.runner.read(base + DATA, DATA_LEN as usize / 8));
         outcome.extend(self.runner.read(base + STACK_TOP, 32));
-        Ok((outcome, trace))
+        Ok((outcome, steps))
     }
 
-    /// Runs from `entry`, and requires the original's outcome. Returns the trace.
+    /// Runs from `entry`, and requires the original's outcome. Returns the address of each step.
     pub fn run(&mut self, what: &str, entry: u64, mode: Mode) -> Vec<u64> {
         let context = format!("seed {}, {what}, {mode:x?}", self.program.seed);
-        let (outcome, trace) = self.outcome(entry, mode).unwrap_or_else(|death| panic!("{context}: {death}"));
+        let (outcome, steps) = self.outcome(entry, mode).unwrap_or_else(|death| panic!("{context}: {death}"));
         if let Some(word) = (0..outcome.len()).find(|&word| outcome[word] != self.expected[word]) {
             panic!("{context}: word {word} of the outcome is {:#x}, not {:#x}", outcome[word], self.expected[word]);
         }
-        trace
+        steps
     }
 
     pub fn runs(&self, at: u64) -> u64 {
@@ -123,7 +123,7 @@ impl<'a> Bench<'a> {
         }
     }
 
-    /// What the original's trace says.
+    /// What the original's steps say.
     pub fn counts(&self, function: &Function) -> FunctionCounts {
         let mut counts = FunctionCounts::default();
         for block in &function.blocks {

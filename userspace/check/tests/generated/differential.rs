@@ -28,15 +28,15 @@ fn assert_passes(program: &Generated, what: &str, emitted: &Emitted) {
 
 /// Moves the thread into the copy and out of it, at random instructions where the map allows that.
 fn move_threads(bench: &mut Bench, rng: &mut Rng, what: &str, map: &CodeMap, entry: u64) {
-    let copy_trace = bench.run(what, entry, Mode::Stepped);
+    let copy_steps = bench.run(what, entry, Mode::Stepped);
     let out =
-        copy_trace.iter().enumerate().filter_map(|(step, &at)| Some((step, map.origin(at).filter(|way| way.1)?.0)));
+        copy_steps.iter().enumerate().filter_map(|(step, &at)| Some((step, map.origin(at).filter(|way| way.1)?.0)));
     let ways_out: Vec<_> = out.collect();
     if let Some(&(step, to)) = rng.choice(&ways_out) {
         bench.run(&format!("{what}, moved out"), entry, Mode::Moved { step, to });
     }
     let ways_in: Vec<_> =
-        bench.trace.iter().enumerate().filter_map(|(step, &at)| Some((step, map.way_in(at)?))).collect();
+        bench.steps.iter().enumerate().filter_map(|(step, &at)| Some((step, map.way_in(at)?))).collect();
     if let Some(&(step, to)) = rng.choice(&ways_in) {
         bench.run(&format!("{what}, moved in"), bench.program.entry(), Mode::Moved { step, to });
     }
@@ -71,7 +71,7 @@ fn assert_exact_counts(bench: &mut Bench, functions: &[Function], copy: &Instrum
 }
 
 #[test]
-fn instrumented_code_and_twins_match_the_original_and_count_exactly() {
+fn instrumented_code_and_gate_copies_match_the_original_and_count_exactly() {
     let (mut counted, mut ran_dry) = (0, 0);
     for seed in seeds() {
         let (program, mut rng) = (generate(seed), Rng::with_seed(seed));
@@ -79,9 +79,9 @@ fn instrumented_code_and_twins_match_the_original_and_count_exactly() {
         let (mut functions, atomic) = (bench.functions(), rng.bool());
         rng.shuffle(&mut functions);
         let mut copy = program.instrument(functions.split_at(functions.len() / 2).into(), atomic);
-        let twins = program.twins(&functions, &mut copy, atomic);
+        let gates = program.gate_copies(&functions, &mut copy, atomic);
         copy.parts.iter().for_each(|(_, emitted)| assert_passes(&program, "instrumented", emitted));
-        assert_passes(&program, "twins", &twins);
+        assert_passes(&program, "gate copies", &gates);
 
         let entry = copy.starts[&program.entry()];
         bench.load_instrumented(&copy);
@@ -102,15 +102,15 @@ fn instrumented_code_and_twins_match_the_original_and_count_exactly() {
             bench.run("instrumented, running out of fuel", entry, Mode::Free);
         }
 
-        bench.load(&twins);
-        bench.patch(&twins);
+        bench.load(&gates);
+        bench.patch(&gates);
         bench.set_window(false, ENDLESS);
-        bench.run("twins, closed", program.entry(), Mode::Stepped);
+        bench.run("gate copies, closed", program.entry(), Mode::Stepped);
         bench.set_window(true, ENDLESS);
-        bench.run("twins, open", program.entry(), Mode::Free);
+        bench.run("gate copies, open", program.entry(), Mode::Free);
         for _ in 0..8 {
             bench.set_window(true, rng.u64(..=burnt));
-            bench.run("twins, running out of fuel", program.entry(), Mode::Free);
+            bench.run("gate copies, running out of fuel", program.entry(), Mode::Free);
             ran_dry += u64::from(bench.runner.read(program.base + CONTROL + control::LOW, 1) == [control::CLOSED]);
         }
 
@@ -118,9 +118,9 @@ fn instrumented_code_and_twins_match_the_original_and_count_exactly() {
         bench.set_window(true, ENDLESS);
         bench.runner.write_word(program.base + CONTROL + control::LEAVING, 1);
         let gate =
-            |(step, at): (usize, &u64)| Some(Mode::Moved { step, to: twins.patches.iter().find(|p| p.0 == *at)?.1 });
-        if let Some(mode) = bench.trace.iter().enumerate().find_map(gate) {
-            bench.run("twins, leaving", program.entry(), mode);
+            |(step, at): (usize, &u64)| Some(Mode::Moved { step, to: gates.patches.iter().find(|p| p.0 == *at)?.1 });
+        if let Some(mode) = bench.steps.iter().enumerate().find_map(gate) {
+            bench.run("gate copies, leaving", program.entry(), mode);
         }
     }
     assert!((counted > 0 && ran_dry > 0) || seeds().count() < 20, "{counted} counted, {ran_dry} ran out of fuel");

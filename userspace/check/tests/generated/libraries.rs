@@ -122,6 +122,7 @@ fn copies_of_system_libraries_pass() {
             units.iter().map(|unit| Source { frame: &unit.function.frame, bytes: &unit.function.bytes }).collect();
         for candidate in [counted, paths.candidate, optimized] {
             let faults = reopt_check::check(&candidate, &sources, &mut Loaded(&image, &linker.slots, &paths.links));
+            let faults = faults.err().unwrap_or_default();
             if let Some(fault) = faults.first() {
                 let source = sources.iter().find(|source| Some(source.frame.range.start) == fault.function);
                 let listing = source

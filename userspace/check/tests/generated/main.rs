@@ -6,6 +6,7 @@ mod differential;
 mod generate;
 mod libraries;
 mod program;
+mod progress;
 mod runner;
 
 use std::fmt::Write;

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use reopt_check::{Candidate, Fault, Hint, HintKind, Source, World};
+use reopt_check::{Candidate, Fault, Hint, HintKind, Source, Verified, World};
 use reopt_image::Frame;
 use reopt_rewrite::instrument::{self, CountedFunction, Environment, Gate, Linker, Observation, TargetMap};
 use reopt_rewrite::loops::{self, Flow, MAX_PATH_BITS, Region, Request, record};
 use reopt_rewrite::optimize::{self, Options, Unit};
-use reopt_rewrite::{Callee, Fragment, Function, FunctionCounts, Habits, Program, SpanKind, sites};
+use reopt_rewrite::{Callee, CalleeSummary, Fragment, Function, FunctionCounts, Program, SpanKind, sites};
 
 /// Offsets from the program's base, where its code is. The first constant is a bound slot that holds `FAR`.
 pub const CONSTANTS: u64 = 0x4_0000;
@@ -17,7 +17,7 @@ pub const DATA_LEN: u64 = 0x1000;
 pub const STACK_TOP: u64 = 0xb_0000;
 pub const CONTROL: u64 = 0xc_0000;
 pub const COUNTERS: u64 = 0xc_1000;
-const RECORDS: u64 = 0xc_8000;
+pub const RECORDS: u64 = 0xc_8000;
 pub const SLOTS: u64 = 0xe_0000;
 const CACHES: u64 = 0x10_0000;
 const CACHE_LEN: u64 = 0x10_0000;
@@ -175,7 +175,7 @@ impl Generated {
         &self.code[(range.start - self.base) as usize..(range.end - self.base) as usize]
     }
 
-    fn room(&self, number: u64) -> Range<u64> {
+    pub fn room(&self, number: u64) -> Range<u64> {
         self.base + CACHES + number * CACHE_LEN..self.base + CACHES + (number + 1) * CACHE_LEN
     }
 
@@ -192,6 +192,10 @@ impl Generated {
     }
 
     pub fn check(&self, emitted: &Emitted) -> Vec<Fault> {
+        self.verify(emitted).err().unwrap_or_default()
+    }
+
+    pub fn verify(&self, emitted: &Emitted) -> Result<Verified, Vec<Fault>> {
         let sources: Vec<_> =
             self.frames.iter().map(|frame| Source { frame, bytes: self.bytes(&frame.range) }).collect();
         reopt_check::check(&emitted.candidate, &sources, &mut Process(self, emitted))
@@ -217,7 +221,7 @@ impl Generated {
     }
 
     /// With gates after each function's start and each of its jump targets.
-    pub fn twins(&self, functions: &[Function], copy: &mut Instrumented, atomic: bool) -> Emitted {
+    pub fn gate_copies(&self, functions: &[Function], copy: &mut Instrumented, atomic: bool) -> Emitted {
         let maps: Vec<_> = copy.parts.iter().map(|(fragment, _)| fragment.map()).collect();
         let (mut links, mut gated) = (HashMap::new(), Vec::new());
         for function in functions {
@@ -232,9 +236,9 @@ impl Generated {
             }
             gated.push((function, gates));
         }
-        let twins = instrument::emit_twins(self.room(2), &self.environment(atomic), &gated).unwrap();
-        let candidate = Candidate { entries: twins.patches.clone(), ..candidate(&twins.fragment).unwrap() };
-        Emitted { candidate, slots: Vec::new(), links, patches: twins.patches }
+        let copies = instrument::emit_gate_copies(self.room(2), &self.environment(atomic), &gated).unwrap();
+        let candidate = Candidate { entries: copies.patches.clone(), ..candidate(&copies.fragment).unwrap() };
+        Emitted { candidate, slots: Vec::new(), links, patches: copies.patches }
     }
 
     /// For as many of `regions` as have room for a record. Also returns the records.
@@ -281,11 +285,11 @@ impl Generated {
 
 impl Program for &Generated {
     fn callee(&mut self, target: u64) -> Callee {
-        let habits = |frame: &Frame| Habits::of(frame, self.bytes(&frame.range));
+        let summary = |frame: &Frame| CalleeSummary::of(frame, self.bytes(&frame.range));
         let frame = self.frames.iter().find(|frame| frame.range.start == target);
         Callee {
             address: if target == self.stub { FAR } else { target },
-            kills_flags: frame.is_some_and(|frame| habits(frame).kills_flags),
+            kills_flags: frame.is_some_and(|frame| summary(frame).kills_flags),
             is_trigger: target == self.trigger,
             ..Callee::default()
         }

@@ -9,7 +9,7 @@
 #include <ucontext.h>
 
 enum { MAP = 1, WRITE, READ, RUN };
-enum { TRAP_FLAG = 0x100, MAX_TRACE = 1 << 21 };
+enum { TRAP_FLAG = 0x100, MAX_STEPS = 1 << 21 };
 
 /* Sixteen registers, the flags, then ymm0 to ymm3. */
 uint64_t state[17 + 16];
@@ -34,7 +34,7 @@ __asm__(".text\n enter:\n push %rbx\n push %rbp\n push %r12\n push %r13\n push %
         "mov host_stack(%rip), %rsp\n pushfq\n pop state+128(%rip)\n" VECTORS(SAVE_VECTOR)
         "pop %r15\n pop %r14\n pop %r13\n pop %r12\n pop %rbp\n pop %rbx\n ret\n");
 
-static uint64_t trace[MAX_TRACE], steps, move_step, move_to;
+static uint64_t stepped[MAX_STEPS], steps, move_step, move_to;
 
 /* Runs before every instruction, on the code's own stack: so it also overwrites whatever is below the red zone. */
 static void on_step(int signal, siginfo_t *info, void *context) {
@@ -44,13 +44,13 @@ static void on_step(int signal, siginfo_t *info, void *context) {
         registers[REG_EFL] &= ~TRAP_FLAG;
         return;
     }
-    if (steps == MAX_TRACE)
+    if (steps == MAX_STEPS)
         abort();
     if (move_to != 0 && steps == move_step) {
         registers[REG_RIP] = (greg_t)move_to;
         registers[REG_EFL] &= ~TRAP_FLAG;
     }
-    trace[steps++] = (uint64_t)registers[REG_RIP];
+    stepped[steps++] = (uint64_t)registers[REG_RIP];
 }
 
 static void receive(void *to, size_t len) {
@@ -91,7 +91,7 @@ int main(void) {
             enter();
             reply(state, sizeof state);
             reply(&steps, sizeof steps);
-            reply(trace, steps * sizeof *trace);
+            reply(stepped, steps * sizeof *stepped);
             break;
         default:
             return 1;

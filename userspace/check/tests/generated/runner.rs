@@ -73,7 +73,7 @@ impl Runner {
         self.receive(words).unwrap()
     }
 
-    /// Calls `entry`. Returns the registers afterwards, and the trace.
+    /// Calls `entry`. Returns the registers afterwards, and the address of each step.
     pub fn run(&mut self, entry: u64, mut registers: Registers, mode: Mode) -> Result<(Vec<u64>, Vec<u64>), String> {
         registers[16] = registers[16] & FLAGS | if matches!(mode, Mode::Free) { 0 } else { TRAP_FLAG };
         let (step, to) = if let Mode::Moved { step, to } = mode { (step as u64, to) } else { (0, 0) };

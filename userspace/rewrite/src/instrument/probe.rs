@@ -1,5 +1,5 @@
-//! The short sequences that instrumented code and twins are made of. None changes a register, a live flag or the red
-//! zone.
+//! The short sequences that instrumented code and gate copies are made of. None changes a register, a live flag or the
+//! red zone.
 
 use super::{Environment, control};
 use crate::asm::{Asm, POPFQ, PUSHFQ, Place, To, cc};

@@ -37,15 +37,27 @@ pub fn is_copy_of(function: &Function, insn: &Insn, place: u64, bytes: &[u8]) ->
     bytes == expected
 }
 
-/// Also returns each place with the address of its stub.
-pub fn emit_progress(room: Range<u64>, counters: &[ProgressCounter]) -> Result<(Fragment, Vec<(u64, u64)>), EmitError> {
+/// Pairs but `patches` are in the form that the checker takes.
+pub struct ProgressStubs {
+    pub fragment: Fragment,
+    /// Each place, and the stub to which its patch should jump.
+    pub patches: Vec<(u64, u64)>,
+    /// Each stub's original instruction, and the stub.
+    pub entries: Vec<(u64, u64)>,
+    /// Each stub, and the address after its place.
+    pub detours: Vec<(u64, u64)>,
+    /// The address after an original instruction, and that after one of its places. Sorted by the second.
+    pub exits: Vec<(u64, u64)>,
+}
+
+pub fn emit_progress(room: Range<u64>, counters: &[ProgressCounter]) -> Result<ProgressStubs, EmitError> {
     let environment = Environment { control: 0, pairs: 0, targets: 0, atomic: false };
     let (mut asm, mut stubs) = (Asm::new(room), Vec::new());
     asm.entries = false;
     for &ProgressCounter { function, site, counter, places } in counters {
         asm.enter(&function.frame);
         for &place in places {
-            stubs.push((place, asm.bound_label()));
+            stubs.push((site, place, asm.bound_label()));
             count(&mut asm, &environment, site.at, counter, Spare::Nothing);
             asm.copy(function, &[site]);
             asm.stands(site.end());
@@ -53,5 +65,14 @@ pub fn emit_progress(room: Range<u64>, counters: &[ProgressCounter]) -> Result<(
         }
     }
     let (fragment, addresses) = asm.finish()?;
-    Ok((fragment, stubs.into_iter().map(|(place, label)| (place, addresses.address(label))).collect()))
+    let (mut patches, mut entries, mut detours, mut exits) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for (site, place, label) in stubs {
+        let (stub, after) = (addresses.address(label), place + u64::from(site.len));
+        patches.push((place, stub));
+        entries.push((site.at, stub));
+        detours.push((stub, after));
+        exits.push((site.end(), after));
+    }
+    exits.sort_unstable_by_key(|&(_, after)| after);
+    Ok(ProgressStubs { fragment, patches, entries, detours, exits })
 }

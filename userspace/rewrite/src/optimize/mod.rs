@@ -100,8 +100,6 @@ pub struct Options {
     pub banned: BTreeSet<(u64, GuessKind)>,
     /// Zeroed, writable memory within reach, for one word per guess. Failures beyond it are not counted.
     pub counters: Range<u64>,
-    /// For tests: lay the code out backward, so that nothing falls through.
-    pub backward: bool,
 }
 
 impl Options {
@@ -129,10 +127,7 @@ pub fn optimize(room: Range<u64>, units: &[Unit], options: &Options) -> Result<O
             dump = Some(dump::text(&graph, 0..graph.nodes.len()));
         }
     }
-    let mut order = layout::order(&graph, options);
-    if options.backward {
-        order.reverse();
-    }
+    let order = layout::order(&graph, options);
     if options.dump.is_some() && dump.is_none() {
         dump = Some(dump::text(&graph, order.iter().copied()));
     }

@@ -1,7 +1,7 @@
-//! Twins: plain copies of the functions that are patched for profiling.
+//! Gate copies: plain copies of the functions that are patched for profiling.
 //!
-//! A patch leads to a gate in the twin. While the window is open the gate passes the thread to the instrumented copy.
-//! Otherwise the thread stays in the twin at full speed, where going back to the original would meet the patch again.
+//! A patch leads to a gate in the gate copy. While the window is open the gate passes the thread to the instrumented
+//! copy. Otherwise the thread stays at full speed, where going back to the original would meet the patch again.
 
 use std::ops::Range;
 
@@ -21,17 +21,17 @@ pub struct Gate {
     pub counter: u64,
 }
 
-pub struct Twins {
+pub struct GateCopies {
     pub fragment: Fragment,
     /// Each gate's site, and where its patch should jump.
     pub patches: Vec<(u64, u64)>,
 }
 
-pub fn emit_twins(
+pub fn emit_gate_copies(
     room: Range<u64>,
     environment: &Environment,
     functions: &[(&Function, Vec<Gate>)],
-) -> Result<Twins, EmitError> {
+) -> Result<GateCopies, EmitError> {
     let mut asm = Asm::new(room);
     asm.entries = false;
     let blocks = functions.iter().flat_map(|(function, _)| &function.blocks);
@@ -39,7 +39,7 @@ pub fn emit_twins(
     let mut patches = Vec::new();
     for (function, gates) in functions {
         asm.enter(&function.frame);
-        // Going on to other twins would make the processor cache two copies of their functions.
+        // Going on to other gate copies would make the processor cache two copies of their functions.
         let own = |original: &u64| labels.get(original).filter(|_| function.contains(*original));
         let link = |original: u64| own(&original).map_or(To::Address(original), |label| To::Label(*label));
         let mut detours = Vec::new();
@@ -54,7 +54,7 @@ pub fn emit_twins(
                     if_open(&mut asm, environment, insn, To::Label(detour));
                     detours.push((gate, detour, asm.bound_label()));
                 } else if needs_way_out && insn.flags_dead() {
-                    // Or a loop that never ends would stay in the twin for ever.
+                    // Or a loop that never ends would stay in the gate copy for ever.
                     if_open(&mut asm, environment, insn, To::Address(insn.at));
                 }
                 needs_way_out &= gate.is_none() && !insn.flags_dead();
@@ -74,7 +74,10 @@ pub fn emit_twins(
         }
     }
     let (fragment, addresses) = asm.finish()?;
-    Ok(Twins { fragment, patches: patches.into_iter().map(|(at, label)| (at, addresses.address(label))).collect() })
+    Ok(GateCopies {
+        fragment,
+        patches: patches.into_iter().map(|(at, label)| (at, addresses.address(label))).collect(),
+    })
 }
 
 fn if_open(asm: &mut Asm, environment: &Environment, before: &Insn, to: To) {
@@ -84,7 +87,7 @@ fn if_open(asm: &mut Asm, environment: &Environment, before: &Insn, to: To) {
     });
 }
 
-/// The rest of a gate, off the twin's path. It closes the window when the fuel has run out.
+/// The rest of a gate, off the gate copy's path. It closes the window when the fuel has run out.
 fn decide(asm: &mut Asm, environment: &Environment, gate: &Gate, stay: Label) {
     let (at, flags_dead, enter) = (gate.site.at, gate.site.flags_dead(), asm.label());
     let word = |offset: u64| Place::Address(environment.control + offset);
