@@ -7,60 +7,51 @@
 
 use std::cmp::Reverse;
 
+use petgraph::Direction::Incoming;
+use petgraph::algo::kosaraju_scc;
+use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::visit::DfsPostOrder;
+
 /// Deeper loops get the headers that a depth-first search meets first, which bounds the time.
 const MAX_DEPTH: usize = 32;
 
 /// Ranks the blocks so that an edge is a back-edge exactly if it does not lead to a lower rank. Block 0 is the entry.
-pub(super) fn ranks(mut successors: Vec<Vec<usize>>, runs: &[u64]) -> Vec<usize> {
+pub(super) fn ranks(successors: Vec<Vec<usize>>, runs: &[u64]) -> Vec<usize> {
+    let mut graph = DiGraph::<(), ()>::new();
+    let blocks: Vec<NodeIndex> = successors.iter().map(|_| graph.add_node(())).collect();
+    for (&from, targets) in blocks.iter().zip(successors) {
+        graph.extend_with_edges(targets.into_iter().map(|to| (from, blocks[to])));
+    }
     for _ in 0..MAX_DEPTH {
-        let mut predecessors = vec![Vec::new(); successors.len()];
-        for (from, targets) in successors.iter().enumerate() {
-            targets.iter().for_each(|&to| predecessors[to].push(from));
+        let mut headers = vec![None; blocks.len()];
+        // Unlike `tarjan_scc` this does not recurse, so no function is too large for it.
+        for mut members in kosaraju_scc(&graph).into_iter().filter(|members| members.len() > 1) {
+            members.sort_unstable();
+            // A case that never ran looks like another way in.
+            let is_outside = |from: NodeIndex| runs[from.index()] > 0 && members.binary_search(&from).is_err();
+            let is_entry =
+                |block: &NodeIndex| block.index() == 0 || graph.neighbors_directed(*block, Incoming).any(is_outside);
+            let entries: Vec<NodeIndex> = members.iter().copied().filter(is_entry).collect();
+            let candidates = if entries.len() == 1 { &entries } else { &members };
+            let header = candidates.iter().copied().min_by_key(|block| Reverse(runs[block.index()]));
+            members.iter().for_each(|member| headers[member.index()] = header);
         }
-        // Kosaraju's algorithm: backward, each search finds one strongly connected component.
-        let order = searches(&successors, 0..successors.len()).concat();
-        let mut components = searches(&predecessors, order.into_iter().rev());
-        components.retain(|blocks| blocks.len() > 1);
-        if components.is_empty() {
+        if headers.iter().all(Option::is_none) {
             break;
         }
-        for mut blocks in components {
-            blocks.sort_unstable();
-            // A case that never ran looks like another way in.
-            let is_outside = |from: &usize| runs[*from] > 0 && blocks.binary_search(from).is_err();
-            let is_entry = |block: &usize| *block == 0 || predecessors[*block].iter().any(is_outside);
-            let entries: Vec<usize> = blocks.iter().copied().filter(is_entry).collect();
-            let candidates = if entries.len() == 1 { &entries } else { &blocks };
-            let header = candidates.iter().copied().min_by_key(|&block| Reverse(runs[block]));
-            blocks.iter().for_each(|&from| successors[from].retain(|&to| Some(to) != header));
-        }
+        graph.retain_edges(|graph, edge| {
+            graph.edge_endpoints(edge).is_some_and(|(from, to)| headers[from.index()] != Some(to))
+        });
     }
-    let mut ranks = vec![0; successors.len()];
-    for (rank, block) in searches(&successors, 0..successors.len()).concat().into_iter().enumerate() {
-        ranks[block] = rank;
+    let (mut search, mut ranks, mut finished) = (DfsPostOrder::empty(&graph), vec![0; blocks.len()], 0);
+    for root in blocks {
+        search.move_to(root);
+        while let Some(block) = search.next(&graph) {
+            ranks[block.index()] = finished;
+            finished += 1;
+        }
     }
     ranks
-}
-
-/// For each root that no earlier search has reached, the blocks that a depth-first search finds, as it finishes them.
-fn searches(edges: &[Vec<usize>], roots: impl Iterator<Item = usize>) -> Vec<Vec<usize>> {
-    let (mut all, mut seen) = (Vec::new(), vec![false; edges.len()]);
-    for root in roots {
-        if std::mem::replace(&mut seen[root], true) {
-            continue;
-        }
-        let (mut stack, mut finished) = (vec![(root, 0)], Vec::new());
-        while let Some((block, tried)) = stack.pop() {
-            let Some(&next) = edges[block].get(tried) else {
-                finished.push(block);
-                continue;
-            };
-            stack.push((block, tried + 1));
-            stack.extend((!std::mem::replace(&mut seen[next], true)).then_some((next, 0)));
-        }
-        all.push(finished);
-    }
-    all
 }
 
 #[cfg(test)]
