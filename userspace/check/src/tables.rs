@@ -62,6 +62,8 @@ impl<'a> Tables<'a> {
         let section_at = header.eh_frame_ptr().direct().ok()?;
         let (mut section, bases) = (EhFrame::new(from(section_at)?, LittleEndian), bases.set_eh_frame(section_at));
         section.set_address_size(8);
+        // Some unwinders read the section from its start.
+        section.cie_from_offset(&bases, EhFrameOffset(0)).ok()?;
 
         let (mut tables, mut context, mut numbers) = (Self::default(), UnwindContext::new(), FxHashMap::default());
         let (search, mut scratch) = (header.table()?, Row::at_entry());

@@ -312,14 +312,15 @@ fn a_row_that_ignores_a_probes_stack_is_caught() {
 
 #[test]
 fn every_change_to_the_search_table_is_caught() {
-    let program = generate(0);
-    let emitted = program.instrument([&program.decode(&[]), &[]], false).parts.swap_remove(0).1;
-    let header = (emitted.candidate.eh_frame_hdr - emitted.candidate.tables_at) as usize;
-    let entries = usize::from(emitted.candidate.tables[header + 8]);
-    assert!(entries > program.frames.len());
-    for offset in header..header + 12 + 8 * entries {
-        let mut broken = emitted.clone();
-        broken.candidate.tables[offset] ^= 0x14;
-        assert!(!program.check(&broken).is_empty(), "byte {}", offset - header);
+    for program in (0..4).map(generate) {
+        let emitted = program.instrument([&program.decode(&[]), &[]], false).parts.swap_remove(0).1;
+        let header = (emitted.candidate.eh_frame_hdr - emitted.candidate.tables_at) as usize;
+        let entries = usize::from(emitted.candidate.tables[header + 8]);
+        assert!(entries > program.frames.len());
+        for offset in header..header + 12 + 8 * entries {
+            let mut broken = emitted.clone();
+            broken.candidate.tables[offset] ^= 0x14;
+            assert!(!program.check(&broken).is_empty(), "byte {}", offset - header);
+        }
     }
 }
