@@ -5,25 +5,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use iced_x86::code_asm::CodeAssembler;
-use iced_x86::{Decoder, DecoderOptions, Encoder, IcedError, Instruction, Mnemonic, Register};
+use iced_x86::{Code, Decoder, DecoderOptions, Encoder, IcedError, Instruction, Mnemonic, Register};
 use reopt_image::Frame;
 use rustc_hash::FxHashMap;
 
+use crate::error::EmitError;
 use crate::fragment::{Fragment, Span, SpanKind};
 use crate::function::{Block, Exit, Function, Insn};
+use crate::relocation::{Anchor, Relocation, Width};
 use crate::sites::PATCH_LEN;
-
-#[derive(Debug, thiserror::Error)]
-pub enum EmitError {
-    #[error("the code cache is full")]
-    Full,
-    #[error("{0:#x} is out of reach of the code cache")]
-    OutOfReach(u64),
-    #[error("cannot encode an instruction: {0}")]
-    Encode(#[from] IcedError),
-    #[error("cannot encode unwind data: {0}")]
-    Unwind(#[from] gimli::write::Error),
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Label(u32);
@@ -41,6 +31,9 @@ pub(crate) enum To {
     /// Wherever the pointer at this address says.
     Slot(u64),
 }
+
+/// The end of user space, with five levels of page tables.
+const ADDRESS_LIMIT: u64 = 1 << 56;
 
 pub(crate) const PUSHFQ: u8 = 0x9c;
 pub(crate) const POPFQ: u8 = 0x9d;
@@ -87,14 +80,16 @@ enum Base {
     /// The end of the instruction, this many bytes after the field's own.
     Next(u8),
     Address(u64),
+    Zero,
 }
 
 /// Bytes that hold the distance between two addresses.
 struct Field {
-    at: Position,
-    len: u8,
+    width: Width,
     from: Base,
     to: Place,
+    /// `to` was read from a table of the original's, and may be no address.
+    is_unsure: bool,
 }
 
 pub(crate) struct Asm {
@@ -102,7 +97,7 @@ pub(crate) struct Asm {
     fixed: Vec<u8>,
     gaps: Vec<Gap>,
     labels: Vec<Position>,
-    fields: Vec<Field>,
+    fields: Vec<(Position, Field)>,
     /// Until `finish`, a span's offset counts fixed bytes; beside it is its number of gaps.
     spans: Vec<(Span, u32)>,
     frames: Vec<Arc<Frame>>,
@@ -168,11 +163,26 @@ impl Asm {
         self.fixed.extend_from_slice(bytes);
     }
 
+    fn field(&mut self, width: Width, to: Place, from: Base, is_unsure: bool) {
+        self.fields.push((self.here(), Field { width, from, to, is_unsure }));
+        self.bytes(&[0; 8][..width.bytes()]);
+    }
+
+    /// An immediate or a constant that holds an address, or half of one.
+    pub fn absolute(&mut self, width: Width, to: Place) {
+        self.field(width, to, Base::Zero, false);
+    }
+
+    /// Makes the immediate that ends the last instruction hold `address`, or half of it.
+    pub fn set_immediate(&mut self, width: Width, address: u64) {
+        self.fixed.truncate(self.fixed.len() - width.bytes());
+        self.absolute(width, Place::Address(address));
+    }
+
     /// An instruction with a RIP-relative operand between `head` and `tail`.
     pub fn rip(&mut self, head: &[u8], to: Place, tail: &[u8]) {
         self.bytes(head);
-        self.fields.push(Field { at: self.here(), len: 4, from: Base::Next(tail.len() as u8), to });
-        self.bytes(&[0; 4]);
+        self.field(Width::Signed32, to, Base::Next(tail.len() as u8), false);
         self.bytes(tail);
     }
 
@@ -227,7 +237,7 @@ impl Asm {
         }
     }
 
-    /// A word after the code that holds `value`. Far pointers share none with other values, so that the checker can
+    /// A word after the code that holds an address. Far pointers share none with other values, so that the checker can
     /// link them to copies.
     fn pooled(&mut self, value: u64, is_far_pointer: bool) -> Place {
         Place::Label(self.pool_labels.get(&(value, is_far_pointer)).copied().unwrap_or_else(|| {
@@ -243,8 +253,8 @@ impl Asm {
         self.rip(&[0x48 | number >> 3 << 2, opcode, 0x05 | (number & 7) << 3], operand, &[]);
     }
 
-    pub fn compare_with_constant(&mut self, register: Register, value: u64) {
-        let constant = self.pooled(value, false);
+    pub fn compare_with_address(&mut self, register: Register, address: u64) {
+        let constant = self.pooled(address, false);
         self.on_register_and_rip(0x3b, register, constant);
     }
 
@@ -260,14 +270,14 @@ impl Asm {
         Ok(())
     }
 
-    /// One `push` of a 64-bit value.
+    /// One `push` of an address.
     pub fn push_address(&mut self, address: u64) {
-        match i32::try_from(address) {
-            Ok(short) => self.bytes(&[&[0x68], &short.to_le_bytes()[..]].concat()),
-            Err(_) => {
-                let constant = self.pooled(address, false);
-                self.rip(&[0xff, 0x35], constant, &[]);
-            }
+        if i32::try_from(address).is_ok() {
+            self.bytes(&[0x68]);
+            self.absolute(Width::Signed32, Place::Address(address));
+        } else {
+            let constant = self.pooled(address, false);
+            self.rip(&[0xff, 0x35], constant, &[]);
         }
     }
 
@@ -277,10 +287,14 @@ impl Asm {
         self.gaps.push(Gap { fixed: self.here().fixed, size: 0, kind: GapKind::Align { to: 8, most: 7 } });
     }
 
-    /// The address of `to` less `base`, in 4 or 8 bytes.
-    pub fn difference(&mut self, to: Place, base: u64, len: u8) {
-        self.fields.push(Field { at: self.here(), len, from: Base::Address(base), to });
-        self.bytes(&[0; 8][..len.into()]);
+    /// The address of a label less `base`, in 4 bytes.
+    pub fn difference(&mut self, to: Label, base: u64) {
+        self.field(Width::Signed32, Place::Label(to), Base::Address(base), false);
+    }
+
+    /// An entry of a table of pointers. One that is not a label is what the original's table has there.
+    pub fn table_pointer(&mut self, to: Place) {
+        self.field(Width::Whole64, to, Base::Zero, true);
     }
 
     pub fn jump(&mut self, condition: Option<u8>, to: To) {
@@ -364,7 +378,8 @@ impl Asm {
         self.gaps.push(Gap { fixed: self.here().fixed, size: 0, kind: GapKind::Align { to, most } });
     }
 
-    /// Hand-written, position-independent code, whose stack depth follows from reading it top to bottom.
+    /// Hand-written, position-independent code, whose stack depth follows from reading it top to bottom. Each of its
+    /// 64-bit immediates that could be an address is taken for one.
     pub fn routine(
         &mut self,
         original: u64,
@@ -376,6 +391,9 @@ impl Asm {
         self.probe(original, 0);
         for instruction in Decoder::new(64, &bytes, DecoderOptions::NONE) {
             self.bytes(&bytes[instruction.ip() as usize..instruction.next_ip() as usize]);
+            if instruction.code() == Code::Mov_r64_imm64 && instruction.immediate64() < ADDRESS_LIMIT {
+                self.set_immediate(Width::Whole64, instruction.immediate64());
+            }
             let growth = match instruction.mnemonic() {
                 Mnemonic::Lea if instruction.op0_register() == Register::RSP => {
                     -(instruction.memory_displacement64() as i32)
@@ -426,47 +444,60 @@ impl Asm {
         let code_end = self.code_end.unwrap_or_default();
         for (value, _, label) in std::mem::take(&mut self.pool) {
             self.bind(label);
-            self.bytes(&value.to_le_bytes());
+            self.absolute(Width::Whole64, Place::Address(value));
         }
         let (before, base) = (self.relax(), self.room.start);
         let offset = |at: Position| at.fixed + before[at.gaps as usize];
         let labels = Labels(self.labels.iter().map(|&at| base + u64::from(offset(at))).collect());
-        let distance = |to: Place, from: u64, len: u8| {
-            let target = match to {
-                Place::Label(label) => labels.address(label),
-                Place::Address(address) => address,
-            };
-            let distance = target.wrapping_sub(from) as i64;
-            if len == 8 || i32::try_from(distance).is_ok() { Ok(distance) } else { Err(EmitError::OutOfReach(target)) }
-        };
         if u64::from(offset(self.here())) > self.room.end - base {
             return Err(EmitError::Full);
         }
+        let mut relocations = Vec::with_capacity(self.fields.len());
+        let mut fill = |bytes: &mut [u8], offset: u32, Field { width, from, to, is_unsure }: Field| {
+            let (to, to_anchor) = match to {
+                Place::Label(label) => (labels.address(label), Anchor::Fragment),
+                Place::Address(address) => (address, if is_unsure { Anchor::PerhapsOutside } else { Anchor::Outside }),
+            };
+            let (from, from_anchor) = match from {
+                Base::Next(tail) => (base + u64::from(offset) + u64::from(4 + tail), Anchor::Fragment),
+                Base::Address(address) => (address, Anchor::Outside),
+                Base::Zero => (0, Anchor::Fixed),
+            };
+            let relocation = Relocation { offset, width, to, from, anchors: [to_anchor, from_anchor] };
+            relocations.extend((relocation.anchors != [Anchor::Fragment; 2]).then_some(relocation));
+            relocation.apply(bytes)
+        };
         let (mut bytes, mut copied) = (Vec::with_capacity(offset(self.here()) as usize), 0);
         for gap in &self.gaps {
             bytes.extend(&self.fixed[copied..gap.fixed as usize]);
             copied = gap.fixed as usize;
+            let end = bytes.len() as u32 + u32::from(gap.size);
             match gap.kind {
                 GapKind::Align { .. } => pad(&mut bytes, gap.size.into()),
+                GapKind::Jump { condition, to: Place::Label(label) } if gap.size == 2 => {
+                    let distance = labels.address(label).wrapping_sub(base + u64::from(end));
+                    bytes.extend([condition.map_or(0xeb, |code| 0x70 | code), distance as u8]);
+                }
                 GapKind::Jump { condition, to } => {
-                    let distance = distance(to, base + bytes.len() as u64 + u64::from(gap.size), 4)? as i32;
-                    encode_jump(&mut bytes, condition, gap.size, distance);
+                    match condition {
+                        Some(code) => bytes.extend([0x0f, 0x80 | code, 0, 0, 0, 0]),
+                        None => bytes.extend([0xe9, 0, 0, 0, 0]),
+                    }
+                    fill(
+                        &mut bytes,
+                        end - 4,
+                        Field { width: Width::Signed32, from: Base::Next(0), to, is_unsure: false },
+                    )?;
                 }
             }
         }
         bytes.extend(&self.fixed[copied..]);
-        for field in &self.fields {
-            let at = offset(field.at) as usize;
-            let from = match field.from {
-                Base::Next(tail) => base + at as u64 + u64::from(field.len + tail),
-                Base::Address(address) => address,
-            };
-            let len = usize::from(field.len);
-            bytes[at..at + len].copy_from_slice(&distance(field.to, from, field.len)?.to_le_bytes()[..len]);
+        for (at, field) in self.fields {
+            fill(&mut bytes, offset(at), field)?;
         }
         let placed = |(span, gaps): (Span, u32)| Span { offset: offset(Position { fixed: span.offset, gaps }), ..span };
         let spans = self.spans.into_iter().map(placed).collect();
-        Ok((Fragment { base, bytes, code_len: offset(code_end), spans, frames: self.frames }, labels))
+        Ok((Fragment { base, bytes, code_len: offset(code_end), spans, frames: self.frames, relocations }, labels))
     }
 }
 
@@ -480,15 +511,6 @@ impl Labels {
 
 fn long_size(condition: Option<u8>) -> u8 {
     if condition.is_some() { 6 } else { 5 }
-}
-
-fn encode_jump(bytes: &mut Vec<u8>, condition: Option<u8>, size: u8, distance: i32) {
-    match (size, condition) {
-        (2, _) => return bytes.extend([condition.map_or(0xeb, |code| 0x70 | code), distance as u8]),
-        (_, Some(code)) => bytes.extend([0x0f, 0x80 | code]),
-        (_, None) => bytes.push(0xe9),
-    }
-    bytes.extend(distance.to_le_bytes());
 }
 
 fn pad(bytes: &mut Vec<u8>, mut len: usize) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use reopt_image::Frame;
 
+use crate::relocation::{Move, Relocation};
 use crate::{EmitError, unwind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +23,7 @@ pub enum SpanKind {
 }
 
 /// Describes the code from `offset` to the next span.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub offset: u32,
     /// Indexes `Fragment::frames`.
@@ -41,6 +42,8 @@ pub struct Fragment {
     pub code_len: u32,
     pub spans: Vec<Span>,
     pub frames: Vec<Arc<Frame>>,
+    /// Every place in `bytes` that depends on `base` or on an address outside.
+    pub relocations: Vec<Relocation>,
 }
 
 /// What the target needs in order to unwind a fragment and to map it back to the original.
@@ -66,6 +69,26 @@ impl Fragment {
         ways_in.shrink_to_fit();
         let packed = self.spans.iter().map(|span| pack(span.offset, span.original, span.kind));
         CodeMap { range: self.base..self.base + u64::from(self.code_len), spans: packed.collect(), ways_in }
+    }
+
+    /// The same code at `new_base`, for a process in which `map` gives the counterpart of each address outside it: in a
+    /// module, up to and including its end, or in our data or other code. The result has yet to be checked.
+    ///
+    /// No instruction changes its size, so this fails if a displacement no longer reaches or an address no longer fits.
+    /// The original's own immediates are copied as they are: a module that has addresses among them cannot move.
+    pub fn relocate(&self, new_base: u64, map: impl Fn(u64) -> Option<u64>) -> Result<Self, EmitError> {
+        let motion = Move::new(self.base, new_base, map)?;
+        new_base.checked_add(self.bytes.len() as u64).ok_or(EmitError::Full)?;
+        let mut moved = Self { base: new_base, frames: motion.frames(&self.frames)?, ..self.clone() };
+        for relocation in &mut moved.relocations {
+            *relocation = motion.relocation(relocation)?;
+            relocation.apply(&mut moved.bytes)?;
+        }
+        // A routine of ours stands for no address.
+        for span in moved.spans.iter_mut().filter(|span| span.original != 0) {
+            span.original = motion.outside(span.original)?;
+        }
+        Ok(moved)
     }
 
     /// Builds the metadata for address `at`, which is aligned to 8. Without `all_spans` the span table has only the

@@ -32,6 +32,8 @@ struct Generator {
     a: CodeAssembler,
     rng: Rng,
     base: u64,
+    /// No instruction holds an absolute address, and a table of offsets cannot be read on into one of pointers.
+    is_movable: bool,
     /// Callees first.
     shapes: Vec<Shape>,
     /// Each table's address, its targets, and whether it holds offsets.
@@ -60,9 +62,24 @@ fn rip(at: u64) -> MemoryOperand {
     MemoryOperand::with_base_displ(Register::RIP, at as i64)
 }
 
+/// Bases at which addresses do and do not fit in an immediate of four bytes.
+pub const LOW: u64 = 0x4000_0000;
+pub const HIGH: u64 = 0x1234_5000_0000;
+
 pub fn generate(seed: u64) -> Generated {
+    let is_low = Rng::with_seed(seed).u8(..3) == 0;
+    build(seed, if is_low { LOW } else { HIGH }, false)
+}
+
+/// Its code is the same at every base.
+pub fn generate_at(seed: u64, base: u64) -> Generated {
+    build(seed, base, true)
+}
+
+fn build(seed: u64, base: u64, is_movable: bool) -> Generated {
     let (mut rng, mut a) = (Rng::with_seed(seed), CodeAssembler::new(64).unwrap());
-    let base = if rng.u8(..3) == 0 { 0x4000_0000 } else { 0x1234_5000_0000 };
+    // The first number chooses the usual base.
+    rng.u8(..3);
     let (stub, trigger) = (a.create_label(), a.create_label());
     let (shapes, tables, next_constant, next_variable) = (Vec::new(), Vec::new(), base + CONSTANTS + 8, VARIABLES);
     let (may_call, repeats, cost, budget) = Default::default();
@@ -70,6 +87,7 @@ pub fn generate(seed: u64) -> Generated {
         a,
         rng,
         base,
+        is_movable,
         shapes,
         tables,
         next_constant,
@@ -98,7 +116,7 @@ impl Generator {
         let at = |label: &CodeLabel| assembled.label_ip(label).unwrap();
         let mut constants = FAR.to_le_bytes().to_vec();
         for (table, targets, holds_offsets) in &self.tables {
-            constants.resize((table - self.base - CONSTANTS) as usize, 0);
+            constants.resize((table - self.base - CONSTANTS) as usize, if self.is_movable { 0x80 } else { 0 });
             for target in targets.iter().map(at) {
                 let (entry, len) = if *holds_offsets { (target.wrapping_sub(*table), 4) } else { (target, 8) };
                 constants.extend(&entry.to_le_bytes()[..len]);
@@ -400,6 +418,7 @@ impl Generator {
     fn table(&mut self, targets: Vec<CodeLabel>, holds_offsets: bool) -> u64 {
         let at = self.next_constant;
         self.next_constant += (targets.len() as u64 * if holds_offsets { 4 } else { 8 }).next_multiple_of(8);
+        self.next_constant += if self.is_movable { 8 } else { 0 };
         self.tables.push((at, targets, holds_offsets));
         at
     }
@@ -464,7 +483,7 @@ impl Generator {
                 self.between(spare)?;
                 self.a.jmp(target)?;
             }
-            3 if table >> 31 == 0 => self.a.jmp(qword_ptr(index * 8 + table))?,
+            3 if table >> 31 == 0 && !self.is_movable => self.a.jmp(qword_ptr(index * 8 + table))?,
             3 | 4 => self.a.jmp(qword_ptr(base + index * 8))?,
             // A computed goto with no table.
             _ => {

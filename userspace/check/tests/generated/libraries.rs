@@ -10,17 +10,18 @@ use reopt_rewrite::optimize::{self, Options, Unit};
 use reopt_rewrite::{BlockCount, Callee, Exit, Function, FunctionCounts, Program};
 
 use crate::program::{CONTROL, Instrumented, SLOTS, candidate, path_copies, regions};
+use crate::relocation::assert_same;
 
 const BIAS: u64 = 0x1234_5000_0000;
 const CACHE: u64 = BIAS + (1 << 29);
 const FILES: &str = "/usr/bin/lua5.4:/usr/lib/x86_64-linux-gnu/libstdc++.so.6:/usr/lib/x86_64-linux-gnu/libc.so.6";
 
-/// A file, and the original address behind each slot and each way into other copies.
-struct Loaded<'a>(&'a Image, &'a [u64], &'a HashMap<u64, u64>);
+/// A file, the original address behind each slot and each way into other copies, and the file's bias.
+struct Loaded<'a>(&'a Image, &'a [u64], &'a HashMap<u64, u64>, u64);
 
 impl Loaded<'_> {
     fn read_only(&self, at: u64, len: usize) -> Option<Vec<u8>> {
-        let at = Svma::from_loaded(at, BIAS);
+        let at = Svma::from_loaded(at, self.3);
         self.0.segment_at(at).filter(|segment| !segment.writable).and_then(|_| self.0.read(at, len as u64))
     }
 }
@@ -85,17 +86,43 @@ fn counts(function: &Function) -> FunctionCounts {
     counts
 }
 
+fn functions(image: &Image, bias: u64) -> Vec<Function> {
+    let decode = |start| {
+        let frame = image.frame(start, bias).ok()?;
+        let bytes = image.read(start, frame.range.end - frame.range.start)?;
+        reopt_rewrite::decode(frame, bytes, &[], &mut Loaded(image, &[], &HashMap::new(), bias)).ok()
+    };
+    image.function_starts().filter_map(decode).collect()
+}
+
+#[test]
+fn relocating_a_system_library_equals_optimizing_it_there() {
+    // A multiple of 21, so that `counts` are the same.
+    const DISTANCE: u64 = 21 * 0x1234_5000;
+    for path in FILES.split(':') {
+        let image = Image::open(std::fs::File::open(path).unwrap()).unwrap();
+        // The module, the code and the counters each move by a distance of their own.
+        let [old, new] = [0, 1].map(|moves| {
+            let (bias, cache) = (BIAS + moves * DISTANCE, CACHE + moves * (DISTANCE + (1 << 20)));
+            let unit = |function| Unit { counts: counts(&function), function };
+            let units: Vec<_> = functions(&image, bias).into_iter().step_by(3).map(unit).collect();
+            let counters = CACHE - (1 << 27) + moves * (DISTANCE + 8);
+            let options = Options { counters: counters..counters + (1 << 20), ..Options::default() };
+            optimize::optimize(cache..cache + (1 << 28), &units, &options).unwrap()
+        });
+        let map = |at: u64| (at >= BIAS).then(|| at + DISTANCE + if at < CACHE - (1 << 27) { 0 } else { 8 });
+        let moved = old.relocate(new.fragment.base, map).unwrap();
+        assert_same(&moved.fragment, &new.fragment, path);
+        assert!(!new.guesses.is_empty() && moved.guesses == new.guesses && moved.sites == new.sites, "{path}");
+    }
+}
+
 /// `REOPT_FILES` names others.
 #[test]
 fn copies_of_system_libraries_pass() {
     for path in std::env::var("REOPT_FILES").unwrap_or(FILES.into()).split(':') {
         let image = Image::open(std::fs::File::open(path).unwrap()).unwrap();
-        let decode = |start| {
-            let frame = image.frame(start, BIAS).ok()?;
-            let bytes = image.read(start, frame.range.end - frame.range.start)?;
-            reopt_rewrite::decode(frame, bytes, &[], &mut Loaded(&image, &[], &HashMap::new())).ok()
-        };
-        let functions: Vec<Function> = image.function_starts().filter_map(decode).collect();
+        let functions = functions(&image, BIAS);
         assert!(functions.len() > 100, "{path}");
         let (room, data) = (CACHE..CACHE + (1 << 28), CACHE - (1 << 27));
         let environment = Environment { control: data + CONTROL, pairs: 0, targets: 0, atomic: false };
@@ -121,7 +148,8 @@ fn copies_of_system_libraries_pass() {
         let sources: Vec<_> =
             units.iter().map(|unit| Source { frame: &unit.function.frame, bytes: &unit.function.bytes }).collect();
         for candidate in [counted, paths.candidate, optimized] {
-            let faults = reopt_check::check(&candidate, &sources, &mut Loaded(&image, &linker.slots, &paths.links));
+            let faults =
+                reopt_check::check(&candidate, &sources, &mut Loaded(&image, &linker.slots, &paths.links, BIAS));
             let faults = faults.err().unwrap_or_default();
             if let Some(fault) = faults.first() {
                 let source = sources.iter().find(|source| Some(source.frame.range.start) == fault.function);

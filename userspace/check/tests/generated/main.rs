@@ -7,7 +7,9 @@ mod generate;
 mod libraries;
 mod program;
 mod progress;
+mod relocation;
 mod runner;
+mod verified;
 
 use std::fmt::Write;
 

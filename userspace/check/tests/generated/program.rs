@@ -52,6 +52,19 @@ pub struct Emitted {
     pub links: HashMap<u64, u64>,
     /// What to patch, and where to.
     pub patches: Vec<(u64, u64)>,
+    /// For gate copies and path copies, which are returned without it.
+    pub fragment: Option<Fragment>,
+}
+
+impl Emitted {
+    /// With the code, hints and tables of another fragment.
+    pub fn with_code_of(&self, fragment: &Fragment) -> Self {
+        let Candidate { entries, landings, detours, observes, .. } = self.candidate.clone();
+        Self {
+            candidate: Candidate { entries, landings, detours, observes, ..candidate(fragment).unwrap() },
+            ..self.clone()
+        }
+    }
 }
 
 #[derive(Default)]
@@ -163,6 +176,7 @@ pub fn path_copies(
         slots: Vec::new(),
         links: ways.map(|(original, at)| (at, original)).collect(),
         patches: probes.zip(made.entries).collect(),
+        fragment: Some(made.fragment),
     }
 }
 
@@ -212,7 +226,7 @@ impl Generated {
             let links = copy.starts.iter().map(|(&original, &at)| (at, original)).collect();
             made.landings.iter().for_each(|&(original, landing)| map.insert(original, landing, number as u16));
             copy.parts
-                .push((made.fragment, Emitted { candidate, slots: copy.slots.clone(), links, patches: Vec::new() }));
+                .push((made.fragment, Emitted { candidate, slots: copy.slots.clone(), links, ..Emitted::default() }));
             copy.functions.extend(made.functions);
             copy.starts.extend(made.block_starts);
         }
@@ -238,7 +252,7 @@ impl Generated {
         }
         let copies = instrument::emit_gate_copies(self.room(2), &self.environment(atomic), &gated).unwrap();
         let candidate = Candidate { entries: copies.patches.clone(), ..candidate(&copies.fragment).unwrap() };
-        Emitted { candidate, slots: Vec::new(), links, patches: copies.patches }
+        Emitted { candidate, slots: Vec::new(), links, patches: copies.patches, fragment: Some(copies.fragment) }
     }
 
     /// For as many of `regions` as have room for a record. Also returns the records.

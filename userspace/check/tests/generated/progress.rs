@@ -36,7 +36,7 @@ fn stubs(program: &Generated, functions: &[Function], copy: &Fragment) -> (Emitt
         candidate: Candidate { entries: made.entries, detours: made.detours, ..candidate(&made.fragment).unwrap() },
         links: made.exits.into_iter().map(|(original, at)| (at, original)).collect(),
         patches: made.patches,
-        slots: Vec::new(),
+        ..Emitted::default()
     };
     (emitted, chosen.into_iter().map(|(_, site, _)| site).collect())
 }

@@ -20,6 +20,7 @@ use crate::instrument::observe::Observer;
 use crate::instrument::probe::{Spare, check, count, with_flags};
 use crate::instrument::{CountedBlock, CountedFunction, Environment, Linker};
 use crate::regs::Regs;
+use crate::relocation::Width;
 use crate::runtime::RED_ZONE;
 use crate::{CodeMap, EmitError, Exit, Fragment, Function, Insn};
 
@@ -288,8 +289,9 @@ impl Emitter<'_> {
         for (position, edge) in member.edges.iter().enumerate() {
             let other = self.asm.label();
             words_deep(self.asm, 2);
-            for (offset, half) in [(8, edge.to as u32), (12, (edge.to >> 32) as u32)] {
-                self.asm.bytes(&[[0x81, 0x7c, 0x24, offset], half.to_le_bytes()].concat()); // cmp dword [rsp + offset]
+            for (offset, half) in [(8, Width::Low32), (12, Width::High32)] {
+                self.asm.bytes(&[0x81, 0x7c, 0x24, offset]); // cmp dword [rsp + offset]
+                self.asm.absolute(half, Place::Address(edge.to));
                 self.asm.jump(Some(cc::NOT_EQUAL), To::Label(other));
             }
             self.asm.bytes(&[POPFQ]);

@@ -9,7 +9,7 @@ use super::graph::{Edge, End, Goal, Graph, NodeId};
 use super::tables::{Dispatch, Form, last_writer};
 use crate::asm::{Asm, Label, Place, To, cc};
 use crate::regs::Regs;
-use crate::{EmitError, Function, Insn};
+use crate::{EmitError, Function, Insn, Width};
 
 /// What has to be put right where a jump lands, because it is live there: the jump's register, and with `base` also the
 /// flags of the `add` that made it.
@@ -102,7 +102,7 @@ impl<'a> Emitter<'a> {
         let failure = self.asm.label();
         self.tables.failures.extend((dispatch.check_base || dispatch.check_index).then_some((failure, id)));
         if dispatch.check_base {
-            self.asm.compare_with_constant(base, table.address);
+            self.asm.compare_with_address(base, table.address);
             self.asm.jump(Some(cc::NOT_EQUAL), To::Label(failure));
         }
         let Some((usual, Edge { to: Goal::Node(case), .. })) = dispatch.usual else {
@@ -157,8 +157,11 @@ impl<'a> Emitter<'a> {
         let len = encoder.encode(&loader, 0)?;
         self.asm.stands(load.at);
         self.asm.bytes(&encoder.take_buffer()[..len - 4]);
-        let from = if loader.memory_base() == Register::None { 0 } else { table.address };
-        self.asm.difference(Place::Label(self.tables.labels[dispatch.table]), from, 4);
+        let copy = self.tables.labels[dispatch.table];
+        match loader.memory_base() {
+            Register::None => self.asm.absolute(Width::Signed32, Place::Label(copy)),
+            _ => self.asm.difference(copy, table.address),
+        }
         for insn in rest.iter().filter(|insn| !insn.is_nop) {
             self.asm.probe(insn.at, 0);
             self.asm.relocated(function, insn);
@@ -195,8 +198,16 @@ impl<'a> Emitter<'a> {
         for ((table, places), &label) in graph.tables.iter().zip(contents).zip(&self.tables.labels) {
             self.asm.start_data();
             self.asm.bind(label);
-            let (from, len) = if matches!(table.form, Form::Offset { .. }) { (table.address, 4) } else { (0, 8) };
-            places.into_iter().for_each(|place| self.asm.difference(place, from, len));
+            for place in places {
+                match (table.form, place) {
+                    (Form::Offset { .. }, Place::Label(label)) => self.asm.difference(label, table.address),
+                    // The original's entry, which is the same wherever its module is loaded.
+                    (Form::Offset { .. }, Place::Address(target)) => {
+                        self.asm.bytes(&(target.wrapping_sub(table.address) as u32).to_le_bytes());
+                    }
+                    _ => self.asm.table_pointer(place),
+                }
+            }
         }
         Ok(())
     }

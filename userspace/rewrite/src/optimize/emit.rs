@@ -7,10 +7,10 @@ use super::dispatch::Tables;
 use super::graph::{Edge, End, Goal, Graph, NodeId};
 use super::{Guess, GuessKind, Options, Pass};
 use crate::asm::{Asm, Label, Place, To};
+use crate::relocation::CACHE_LINE;
 use crate::{EmitError, Exit, Fragment};
 
 /// A hot jump target moves to the next cache line if it would otherwise start in the last few bytes of one.
-const CACHE_LINE: u8 = 64;
 const MAX_PADDING: u8 = 15;
 /// Padding that is fallen through costs time, so jumps must outnumber falls by this much.
 const JUMPS_PER_FALL: u64 = 8;

@@ -26,7 +26,7 @@ use super::emit::Emitter;
 use super::graph::{Edge, Goal, Graph, Node, NodeId, Outcome};
 use crate::asm::{Place, cc};
 use crate::runtime::RED_ZONE;
-use crate::{EmitError, Exit};
+use crate::{EmitError, Exit, Width};
 
 const LAHF_SETO_AL: [u8; 4] = [0x9f, 0x0f, 0x90, 0xc0];
 const ADD_AL_SAHF: [u8; 3] = [0x04, 0x7f, 0x9e];
@@ -99,16 +99,17 @@ impl Emitter<'_> {
         let site = Site::of(self.graph, node);
         let register = Some(site.transfer.op0_register()).filter(|&it| it != Register::RAX).unwrap_or(site.saved);
         self.asm.probe(site.at, site.depth);
-        match (site.transfer.op0_kind(), i32::try_from(target)) {
-            (OpKind::Register, Ok(short)) => {
-                self.asm.encode(&Instruction::with2(Code::Cmp_rm64_imm32, register, short)?)?
+        match (site.transfer.op0_kind(), i32::try_from(target).is_ok()) {
+            (OpKind::Register, true) => {
+                self.asm.encode(&Instruction::with2(Code::Cmp_rm64_imm32, register, 0)?)?;
+                self.asm.set_immediate(Width::Signed32, target);
             }
-            (OpKind::Register, Err(_)) => self.asm.compare_with_constant(register, target),
-            (_, Ok(short)) => self.compare_memory(&site, Code::Cmp_rm64_imm32, 0, short)?,
-            (_, Err(_)) => {
-                self.compare_memory(&site, Code::Cmp_rm32_imm32, 0, target as i32)?;
+            (OpKind::Register, false) => self.asm.compare_with_address(register, target),
+            (_, true) => self.compare_memory(&site, Width::Signed32, target)?,
+            (_, false) => {
+                self.compare_memory(&site, Width::Low32, target)?;
                 self.asm.jump(Some(cc::NOT_EQUAL), self.to(miss.to));
-                self.compare_memory(&site, Code::Cmp_rm32_imm32, 4, (target >> 32) as i32)?;
+                self.compare_memory(&site, Width::High32, target)?;
             }
         }
         let follows = |edge: Edge| Some(edge.to) == next.map(Goal::Node);
@@ -120,14 +121,18 @@ impl Emitter<'_> {
         Ok(())
     }
 
-    fn compare_memory(&mut self, site: &Site, code: Code, offset: i64, value: i32) -> Result<(), EmitError> {
+    fn compare_memory(&mut self, site: &Site, width: Width, target: u64) -> Result<(), EmitError> {
+        let (is_whole, offset) = (width == Width::Signed32, if width == Width::High32 { 4 } else { 0 });
         if site.transfer.is_ip_rel_memory_operand() {
-            let head: &[u8] = if code == Code::Cmp_rm64_imm32 { &[0x48, 0x81, 0x3d] } else { &[0x81, 0x3d] };
+            let head: &[u8] = if is_whole { &[0x48, 0x81, 0x3d] } else { &[0x81, 0x3d] };
             let slot = site.transfer.ip_rel_memory_address().wrapping_add_signed(offset);
-            self.asm.rip(head, Place::Address(slot), &value.to_le_bytes());
-            return Ok(());
+            self.asm.rip(head, Place::Address(slot), &[0; 4]);
+        } else {
+            let code = if is_whole { Code::Cmp_rm64_imm32 } else { Code::Cmp_rm32_imm32 };
+            self.asm.encode(&Instruction::with2(code, site.memory(offset, site.saved), 0)?)?;
         }
-        self.asm.encode(&Instruction::with2(code, site.memory(offset, site.saved), value)?)
+        self.asm.set_immediate(width, target);
+        Ok(())
     }
 
     /// Comes between the last guard and the transfer, whether a guard has passed or all have failed.

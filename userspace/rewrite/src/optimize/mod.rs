@@ -78,7 +78,7 @@ pub enum GuessKind {
     JumpTable,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Guess {
     pub kind: GuessKind,
     /// The original call or jump.
@@ -116,6 +116,18 @@ pub struct Optimized {
     /// Their counters are the first words of `Options::counters`.
     pub guesses: Vec<Guess>,
     pub dump: Option<String>,
+}
+
+impl Optimized {
+    /// Like [`Fragment::relocate`], with the sites and the guesses too.
+    pub fn relocate(&self, new_base: u64, map: impl Fn(u64) -> Option<u64>) -> Result<Self, EmitError> {
+        let moved = |address: u64| map(address).ok_or(EmitError::Unmapped(address));
+        let guess = |old: &Guess| Ok(Guess { site: moved(old.site)?, counter: moved(old.counter)?, ..*old });
+        let mut sites = self.sites.iter().map(|&site| moved(site)).collect::<Result<Vec<_>, _>>()?;
+        sites.sort_unstable();
+        let guesses = self.guesses.iter().map(guess).collect::<Result<_, EmitError>>()?;
+        Ok(Self { fragment: self.fragment.relocate(new_base, &map)?, sites, guesses, dump: None })
+    }
 }
 
 /// A unit that is out of reach of `room` is a guest: it gets no copy of its own, but can be inlined.

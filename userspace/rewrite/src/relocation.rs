@@ -1,0 +1,125 @@
+//! The bytes of a fragment that depend on where it and the program are loaded, and moving it elsewhere.
+
+use std::sync::Arc;
+
+use reopt_image::Frame;
+use rustc_hash::FxHashMap;
+
+use crate::error::EmitError;
+
+/// Code is aligned within these, so it moves only by whole ones.
+pub(crate) const CACHE_LINE: u8 = 64;
+
+/// What an address moves with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Anchor {
+    /// Nothing: it is the zero from which an absolute address counts.
+    Fixed,
+    Fragment,
+    /// A module, our data or other code of ours.
+    Outside,
+    /// Likewise, if it is an address at all. The copy of a table of pointers can include words that are not.
+    PerhapsOutside,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Width {
+    /// Four bytes that the processor extends by their sign.
+    Signed32,
+    Whole64,
+    Low32,
+    High32,
+}
+
+impl Width {
+    pub(crate) fn bytes(self) -> usize {
+        if self == Self::Whole64 { 8 } else { 4 }
+    }
+}
+
+/// The bytes at `offset` hold `to` less `from`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Relocation {
+    pub offset: u32,
+    pub width: Width,
+    pub to: u64,
+    pub from: u64,
+    /// Those of `to` and of `from`.
+    pub anchors: [Anchor; 2],
+}
+
+impl Relocation {
+    pub(crate) fn apply(&self, bytes: &mut [u8]) -> Result<(), EmitError> {
+        let value = match (self.width, self.to.wrapping_sub(self.from)) {
+            (Width::Signed32, value) if i32::try_from(value as i64).is_err() => {
+                return Err(EmitError::OutOfReach(self.to));
+            }
+            (Width::High32, value) => value >> 32,
+            (_, value) => value,
+        };
+        let (offset, len) = (self.offset as usize, self.width.bytes());
+        bytes.get_mut(offset..offset + len).ok_or(EmitError::Malformed)?.copy_from_slice(&value.to_le_bytes()[..len]);
+        Ok(())
+    }
+}
+
+/// One move of a fragment and of what it refers to.
+pub(crate) struct Move<F> {
+    /// How far the fragment moves, modulo 2^64.
+    distance: u64,
+    map: F,
+}
+
+impl<F: Fn(u64) -> Option<u64>> Move<F> {
+    pub fn new(old_base: u64, new_base: u64, map: F) -> Result<Self, EmitError> {
+        let distance = new_base.wrapping_sub(old_base);
+        if distance.is_multiple_of(CACHE_LINE.into()) { Ok(Self { distance, map }) } else { Err(EmitError::Misaligned) }
+    }
+
+    pub fn outside(&self, address: u64) -> Result<u64, EmitError> {
+        (self.map)(address).ok_or(EmitError::Unmapped(address))
+    }
+
+    pub fn relocation(&self, old: &Relocation) -> Result<Relocation, EmitError> {
+        let moved = |address: u64, anchor| match anchor {
+            Anchor::Fixed => Ok(address),
+            Anchor::Fragment => Ok(address.wrapping_add(self.distance)),
+            Anchor::Outside => self.outside(address),
+            Anchor::PerhapsOutside => Ok((self.map)(address).unwrap_or(address)),
+        };
+        Ok(Relocation { to: moved(old.to, old.anchors[0])?, from: moved(old.from, old.anchors[1])?, ..*old })
+    }
+
+    /// Frames that were shared stay so.
+    pub fn frames(&self, old: &[Arc<Frame>]) -> Result<Vec<Arc<Frame>>, EmitError> {
+        let (mut frames, mut known) = (Vec::with_capacity(old.len()), FxHashMap::default());
+        for frame in old {
+            let moved: Arc<Frame> = match known.get(&Arc::as_ptr(frame)) {
+                Some(moved) => Arc::clone(moved),
+                None => Arc::new(self.frame(frame)?),
+            };
+            known.insert(Arc::as_ptr(frame), moved.clone());
+            frames.push(moved);
+        }
+        Ok(frames)
+    }
+
+    /// A function's exception tables are in its own module. A routine of ours has no original, and stays at zero.
+    fn frame(&self, old: &Frame) -> Result<Frame, EmitError> {
+        let (mut frame, start) = (old.clone(), old.range.start);
+        let distance = if start == 0 { 0 } else { self.outside(start)?.wrapping_sub(start) };
+        let mut addresses = vec![&mut frame.range.start, &mut frame.range.end];
+        addresses.extend(frame.rows.iter_mut().map(|(from, _)| from));
+        if let Some(handlers) = &mut frame.handlers {
+            addresses.push(&mut handlers.landing_base);
+            addresses.extend(handlers.types.as_mut().map(|(_, types)| types));
+            addresses
+                .extend(handlers.call_sites.iter_mut().flat_map(|site| [&mut site.range.start, &mut site.range.end]));
+        }
+        addresses.into_iter().for_each(|address| *address = address.wrapping_add(distance));
+        if let Some(personality) = &mut frame.personality {
+            personality.address = self.outside(personality.address)?;
+        }
+        Ok(frame)
+    }
+}
