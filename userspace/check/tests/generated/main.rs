@@ -6,7 +6,10 @@ mod differential;
 mod generate;
 mod libraries;
 mod program;
+mod progress;
+mod relocation;
 mod runner;
+mod verified;
 
 use std::fmt::Write;
 

@@ -78,7 +78,7 @@ pub enum GuessKind {
     JumpTable,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Guess {
     pub kind: GuessKind,
     /// The original call or jump.
@@ -100,8 +100,6 @@ pub struct Options {
     pub banned: BTreeSet<(u64, GuessKind)>,
     /// Zeroed, writable memory within reach, for one word per guess. Failures beyond it are not counted.
     pub counters: Range<u64>,
-    /// For tests: lay the code out backward, so that nothing falls through.
-    pub backward: bool,
 }
 
 impl Options {
@@ -120,6 +118,18 @@ pub struct Optimized {
     pub dump: Option<String>,
 }
 
+impl Optimized {
+    /// Like [`Fragment::relocate`], with the sites and the guesses too.
+    pub fn relocate(&self, new_base: u64, map: impl Fn(u64) -> Option<u64>) -> Result<Self, EmitError> {
+        let moved = |address: u64| map(address).ok_or(EmitError::Unmapped(address));
+        let guess = |old: &Guess| Ok(Guess { site: moved(old.site)?, counter: moved(old.counter)?, ..*old });
+        let mut sites = self.sites.iter().map(|&site| moved(site)).collect::<Result<Vec<_>, _>>()?;
+        sites.sort_unstable();
+        let guesses = self.guesses.iter().map(guess).collect::<Result<_, EmitError>>()?;
+        Ok(Self { fragment: self.fragment.relocate(new_base, &map)?, sites, guesses, dump: None })
+    }
+}
+
 /// A unit that is out of reach of `room` is a guest: it gets no copy of its own, but can be inlined.
 pub fn optimize(room: Range<u64>, units: &[Unit], options: &Options) -> Result<Optimized, EmitError> {
     let (mut graph, mut dump) = (Graph::build(units, &room), None);
@@ -129,10 +139,7 @@ pub fn optimize(room: Range<u64>, units: &[Unit], options: &Options) -> Result<O
             dump = Some(dump::text(&graph, 0..graph.nodes.len()));
         }
     }
-    let mut order = layout::order(&graph, options);
-    if options.backward {
-        order.reverse();
-    }
+    let order = layout::order(&graph, options);
     if options.dump.is_some() && dump.is_none() {
         dump = Some(dump::text(&graph, order.iter().copied()));
     }
