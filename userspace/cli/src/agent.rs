@@ -6,13 +6,14 @@ mod metrics;
 mod server;
 mod store;
 
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use reopt_controller::Progress;
-use reopt_controller::family::{Event, Family, Happening, Keeper, Settings, TICK};
+use reopt_controller::{Progress, Tuning};
+use reopt_controller::family::{Event, Family, EventKind, Host, Settings};
 use reopt_process::Signals;
 use reopt_profile::Profile;
 
@@ -36,7 +37,7 @@ pub struct Arguments {
 }
 
 /// What the family's events go to.
-struct Books {
+struct Records {
     store: Store,
     figures: Figures,
 }
@@ -44,8 +45,9 @@ struct Books {
 struct Agent<'a> {
     path: &'a Path,
     config: Config,
-    family: Family,
-    books: Books,
+tuning: Tuning,
+family: Family,
+    records: Records,
     server: Option<Server>,
     /// It is to restore everything, and has yet to say that it has.
     is_restoring: bool,
@@ -68,7 +70,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mut published: Option<Instant> = None;
     loop {
         agent.watch_kill_switch();
-        let has_worked = agent.family.step(&mut agent.books);
+        agent.family.step(&mut agent.records);
         if agent.is_restoring && agent.family.changed() == 0 {
             agent.is_restoring = false;
             log::write(Level::Info, "all_restored", "every process runs its own code");
@@ -77,9 +79,9 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
             agent.publish();
             published = Some(Instant::now());
         }
-        match signals.wait(&[], if has_worked { Duration::ZERO } else { TICK }) {
+        match signals.wait(&[agent.family.as_fd()], agent.family.period()) {
             Some(caught) if caught.is_hangup() => agent.reload(),
-            Some(caught) if !caught.obey_stop() => return Ok(leave(&mut agent.family, &mut agent.books)),
+            Some(caught) if !caught.obey_stop() => return Ok(leave(&mut agent.family, &mut agent.records)),
             _ => {}
         }
     }
@@ -89,41 +91,44 @@ impl<'a> Agent<'a> {
     /// One that cannot start first restores what its predecessor left, which nobody would watch.
     fn start(path: &'a Path) -> Result<Self> {
         let name = std::path::absolute(path).with_context(|| path.display().to_string())?;
-        let config = Config::load(path);
-        let settings = config.as_ref().map_or_else(|_| Settings::default(), Config::settings);
+        let (config, tuning) = (Config::load(path), reopt_controller::tuning()?);
+        let mut settings = config.as_ref().map_or_else(|_| Settings::default(), Config::settings);
+settings.options.tuning = tuning;
         let mut family = match (Family::resume(&name.to_string_lossy(), settings), &config) {
             (Err(_), Err(mistake)) => bail!("{mistake:#}"),
             (family, _) => family?,
         };
         let prepared = config.and_then(|config| {
+reopt_process::kernel::check()?;
             Ok((config.listen.map(Server::start).transpose()?, Store::open(&config.store)?, config))
         });
         let (server, store, config) =
             prepared.inspect_err(|_| _ = leave(&mut family, &mut |event| log::event(&event)))?;
-        let books = Books { store, figures: Figures::default() };
+        let records = Records { store, figures: Figures::default() };
         log::write(Level::Info, "started", &format!("following {}", count(config.rules.len(), "rule")));
         if !family.hears_of_every_exit() {
             let why = "the kernel's process events are not available here, so some crashes can go unnoticed";
             log::write(Level::Warning, "note", why);
         }
-        let mut agent = Self { path, config, family, books, server, is_restoring: false };
+        let mut agent = Self { path, config, tuning, family, records, server, is_restoring: false };
         agent.apply();
         Ok(agent)
     }
 
     fn apply(&mut self) {
         let mut settings: Settings = self.config.settings();
-        if self.books.figures.is_killed {
+settings.options.tuning = self.tuning;
+        if self.records.figures.is_killed {
             settings.rules.clear();
         }
-        self.is_restoring = self.books.figures.is_killed || self.config.is_off;
-        self.family.configure(settings, &self.books);
+        self.is_restoring = self.records.figures.is_killed || self.config.is_off;
+        self.family.configure(settings, &self.records);
         self.publish();
     }
 
     fn watch_kill_switch(&mut self) {
         let is_killed = self.config.kill_switch.symlink_metadata().is_ok();
-        if is_killed != std::mem::replace(&mut self.books.figures.is_killed, is_killed) {
+        if is_killed != std::mem::replace(&mut self.records.figures.is_killed, is_killed) {
             self.apply();
             let path = self.config.kill_switch.display();
             match is_killed {
@@ -143,17 +148,17 @@ impl<'a> Agent<'a> {
             Ok((config, store, server))
         };
         let prepared = prepare();
-        self.books.figures.is_config_stale = prepared.is_err();
+        self.records.figures.is_config_stale = prepared.is_err();
         match prepared {
             Ok((config, store, server)) => {
                 self.server = server.unwrap_or_else(|| self.server.take());
-                self.books.store.replace(store);
+                self.records.store.replace(store);
                 self.config = config;
                 self.apply();
                 log::write(Level::Info, "reloaded", &format!("following {}", count(self.config.rules.len(), "rule")));
             }
             Err(error) => {
-                self.books.figures.errors += 1;
+                self.records.figures.errors += 1;
                 self.publish();
                 log::write(Level::Error, "config_invalid", &format!("{error:#}; keeping the running configuration"));
             }
@@ -162,13 +167,13 @@ impl<'a> Agent<'a> {
 
     fn publish(&self) {
         if let Some(server) = &self.server {
-            server.publish(metrics::render(&self.family.overview(), &self.books.figures, &self.books.store));
+            server.publish(metrics::render(&self.family.overview(), &self.records.figures, &self.records.store));
         }
     }
 }
 
-fn leave(family: &mut Family, keeper: &mut dyn Keeper) -> ExitCode {
-    match family.leave(keeper) {
+fn leave(family: &mut Family, host: &mut dyn Host) -> ExitCode {
+    match family.leave(host) {
         Ok((processes, _)) => {
             log::write(Level::Info, "stopped", &format!("restored {}", count(processes, "process")));
             ExitCode::SUCCESS
@@ -180,7 +185,7 @@ fn leave(family: &mut Family, keeper: &mut dyn Keeper) -> ExitCode {
     }
 }
 
-impl Books {
+impl Records {
     fn complain(&mut self, outcome: Result<()>) {
         if let Err(error) = outcome {
             self.figures.errors += 1;
@@ -189,16 +194,16 @@ impl Books {
     }
 }
 
-impl Keeper for Books {
+impl Host for Records {
     fn hear(&mut self, event: Event) {
         let stored = match &event.what {
-            Happening::Profiled(profile) => self.store.save(&event.build_id, profile),
-            Happening::Progress(Progress::RolledBack { .. }) => self.store.discard(&event.build_id),
-            Happening::Crashed(signal) => {
+            EventKind::Profiled(profile) => self.store.save(&event.build_id, profile),
+            EventKind::Progress(Progress::RolledBack { .. }) => self.store.discard(&event.build_id),
+            EventKind::Crashed(signal) => {
                 self.figures.crashes += 1;
                 self.store.block(&event.build_id, &event.name, signal)
             }
-            Happening::Failed(_) => {
+            EventKind::Failed(_) => {
                 self.figures.errors += 1;
                 Ok(())
             }

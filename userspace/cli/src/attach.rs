@@ -118,6 +118,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         disabled_passes: arguments.disable_pass.clone(),
         dump_pass: arguments.dump_pass,
         profile: load_profile(arguments.profile.as_deref())?,
+tuning: reopt_controller::tuning()?,
     };
     arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
     let pid = match arguments.selectors.chosen()? {
@@ -138,7 +139,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         let plan = reopt_controller::dry_run(pid, &options, &mut |progress| say(describe(progress)))?;
         return print(&if json { format!("{:#}\n", dry_run::json(pid, &plan)) } else { dry_run::table(pid, &plan) });
     }
-    let summary = reopt_controller::attach(pid, &options, &mut |progress| say(describe(progress)))?;
+    let summary = reopt_controller::attach(pid, &options, &mut family::until_signalled()?, &mut |progress| say(describe(progress)))?;
     arguments.save.iter().try_for_each(|path| save(path, summary.profile.as_ref()))?;
     let text = if arguments.json { format!("{:#}\n", json(pid, &summary)) } else { table(pid, &summary) };
     print(&text)
@@ -185,12 +186,12 @@ pub fn describe(progress: Progress) -> String {
         Progress::Counting { samples, trigger_sites } => {
             format!("counting the code behind {} and {}", count(samples, "sample"), count(trigger_sites, "hot trigger"))
         }
-        Progress::Counted { functions, pages, rounds } => {
+        Progress::Counted { functions, pages, steps } => {
             format!(
                 "counted {} on {} in {}",
                 count(functions, "function"),
                 count(pages, "page"),
-                count(rounds, "round")
+                count(steps, "step")
             )
         }
         Progress::Optimized { functions, bytes, patches } => {
@@ -237,7 +238,7 @@ fn table(pid: i32, summary: &Summary) -> String {
     );
     row("copied", format!("{}, {}", count(summary.functions_copied, "function"), show_size(summary.bytes_copied)));
     if summary.evictions > 0 {
-        row("evicted", count(summary.evictions, "trace"));
+        row("evicted", count(summary.evictions, "layout"));
     }
     row("memory added", show_size(summary.memory_added));
     row(

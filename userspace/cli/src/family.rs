@@ -1,9 +1,10 @@
 //! Choosing many processes on the command line, and telling what becomes of them.
 
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
-use reopt_controller::family::{self, BuildOverview, Event, Happening, Outcome, Rule};
+use reopt_controller::family::{self, BuildOverview, Event, EventKind, Outcome, Rule};
 use reopt_controller::{Ending, Options};
 use reopt_process::Signals;
 
@@ -48,10 +49,15 @@ impl Selectors {
     }
 }
 
+/// A wait that ends the run on SIGINT, SIGTERM and SIGHUP. It must be made before any thread.
+pub fn until_signalled() -> anyhow::Result<impl FnMut(BorrowedFd, Duration) -> bool> {
+    let signals = Signals::for_service()?;
+    Ok(move |other: BorrowedFd, time| signals.wait(&[other], time).is_some_and(|caught| !caught.obey_stop()))
+}
+
 /// Follows the family until a signal or the options end that.
 pub fn attach(rule: Rule, options: &Options) -> anyhow::Result<Outcome> {
-    let signals = Signals::for_service()?;
-    let wait = &mut |time: Duration| signals.wait(&[], time).is_some_and(|caught| !caught.obey_stop());
+    let wait = &mut until_signalled()?;
     Ok(family::attach(rule, options, wait, &mut |event| line(&event).into_iter().for_each(say))?)
 }
 
@@ -60,18 +66,18 @@ pub fn line(event: &Event) -> Option<String> {
     Some(if event.pid == 0 { text } else { format!("{name} ({}): {text}", event.pid) })
 }
 
-pub fn message(what: &Happening) -> Option<String> {
+pub fn message(what: &EventKind) -> Option<String> {
     Some(match what {
-        Happening::Progress(progress) => describe(progress.clone()),
-        Happening::Profiled(_) => return None,
-        Happening::Optimized { functions, bytes, is_emitted } => {
+        EventKind::Progress(progress) => describe(progress.clone()),
+        EventKind::Profiled(_) => return None,
+        EventKind::Optimized { functions, bytes, is_emitted } => {
             let how = if *is_emitted { "made for it" } else { "shared with its kin" };
             format!("installed {} in {}, {how}", count(*functions, "function"), show_size(*bytes))
         }
-        Happening::Restored { patches } => format!("removed {}", count(*patches, "patch")),
-        Happening::Refused(why) => format!("left alone: {why}"),
-        Happening::Failed(why) => format!("{why}; trying again later"),
-        Happening::Crashed(signal) => format!("died of {signal} while optimized, so its build is optimized no more"),
+        EventKind::Restored { patches } => format!("removed {}", count(*patches, "patch")),
+        EventKind::Refused(why) => format!("left alone: {why}"),
+        EventKind::Failed(why) => format!("{why}; trying again later"),
+        EventKind::Crashed(signal) => format!("died of {signal} while optimized, so its build is optimized no more"),
     })
 }
 

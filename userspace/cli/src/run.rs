@@ -5,17 +5,17 @@
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::sync::Arc;
-use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use anyhow::Result;
-use reopt_controller::family::{self, Happening, Rule};
-use reopt_controller::{Ending, Error, Options, Progress};
+use reopt_controller::family::{self, EventKind, Rule};
+use reopt_controller::{Ending, Error, Options, Progress, Wait};
 use reopt_process::{Events, Launched, ProcessError, Signals, Process};
 use reopt_profile::Profile;
 
@@ -83,7 +83,7 @@ impl Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
-    let signals = Signals::all()?;
+    let (signals, tuning, (events, quitter)) = (Signals::all()?, reopt_controller::tuning()?, Events::on_request()?);
     let mut launched = match Launched::spawn(arguments.command()) {
         Ok(launched) => launched,
         Err(error) => return Ok(arguments.run_alone(&error)),
@@ -93,31 +93,31 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         let rule = arguments.children.then(|| Rule::tree(pid)).transpose()?;
         Ok((Process::open(pid)?, rule, arguments.early_profile(pid)?))
     };
-    let (target, rule, profile) = prepare().inspect_err(|_| launched.abandon())?;
+    let (process, rule, profile) = prepare().inspect_err(|_| launched.abandon())?;
     let unread = arguments.profile.clone().filter(|_| profile.is_none());
-    let mut options = Options { wait: true, limits: arguments.limits.limits(), profile, ..Options::default() };
+    let mut options = Options { wait: true, limits: arguments.limits.limits(), profile, tuning, ..Options::default() };
     launched.release();
 
-    let (is_verbose, (ended, has_ended), (sender, outcome)) = (arguments.verbose, channel::<()>(), channel());
+    let (is_verbose, (sender, outcome)) = (arguments.verbose, channel());
     std::thread::spawn(move || {
-        let wait = &mut |time| has_ended.recv_timeout(time) != Err(RecvTimeoutError::Timeout);
+        let wait = &mut |other: BorrowedFd, time| events.wait_for(Some(other), time);
         let counted = load_profile(unread.as_deref()).and_then(|late| {
             options.profile = options.profile.take().or(late);
             match rule {
                 Some(rule) => follow_all(rule, &options, wait, is_verbose),
-                None => follow(pid, &options, wait, is_verbose),
+                None => follow(pid, &options, &events, is_verbose),
             }
         });
         // A failure of ours is no reason to end the command.
         let _ = sender.send(counted.inspect_err(|error| say(format_args!("not optimizing the command: {error}"))).ok());
     });
-    while !target.has_ended() {
-        if let Some(caught) = signals.wait(&[target.as_fd()], Duration::from_secs(3600)) {
+    while !process.has_ended() {
+        if let Some(caught) = signals.wait(&[process.as_fd()], Duration::from_secs(3600)) {
             caught.pass_on(pid);
             caught.obey_stop();
         }
     }
-    drop(ended);
+    drop(quitter);
     let must_finish = arguments.children || arguments.save.is_some();
     let counted = if must_finish { outcome.recv().ok() } else { outcome.recv_timeout(TIDY_TIME).ok() };
     let status = launched.wait(None)?;
@@ -130,10 +130,9 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     Ok(ExitCode::from(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8))
 }
 
-type Wait<'a> = &'a mut dyn FnMut(Duration) -> bool;
 
 /// Follows the command from one program to the next, as when a script ends with `exec`.
-fn follow(pid: i32, options: &Options, wait: Wait, is_verbose: bool) -> Result<Option<Profile>> {
+fn follow(pid: i32, options: &Options, events: &Events, is_verbose: bool) -> Result<Option<Profile>> {
     let report = &mut |progress: Progress| {
         if is_verbose {
             say(describe(progress));
@@ -141,17 +140,16 @@ fn follow(pid: i32, options: &Options, wait: Wait, is_verbose: bool) -> Result<O
     };
     let mut counted = None;
     loop {
-        let (events, _quitter) = Events::on_request()?;
-        match reopt_controller::attach_until(pid, options, events, report) {
+        match reopt_controller::attach(pid, options, &mut |other, time| events.wait_for(Some(other), time), report) {
             Ok(summary) if summary.ending != Ending::TargetGone => return Ok(summary.profile),
             Ok(summary) => counted = summary.profile.or(counted),
             Err(Error::Process(
                 ProcessError::Gone | ProcessError::NoProgram { .. } | ProcessError::NoSuchProcess(_),
             )) => {}
-            Err(_) if wait(TIDY_TIME / 2) => return Ok(counted),
+            Err(_) if events.wait_for(None, TIDY_TIME / 2) => return Ok(counted),
             Err(error) => return Err(error.into()),
         }
-        if wait(TIDY_TIME) {
+        if events.wait_for(None, TIDY_TIME) {
             return Ok(counted);
         }
     }
@@ -159,7 +157,7 @@ fn follow(pid: i32, options: &Options, wait: Wait, is_verbose: bool) -> Result<O
 
 fn follow_all(rule: Rule, options: &Options, wait: Wait, is_verbose: bool) -> Result<Option<Profile>> {
     let report = &mut |event: family::Event| {
-        if is_verbose || matches!(event.what, Happening::Crashed(_)) {
+        if is_verbose || matches!(event.what, EventKind::Crashed(_)) {
             crate::family::line(&event).into_iter().for_each(say);
         }
     };

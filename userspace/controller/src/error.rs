@@ -2,8 +2,11 @@
 
 use std::path::PathBuf;
 
-use reopt_process::ProcessError;
+use reopt_policy::Failure;
+use reopt_process::{Errno, ProcessError};
 use reopt_rewrite::EmitError;
+
+pub(crate) const TUNING_VARIABLE: &str = "REOPT_TUNING";
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -31,8 +34,10 @@ pub enum Error {
     Starting,
     #[error("another agent is running with {0}")]
     AgentRunning(String),
-    #[error("this is a bug in reopt: the thread that profiled the process has panicked")]
-    PilotPanicked,
+    #[error("this is a bug in reopt: the thread that worked on the process has panicked")]
+Panicked,
+#[error("{} names {path}, which cannot be used: {why}", TUNING_VARIABLE)]
+Tuning { path: PathBuf, why: String },
     #[error("cannot use {path}: {source}")]
     State { path: PathBuf, source: std::io::Error },
     #[error("the undo journal {path} has format version {version}, which needs a newer reopt")]
@@ -62,6 +67,35 @@ impl From<EmitError> for Error {
 
 impl Error {
     pub(crate) fn is_gone(&self) -> bool {
-        matches!(self, Self::Process(ProcessError::Gone))
+        self.failure() == Failure::Gone
+    }
+
+    /// What it means for the next attempt.
+    pub(crate) fn failure(&self) -> Failure {
+        use ProcessError::{Asleep, Busy, Gone, IsThread, NoProgram, NoSuchProcess, Traced};
+        match self {
+            Self::Process(Gone | NoSuchProcess(_) | NoProgram { .. } | IsThread { .. }) => Failure::Gone,
+            Self::Quit => Failure::Cancelled,
+            Self::Process(Asleep) => Failure::Asleep,
+            Self::Starting | Self::ModuleChanged => Failure::Loading,
+            Self::Process(Busy(_) | Traced { .. }) => Failure::Passing,
+            Self::Controlled(_) | Self::AlreadyOptimized(_) | Self::NotRestored { .. } | Self::State { .. } => Failure::Passing,
+            Self::MemoryCap => Failure::MemoryCap,
+            _ => Failure::Lasting,
+        }
+    }
+
+    pub(crate) fn from_mmap(errno: Errno) -> Self {
+        Self::CacheRefused(match errno {
+            Errno::EACCES | Errno::EPERM => "its security policy denies new executable memory".into(),
+            _ => format!("mmap failed with {errno}"),
+        })
+    }
+
+    pub(crate) fn from_mremap(errno: Errno) -> Self {
+        Self::CacheRefused(match errno {
+            Errno::EACCES | Errno::EPERM => "its code is sealed (mseal), or its security policy denies mremap".into(),
+            _ => format!("mremap failed with {errno}"),
+        })
     }
 }

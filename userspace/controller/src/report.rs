@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use reopt_policy::Speedup;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug)]
@@ -21,7 +22,8 @@ pub enum Progress {
     Counted {
         functions: usize,
         pages: usize,
-        rounds: usize,
+        /// How often the instrumented copy grew.
+steps: usize,
     },
     Optimized {
         functions: usize,
@@ -81,7 +83,7 @@ pub struct Summary {
     pub functions_copied: usize,
     pub bytes_copied: u64,
     pub patches: usize,
-    /// Traces that were taken out of use for others.
+    /// Layouts that were taken out of use for others.
     pub evictions: usize,
     pub memory_added: u64,
     pub pauses: usize,

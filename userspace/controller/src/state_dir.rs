@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Creates the folder if need be. It is emptied by a reboot, as the processes that it describes are.
 pub(crate) fn ensure() -> Result<PathBuf> {

@@ -44,7 +44,9 @@ pub struct Image {
     pub needed: Vec<String>,
     pub has_text_relocations: bool,
     sections: Vec<(String, Range<Svma>)>,
-    functions: Vec<Symbol>,
+    /// Its `_r_debug`, through which a loader tells debuggers what it is doing.
+ pub debug_state: Option<Svma>,
+ functions: Vec<Symbol>,
     imports: FxHashSet<Box<str>>,
     slots: FxHashMap<Svma, Box<str>>,
     eh_frame_hdr: Option<Range<Svma>>,
@@ -103,7 +105,8 @@ impl Image {
                 .sections()
                 .filter_map(|s| Some((text(s.name_bytes().ok()?), span(s.address(), s.size()))))
                 .collect(),
-            functions: function_symbols(&elf),
+            debug_state: elf.dynamic_symbols().find(|it| it.is_definition() && it.name() == Ok("_r_debug")).map(|it| Svma(it.address())),
+functions: function_symbols(&elf),
             imports: undefined.filter_map(|symbol| symbol.name().ok().map(Box::from)).collect(),
             slots: loader_slots(&elf)?,
             frames: OnceLock::new(),

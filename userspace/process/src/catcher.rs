@@ -82,37 +82,17 @@ impl Catcher {
         Err(if process.is_alive() { ProcessError::Busy(why) } else { ProcessError::Gone })
     }
 
-    /// Runs `work` on each thread that is running, one after another. Returns those that could not be met in user code.
-    pub fn each_running(
-        &mut self,
-        process: &Process,
-        mut work: impl FnMut(&mut Stopped) -> Result<()> + Send,
-    ) -> Result<Vec<i32>> {
-        let mut missed = Vec::new();
-        for tid in self.running(process)? {
-            missed.extend(self.meet(process, tid, &mut work)?.is_none().then_some(tid));
-        }
-        Ok(missed)
-    }
 
-    /// Where each thread is, one after another, and whether that is known of all. Only those that run are stopped.
-    pub fn positions(&mut self, process: &Process) -> Result<(Vec<Position>, bool)> {
-        let (mut positions, mut is_complete) = (Vec::new(), true);
-        for tid in process.threads()? {
-            let mut activity = process.activity(tid);
-            if activity == Some(Activity::Runnable) {
-                match self.meet(process, tid, &mut |stopped| Ok(stopped.position()))? {
-                    Some(position) => activity = Some(Activity::Still(position, Default::default())),
-                    None => activity = process.user_thread(tid).and_then(|_| process.activity(tid)),
-                }
-            }
-            match activity {
-                Some(Activity::Still(position, _)) => positions.push(position),
-                Some(Activity::Runnable) => is_complete = false,
-                None => {}
-            }
+    /// Gives `look` a thread's position, while the thread is there. It is stopped only if it runs. `None` if it has ended,
+    /// is the kernel's, or cannot be met in user code.
+    pub fn look<T: Send>(&mut self, process: &Process, tid: i32, mut look: impl FnMut(Position) -> T + Send) -> Result<Option<T>> {
+        if let Some(found) = self.meet(process, tid, &mut |stopped| Ok(look(stopped.position())))? {
+            return Ok(Some(found));
         }
-        Ok((positions, is_complete))
+        Ok(match process.activity(tid) {
+            Some(Activity::Still(position, _)) => Some(look(position)),
+            _ => None,
+        })
     }
 
     /// Runs `work` on this thread, if it runs user code soon and does not go to sleep first.
@@ -152,8 +132,8 @@ impl Catcher {
         Ok(since.elapsed() >= IDLE_TIME)
     }
 
-    /// The main thread comes last: while it is traced, an ignored signal to the process can wake any other.
-    fn running(&mut self, process: &Process) -> Result<Vec<i32>> {
+    /// The threads that run or wait for a CPU. The main thread comes last: while it is traced, an ignored signal to the process can wake any other.
+    pub fn running(&mut self, process: &Process) -> Result<Vec<i32>> {
         let runnable = |threads: &[i32]| threads.iter().copied().filter(|&tid| process.is_runnable(tid)).collect();
         let mut running: Vec<i32> = runnable(&self.recent);
         if running.is_empty() || self.next_scan.is_none_or(|due| Instant::now() >= due) {

@@ -4,6 +4,7 @@ use std::io::PipeWriter;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -41,6 +42,15 @@ impl Events {
         Ok((Self { quit: reader.into() }, Quitter(writer)))
     }
 
+    /// Waits for up to `timeout`, or until `other` is readable. Returns whether it is time to quit.
+    pub fn wait_for(&self, other: Option<BorrowedFd>, timeout: Duration) -> bool {
+        let watched = [self.quit.as_fd()].into_iter().chain(other);
+let mut watched: Vec<PollFd> = watched.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        // An interrupted wait is merely a short one.
+        let _ = ppoll(&mut watched, Some(timeout.into()), None);
+        watched[0].any() == Some(true)
+    }
+
     /// A request to quit stays pending, so every later wait reports it too.
     pub fn wait(&self, process: &Process, extra: &[BorrowedFd], timeout: Duration) -> Wake {
         let watched = [process.as_fd(), self.quit.as_fd()].into_iter().chain(extra.iter().copied());
@@ -55,3 +65,35 @@ impl Events {
     }
 }
 
+
+/// A descriptor that other threads can make readable.
+pub struct Bell(EventFd);
+
+impl Bell {
+    pub fn new() -> Result<Self> {
+        let made = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        made.map(Self).map_err(|errno| ProcessError::system("making an eventfd", errno))
+    }
+
+    pub fn ring(&self) {
+        // It fails only if it is ringing already.
+        let _ = self.0.write(1);
+    }
+
+    /// Waits for up to `timeout` for it to ring.
+    pub fn wait(&self, timeout: Duration) {
+        // An interrupted wait is merely a short one.
+        let _ = ppoll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], Some(timeout.into()), None);
+    }
+
+    pub fn silence(&self) {
+        // It fails only if it is silent already.
+        let _ = self.0.read();
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

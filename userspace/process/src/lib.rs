@@ -31,7 +31,7 @@ mod user;
 pub use catcher::{Catcher, Stops};
 pub use entry_probes::EntryProbes;
 pub use error::{ProcessError, Result};
-pub use events::{Events, Quitter, Wake};
+pub use events::{Bell, Events, Quitter, Wake};
 pub use inject::{Detour, Returned, STORE, STUB_LEN, is_stub, prepare_stubs};
 pub use launch::Launched;
 pub use life_events::{LifeEvent, LifeEvents, crash_signal};
@@ -39,7 +39,7 @@ pub use listing::{Facts, Lineage, all_processes, allow_many_descriptors, ticks_n
 pub use nix::errno::Errno;
 pub use stopped::Stopped;
 pub use syscall::Syscall;
-pub use threads::Position;
+pub use threads::{Position, Stillness};
 pub use sampler::{Clock, Sample, Sampler};
 pub use signals::{Caught, Signals};
 pub use stack_sampler::{StackSample, StackSampler};
@@ -47,6 +47,13 @@ pub use process::{Backing, Mapping, Process};
 pub use user::{as_user, effective_user};
 
 pub const PAGE: u64 = 4096;
+
+/// Leaves our terminal and process group, and takes a name of its own, so that what ends our parent does not end us.
+pub fn become_independent(name: &std::ffi::CStr) {
+    // The first fails only for a process that leads a group already, and the second cannot fail.
+    let _ = rustix::process::setsid();
+    let _ = rustix::thread::set_name(name);
+}
 
 /// Gives the kernel back what a large job has freed, which glibc would keep.
 pub fn return_free_memory() {

@@ -144,12 +144,14 @@ Ok(Self { pid, directory, pidfd, memory, start_ticks: stat.starttime })
 
     /// Whether the mapping that holds `at` is locked in memory.
     pub fn is_locked(&self, at: u64) -> bool {
-        let locked = |map: &MemoryMap| {
-            (map.address.0..map.address.1).contains(&at) && map.extension.vm_flags.contains(VmFlags::LO)
-        };
+        self.locked_ranges().iter().any(|range| range.contains(&at))
+    }
+
+    pub fn locked_ranges(&self) -> Vec<Range<u64>> {
         // Reading smaps walks all its page tables, so that is left for a process that locks something.
-        self.status().is_some_and(|status| status.vmlck.is_some_and(|kilobytes| kilobytes > 0))
-            && self.directory.smaps().is_ok_and(|maps| maps.iter().any(locked))
+        let locks = self.status().is_some_and(|status| status.vmlck.is_some_and(|kilobytes| kilobytes > 0));
+        let maps = locks.then(|| self.directory.smaps().ok()).flatten().into_iter().flatten();
+        maps.filter(|map| map.extension.vm_flags.contains(VmFlags::LO)).map(|map| map.address.0..map.address.1).collect()
     }
 
     pub fn mappings(&self) -> Result<Vec<Mapping>> {

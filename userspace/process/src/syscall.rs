@@ -63,10 +63,6 @@ impl Syscall {
         Self::mremap(from, len, len, libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP, to)
     }
 
-    /// The same for one page, to anywhere.
-    pub fn move_page_aside(from: u64) -> Self {
-        Self::mremap(from, PAGE, PAGE, libc::MREMAP_DONTUNMAP, 0)
-    }
 
     /// Moves a mapping of one page to `to`, and extends it to `len`.
     pub fn extend_page(from: u64, len: u64, to: u64) -> Self {

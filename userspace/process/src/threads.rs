@@ -10,6 +10,9 @@ use crate::process::Process;
 /// The kernel's own threads within a process: io_uring's and vhost's workers. They never run user code.
 const KERNEL_WORKER: u32 = 0x10 | 0x4000;
 
+/// A process with more threads and none to borrow is stopped or frozen, and then they all go on together.
+const WATCHED_THREADS: usize = 16;
+
 /// A thread's instruction and stack pointers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Position {
@@ -26,6 +29,18 @@ pub(crate) enum Activity {
     Runnable,
     /// Asleep, stopped or frozen, and in a system call unless its number is negative.
     Still(Position, Call),
+}
+
+/// A process in which nothing runs.
+pub struct Stillness<'a> {
+    process: &'a Process,
+    threads: Vec<i32>,
+}
+
+impl Stillness<'_> {
+    pub fn lasts(&self) -> bool {
+        !self.threads.iter().any(|&tid| self.process.is_runnable(tid))
+    }
 }
 
 impl Process {
@@ -57,8 +72,19 @@ impl Process {
         Some(Activity::Still(Position { ip, sp }, (number, arguments.try_into().unwrap_or_default())))
     }
 
-    /// Whether every thread but `except` is asleep, stopped or frozen just now.
-    pub fn is_still(&self, except: Option<i32>) -> bool {
-        self.threads().is_ok_and(|threads| !threads.into_iter().any(|tid| Some(tid) != except && self.is_runnable(tid)))
+    /// Whether the thread exists, and can run user code.
+    pub fn has_user_thread(&self, tid: i32) -> bool {
+        self.user_thread(tid).is_some()
+    }
+
+    /// `None` unless every thread but `held` is asleep, stopped or frozen just now.
+    pub fn stillness(&self, held: Option<i32>) -> Option<Stillness<'_>> {
+        let mut threads = self.threads().ok()?;
+        threads.retain(|&tid| Some(tid) != held);
+        let mut stillness = Stillness { process: self, threads };
+        stillness.lasts().then(|| {
+            stillness.threads.truncate(WATCHED_THREADS);
+            stillness
+        })
     }
 }

@@ -170,6 +170,38 @@ pub fn list_objects_hook(room: Range<u64>, directory: u64, real: u64) -> Result<
     Ok(Routine(asm.finish()?.0))
 }
 
+/// Where in a `latch_hook` the address of its byte is.
+pub const LATCH_WORD: u64 = 3;
+
+/// Replaces an empty function with one that waits while the byte at `word` is set. After a tenth of a second or so it
+/// clears the byte itself.
+pub fn latch_hook(room: Range<u64>, word: u64) -> Result<Routine, EmitError> {
+    const SPINS: u32 = 4_000_000;
+    let mut asm = Asm::new(room);
+    asm.enter(&Arc::new(Frame::leaf(0..1)));
+    asm.routine(0, |a| {
+        let (mut wait, mut open) = (a.create_label(), a.create_label());
+        a.push(rax)?;
+        a.mov(rax, word)?;
+        a.push(rcx)?;
+        a.mov(ecx, SPINS)?;
+        // Whoever sets the byte must see what the caller has stored, or else be seen here.
+        a.mfence()?;
+        a.set_label(&mut wait)?;
+        a.cmp(byte_ptr(rax), 0)?;
+        a.je(open)?;
+        a.pause()?;
+        a.dec(ecx)?;
+        a.jnz(wait)?;
+        a.mov(byte_ptr(rax), 0)?;
+        a.set_label(&mut open)?;
+        a.pop(rcx)?;
+        a.pop(rax)?;
+        a.ret()
+    })?;
+    Ok(Routine(asm.finish()?.0))
+}
+
 /// For a function that looks at its caller, such as `dlsym`: a stub that swaps a return address in the cache for the
 /// original one, so that a call through a pointer or a tail call is seen to come from the right library. Returns the
 /// instruction to patch, or `None` if the function has none before it first branches or uses the address.

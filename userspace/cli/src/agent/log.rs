@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::SystemTime;
 
 use reopt_controller::Progress;
-use reopt_controller::family::{Event, Happening};
+use reopt_controller::family::{Event, EventKind};
 use serde::Serialize;
 
 #[derive(Clone, Copy, Serialize)]
@@ -38,17 +38,17 @@ pub fn write(level: Level, event: &str, message: &str) {
 
 pub fn event(Event { pid, name, build_id, what }: &Event) {
     let (level, event) = match what {
-        Happening::Progress(Progress::Attached { .. }) => (Level::Info, "profiling"),
-        Happening::Progress(Progress::Measured(_)) => (Level::Info, "measured"),
-        Happening::Progress(Progress::RolledBack { .. }) => (Level::Warning, "rolled_back"),
-        Happening::Progress(Progress::Note(_) | Progress::Unmeasured) => (Level::Info, "note"),
-        Happening::Progress(_) => return,
-        Happening::Profiled(_) => (Level::Info, "profiled"),
-        Happening::Optimized { .. } => (Level::Info, "optimized"),
-        Happening::Restored { .. } => (Level::Info, "restored"),
-        Happening::Refused(_) => (Level::Warning, "refused"),
-        Happening::Failed(_) => (Level::Error, "failed"),
-        Happening::Crashed(_) => (Level::Error, "crashed"),
+        EventKind::Progress(Progress::Attached { .. }) => (Level::Info, "profiling"),
+        EventKind::Progress(Progress::Measured(_)) => (Level::Info, "measured"),
+        EventKind::Progress(Progress::RolledBack { .. }) => (Level::Warning, "rolled_back"),
+        EventKind::Progress(Progress::Note(_) | Progress::Unmeasured) => (Level::Info, "note"),
+        EventKind::Progress(_) => return,
+        EventKind::Profiled(_) => (Level::Info, "profiled"),
+        EventKind::Optimized { .. } => (Level::Info, "optimized"),
+        EventKind::Restored { .. } => (Level::Info, "restored"),
+        EventKind::Refused(_) => (Level::Warning, "refused"),
+        EventKind::Failed(_) => (Level::Error, "failed"),
+        EventKind::Crashed(_) => (Level::Error, "crashed"),
     };
     let message = crate::family::message(what).unwrap_or_else(|| "its build has a new profile".into());
     emit(level, event, &message, Some(Process { pid: *pid, name, build_id }));

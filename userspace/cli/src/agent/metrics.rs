@@ -1,6 +1,6 @@
 //! The agent's metrics, in Prometheus's text format.
 
-use reopt_controller::family::{BuildOverview, Overview, PHASES};
+use reopt_controller::family::{BuildOverview, Overview, STANDINGS};
 
 use super::store::Store;
 
@@ -28,7 +28,7 @@ pub fn render(overview: &Overview, figures: &Figures, store: &Store) -> String {
         overview.builds.iter().filter_map(|build| Some((labels(build), value(build)?))).collect()
     };
     let phases =
-        PHASES.iter().zip(overview.phases).map(|(phase, count)| (format!("{{phase=\"{phase}\"}}"), count as f64));
+        STANDINGS.iter().zip(overview.standings).map(|(phase, count)| (format!("{{phase=\"{phase}\"}}"), count as f64));
     add("processes", "The processes that are followed.", phases.collect());
     add("changed_processes", "The processes that may hold a patch.", one(overview.changed as f64));
     add("optimized_processes", "A build's optimized processes.", by_build(|b| b.optimized.map(|count| count as f64)));

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use reopt_policy::Mode;
 use reopt_process::{Facts, LifeEvent, Lineage};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::rule::{self, Mode, Rule};
+use super::rule::{self, Rule};
 
 /// A new process is looked at in every scan for this long, since it is likely to `exec` or to change its cgroup.
 const YOUTH: Duration = Duration::from_secs(2);
@@ -127,7 +128,7 @@ impl Census {
     }
 
     /// For a process that was restored before the latest scan, which has therefore seen all its patched children.
-    pub fn absolve(&mut self, pid: i32) {
+    pub fn mark_clean(&mut self, pid: i32) {
         self.seen.entry(pid).and_modify(|seen| seen.touched = None);
     }
 

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use reopt_process::{Facts, LifeEvent, Process, crash_signal};
 use rustc_hash::FxHashMap;
 
-use super::member::Member;
-use super::{Event, Family, Happening, Keeper};
-use crate::perf_map::Place;
+use crate::engine::Member;
+use crate::engine::events::{Event, EventKind};
+use crate::inspect::perf_map::Place;
 
 /// From losing its memory to having an exit status. A process that has none by then has started another program.
 const DYING_TIME: Duration = Duration::from_secs(5);
@@ -21,18 +21,29 @@ pub(super) struct Deaths {
     /// The name and build of each process that has our code, however briefly it lives.
     carriers: FxHashMap<i32, Arc<(String, String)>>,
     /// Former members whose status is still to come, where the kernel does not announce it.
-    dying: Vec<(Instant, Process)>,
+    dying: Vec<(Instant, Arc<Process>)>,
     /// The perf maps of former members, oldest first.
     maps: VecDeque<(i32, Place)>,
 }
 
 impl Deaths {
     pub fn expect(&mut self, member: &Member) {
-        self.carriers.insert(member.facts.pid, Arc::new((member.facts.name.clone(), member.build.clone())));
+        self.carriers.insert(member.facts.pid, Arc::new((member.facts.name.clone(), member.build_id.clone())));
     }
 
     pub fn forget(&mut self, pid: i32) {
         self.carriers.remove(&pid);
+    }
+
+    /// For a member that has ended or started another program. `is_announced` if the kernel tells us how.
+    pub fn note_gone(&mut self, member: Member, is_announced: bool) {
+        let pid = member.facts.pid;
+        member.map_place.into_iter().for_each(|place| self.keep_map(pid, place));
+        match is_announced {
+            true => {}
+            false if Facts::of(pid).is_some_and(|facts| facts.has_program) => self.forget(pid),
+            false => self.dying.push((Instant::now(), member.process)),
+        }
     }
 
     /// Nothing can read a map in a private `/tmp` once its process has gone.
@@ -50,7 +61,7 @@ impl Deaths {
     }
 
     /// Returns the crash that the event tells of.
-    fn hear(&mut self, event: LifeEvent) -> Option<Event> {
+    pub fn hear(&mut self, event: LifeEvent) -> Option<Event> {
         match event {
             LifeEvent::Fork { parent, child } => match self.carriers.get(&parent).cloned() {
                 Some(carrier) => _ = self.carriers.insert(child, carrier),
@@ -59,17 +70,17 @@ impl Deaths {
             LifeEvent::Exec(pid) => self.forget(pid),
             LifeEvent::Exit { pid, status } => {
                 let (name, build_id) = Arc::unwrap_or_clone(self.carriers.remove(&pid)?);
-                return Some(Event { pid, name, build_id, what: Happening::Crashed(crash_signal(status)?) });
+                return Some(Event { pid, name, build_id, what: EventKind::Crashed(crash_signal(status)?) });
             }
             LifeEvent::Lost => self.carriers.clear(),
         }
         None
     }
 
-    fn poll_dying(&mut self) -> Vec<LifeEvent> {
+    pub fn poll_dying(&mut self) -> Vec<LifeEvent> {
         let mut events = Vec::new();
-        self.dying.retain(|(since, target)| {
-            let status = target.exit_status().or((since.elapsed() > DYING_TIME).then_some(0));
+        self.dying.retain(|(since, process)| {
+            let status = process.exit_status().or((since.elapsed() > DYING_TIME).then_some(0));
             events.extend(status.map(|status| LifeEvent::Exit { pid: target.pid(), status }));
             status.is_none()
         });
@@ -77,32 +88,3 @@ impl Deaths {
     }
 }
 
-impl Family {
-    pub(super) fn notice_deaths(&mut self, keeper: &mut dyn Keeper) {
-        for (pid, mut member) in self.members.extract_if(.., |_, member| !member.target.is_alive()) {
-            self.census.look_again(pid);
-            member.map_place.take().into_iter().for_each(|place| self.deaths.keep_map(pid, place));
-            let target = member.bury();
-            let runs_on = Facts::of(pid).is_some_and(|facts| facts.has_program);
-            match self.life_events.is_none() {
-                true if runs_on => self.deaths.forget(pid),
-                true => self.deaths.dying.push((Instant::now(), target)),
-                false => {}
-            }
-        }
-        let events = self.life_events.as_ref().map_or_else(|| self.deaths.poll_dying(), |events| events.drain());
-        for event in events {
-            self.census.hear(event);
-            if let Some(crash) = self.deaths.hear(event) {
-                self.builds.entry(crash.build_id.clone()).and_modify(|build| build.is_blocked = true);
-                keeper.hear(crash);
-            }
-            if event == LifeEvent::Lost {
-                self.members
-                    .values()
-                    .filter(|member| member.is_changed())
-                    .for_each(|member| self.deaths.expect(member));
-            }
-        }
-    }
-}

@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::census::Touched;
-use crate::{Error, Result, state_dir};
+use crate::error::{Error, Result};
+use crate::{state_dir};
 
 const VERSION: u64 = 1;
 

@@ -3,22 +3,12 @@
 use std::cell::LazyCell;
 use std::path::Path;
 
+use reopt_policy::Mode;
 use reopt_process::{Facts, Process};
 use wildmatch::WildMatch;
 
-use crate::Result;
+use crate::error::{Result};
 
-/// From doing most to doing least.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    #[default]
-    Optimize,
-    /// Count, and install nothing.
-    Profile,
-    /// Leave alone, and restore what was changed.
-    Off,
-}
 
 /// All the conditions that are given must hold. A rule with none matches nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -10,7 +10,7 @@ mod shared;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use reopt_process::{EntryProbes, Mapping, Process};
+use reopt_process::{EntryProbes, Mapping, Position, Process};
 use reopt_profile::Coverage;
 use reopt_rewrite::Refusal;
 use reopt_rewrite::instrument::control;
@@ -18,8 +18,8 @@ use reopt_rewrite::instrument::control;
 use self::plan::Plan;
 use self::shared::Shared;
 use super::{Session, Source, TICK};
-use crate::profiler::{Approach, Counts, Profiler, Snapshot};
-use crate::{Error, Result};
+use crate::counting::profiler::{Approach, Counts, Profiler, Snapshot};
+use crate::error::{Error, Result};
 
 /// Lasts for seconds in the tightest loop, so that the copy outlives our being kept from the CPU, but not our death.
 const FUEL: u64 = 1 << 30;
@@ -56,7 +56,7 @@ impl Session<'_> {
         let outcome = self.open_window(&mut exact).and_then(|()| self.keep_open(&mut exact));
         self.end();
         // This fails only if the target has gone.
-        let _ = exact.profiler.close(&self.subject.tracee.target);
+        let _ = exact.profiler.close(&self.target.process);
         let arrivals = exact
             .probed
             .iter()
@@ -64,18 +64,18 @@ impl Session<'_> {
         let arrivals: BTreeMap<u64, u64> = arrivals.collect();
         let mut snapshot = exact.profiler.snapshot_with(|at, len| exact.shared.read(at, len))?;
         exact.uprobes.iter_mut().for_each(EntryProbes::remove);
-        exact.shared.use_up(&mut self.subject);
+        exact.shared.use_up(&mut self.target);
         let counts = exact.settle(&mut snapshot, &arrivals);
-        self.book.add_counts(&exact.plan.shapes, &counts, true, |start| {
+        self.builder.add_counts(&exact.plan.shapes, &counts, true, |start| {
             let doubt = exact.has_expired.then_some(EXPIRED).or(exact.doubts.get(&start).copied());
             doubt.map_or(Coverage::Counted, |reason| Coverage::Partial(reason.into()))
         });
         let observed = exact.profiler.observed(&snapshot, &Snapshot::default());
-        self.book.add_observations(&exact.plan.shapes, &counts, &observed, &self.layouts);
+        self.builder.add_observations(&exact.plan.shapes, &counts, &observed, &self.origins);
         for (range, refusal) in &exact.plan.refused {
-            self.book.add_function(range.clone(), Coverage::Unknown(refusal.to_string()));
+            self.builder.add_function(range.clone(), Coverage::Unknown(refusal.to_string()));
         }
-        self.book.profile.duty_cycle = (!exact.has_expired).then_some(1.0);
+        self.builder.profile.duty_cycle = (!exact.has_expired).then_some(1.0);
         if exact.has_expired {
             (self.note)(format!("all counts are lower bounds: {EXPIRED}"));
         }
@@ -83,26 +83,25 @@ impl Session<'_> {
     }
 
     fn prepare(&mut self) -> Result<Exact> {
-        let chosen = self.subject.modules.iter().filter(|module| self.options.chooses(module));
+        let chosen = self.target.modules.iter().filter(|module| self.options.chooses(module));
         let chosen: Vec<u64> = chosen.map(|module| module.extent.start).collect();
         let mut profiler = Profiler::default();
         profiler.atomic = true;
-        let shared = Shared::create(&mut self.subject, &mut profiler, &chosen)?;
+        let shared = Shared::create(&mut self.target, &mut profiler, &chosen)?;
         self.install_hooks()?;
-        let mut plan = Plan::make(&mut self.subject, &chosen);
-        let modules = &self.subject.modules;
+        let mut plan = Plan::make(&mut self.target, &chosen);
+        let modules = &self.target.modules;
         let has_loader = modules.iter().any(|module| module.refusal == Some(Refusal::Loader));
         if matches!(self.source, Source::Running(_)) {
-            let positions = self.subject.tracee.pause(|paused| Ok(paused.positions().collect::<Vec<_>>()))?;
-            let target = &self.subject.tracee.target;
-            let words = stack_words(target, &target.mappings()?, &positions);
-            plan.add_ways_back(positions.iter().map(|(ip, _)| *ip), &words);
+            let (positions, mappings) = (self.positions()?, self.target.process.mappings()?);
+            let words = positions.iter().flat_map(|(_, at)| stack_words(&self.target.process, &mappings, at.sp));
+            plan.add_ways_back(positions.iter().map(|(_, at)| at.ip), &words.collect::<Vec<_>>());
         } else if !has_loader && modules.iter().any(|module| !module.bindings.is_empty()) {
             let why = "it is static and has not relocated itself yet; start it, then use -p".into();
             return Err(Error::NotRecorded { pid: self.source.pid(), why });
         }
-        profiler.grow(&mut self.subject, &plan.wishes())?;
-        plan.drop_uncopied(&self.subject, &profiler);
+        profiler.grow(&mut self.target, &plan.requests())?;
+        plan.drop_uncopied(&self.target, &profiler);
         let approaches =
             plan.shapes.iter().map(|(start, shape)| (*start, profiler.approaches(&shape.function, &plan.roots[start])));
         let approaches = approaches.collect();
@@ -126,8 +125,8 @@ impl Session<'_> {
             );
         }
         leaky.sort_unstable();
-        let target = &self.subject.tracee.target;
-        match (!leaky.is_empty()).then(|| EntryProbes::new(target.pid())).transpose() {
+        let process = &self.target.process;
+match (!leaky.is_empty()).then(|| EntryProbes::new(process.pid())).transpose() {
             Ok(uprobes) => exact.uprobes = uprobes,
             Err(error) => (self.note)(format!("the counts of some small functions are lower bounds: {error}")),
         }
@@ -138,8 +137,8 @@ impl Session<'_> {
             let is_safe =
                 first.is_some_and(|insn| !function.bytes_of(&insn).windows(2).any(|pair| pair == [0x0f, 0x1f]));
             let mut probe = || {
-                let module = self.subject.modules.at(root)?;
-                let file = target.mapped_path(module.text.iter().find(|mapping| mapping.range.contains(&root))?);
+                let module = self.target.modules.at(root)?;
+                let file = process.mapped_path(module.text.iter().find(|mapping| mapping.range.contains(&root))?);
                 exact.uprobes.as_mut()?.add(&file, module.image.file_offset(module.svma(root))?).ok()
             };
             if is_safe && exact.probed.len() < MAX_UPROBES && probe().is_some() {
@@ -152,23 +151,30 @@ impl Session<'_> {
 
     fn open_window(&mut self, exact: &mut Exact) -> Result<()> {
         if matches!(self.source, Source::Launched(_)) {
-            exact.refuel(&self.subject.tracee.target)?;
+            exact.refuel(&self.target.process)?;
             return self.begin();
         }
-        let mappings = self.subject.tracee.target.mappings()?;
-        // What is on the stacks at that moment began uncounted.
-        let mut words = self.subject.tracee.pause(|paused| {
-            let positions: Vec<_> = paused.positions().collect();
-            let mut words = stack_words(paused.target(), &mappings, &positions);
-            words.extend(positions.iter().map(|(ip, _)| ip.wrapping_add(1)));
-            exact.refuel(paused.target()).map(|()| words)
-        })?;
+        let mappings = self.target.process.mappings()?;
+        // What is on a thread's stack when it is let in began uncounted. The window grows by one stack at a time, at a
+        // moment when that stack's thread stands still.
+        let (threads, mut words) = (self.positions()?, Vec::new());
+        let (process, catcher) = (&self.target.process, &mut self.target.remote.catcher);
+        let controls: Vec<u64> = exact.profiler.controls().collect();
+        for (index, &(tid, seen)) in threads.iter().enumerate() {
+            let below = threads.get(index + 1).map_or(ALL_THREADS.end, |(_, next)| seen.sp.midpoint(next.sp));
+            let mut admit = |Position { ip, sp }| {
+                words.extend(stack_words(process, &mappings, sp).into_iter().chain([ip.wrapping_add(1)]));
+                refuel(process, &controls, below)
+            };
+            catcher.look(process, tid, &mut admit)?.unwrap_or_else(|| admit(seen))?;
+        }
+        exact.refuel(process)?;
         exact
             .probed
             .iter_mut()
             .for_each(|(at, hits)| *hits = exact.uprobes.as_ref().map_or(0, |uprobes| uprobes.hits(*at)));
         self.begin()?;
-        words.iter_mut().for_each(|word| *word = self.layouts.return_address(*word));
+        words.iter_mut().for_each(|word| *word = self.origins.return_address(*word));
         // A function's own address on a stack is a pointer to it, and not a frame.
         words.retain(|word| !exact.plan.shapes.contains_key(word));
         let running: BTreeSet<u64> =
@@ -180,17 +186,27 @@ impl Session<'_> {
             let affected = callees.map(|to| to.address).filter(leaks).chain([start]);
             exact.doubts.extend(affected.map(|start| (start, ALREADY_RUNNING)).collect::<Vec<_>>());
         }
-        exact.profiler.move_threads_in(&mut self.subject, &ALL_THREADS)
+        exact.profiler.move_threads_in(&mut self.target, &ALL_THREADS)
+    }
+
+    /// Of each thread that can be found, by the address of its stack.
+    fn positions(&mut self) -> Result<Vec<(i32, Position)>> {
+        let mut found = Vec::new();
+        for tid in self.target.process.threads()? {
+            found.extend(self.target.remote.catcher.look(&self.target.process, tid, |position| (tid, position))?);
+        }
+        found.sort_unstable_by_key(|(_, position)| position.sp);
+        Ok(found)
     }
 
     fn keep_open(&mut self, exact: &mut Exact) -> Result<()> {
         let mut refreshed = Instant::now();
         loop {
-            let (fuelled, target) = (Instant::now(), &self.subject.tracee.target);
-            exact.refuel(target)?;
-            let napped = self.watch.nap(&mut self.subject, TICK);
+            let (fuelled, process) = (Instant::now(), &self.target.process);
+            exact.refuel(process)?;
+            let napped = self.watch.nap(&mut self.target, TICK);
             for at in exact.profiler.controls() {
-                let word = |offset| self.subject.tracee.target.read_u64(at + offset);
+                let word = |offset| self.target.process.read_u64(at + offset);
                 exact.has_expired |= match (word(control::FUEL), word(control::LOW)) {
                     (Ok(fuel), Ok(low)) => fuel > FUEL || low == control::CLOSED,
                     _ => fuelled.elapsed() > FUEL_LASTS,
@@ -198,8 +214,8 @@ impl Session<'_> {
             }
             napped?;
             if refreshed.elapsed() > REFRESH_EVERY {
-                self.subject.refresh(|range| exact.profiler.has_copies_in(range))?;
-                self.book.meet(&self.subject.modules);
+                crate::target::libraries::refresh(&mut self.target, |range| exact.profiler.has_copies_in(range))?;
+                self.builder.meet(&self.target.modules);
                 refreshed = Instant::now();
             }
         }
@@ -207,13 +223,8 @@ impl Session<'_> {
 }
 
 impl Exact {
-    /// Lets every thread in.
-    fn refuel(&self, target: &Process) -> reopt_process::Result<()> {
-        let words = [(control::FUEL, FUEL), (control::HIGH, ALL_THREADS.end), (control::LOW, ALL_THREADS.start)];
-        for at in self.profiler.controls() {
-            words.into_iter().try_for_each(|(word, value)| target.write(at + word, &value.to_le_bytes()))?;
-        }
-        Ok(())
+    fn refuel(&self, process: &Process) -> reopt_process::Result<()> {
+        refuel(process, &self.profiler.controls().collect::<Vec<_>>(), ALL_THREADS.end)
     }
 
     /// Credits what ran in the original, and notes where that leaves doubt.
@@ -244,14 +255,17 @@ impl Exact {
     }
 }
 
-/// The words on each thread's stack, among which are its return addresses.
-fn stack_words(target: &Process, mappings: &[Mapping], positions: &[(u64, u64)]) -> Vec<u64> {
-    let mut words = Vec::new();
-    for top in positions.iter().map(|(_, top)| top / 8 * 8) {
-        // The main stack may have grown since the mappings were listed.
-        let Some(stack) = mappings.iter().find(|mapping| top < mapping.range.end) else { continue };
-        let bytes = target.read_vec(top, (stack.range.end - top).min(MAX_STACK_BYTES) as usize).unwrap_or_default();
-        words.extend(bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).filter(|word| *word != 0));
-    }
-    words
+/// Lets in the threads whose stacks are `below` an address.
+fn refuel(process: &Process, controls: &[u64], below: u64) -> reopt_process::Result<()> {
+    let words = [(control::FUEL, FUEL), (control::HIGH, below), (control::LOW, ALL_THREADS.start)];
+    controls.iter().try_for_each(|at| words.into_iter().try_for_each(|(word, value)| process.write(at + word, &value.to_le_bytes())))
+}
+
+/// The words on a thread's stack, among which are its return addresses.
+fn stack_words(process: &Process, mappings: &[Mapping], top: u64) -> Vec<u64> {
+    let top = top / 8 * 8;
+    // The main stack may have grown since the mappings were listed.
+    let Some(stack) = mappings.iter().find(|mapping| top < mapping.range.end) else { return Vec::new() };
+    let bytes = process.read_vec(top, (stack.range.end - top).min(MAX_STACK_BYTES) as usize).unwrap_or_default();
+    bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).filter(|word| *word != 0).collect()
 }

@@ -1,30 +1,29 @@
 //! `reopt record`: profiling without optimizing, and the profile that `reopt attach` publishes.
 
-mod book;
+mod builder;
 mod bursts;
 mod exact;
-mod layouts;
-mod published;
+
+pub(crate) mod published;
 mod stacks;
 mod thrown;
 
 use std::time::{Duration, Instant};
 
-pub(crate) use self::book::{build_id, image_id};
-pub(crate) use layouts::Layouts;
-pub(crate) use published::Published;
 use reopt_process::{Events, Launched, Process, Wake};
 use reopt_profile::{Kind, Profile};
 
-use self::book::Book;
+use self::builder::ProfileBuilder;
 use self::stacks::Stacks;
-use crate::modules::{Module, Modules};
-use crate::subject::Subject;
-use crate::watch::Watch;
-use crate::{Error, Limits, Result};
+use crate::target::modules::{Module, Modules};
+use crate::target::controlled::Target;
+use crate::target::origins::Origins;
+use crate::target::{hooks, restore};
+use crate::counting::watch::Watch;
+use crate::error::{Error, Result};
+use crate::options::{Limits};
 
 const TICK: Duration = Duration::from_millis(50);
-const LEAVE_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -46,6 +45,7 @@ pub struct Options {
     /// Paths, file names or starts of build IDs. With none, `Exact` counts the main executable, and the others all.
     pub modules: Vec<String>,
     pub limits: Limits,
+pub tuning: reopt_policy::Tuning,
 }
 
 pub enum Source<'a> {
@@ -64,10 +64,10 @@ pub struct Recording {
 
 /// What the modes that count have in common.
 struct Session<'a> {
-    subject: Subject,
+    target: Target,
     watch: Watch,
-    book: Book,
-    layouts: Layouts,
+    builder: ProfileBuilder,
+    origins: Origins,
     options: &'a Options,
     source: Source<'a>,
     note: &'a mut dyn FnMut(String),
@@ -86,17 +86,18 @@ pub fn record<'a>(
     if options.mode == Mode::SamplesOnly {
         return sample(source, options, &events);
     }
-    let mut subject = Subject::open_unpatched(source.pid(), options.limits).map_err(|error| match error {
+    let mut target = Target::open_unpatched(source.pid(), options.limits, options.tuning).map_err(|error| match error {
         Error::Unsupported { pid, why } => Error::NotRecorded { pid, why: format!("{why}; try --samples-only") },
         other => other,
     })?;
-    options.check_modules(source.pid(), &subject.modules)?;
-    let layouts = Layouts::default();
-    subject.cache.layouts = Some(layouts.clone());
-    let (watch, book) = (Watch::new(events, None), Book::new(Kind::Instrumented));
+    options.check_modules(source.pid(), &target.modules)?;
+    target.remote.patience = options.tuning.idle_time;
+let origins = Origins::default();
+    target.cache.origins = Some(origins.clone());
+    let (watch, builder) = (Watch::new(events, None), ProfileBuilder::new(Kind::Instrumented));
     let mut session =
-        Session { subject, watch, book, layouts, options, source, note, stacks: None, began: None, lasted: None };
-    session.book.meet(&session.subject.modules);
+        Session { target, watch, builder, origins, options, source, note, stacks: None, began: None, lasted: None };
+    session.builder.meet(&session.target.modules);
     let outcome = if options.mode == Mode::Exact { session.count_exactly() } else { session.count_in_bursts() };
     session.finish(outcome)
 }
@@ -127,12 +128,12 @@ impl Options {
     fn chooses(&self, module: &Module) -> bool {
         match &self.modules[..] {
             [] => module.is_main || self.mode != Mode::Exact,
-            names => names.iter().any(|name| is_called(&book::path(module), &book::build_id(module), name)),
+            names => names.iter().any(|name| is_called(&builder::path(module), &module.build_id(), name)),
         }
     }
 
     fn check_modules(&self, pid: i32, modules: &Modules) -> Result<()> {
-        let is_loaded = |name: &&String| modules.iter().any(|m| is_called(&book::path(m), &book::build_id(m), name));
+        let is_loaded = |name: &&String| modules.iter().any(|m| is_called(&builder::path(m), &m.build_id(), name));
         let Some(name) = self.modules.iter().find(|name| !is_loaded(name)) else { return Ok(()) };
         let loaded: Vec<_> = modules.iter().map(|module| module.name().escape_debug().to_string()).collect();
         Err(Error::NotRecorded { pid, why: format!("it has no module `{name}`, only {}", loaded.join(", ")) })
@@ -140,32 +141,32 @@ impl Options {
 }
 
 fn sample(mut source: Source, options: &Options, events: &Events) -> Result<Recording> {
-    let (target, mut modules) = (Process::open(source.pid())?, Modules::default());
-    modules.refresh(&target)?;
-    options.check_modules(target.pid(), &modules)?;
-    let stacks = Stacks::start(target.pid(), options.frequency, Layouts::default())?;
+    let (process, mut modules) = (Process::open(source.pid())?, Modules::default());
+    modules.refresh(&process)?;
+    options.check_modules(process.pid(), &modules)?;
+    let stacks = Stacks::start(process.pid(), options.frequency, Origins::default())?;
     source.release();
     let began = Instant::now();
     while options.duration.is_none_or(|duration| began.elapsed() < duration)
-        && events.wait(&target, &[], TICK) == Wake::Continue
+        && events.wait(&process, &[], TICK) == Wake::Continue
         && target.is_alive()
     {}
-    let mut book = Book::new(if options.modules.is_empty() { Kind::Sampled } else { Kind::PartialSampled });
-    book.profile.duration = Some(began.elapsed());
-    book.meet(&modules);
+    let mut builder = ProfileBuilder::new(if options.modules.is_empty() { Kind::Sampled } else { Kind::PartialSampled });
+    builder.profile.duration = Some(began.elapsed());
+    builder.meet(&modules);
     let is_chosen = |module: &reopt_profile::Module| {
         options.modules.is_empty()
             || options.modules.iter().any(|name| is_called(module.path(), module.build_id(), name))
     };
-    book.add_stacks(&stacks.finish(), is_chosen);
-    Ok(Recording { profile: book.profile, target_gone: !target.is_alive(), failure: None })
+    builder.add_stacks(&stacks.finish(), is_chosen);
+    Ok(Recording { profile: builder.profile, target_gone: !process.is_alive(), failure: None })
 }
 
 impl Session<'_> {
     /// Starts the clock and the stack samples, and lets a held command run.
     fn begin(&mut self) -> Result<()> {
         if self.options.frequency > 0 {
-            self.stacks = Some(Stacks::start(self.source.pid(), self.options.frequency, self.layouts.clone())?);
+            self.stacks = Some(Stacks::start(self.source.pid(), self.options.frequency, self.origins.clone())?);
         }
         self.watch.end_after(self.options.duration);
         self.began = Some(Instant::now());
@@ -181,10 +182,8 @@ impl Session<'_> {
     }
 
     fn install_hooks(&mut self) -> Result<()> {
-        if self.subject.call_free.is_none() {
-            self.subject.call_free = self.subject.install_hooks()?;
-        }
-        if let Some(why) = &self.subject.call_free {
+        hooks::install(&mut self.target)?;
+        if let Some(why) = &self.target.call_free {
             (self.note)(format!("calls run uncounted, so many counts are lower bounds: {why}"));
         }
         Ok(())
@@ -197,26 +196,21 @@ impl Session<'_> {
             outcome?;
             return Err(Error::Quit);
         }
-        self.book.profile.duration = self.lasted;
+        self.builder.profile.duration = self.lasted;
         if let Some(stacks) = self.stacks.take() {
-            self.book.add_stacks(&stacks.finish(), |_| true);
+            self.builder.add_stacks(&stacks.finish(), |_| true);
         }
         let failure = outcome.err().filter(|error| !matches!(error, Error::Quit) && !error.is_gone());
-        let target_gone = !self.subject.tracee.target.is_alive();
-        Ok(Recording { profile: self.book.profile, target_gone, failure: restored.err().or(failure) })
+        let target_gone = !self.target.process.is_alive();
+        Ok(Recording { profile: self.builder.profile, target_gone, failure: restored.err().or(failure) })
     }
 
-    /// A debugger may hold the target just now, so this waits a while for it.
     fn restore(&mut self) -> Result<()> {
-        let began = Instant::now();
-        while self.subject.tracee.target.is_alive() {
-            match self.subject.restore() {
-                Ok(()) => return Ok(()),
-                Err(_) if began.elapsed() < LEAVE_PATIENCE => std::thread::sleep(TICK),
-                Err(error) => return Err(Error::NotRestored { pid: self.source.pid(), cause: error.into() }),
-            }
+        self.target.remote.patience = Duration::ZERO;
+        match restore::patiently(&mut self.target, restore::restore) {
+            Err(error) if error.is_gone() => self.target.journal.clear(),
+            outcome => outcome?,
         }
-        self.subject.tracee.journal.clear();
         Ok(())
     }
 }

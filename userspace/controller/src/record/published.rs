@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use reopt_process::Sample;
 use reopt_profile::{Coverage, Function, Kind, Live, Location, Profile};
 
-use super::book::{self, Book, Shape, Shapes};
-use crate::profiler::Counts;
-use crate::subject::Subject;
-use crate::traces::Traces;
-use crate::{Error, Result, state_dir};
+use super::builder::{ ProfileBuilder, Shape, Shapes};
+use crate::counting::profiler::Counts;
+use crate::target::controlled::Target;
+use crate::optimizing::layouts::Layouts;
+use crate::error::{Error, Result};
+use crate::{state_dir};
 
 /// This many functions bound the controller's memory while a round is written down.
 const DECODED_AT_ONCE: usize = 256;
@@ -29,18 +30,18 @@ pub(crate) struct Published {
 }
 
 impl Published {
-    pub fn new(subject: &Subject) -> Result<Self> {
+    pub fn new(target: &Target) -> Result<Self> {
         state_dir::ensure()?;
-        let path = Live::path(subject.tracee.target.pid() as u32);
+        let path = Live::path(target.process.pid() as u32);
         let lock = File::create(Live::lock_path(&path)).and_then(|file| file.lock().map(|()| file));
         let lock = lock.map_err(|source| Error::State { path: Live::lock_path(&path), source })?;
-        let mut book = Book::new(Kind::Instrumented);
-        book.meet(&subject.modules);
+        let mut builder = ProfileBuilder::new(Kind::Instrumented);
+        builder.meet(&target.modules);
         // Until the first round, readers find the modules with nothing recorded.
-        let _ = book.profile.save(&path);
+        let _ = builder.profile.save(&path);
         Ok(Self {
             profile: Profile::new(Kind::Instrumented),
-            pid: subject.tracee.target.pid(),
+            pid: target.process.pid(),
             path,
             _lock: lock,
             began: Instant::now(),
@@ -51,37 +52,37 @@ impl Published {
     /// Adds one round of counting, and the samples that chose its code. `open_time` is that of all rounds so far.
     pub fn add(
         &mut self,
-        subject: &mut Subject,
-        traces: &Traces,
+        target: &mut Target,
+        layouts: &Layouts,
         counts: &[Counts],
         samples: &[Sample],
         open_time: Duration,
     ) {
-        let mut book = Book::new(Kind::Instrumented);
-        book.meet(&subject.modules);
-        book.omits_cold_sites = true;
+        let mut builder = ProfileBuilder::new(Kind::Instrumented);
+        builder.meet(&target.modules);
+        builder.omits_cold_sites = true;
         let mut copied = Vec::new();
         for counts in counts.chunks(DECODED_AT_ONCE) {
             let ran = counts.iter().filter(|found| !found.counts.blocks.is_empty());
             let shapes =
-                ran.filter_map(|found| Some((found.start, Shape::decode(subject, found.start, &found.entries).ok()?)));
+                ran.filter_map(|found| Some((found.start, Shape::decode(target, found.start, &found.entries).ok()?)));
             let shapes: Shapes = shapes.collect();
-            book.add_counts(&shapes, counts, false, |_| Coverage::Counted);
+            builder.add_counts(&shapes, counts, false, |_| Coverage::Counted);
             let ranges = shapes.values().map(|shape| shape.function.frame.range.clone());
-            copied.extend(ranges.filter(|range| traces.way_in(range.start).is_some()));
+            copied.extend(ranges.filter(|range| layouts.way_in(range.start).is_some()));
         }
-        book.add_skipped(subject);
-        for at in samples.iter().filter_map(|sample| book.locate(sample.ip)).collect::<Vec<_>>() {
-            book.profile.add_stack(&[at], 1);
+        builder.add_skipped(target);
+        for at in samples.iter().filter_map(|sample| builder.locate(sample.ip)).collect::<Vec<_>>() {
+            builder.profile.add_stack(&[at], 1);
         }
-        let located = copied.into_iter().filter_map(|range| Some((book.locate(range.start)?, range.end - range.start)));
+        let located = copied.into_iter().filter_map(|range| Some((builder.locate(range.start)?, range.end - range.start)));
         let located: Vec<_> =
-            located.map(|(at, len)| (book.profile[at.module].build_id().to_owned(), at.address, len)).collect();
+            located.map(|(at, len)| (builder.profile[at.module].build_id().to_owned(), at.address, len)).collect();
         if self.profile.duration.is_none() {
-            self.profile = book.profile;
+            self.profile = builder.profile;
         } else {
             // Both are instrumented, which is all that merging asks.
-            let _ = self.profile.merge(&book.profile, NonZeroU64::MIN);
+            let _ = self.profile.merge(&builder.profile, NonZeroU64::MIN);
         }
         let place = |(build_id, start, len): (String, u64, u64)| {
             (self.profile.add_module(&build_id, "").at(start), start + len)
@@ -104,11 +105,11 @@ impl Published {
     }
 
     /// Counts the failures of one kind of guess in the function that holds `site`.
-    pub fn guess_failed(&mut self, subject: &Subject, site: u64, reason: &str, count: u64) {
-        let (Some(module), Ok(range)) = (subject.modules.at(site), subject.modules.function_at(site)) else { return };
+    pub fn guess_failed(&mut self, target: &Target, site: u64, reason: &str, count: u64) {
+        let (Some(module), Ok(range)) = (target.modules.at(site), target.modules.function_at(site)) else { return };
         let mut function = Function::counted(module.svma(range.end).0);
         function.add_deoptimizations(reason, count);
-        let id = self.profile.add_module(&book::build_id(module), "");
+        let id = self.profile.add_module(&module.build_id(), "");
         self.profile[id].add_function(module.svma(range.start).0, function);
     }
 

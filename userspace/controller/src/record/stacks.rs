@@ -11,10 +11,10 @@ use reopt_process::{Backing, ProcessError, StackSample, StackSampler, Process};
 use reopt_profile::{Function, Kind, Location, Profile};
 use rustc_hash::FxHashMap;
 
-use super::Layouts;
-use super::book::Book;
-use crate::Result;
-use crate::modules::Modules;
+use crate::target::origins::Origins;
+use super::builder::ProfileBuilder;
+use crate::error::{Result};
+use crate::target::modules::Modules;
 
 const DRAIN_EVERY: Duration = Duration::from_millis(15);
 const LOOK_FOR_LIBRARIES_EVERY: Duration = Duration::from_millis(500);
@@ -25,11 +25,11 @@ pub(super) struct Stacks {
 }
 
 impl Stacks {
-    pub fn start(pid: i32, frequency: u64, layouts: Layouts) -> Result<Self> {
+    pub fn start(pid: i32, frequency: u64, origins: Origins) -> Result<Self> {
         let (stop, (started, outcome)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
         let stopped = stop.clone();
         let thread = thread::spawn(move || {
-            let (walker, result) = match Walker::new(pid, frequency, layouts) {
+            let (walker, result) = match Walker::new(pid, frequency, origins) {
                 Ok(walker) => (Some(walker), Ok(())),
                 Err(error) => (None, Err(error)),
             };
@@ -51,11 +51,11 @@ impl Stacks {
 }
 
 struct Walker {
-    target: Process,
+    process: Process,
     sampler: StackSampler,
     modules: Modules,
-    layouts: Layouts,
-    book: Book,
+    origins: Origins,
+    builder: ProfileBuilder,
     /// By module and function.
     frames: FxHashMap<(usize, u64), Option<Frame>>,
     vdso: Vec<Range<u64>>,
@@ -63,19 +63,19 @@ struct Walker {
 }
 
 impl Walker {
-    fn new(pid: i32, frequency: u64, layouts: Layouts) -> Result<Self> {
-        let (target, mut modules, mut book) = (Process::open(pid)?, Modules::default(), Book::new(Kind::Sampled));
-        modules.refresh(&target)?;
-        book.meet(&modules);
-        let vdso = target.mappings()?.into_iter().filter(|m| m.backing == Backing::Kernel).map(|m| m.range).collect();
-        let sampler = StackSampler::start(&target, frequency)?;
-        book.profile.sample_period = Some(Duration::from_nanos(1_000_000_000 / sampler.frequency().max(1)));
+    fn new(pid: i32, frequency: u64, origins: Origins) -> Result<Self> {
+        let (process, mut modules, mut builder) = (Process::open(pid)?, Modules::default(), ProfileBuilder::new(Kind::Sampled));
+        modules.refresh(&process)?;
+        builder.meet(&modules);
+        let vdso = process.mappings()?.into_iter().filter(|m| m.backing == Backing::Kernel).map(|m| m.range).collect();
+        let sampler = StackSampler::start(&process, frequency)?;
+        builder.profile.sample_period = Some(Duration::from_nanos(1_000_000_000 / sampler.frequency().max(1)));
         Ok(Self {
             target,
             sampler,
             modules,
-            layouts,
-            book,
+            origins,
+            builder,
             frames: FxHashMap::default(),
             vdso,
             refreshed: Instant::now(),
@@ -88,20 +88,20 @@ impl Walker {
             let samples = self.sampler.drain();
             let is_new = |sample: &StackSample| {
                 let at = sample.registers[usize::from(RETURN_ADDRESS)];
-                self.modules.at(at).is_none() && self.layouts.origin(at, false).is_none()
+                self.modules.at(at).is_none() && self.origins.origin(at, false).is_none()
             };
             let patience = LOOK_FOR_LIBRARIES_EVERY / if samples.iter().any(is_new) { 10 } else { 1 };
             // Once the target has gone, the modules that we know are all that there is to know.
             if self.refreshed.elapsed() > patience && self.modules.refresh(&self.target).is_ok() {
-                self.book.meet(&self.modules);
+                self.builder.meet(&self.modules);
                 self.refreshed = Instant::now();
             }
             for sample in samples {
                 let stack = self.walk(&sample);
-                self.book.profile.add_stack(&stack, 1);
+                self.builder.profile.add_stack(&stack, 1);
             }
             if is_last {
-                return self.book.profile;
+                return self.builder.profile;
             }
             thread::sleep(DRAIN_EVERY);
         }
@@ -115,7 +115,7 @@ impl Walker {
         for _ in 0..Profile::MAX_DEPTH {
             let Some(ip) = registers.get(RETURN_ADDRESS).filter(|ip| *ip != 0) else { break };
             let at = ip - u64::from(is_return);
-            let origin = self.layouts.origin(ip, std::mem::replace(&mut is_return, true));
+            let origin = self.origins.origin(ip, std::mem::replace(&mut is_return, true));
             let caller = if let Some(origin) = origin {
                 stack.extend(origin.original.and_then(|original| self.locate(original)));
                 registers.set(RSP, registers.get(RSP).map(|sp| sp.wrapping_add(origin.depth)));
@@ -128,7 +128,7 @@ impl Walker {
                 registers.caller(frame.row_at(at), &read)
             } else {
                 let name = if self.vdso.iter().any(|range| range.contains(&at)) { "[vdso]" } else { "[unknown]" };
-                stack.push(self.book.profile.add_module("", name).at(0));
+                stack.push(self.builder.profile.add_module("", name).at(0));
                 registers.caller_by_frame_pointer(&read)
             };
             let Some(caller) = caller.filter(|caller| caller.get(RSP) > registers.get(RSP)) else { break };
@@ -139,8 +139,8 @@ impl Walker {
 
     /// Also notes the function there, which gives a stripped file's samples their names.
     fn locate(&mut self, at: u64) -> Option<Location> {
-        let (module, location) = (self.modules.at(at)?, self.book.locate(at)?);
-        let recorded = &mut self.book.profile[location.module];
+        let (module, location) = (self.modules.at(at)?, self.builder.locate(at)?);
+        let recorded = &mut self.builder.profile[location.module];
         if recorded.function_at(location.address).is_none()
             && let Some(range) = module.image.function_at(module.svma(at))
         {

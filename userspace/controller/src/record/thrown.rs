@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use reopt_rewrite::{Block, BlockCount, Exit, FunctionCounts, stub_slot};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::book::Shape;
-use crate::modules::Modules;
+use super::builder::Shape;
+use crate::target::modules::Modules;
 
 /// Whether the function or linker stub at `at` is one of the C++ runtime's that always throw.
 pub(super) fn is_thrower(modules: &Modules, at: u64) -> bool {

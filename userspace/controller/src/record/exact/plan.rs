@@ -6,10 +6,10 @@ use std::ops::Range;
 use reopt_rewrite::idioms::References;
 use reopt_rewrite::{Function, Refusal};
 
-use crate::modules::Module;
-use crate::profiler::{Profiler, Wishes};
-use crate::record::book::{Shape, Shapes};
-use crate::subject::Subject;
+use crate::target::modules::Module;
+use crate::counting::profiler::{Profiler, Requests};
+use crate::record::builder::{Shape, Shapes};
+use crate::target::controlled::Target;
 
 /// A function and its `.cold` part reveal each other's entries; in practice that takes two rounds.
 const MAX_ROUNDS: usize = 8;
@@ -33,9 +33,9 @@ pub(super) struct Plan {
 
 impl Plan {
     /// `modules` are start addresses.
-    pub fn make(subject: &mut Subject, modules: &[u64]) -> Self {
+    pub fn make(target: &mut Target, modules: &[u64]) -> Self {
         let mut plan = Self::default();
-        let chosen = modules.iter().filter_map(|start| subject.modules.at(*start));
+        let chosen = modules.iter().filter_map(|start| target.modules.at(*start));
         let ranges =
             chosen.flat_map(|m| m.image.function_starts().filter_map(|start| m.function_at(start.loaded(m.bias))));
         let ends: BTreeMap<u64, u64> = ranges.map(|range| (range.start, range.end)).collect();
@@ -43,7 +43,7 @@ impl Plan {
             (ends.keys().copied().collect(), BTreeMap::new());
         for _ in 0..MAX_ROUNDS {
             for start in std::mem::take(&mut pending) {
-                let shape = match Shape::decode(subject, start, plan.entries.entry(start).or_default()) {
+                let shape = match Shape::decode(target, start, plan.entries.entry(start).or_default()) {
                     Ok(shape) => shape,
                     Err(refusal) => {
                         plan.shapes.remove(&start);
@@ -73,7 +73,7 @@ impl Plan {
         refused.retain(|_, refusal| *refusal != Refusal::LinkerStub);
         plan.refused = refused.into_iter().map(|(start, refusal)| (start..ends[&start], refusal)).collect();
         let mut arrivals = Vec::new();
-        for module in modules.iter().filter_map(|start| subject.modules.at(*start)) {
+        for module in modules.iter().filter_map(|start| target.modules.at(*start)) {
             plan.expose(module, &mut arrivals);
         }
         plan.find_roots(&arrivals);
@@ -147,17 +147,17 @@ impl Plan {
         self.gates.extend(found);
     }
 
-    pub fn wishes(&self) -> Wishes {
+    pub fn requests(&self) -> Requests {
         let entries = self.shapes.keys().flat_map(|start| [start].into_iter().chain(&self.entries[start]));
         let gates = self.roots.values().flatten().chain(&self.gates);
-        Wishes { entries: entries.copied().collect(), gates: gates.copied().collect(), ..Wishes::default() }
+        Requests { entries: entries.copied().collect(), gates: gates.copied().collect(), ..Requests::default() }
     }
 
     /// Forgets the functions that could be decoded a moment ago, but were then not copied.
-    pub fn drop_uncopied(&mut self, subject: &Subject, profiler: &Profiler) {
+    pub fn drop_uncopied(&mut self, target: &Target, profiler: &Profiler) {
         let copied: BTreeSet<u64> = profiler.copied().map(|(start, _)| start).collect();
         for (start, shape) in self.shapes.extract_if(.., |start, _| !copied.contains(start)) {
-            let refusal = subject.skipped.get(&start).map_or(Refusal::Modified, |(refusal, _)| *refusal);
+            let refusal = target.skipped.get(&start).map_or(Refusal::Modified, |(refusal, _)| *refusal);
             self.refused.push((shape.function.frame.range.clone(), refusal));
         }
     }

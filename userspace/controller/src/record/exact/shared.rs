@@ -1,6 +1,6 @@
 //! Counters in memory that we share with the target, so that they can be read however it ends.
 //!
-//! The control blocks are never shared. A forked child keeps its patches, so it must not see the word that tells twins
+//! The control blocks are never shared. A forked child keeps its patches, so it must not see the word that tells gate copies
 //! to leave, and it must run out of fuel by itself.
 
 use std::fs::File;
@@ -10,10 +10,10 @@ use std::os::unix::fs::FileExt;
 
 use reopt_process::{PAGE, Syscall};
 
-use crate::arena::Region;
-use crate::profiler::Profiler;
-use crate::subject::Subject;
-use crate::{Error, Result};
+use crate::target::arena::Region;
+use crate::counting::profiler::Profiler;
+use crate::target::controlled::Target;
+use crate::error::{Error, Result};
 
 /// A block with its counters is seldom shorter than a counter is.
 const COUNTER_BYTES_PER_CODE_BYTE: u64 = 2;
@@ -26,27 +26,27 @@ pub(super) struct Shared {
 
 impl Shared {
     /// Gives an empty `profiler` its tables, and a bank in each arena that serves one of `modules`.
-    pub fn create(subject: &mut Subject, profiler: &mut Profiler, modules: &[u64]) -> Result<Self> {
-        let pid = subject.tracee.target.pid();
+    pub fn create(target: &mut Target, profiler: &mut Profiler, modules: &[u64]) -> Result<Self> {
+        let pid = target.process.pid();
         let refuse = |why: String| Error::NotRecorded { pid, why };
-        let main = subject.modules.iter().find(|module| module.is_main).and_then(|module| module.text.first());
-        if main.is_none_or(|mapping| File::open(subject.tracee.target.mapped_path(mapping)).is_err()) {
+        let main = target.modules.iter().find(|module| module.is_main).and_then(|module| module.text.first());
+        if main.is_none_or(|mapping| File::open(target.process.mapped_path(mapping)).is_err()) {
             return Err(refuse("--exact needs root, or CAP_SYS_ADMIN, to read counters after the process ends".into()));
         }
         let mut wanted = std::collections::BTreeMap::<usize, u64>::new();
         for &start in modules {
-            let text = subject.modules.at(start).into_iter().flat_map(|module| &module.text);
+            let text = target.modules.at(start).into_iter().flat_map(|module| &module.text);
             let bytes: u64 = text.map(|mapping| mapping.range.end - mapping.range.start).sum();
-            if let Some(arena) = subject.arena_at(start)? {
+            if let Some(arena) = target.arena_at(start)? {
                 *wanted.entry(arena).or_insert(PAGE) += bytes * COUNTER_BYTES_PER_CODE_BYTE;
             }
         }
         let first = *wanted.keys().next().ok_or_else(|| refuse("there is no room for a code cache".into()))?;
-        profiler.observe_calls(subject, first)?;
+        profiler.observe_calls(target, first)?;
         let mut ranges = Vec::new();
         for (arena, len) in wanted {
-            let (start, tables) = profiler.add_paged_bank(subject, arena)?;
-            let end = (start + len).next_multiple_of(PAGE).min(subject.cache.arenas[arena].room(Region::Data).end);
+            let (start, tables) = profiler.add_paged_bank(target, arena)?;
+            let end = (start + len).next_multiple_of(PAGE).min(target.cache.arenas[arena].room(Region::Data).end);
             ranges.extend(
                 tables
                     .into_iter()
@@ -58,8 +58,8 @@ impl Shared {
         let mut parts = Vec::new();
         for (arena, range) in ranges {
             let mapped =
-                subject.tracee.syscall(&subject.modules, Syscall::share(range.start, range.end - range.start))?;
-            mapped.map_err(|errno| Error::CacheRefused(format!("mmap failed with {errno}")))?;
+                target.remote.call(&target.process, Syscall::share(range.start, range.end - range.start))?;
+            mapped.map_err(Error::from_mmap)?;
             let path = format!("/proc/{pid}/map_files/{:x}-{:x}", range.start, range.end);
             parts.push((arena, range, File::open(&path).map_err(|error| refuse(format!("{path}: {error}")))?));
         }
@@ -76,12 +76,12 @@ impl Shared {
     }
 
     /// Keeps later runs from putting their counters here, where the target's forks would share them.
-    pub fn use_up(&self, subject: &mut Subject) {
+    pub fn use_up(&self, target: &mut Target) {
         for (arena, range, _) in &self.parts {
-            let arena = &mut subject.cache.arenas[*arena];
+            let arena = &mut target.cache.arenas[*arena];
             let left = range.end.saturating_sub(arena.room(Region::Data).start);
             // This fails only if the target has gone.
-            let _ = arena.take(&subject.tracee.target, Region::Data, left);
+            let _ = arena.take(&target.process, Region::Data, left);
         }
     }
 }

@@ -1,0 +1,8 @@
+//! From a running program to counts: samples and triggers, the instrumented copy, and its bursts.
+
+pub mod burst;
+pub mod loops;
+pub mod profiler;
+pub mod survey;
+pub mod triggers;
+pub mod watch;

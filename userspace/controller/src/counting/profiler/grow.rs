@@ -1,0 +1,318 @@
+//! Adding functions to the instrumented copy, and linking what is already there to them.
+
+use std::collections::BTreeMap;
+
+use reopt_process::PAGE;
+use reopt_rewrite::instrument::{self, Environment, Linker, MAX_SCOPE, MAX_SITES, PAIRS_LEN, TargetMap, control};
+use reopt_rewrite::{Block, Function, Program};
+use rustc_hash::FxHashMap;
+
+use super::{Bank, Profiler, Slots, Requests};
+use crate::error::{Result};
+use crate::target::arena::Region;
+use crate::target::cache::{Installable, Placement, Tables};
+use crate::target::restore;
+use crate::target::checker::{self, Links};
+use crate::target::modules::Modules;
+use crate::target::controlled::Target;
+
+/// The original code in one fragment, which bounds the controller's memory.
+const BATCH_BYTES: usize = 768 << 10;
+const MAX_COPIES: usize = 6;
+
+impl Profiler {
+    /// Copies what is wished for, then links and patches. Returns the number of functions copied.
+    pub fn grow(&mut self, target: &mut Target, requests: &Requests) -> Result<usize> {
+        let mut by_arena: BTreeMap<usize, Vec<(u64, Vec<u64>)>> = BTreeMap::new();
+        for (start, addresses) in self.missing(target, requests) {
+            match target.arena_at(start)? {
+                Some(arena) => by_arena.entry(arena).or_default().push((start, addresses)),
+                None => target.skip(start, reopt_rewrite::Refusal::NoRoom, 0),
+            }
+        }
+        let mut copied = 0;
+        for (arena, wanted) in by_arena {
+            let (mut batch, mut bytes) = (Vec::new(), 0);
+            for (index, (start, addresses)) in wanted.iter().enumerate() {
+                match self.decode(target, *start, addresses) {
+                    Ok(function) => {
+                        bytes += function.bytes.len();
+                        batch.push(function);
+                    }
+                    Err(refusal) => {
+                        target.skip(*start, refusal, addresses.iter().filter_map(|at| requests.code.get(at)).sum())
+                    }
+                }
+                if !batch.is_empty() && (bytes > BATCH_BYTES || index + 1 == wanted.len()) {
+                    while !batch.is_empty() && !self.add(target, arena, &batch)? {
+                        batch.retain(|function| !target.failed_check(function.start()));
+                        self.functions
+                            .retain(|&start, known| !(known.copies.is_empty() && target.failed_check(start)));
+                    }
+                    (copied, bytes) = (copied + batch.len(), 0);
+                    batch.clear();
+                }
+            }
+        }
+        self.link(target)?;
+        self.add_gates(target, &requests.gates)?;
+        Ok(copied)
+    }
+
+    /// The functions to copy, or to copy again, each with the wished-for addresses in it. New entries are recorded.
+    fn missing(&mut self, target: &mut Target, requests: &Requests) -> BTreeMap<u64, Vec<u64>> {
+        let mut wanted: BTreeMap<u64, Vec<u64>> = BTreeMap::new();
+        let code = requests.code.iter().map(|(&at, &samples)| (at, samples, false));
+        let others =
+            requests.entries.iter().map(|&at| (at, 0, true)).chain(requests.gates.iter().map(|&at| (at, 0, false)));
+        for (at, samples, is_entry) in code.chain(others) {
+            let start = match target.modules.function_at(at) {
+                Ok(function) => function.start,
+                Err(refusal) => {
+                    target.skip(at, refusal, samples);
+                    continue;
+                }
+            };
+            if let Some((_, skipped_samples)) = target.skipped.get_mut(&start) {
+                *skipped_samples += samples;
+                continue;
+            }
+            let covered = if is_entry { self.landed.contains(&at) } else { self.way_in(at).is_some() };
+            let tracked = self.functions.entry(start).or_default();
+            let tried = tracked.entries.contains(&at) || tracked.original_calls.iter().any(|call| call.start == at);
+            if tracked.copies.is_empty() || !(covered || tried || at == start || tracked.copies.len() >= MAX_COPIES) {
+                if is_entry && at != start && !tried {
+                    tracked.entries.push(at);
+                }
+                wanted.entry(start).or_default().push(at);
+            }
+        }
+        wanted
+    }
+
+    /// Decodes a function so that it has an instruction at each of `addresses`, which were seen to run.
+    fn decode(
+        &mut self,
+        target: &mut Target,
+        start: u64,
+        addresses: &[u64],
+    ) -> std::result::Result<Function, reopt_rewrite::Refusal> {
+        let tracked = self.functions.entry(start).or_default();
+        let mut decoded = target.code().copyable(start, &tracked.entries);
+        if let Ok(function) = &decoded {
+            let known =
+                |at: u64| function.locate(at).is_some() || function.original_calls.iter().any(|call| call.start == at);
+            let hidden: Vec<u64> = addresses.iter().copied().filter(|&at| !known(at)).collect();
+            if !hidden.is_empty() {
+                tracked.entries.extend(hidden);
+                decoded = target.code().copyable(start, &tracked.entries);
+            }
+        }
+        match &decoded {
+            Ok(function) => tracked.original_calls = function.original_calls.clone(),
+            Err(_) if tracked.copies.is_empty() => _ = self.functions.remove(&start),
+            Err(_) => {}
+        }
+        decoded
+    }
+
+    pub(super) fn bank(&mut self, target: &mut Target, arena: usize) -> Result<Environment> {
+        if let Some(bank) = self.banks.get(&arena) {
+            return Ok(bank.environment);
+        }
+        target.cache.directory(&target.process)?;
+        let tables @ Tables { pairs, targets } = match self.banks.values().next() {
+            Some(bank) => Tables { pairs: bank.environment.pairs, targets: bank.environment.targets },
+            None => empty_tables(target, arena, self.atomic)?,
+        };
+        let (process, cache) = (&target.process, &mut target.cache);
+        let control = cache.take(process, arena, Region::Data, control::LEN)?;
+        process.write(control + control::LOW, &control::CLOSED.to_le_bytes())?;
+        cache.add_control(process, control, tables)?;
+        let environment = Environment { control, pairs, targets, atomic: self.atomic };
+        let counters = cache.arenas[arena].room(Region::Data).start;
+        self.banks.insert(arena, Bank { environment, counters: counters..counters });
+        Ok(environment)
+    }
+
+    /// Takes counters for the arena's bank, which must exist. Returns the first one's address.
+    pub(super) fn take_counters(&mut self, target: &mut Target, arena: usize, count: u64) -> Result<u64> {
+        let at = target.cache.take(&target.process, arena, Region::Data, count * 8)?;
+        self.banks.entry(arena).and_modify(|bank| bank.counters.end = at + count * 8);
+        Ok(at)
+    }
+
+    /// Returns false, having added none, if the copy of one fails its check.
+    fn add(&mut self, target: &mut Target, arena: usize, functions: &[Function]) -> Result<bool> {
+        let environment = self.bank(target, arena)?;
+        let mut outgoing: Vec<u64> = Vec::new();
+        for function in functions {
+            let ends = function.blocks.iter().flat_map(onward);
+            outgoing.extend(ends.filter(|&at| !function.contains(at) && !self.starts.contains_key(&at)));
+        }
+        outgoing.sort_unstable();
+        outgoing.dedup();
+        let slots = target.cache.take(&target.process, arena, Region::Counting, outgoing.len() as u64 * 8)?;
+        let counters = target.cache.arenas[arena].room(Region::Data).start;
+        let mut linker = BatchLinker::new(self, &target.modules, counters, slots);
+        let emitted =
+            instrument::emit(target.cache.arenas[arena].room(Region::Counting), &environment, functions, &mut linker)?;
+        let BatchLinker { next_counter, slots, .. } = linker;
+        let ends = functions.iter().flat_map(|function| function.blocks.iter().flat_map(onward));
+        let mut exits: Vec<_> = ends.filter_map(|at| Some((at, *self.starts.get(&at)?))).collect();
+        exits.sort_unstable_by_key(|&(_, copy)| copy);
+        let links = Links {
+            entries: &emitted.block_starts,
+            landings: &emitted.landings,
+            exits: &exits,
+            slots_at: slots.base,
+            slots: &slots.links.iter().map(|&(original, _)| original).collect::<Vec<_>>(),
+            new_counters: counters..next_counter,
+            observes: self.observations.is_some(),
+..Links::default()
+        };
+        let Some(verified) = checker::check(target, arena, &emitted.fragment, functions, &links)? else { return Ok(false) };
+        self.take_counters(target, arena, (next_counter - counters) / 8)?;
+        target.process.write(slots.base, &slots.bytes())?;
+        target.cache.install(&target.process, Installable::Verified(&verified, &emitted.fragment), Placement::Support(arena))?;
+        self.slots.push(slots);
+        self.maps.push(emitted.fragment.map());
+        self.starts.extend(emitted.block_starts);
+        for (original, landing) in emitted.landings {
+            self.landed.insert(original);
+            match target.modules.at(original) {
+                Some(module) if module.permanent => self.target_map.insert(original, landing, 0),
+                _ if scope(&target.modules, original) == 0 => {}
+                _ => self.target_map.insert(original, landing, scope(&target.modules, original)),
+            }
+        }
+        for counted in emitted.functions {
+            self.functions.entry(counted.start).or_default().copies.push(counted);
+        }
+        Ok(true)
+    }
+
+    /// Points slots and the target map at the newest copies. A running thread could see half of a pointer, so this
+    /// takes a swap.
+    fn link(&mut self, target: &mut Target) -> Result<()> {
+        let Some(targets) = self.banks.values().next().map(|bank| bank.environment.targets) else { return Ok(()) };
+        let mut writes: Vec<(u64, Vec<u8>)> = Vec::new();
+        for slots in &mut self.slots {
+            let mut changed = false;
+            for (original, value) in &mut slots.links {
+                if let Some(&copy) = self.starts.get(original) {
+                    changed |= std::mem::replace(value, copy) != copy;
+                }
+            }
+            writes.extend(changed.then(|| (slots.base, slots.bytes())));
+        }
+        writes.extend(self.target_map.take_changes().into_iter().map(|(offset, page)| (targets + offset, page)));
+        target.write_tables(&writes)
+}
+
+/// Follows a linker stub that the loader has bound since the code that calls it was copied.
+    pub(super) fn rebind(&mut self, target: &mut Target, stub: u64) -> u64 {
+        let callee = target.code().callee(stub);
+        if callee.address != stub && !callee.looks_at_caller {
+            let links = self.slots.iter_mut().flat_map(|slots| &mut slots.links);
+            links.filter(|(original, _)| *original == stub).for_each(|(original, _)| *original = callee.address);
+        }
+        callee.address
+    }
+}
+
+impl Slots {
+    fn bytes(&self) -> Vec<u8> {
+        self.links.iter().flat_map(|(_, value)| value.to_le_bytes()).collect()
+    }
+}
+
+/// Takes over an earlier run's tables if there are any. Once its code is dismissed, that starts no more searches, but a
+/// frame that returns into it may count a few stray pairs, which `exact` counts cannot have.
+fn empty_tables(target: &mut Target, arena: usize, exact: bool) -> Result<Tables> {
+    let Some(tables) = target.cache.spare_tables.take_if(|_| !exact) else {
+        let (process, cache) = (&target.process, &mut target.cache);
+        // Whole pages, so that no entry of a table straddles two.
+        let mut pages = |region, len| cache.take(process, arena, region, len + PAGE).map(|at| at.next_multiple_of(PAGE));
+        return Ok(Tables {
+            pairs: pages(Region::Data, PAIRS_LEN)?,
+            targets: pages(Region::Counting, TargetMap::LEN)?,
+        });
+    };
+    restore::dismiss_copies(target)?;
+    const EMPTY: [u8; PAGE as usize] = [0; PAGE as usize];
+    let used_pages = |start: u64, len: u64| -> Result<Vec<u64>> {
+        let mut pages = target.process.private_pages(start..start + len)?;
+        pages.retain(|&at| !target.process.read_vec(at, EMPTY.len()).is_ok_and(|bytes| bytes == EMPTY));
+        Ok(pages)
+    };
+    let (pairs, targets) = (used_pages(tables.pairs, PAIRS_LEN)?, used_pages(tables.targets, TargetMap::LEN)?);
+    pairs.iter().try_for_each(|&at| target.process.write(at, &EMPTY))?;
+    // A thread that is still in a search must not see half an entry.
+    target.write_tables(&targets.into_iter().map(|at| (at, EMPTY.to_vec())).collect::<Vec<_>>())?;
+Ok(tables)
+}
+
+/// The addresses that a block may jump to, call or run into.
+pub(super) fn onward(block: &Block) -> impl Iterator<Item = u64> {
+    block.destination().map(|to| to.address).into_iter().chain([block.end])
+}
+
+/// Zero once the scopes have run out.
+fn scope(modules: &Modules, at: u64) -> u16 {
+    modules.at(at).and_then(|module| u16::try_from(module.id + 1).ok()).filter(|&id| id <= MAX_SCOPE).unwrap_or(0)
+}
+
+pub(super) struct BatchLinker<'a> {
+    profiler: &'a mut Profiler,
+    modules: &'a Modules,
+    next_counter: u64,
+    slots: Slots,
+    slot_of: FxHashMap<u64, u64>,
+}
+
+impl<'a> BatchLinker<'a> {
+    /// Hands out counters and slots from these addresses on.
+    pub fn new(profiler: &'a mut Profiler, modules: &'a Modules, counters: u64, slots: u64) -> Self {
+        let slots = Slots { base: slots, links: Vec::new() };
+        Self { profiler, modules, next_counter: counters, slots, slot_of: FxHashMap::default() }
+    }
+}
+
+impl Linker for BatchLinker<'_> {
+    fn counter(&mut self) -> u64 {
+        self.next_counter += 8;
+        self.next_counter - 8
+    }
+
+    fn site(&mut self, function: u64, at: u64) -> u32 {
+        if self.profiler.sites.len() as u32 + 1 >= MAX_SITES {
+            return 0;
+        }
+        self.profiler.sites.push((function, at));
+        self.profiler.sites.len() as u32
+    }
+
+    fn observations(&self) -> Option<u64> {
+        self.profiler.observations.as_ref().map(|observations| observations.table)
+    }
+
+    fn observe(&mut self, at: u64, what: instrument::Observation) -> u32 {
+        self.profiler.observations.as_mut().map_or(0, |observations| observations.number(at, what))
+    }
+
+    fn scope(&self, function: u64) -> u16 {
+        scope(self.modules, function)
+    }
+
+    fn copy_of(&self, original: u64) -> Option<u64> {
+        self.profiler.starts.get(&original).copied()
+    }
+
+    fn slot(&mut self, original: u64) -> u64 {
+        *self.slot_of.entry(original).or_insert_with(|| {
+            self.slots.links.push((original, original));
+            self.slots.base + (self.slots.links.len() as u64 - 1) * 8
+        })
+    }
+}

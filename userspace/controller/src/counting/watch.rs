@@ -1,0 +1,65 @@
+//! Waiting, while the two feeds of hotness keep running.
+
+use std::time::{Duration, Instant};
+
+use reopt_process::{Events, ProcessError, Sample, Sampler, Wake};
+
+use crate::target::controlled::Target;
+use crate::counting::triggers::Triggers;
+use crate::error::{Error, Result};
+
+pub(crate) struct Watch {
+    events: Events,
+    deadline: Option<Instant>,
+    pub sampler: Option<Sampler>,
+    pub triggers: Triggers,
+    /// Taken but not yet used.
+    pub samples: Vec<Sample>,
+}
+
+impl Watch {
+    pub fn new(events: Events, duration: Option<Duration>) -> Self {
+        let deadline = duration.and_then(|duration| Instant::now().checked_add(duration));
+        Self { events, deadline, sampler: None, triggers: Triggers::default(), samples: Vec::new() }
+    }
+
+    /// Starts the time allowed anew.
+    pub fn end_after(&mut self, duration: Option<Duration>) {
+        self.deadline = duration.and_then(|duration| Instant::now().checked_add(duration));
+    }
+
+    /// Zero stops sampling.
+    pub fn sample_at(&mut self, target: &Target, frequency: u64) -> Result<()> {
+        if self.sampler.as_ref().map_or(0, |sampler| sampler.frequency) != frequency {
+            self.sampler = None;
+            self.sampler = (frequency > 0).then(|| Sampler::start(&target.process, frequency)).transpose()?;
+        }
+        self.limit_sampling(frequency);
+        Ok(())
+    }
+
+    pub fn limit_sampling(&mut self, rate: u64) {
+        self.sampler.iter_mut().for_each(|sampler| sampler.limit(rate));
+    }
+
+    /// Waits for up to `time`; less if a trigger fires. Fails with `Quit` when it is time to leave.
+    pub fn nap(&mut self, target: &mut Target, time: Duration) -> Result<()> {
+        
+        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let wake =
+            self.events.wait(&target.process, &self.triggers.descriptors(), time.min(left.unwrap_or(time)));
+        self.samples.extend(self.sampler.iter_mut().flat_map(Sampler::drain));
+        if wake == Wake::TargetExited || !target.process.is_alive() {
+            return Err(ProcessError::Gone.into());
+        }
+        if wake == Wake::Quit || self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            return Err(Error::Quit);
+        }
+        self.triggers.service(target)
+    }
+
+    pub fn take_samples(&mut self) -> Vec<Sample> {
+        self.samples.extend(self.sampler.iter_mut().flat_map(Sampler::drain));
+        std::mem::take(&mut self.samples)
+    }
+}

@@ -1,0 +1,14 @@
+//! The one loop that feeds the policy and carries out its actions, for one process or a thousand.
+//!
+//! The loop itself never waits for a process. Each job runs on a `worker`, and its outcome comes back as an event.
+
+mod build;
+mod dispatch;
+pub(crate) mod events;
+mod member;
+mod pilot;
+mod shared;
+mod worker;
+
+pub use self::dispatch::Wait;
+pub(crate) use self::dispatch::{Change, Engine, Ledger, Member};

@@ -1,0 +1,415 @@
+//! The engine's state, and the step that passes events to the policy and its actions to the workers.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use reopt_policy::{self as policy, Action, Job, Mode, Notice, Outcome, Pid, Policy, Scope, Source, Standing};
+use reopt_process::{Facts, Process};
+use reopt_profile::Profile;
+use rustc_hash::FxHashSet;
+
+use super::build::Build;
+use super::events::{BuildOverview, Event, EventKind, Host, Overview};
+use super::member::{Custody, Findings, MemberJob};
+use super::worker::{Mailbox, Message, Product, Worker};
+use crate::error::{Error, Result};
+use crate::inspect::perf_map::Place;
+use crate::inspect::status::Phase;
+use crate::options::Options;
+use crate::report::{Progress, Summary};
+
+/// Waits for up to some time, or until a descriptor is readable. Returns whether it is time to leave.
+pub type Wait<'a> = &'a mut dyn FnMut(BorrowedFd, Duration) -> bool;
+
+/// How long a build's profile stays in memory after its last member, if a store has it too.
+const BUILD_LIFE: Duration = Duration::from_secs(300);
+
+/// What has become of a process's code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Change {
+    /// It is about to be changed.
+    Coming,
+    /// It runs code of ours.
+    Made,
+    /// It has had such code since it was forked.
+    Inherited,
+    Undone { patches: usize },
+}
+
+/// Keeps track of which processes may hold patches.
+pub(crate) trait Ledger {
+    fn note(&mut self, _member: &Member, _change: Change, _host: &mut dyn Host) {}
+}
+
+impl Ledger for () {}
+
+pub(crate) struct Member {
+    pub facts: Facts,
+    pub process: Arc<Process>,
+    pub build_id: String,
+    pub mode: Mode,
+    /// Once it may have a perf map of ours.
+    pub map_place: Option<Place>,
+    /// Why its last job failed, and the failure that made the policy give up on it.
+    pub error: Option<Error>,
+    pub refusal: Option<Error>,
+    /// From its time as a pilot.
+    pub summary: Option<Summary>,
+    worker: Option<Worker>,
+    job: Option<Job>,
+    custody: Option<Custody>,
+    cpu_time: (Instant, Duration),
+    /// The last failure that was reported.
+    reported: Option<String>,
+    is_counted: bool,
+}
+
+impl Member {
+    fn tell(&self, host: &mut dyn Host, what: EventKind) {
+        host.hear(Event { pid: self.facts.pid, name: self.facts.name.clone(), build_id: self.build_id.clone(), what });
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.worker.is_some()
+    }
+}
+
+pub(crate) struct Engine {
+    policy: Policy,
+    scope: Scope,
+    options: Arc<Options>,
+    pub members: BTreeMap<Pid, Member>,
+    builds: BTreeMap<String, Build>,
+    mailbox: Mailbox,
+    messages: Receiver<(Pid, Message)>,
+    began: Instant,
+    longest_pause: Duration,
+    rollbacks: usize,
+}
+
+fn settings(scope: Scope, options: &Options, max_processes: usize) -> policy::Settings {
+    let keeps_at_once = options.keep && options.duration.is_none();
+    policy::Settings { scope, has_given_profile: options.profile.is_some(), keeps_at_once, max_processes }
+}
+
+impl Engine {
+    /// Signals must be blocked already, since it starts threads.
+    pub fn new(scope: Scope, options: &Options, max_processes: usize) -> Result<Self> {
+        let (policy, (mailbox, messages)) = (Policy::new(options.tuning, settings(scope, options, max_processes)), Mailbox::new()?);
+        let (options, began, (members, builds, longest_pause, rollbacks)) = (Arc::new(options.clone()), Instant::now(), Default::default());
+        Ok(Self { policy, scope, options, members, builds, mailbox, messages, began, longest_pause, rollbacks })
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// For the events that start no job.
+    pub fn inform(&mut self, event: policy::Event) {
+        self.policy.step(self.began.elapsed(), event);
+    }
+
+    pub fn configure(&mut self, options: &Options, max_processes: usize, host: &dyn Host) {
+        self.options = Arc::new(options.clone());
+        self.inform(policy::Event::Configured(settings(self.scope, options, max_processes)));
+        for build in self.builds.keys().cloned().collect::<Vec<_>>() {
+            self.inform(policy::Event::Blocked { is_blocked: host.is_blocked(&build), build });
+        }
+    }
+
+    pub fn has_build(&self, build_id: &str) -> bool {
+        self.builds.contains_key(build_id)
+    }
+
+    pub fn add_build(&mut self, build_id: &str, name: String, profile: Option<Arc<Profile>>, is_blocked: bool) {
+        self.inform(policy::Event::BuildFound { build: build_id.into(), has_profile: profile.is_some() });
+        self.inform(policy::Event::Blocked { build: build_id.into(), is_blocked });
+        self.builds.insert(build_id.into(), Build::new(name, profile));
+    }
+
+    pub fn add(&mut self, facts: Facts, process: Process, build_id: String, mode: Mode) -> Result<()> {
+        let (pid, cpu_time, process) = (facts.pid, (Instant::now(), process.cpu_time()?), Arc::new(process));
+        self.inform(policy::Event::Found { pid, build: build_id.clone(), mode, age: facts.age() });
+        let (map_place, error, refusal, summary, worker, job, custody, reported, is_counted) = Default::default();
+        let member = Member {
+            facts, process, build_id, mode, map_place, error, refusal, summary, worker, job, custody, cpu_time, reported, is_counted,
+        };
+        self.members.insert(pid, member);
+        Ok(())
+    }
+
+    /// Forgets a member that is not busy, and that has ended or holds nothing of ours.
+    pub fn remove(&mut self, pid: Pid) -> Option<Member> {
+        self.inform(policy::Event::Gone { pid });
+        let mut member = self.members.remove(&pid)?;
+        member.custody.take().into_iter().for_each(Custody::discard);
+        Some(member)
+    }
+
+    /// Tells the policy how busy each member is, and which have loaded libraries.
+    pub fn measure(&mut self, parents: &FxHashSet<Pid>) {
+        let mut events = Vec::new();
+        for (&pid, member) in &mut self.members {
+            let (since, before) = member.cpu_time;
+            let Some(used) = member.process.cpu_time().ok().filter(|_| since.elapsed() >= self.options.tuning.load_period / 5) else {
+                continue;
+            };
+            member.cpu_time = (Instant::now(), used);
+            let load = used.saturating_sub(before).div_duration_f64(since.elapsed());
+            events.push(policy::Event::Measured { pid, load, is_parent: parents.contains(&pid) });
+            let has_changed = |custody: &Custody| custody.code_size != member.process.code_size();
+            if member.custody.as_ref().is_some_and(|it| (used != before || it.code_size.is_none()) && has_changed(it)) {
+                events.push(policy::Event::LibrariesChanged { pid });
+            }
+        }
+        events.into_iter().for_each(|event| self.inform(event));
+    }
+
+    /// Frees what no member is likely to need, and if it `forgets` the builds that have long had no member.
+    pub fn tidy(&mut self, forgets: bool) {
+        let (mut has_freed, mut unused) = (false, Vec::new());
+        for (id, build) in &mut self.builds {
+            let members = || self.members.values().filter(|member| member.build_id == *id);
+            if members().next().is_some() {
+                build.last_member = Instant::now();
+            }
+            let is_present = |lineage| members().any(|member| member.facts.lineage == lineage);
+            has_freed |= build.code.as_ref().is_some_and(|code| code.tidy(is_present));
+            unused.extend((forgets && build.last_member.elapsed() > BUILD_LIFE).then(|| id.clone()));
+        }
+        unused.into_iter().for_each(|build| self.inform(policy::Event::BuildUnused { build }));
+        self.builds.retain(|id, _| self.policy.has_build(id));
+        if has_freed {
+            reopt_process::return_free_memory();
+        }
+    }
+
+    /// Takes in what the workers have to say, and starts the jobs that are due. It never waits.
+    pub fn step(&mut self, host: &mut dyn Host, ledger: &mut dyn Ledger) {
+        self.mailbox.bell.silence();
+        let messages: Vec<_> = self.messages.try_iter().collect();
+        for (pid, message) in messages {
+            match message {
+                Message::Progress(progress) => self.members[&pid].tell(host, EventKind::Progress(progress)),
+                Message::Done(outcome, product) => {
+                    let done = self.finish(pid, outcome, product, host, ledger);
+                    self.decide(done, host, ledger);
+                }
+            }
+        }
+        self.decide(policy::Event::Tick, host, ledger);
+    }
+
+    /// Waits for a worker to have something to say.
+    pub fn wait(&self, time: Duration) {
+        self.mailbox.bell.wait(time);
+    }
+
+    fn decide(&mut self, event: policy::Event, host: &mut dyn Host, ledger: &mut dyn Ledger) {
+        let mut actions: VecDeque<Action> = self.policy.step(self.began.elapsed(), event).into();
+        while let Some(action) = actions.pop_front() {
+            match action {
+                Action::Start(pid, job) => {
+                    if let Err(error) = self.start(pid, job, host, ledger) {
+                        self.mailbox.post(pid, Message::Done(Err(error), Product::Nothing));
+                    }
+                }
+                Action::Cancel(pid) => {
+                    let worker = self.members.get_mut(&pid).and_then(|member| member.worker.as_mut());
+                    worker.into_iter().for_each(|worker| worker.quitter = None);
+                }
+                Action::Announce(pid, notice) => self.announce(pid, notice, host),
+                Action::DropProfile { build } => {
+                    self.builds.entry(build).and_modify(|build| build.set_profile(self.options.profile.clone()));
+                }
+            }
+        }
+    }
+
+    fn start(&mut self, pid: Pid, job: Job, host: &mut dyn Host, ledger: &mut dyn Ledger) -> Result<()> {
+        let member = self.members.get_mut(&pid).ok_or(Error::Quit)?;
+        let build = self.builds.get(&member.build_id).ok_or(Error::Quit)?;
+        match job {
+            Job::Attach(_) | Job::Install => ledger.note(member, Change::Coming, host),
+            Job::Count | Job::Build(_) => ledger.note(member, Change::Made, host),
+            _ => {}
+        }
+        if matches!(job, Job::Attach(_) | Job::Inspect) && member.map_place.is_none() && self.scope == Scope::Family {
+            member.map_place = Place::of(&member.process).ok();
+        }
+        member.job = Some(job);
+        // Until it answers, even if it cannot be started.
+        let worker = member.worker.get_or_insert(Worker { jobs: None, quitter: None });
+        if let Some(jobs) = &worker.jobs {
+            return jobs.send(job).map_err(|_| Error::Panicked);
+        }
+        let task = Box::new(MemberJob {
+            facts: member.facts.clone(),
+            process: Arc::clone(&member.process),
+            build_id: member.build_id.clone(),
+            code: build.code.clone(),
+            speedup: build.speedup,
+            options: Arc::clone(&self.options),
+            custody: member.custody.take(),
+            found: Findings::default(),
+        });
+        *worker = match (job, self.scope) {
+            (Job::Attach(_), Scope::Process) => Worker::for_pilot(&self.mailbox, self.scope, (*self.options).clone(), task),
+            (Job::Attach(source), Scope::Family) => {
+                let profile = build.profile().filter(|_| source == Source::Profile);
+                Worker::for_pilot(&self.mailbox, self.scope, Options { profile, wait: true, ..(*self.options).clone() }, task)
+            }
+            _ => Worker::for_job(&self.mailbox, job, task),
+        }?;
+        Ok(())
+    }
+
+    /// Takes in what a job has brought. Returns the event for the policy.
+    fn finish(
+        &mut self,
+        pid: Pid,
+        mut outcome: Result<Outcome>,
+        product: Product,
+        host: &mut dyn Host,
+        ledger: &mut dyn Ledger,
+    ) -> policy::Event {
+        let Some(member) = self.members.get_mut(&pid) else { return policy::Event::Tick };
+        let (Some(job), Some(build)) = (member.job.take(), self.builds.get_mut(&member.build_id)) else {
+            return policy::Event::Tick;
+        };
+        member.worker.take_if(|worker| worker.jobs.is_none() || matches!(job, Job::Release { .. }));
+        match product {
+            Product::Nothing => {}
+            Product::Counts(counts) => {
+                if let Some(profile) = build.learn(*counts, job == Job::Publish) {
+                    member.tell(host, EventKind::Profiled(profile));
+                    // The counts are good even if the process has ended since.
+                    let has_code = matches!(outcome, Ok(Outcome::Built { has_code: true, .. }));
+                    outcome = Ok(Outcome::Built { has_code, is_new: true, learned: true });
+                }
+            }
+            Product::Summary(summary) => {
+                self.longest_pause = self.longest_pause.max(summary.longest_pause);
+                let patches = summary.patches;
+                member.summary = Some(*summary).filter(|_| self.scope == Scope::Process);
+                if outcome.is_ok() {
+                    ledger.note(member, Change::Undone { patches }, host);
+                }
+            }
+            Product::Member(task) => {
+                self.longest_pause = self.longest_pause.max(task.found.stops.longest);
+                member.custody = task.custody;
+                if let Ok(outcome) = outcome {
+                    report(member, build, (job, outcome), task.found, host, ledger);
+                }
+            }
+        }
+        if outcome.is_err() && !member.process.is_alive() {
+            outcome = Err(reopt_process::ProcessError::Gone.into());
+        }
+        let result = outcome.as_ref().copied().map_err(Error::failure);
+        member.error = outcome.err();
+        policy::Event::Done { pid, result }
+    }
+
+    fn announce(&mut self, pid: Pid, notice: Notice, host: &mut dyn Host) {
+        let Some(member) = self.members.get_mut(&pid) else { return };
+        let error = member.error.as_ref().map(Error::to_string).unwrap_or_default();
+        let progress = match notice {
+            Notice::NewPhase => Progress::NewPhase,
+            Notice::Measured(speedup) => Progress::Measured(speedup),
+            Notice::Unmeasured => Progress::Unmeasured,
+            Notice::RolledBack { speedup, retry_after } => Progress::RolledBack { speedup, retry_after },
+            Notice::Restarting => Progress::Note(format!("{error}; starting again")),
+            Notice::Capped => Progress::Note(format!("{error}; keeping what is installed, and optimizing no more")),
+            // A lone process's failure is the command's own.
+            Notice::Failed | Notice::Refused if self.scope == Scope::Process => {
+                if !self.policy.is_leaving() {
+                    member.refusal = member.error.take();
+                }
+                return;
+            }
+            Notice::Failed | Notice::Refused => {
+                if member.reported.replace(error.clone()).as_ref() != Some(&error) && !self.policy.is_leaving() {
+                    member.tell(host, if notice == Notice::Failed { EventKind::Failed(error) } else { EventKind::Refused(error) });
+                }
+                return;
+            }
+        };
+        member.tell(host, EventKind::Progress(progress));
+        if let Notice::Measured(speedup) | Notice::RolledBack { speedup, .. } = notice {
+            let (build_id, speedup) = (member.build_id.clone(), Some(speedup));
+            self.rollbacks += usize::from(matches!(notice, Notice::RolledBack { .. }));
+            let siblings = self.members.values_mut().filter(|member| member.build_id == build_id);
+            for publisher in siblings.filter_map(|member| member.custody.as_mut()?.status.as_mut()) {
+                publisher.update(|status| status.speedup = speedup);
+            }
+            self.builds.entry(build_id).and_modify(|build| build.speedup = speedup);
+        }
+    }
+
+    /// Makes the members' statuses outlive us.
+    pub fn mark_kept(&mut self) {
+        let publishers = self.members.values_mut().filter_map(|member| member.custody.as_mut()?.status.as_mut());
+        publishers.for_each(|publisher| publisher.leave(Phase::Kept));
+    }
+
+    /// The latest profile that the pilots have brought for each build.
+    pub fn counted(&self) -> impl Iterator<Item = &Profile> {
+        self.builds.values().filter_map(|build| build.counted.as_deref())
+    }
+
+    pub fn overview(&self) -> Overview {
+        let mut overview = Overview { longest_pause: self.longest_pause, rollbacks: self.rollbacks, ..Overview::default() };
+        let mut optimized = BTreeMap::<&str, usize>::new();
+        for (member, standing) in self.members.iter().filter_map(|(&pid, it)| Some((it, self.policy.standing(pid)?))) {
+            overview.standings[standing as usize] += 1;
+            if member.mode == Mode::Optimize {
+                let is_changed = matches!(standing, Standing::Profiling | Standing::Optimized);
+                *optimized.entry(&member.build_id).or_default() += usize::from(is_changed);
+            }
+        }
+        let describe = |(build_id, build): (&String, &Build)| BuildOverview {
+            build_id: build_id.clone(),
+            name: build.name.clone(),
+            processes: build.processes,
+            optimized: optimized.get(&build_id[..]).copied(),
+            speedup: build.speedup,
+            share_in_cache: build.share_in_cache,
+        };
+        Overview { builds: self.builds.iter().map(describe).collect(), ..overview }
+    }
+}
+
+/// Readable when a step has something to do.
+impl AsFd for Engine {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.mailbox.bell.as_fd()
+    }
+}
+
+/// Passes on what a member's job has done.
+fn report(member: &mut Member, build: &mut Build, done: (Job, Outcome), found: Findings, host: &mut dyn Host, ledger: &mut dyn Ledger) {
+    match done {
+        (Job::Install, _) | (Job::Adopt, Outcome::Adopted(true)) => {
+            build.processes += usize::from(!std::mem::replace(&mut member.is_counted, true));
+            member.reported = None;
+            ledger.note(member, if done.0 == Job::Adopt { Change::Inherited } else { Change::Made }, host);
+        }
+        (Job::Restore, _) => ledger.note(member, Change::Undone { patches: found.patches_removed }, host),
+        _ => build.share_in_cache = found.share_in_cache.or(build.share_in_cache),
+    }
+    for note in found.notes.into_iter().filter(|note| build.notes.insert(note.clone())) {
+        member.tell(host, EventKind::Progress(Progress::Note(note)));
+    }
+    if let (Job::Install, Some(Custody { installed, .. })) = (done.0, &member.custody) {
+        let (functions, bytes, is_emitted) = (installed.functions, installed.bytes, found.is_emitted);
+        member.tell(host, EventKind::Optimized { functions, bytes, is_emitted });
+    }
+    if found.patches_removed > 0 {
+        member.tell(host, EventKind::Restored { patches: found.patches_removed });
+    }
+}

@@ -1,0 +1,141 @@
+//! What all of a pilot's jobs work with: the process, its samples, its optimized code, and what others see of them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use reopt_policy::Time;
+use reopt_process::{Events, Sample};
+
+use crate::counting::watch::Watch;
+use crate::error::Result;
+use crate::inspect::perf_map::PerfMap;
+use crate::inspect::status::{Heat, Phase, Publisher};
+use crate::optimizing::guesses::{self, Guesses};
+use crate::optimizing::layouts::Layouts;
+use crate::optimizing::phases::Phases;
+use crate::options::Options;
+use crate::record::published::Published;
+use crate::report::{Progress, Summary};
+use crate::target::controlled::Target;
+use crate::target::libraries;
+
+const MOST_DEOPTIMIZATIONS: usize = 20;
+
+pub(super) struct Session {
+    /// Dropped before the journal's lock is, so that it never removes the next controller's files.
+    pub display: Display,
+    pub watch: Watch,
+    pub target: Target,
+    pub options: Arc<Options>,
+    pub layouts: Layouts,
+    pub phases: Phases,
+    pub guesses: Guesses,
+    pub has_bad_guess: bool,
+    /// The live layouts have been rolled back.
+    pub has_lost: bool,
+    refreshed: Time,
+}
+
+/// For people and other tools. Nothing in it is read back to steer.
+pub(super) struct Display {
+    pub report: Box<dyn Fn(Progress)>,
+    pub status: Publisher,
+    pub profile: Published,
+    pub summary: Summary,
+    /// The number of samples that have chosen hot code.
+    pub samples: usize,
+    heat: Heat,
+    /// Until it fails.
+    perf_map: Option<PerfMap>,
+}
+
+impl Session {
+    pub fn new(target: Target, options: Arc<Options>, events: Events, report: Box<dyn Fn(Progress)>) -> Result<Self> {
+        let (profile, status, perf_map) = (Published::new(&target)?, Publisher::of(&target)?, Some(PerfMap::default()));
+        let (summary, samples, heat, phases, guesses, has_bad_guess, has_lost, refreshed) = Default::default();
+        let display = Display { report, status, profile, summary, samples, heat, perf_map };
+        let (watch, layouts) = (Watch::new(events, None), Layouts::new(options.cache_size));
+        Ok(Self { display, watch, target, options, layouts, phases, guesses, has_bad_guess, has_lost, refreshed })
+    }
+
+    pub fn say(&self, progress: Progress) {
+        (self.display.report)(progress);
+    }
+
+    pub fn note(&self, text: String) {
+        self.say(Progress::Note(text));
+    }
+
+    pub fn sample_lightly(&mut self) -> Result<()> {
+        let most = (1.0 / self.options.tuning.watch_period.as_secs_f64()).round().max(1.0) as u64;
+        self.watch.sample_at(&self.target, self.options.frequency.min(most))
+    }
+
+    pub fn wants_round(&self) -> bool {
+        self.has_bad_guess || self.phases.drift.wants_round(self.target.now())
+    }
+
+    /// Waits for up to `time`, keeping track of phases and libraries, and of guesses if it `adapts`. Returns the samples.
+    pub fn observe(&mut self, time: Duration, adapts: bool) -> Result<Vec<Sample>> {
+        self.watch.nap(&mut self.target, time)?;
+        let samples = self.watch.take_samples();
+        if self.layouts.is_on() {
+            self.phases.note(&self.target, &self.layouts, &samples);
+            self.display.heat.note(&self.target.modules, &samples, |at| self.layouts.origin(at));
+            if self.display.status.is_due() {
+                self.enter(self.display.status.status().phase);
+            }
+            self.has_bad_guess |= adapts && self.guesses_fail()?;
+        }
+        let triggers = &mut self.watch.triggers;
+        triggers.hot.retain(|&site| self.watch.sampler.is_none() && self.phases.note_trigger(&self.layouts, site));
+        if self.target.now() > self.refreshed + self.options.tuning.library_check {
+            self.refreshed = self.target.now();
+            libraries::refresh(&mut self.target, |range| self.layouts.has_copies_in(range))?;
+            if !std::mem::take(&mut self.target.swapper.is_in_use) {
+                self.target.release_spares();
+            }
+        }
+        Ok(samples)
+    }
+
+    fn guesses_fail(&mut self) -> Result<bool> {
+        let failing = self.guesses.judge(&self.target, &mut self.display.profile, self.layouts.guesses())?;
+        for guess in &failing {
+            self.layouts.discredit(guess);
+            let (reason, place) = (guesses::reason(guess.kind), self.target.modules.describe(guess.site));
+            self.note(format!("the guess about a {reason} in {} keeps failing", place.escape_debug()));
+        }
+        Ok(!failing.is_empty())
+    }
+
+    /// Publishes the status at once.
+    pub fn enter(&mut self, phase: Phase) {
+        let Self { display: Display { status, summary, samples, heat, .. }, target, layouts, .. } = self;
+        if !layouts.is_on() {
+            heat.clear();
+        }
+        status.update(|status| {
+            status.phase = phase;
+            status.note_costs(target);
+            (status.speedup, status.rollbacks) = (summary.speedup, summary.rollbacks);
+            (status.functions_copied, status.bytes_copied) = (layouts.functions(), layouts.bytes());
+            status.share_in_cache = self.phases.share_in_cache().filter(|_| layouts.is_on());
+            status.hottest = heat.hottest(&target.modules);
+            let failures = self.guesses.totals().into_iter().take(MOST_DEOPTIMIZATIONS);
+            status.deoptimizations = failures.map(Into::into).collect();
+            status.skipped = target.describe_skipped(*samples);
+        });
+    }
+
+    /// For after code has been added to the cache.
+    pub fn name_code(&mut self) {
+        let Target { process, modules, cache, .. } = &self.target;
+        if let Some(Err(error)) = self.display.perf_map.as_mut().map(|map| map.update(process, modules, cache)) {
+            self.display.perf_map = None;
+            if process.is_alive() {
+                self.note(format!("perf will not name the optimized code: {error}"));
+            }
+        }
+    }
+}

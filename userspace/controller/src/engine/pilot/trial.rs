@@ -1,0 +1,162 @@
+//! Running a trial: the optimized code goes off and on in short windows, and the program's progress in each is read.
+
+use std::time::{Duration, Instant};
+
+use reopt_policy::{Outcome, Pair, Slice, Trial, Verdict};
+
+use super::session::Session;
+use crate::counting::profiler::Counts;
+use crate::error::{Error, Result};
+use crate::inspect::status::Phase;
+use crate::optimizing::meter::Meter;
+use crate::optimizing::metric::Metric;
+use crate::target::restore;
+
+#[derive(Default)]
+pub(super) struct Trials {
+    /// Until it fails.
+    pub metric_command: Option<String>,
+    pub meter: Meter,
+    /// Counts from which no meter has been built yet, with the time and the process's CPU time at the end of their round.
+    pub unmetered: Option<(Vec<Counts>, Instant, Duration)>,
+}
+
+/// Why a window has no slices.
+enum Broken {
+    MovedOn,
+    TooIdle,
+    CommandFailed,
+}
+
+type Window = std::result::Result<Vec<Slice>, Broken>;
+
+impl Trials {
+    /// Ends with the code on, unless it loses or this fails. `used_before` is the process's CPU time at the start of the
+    /// round.
+    pub fn run(&mut self, session: &mut Session, is_rough: bool, adapts: bool, used_before: Duration) -> Result<Outcome> {
+        session.enter(Phase::Measuring);
+        let outcome = loop {
+            if self.metric_command.is_none() && !self.put_in_meter(session)? {
+                return Ok(Outcome::Tried(Verdict::Unmeasured));
+            }
+            match self.alternate(session, is_rough, adapts, used_before)? {
+                Ok(verdict) => break Outcome::Tried(verdict),
+                Err(Broken::MovedOn) => break Outcome::MovedOn,
+                Err(Broken::TooIdle) => break Outcome::Tried(Verdict::Unmeasured),
+                Err(Broken::CommandFailed) => self.metric_command = None,
+            }
+        };
+        self.meter.take_out(&mut session.target)?;
+        if let Outcome::Tried(verdict @ (Verdict::Stands(speedup) | Verdict::Loses(speedup))) = outcome {
+            (session.display.summary.speedup, session.has_lost) = (Some(speedup), matches!(verdict, Verdict::Loses(_)));
+        }
+        switch(session, !session.has_lost)?;
+        if session.has_lost {
+            session.display.profile.withdrawn("slower");
+            session.display.summary.rollbacks += 1;
+        }
+        session.enter(if session.has_lost { Phase::RolledBack } else { Phase::Optimized });
+        Ok(outcome)
+    }
+
+    /// False if there is nothing to count.
+    fn put_in_meter(&mut self, session: &mut Session) -> Result<bool> {
+        let Session { target, layouts, .. } = session;
+        if let Some((counts, at, cpu_time)) = self.unmetered.take() {
+            let parallelism = target.process.cpu_time()?.saturating_sub(cpu_time).div_duration_f64(at.elapsed());
+            self.meter = match Meter::build(target, layouts, &counts, parallelism) {
+                Err(Error::MemoryCap) => Meter::default(),
+                other => other?,
+            };
+        }
+        if self.meter.is_empty() { switch(session, true).map(|()| false) } else { self.meter.put_in(target).map(|()| true) }
+    }
+
+    fn alternate(
+        &self,
+        session: &mut Session,
+        is_rough: bool,
+        adapts: bool,
+        used_before: Duration,
+    ) -> Result<std::result::Result<Verdict, Broken>> {
+        let mut trial = Trial::new(&session.options.tuning, session.target.now(), is_rough);
+        loop {
+            let mut pair = Pair::default();
+            for (is_on, slices) in [(false, &mut pair.off), (true, &mut pair.on)] {
+                match self.window(session, &mut trial, is_on, adapts)? {
+                    Ok(found) => *slices = found,
+                    Err(why) => return Ok(Err(why)),
+                }
+            }
+            let used = session.target.process.cpu_time()?.saturating_sub(used_before);
+            if let Some(verdict) = trial.add(session.target.now(), used, pair) {
+                return Ok(Ok(verdict));
+            }
+        }
+    }
+
+    /// Lasts until the process has used its CPU time, and for long enough that the stops of switching stay within the
+    /// allowed overhead.
+    fn window(&self, session: &mut Session, trial: &mut Trial, is_on: bool, adapts: bool) -> Result<Window> {
+        let (began, stopped, tuning) = (Instant::now(), session.target.remote.catcher.stops.total, session.options.tuning);
+        switch(session, is_on)?;
+        let cost = session.target.remote.catcher.stops.total - stopped;
+        let earliest_end = began + cost.div_f64(session.options.limits.overhead);
+        if let Some(command) = &self.metric_command {
+            return command_window(session, command, adapts, earliest_end);
+        }
+        let (mut slices, mut left, mut warm_up) = (Vec::new(), trial.next_window().as_secs_f64(), tuning.trial_warm_up.as_secs_f64());
+        let mut before = self.meter.read(&session.target.process)?;
+        while left > 0.0 || Instant::now() < earliest_end {
+            let samples = session.observe(tuning.trial_slice, adapts)?;
+            if adapts && session.wants_round() {
+                return Ok(Err(Broken::MovedOn));
+            }
+            if trial.is_hopeless(session.target.now()) {
+                return Ok(Err(Broken::TooIdle));
+            }
+            let now = self.meter.read(&session.target.process)?;
+            let slice = now.since(&std::mem::replace(&mut before, now.clone()));
+            if !is_on && samples.iter().filter(|sample| session.layouts.contains(sample.ip)).count() * 4 > samples.len() {
+                // A frame has returned into a loop that makes no calls.
+                restore::move_out_of_retired(&mut session.target)?;
+            } else if warm_up > 0.0 {
+                warm_up -= slice.seconds;
+            } else {
+                left -= slice.seconds;
+                slices.push(slice);
+            }
+        }
+        Ok(Ok(slices))
+    }
+}
+
+fn switch(session: &mut Session, on: bool) -> Result<()> {
+    match (session.layouts.is_on(), on) {
+        (false, true) => session.layouts.switch_on(&mut session.target, |_| None)?,
+        (true, false) => session.layouts.switch_off(&mut session.target)?,
+        _ => return Ok(()),
+    }
+    session.watch.take_samples();
+    Ok(())
+}
+
+fn command_window(session: &mut Session, command: &str, adapts: bool, earliest_end: Instant) -> Result<Window> {
+    let slice = session.options.tuning.trial_slice;
+    session.observe(slice, adapts)?;
+    let mut metric = Metric::start(command);
+    loop {
+        session.observe(slice, adapts)?;
+        match metric.as_mut().map_err(|why| why.clone()).and_then(Metric::poll) {
+            Ok(Some(_)) if adapts && session.wants_round() => return Ok(Err(Broken::MovedOn)),
+            Ok(Some(figure)) if Instant::now() >= earliest_end => {
+                return Ok(Ok(vec![Slice { seconds: 1.0, counts: vec![figure] }]));
+            }
+            Ok(_) => {}
+            Err(why) => {
+                session.note(format!("the metric command {why}; using progress counters instead"));
+                return Ok(Err(Broken::CommandFailed));
+            }
+        }
+    }
+}

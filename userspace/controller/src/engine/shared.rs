@@ -1,0 +1,243 @@
+//! Optimized code that is emitted and checked once, and installed in every process that has the same addresses.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use reopt_image::Image;
+use reopt_process::{Lineage, Mapping, PAGE, Process};
+use reopt_profile::Profile;
+use rustc_hash::FxHashMap;
+
+use crate::counting::profiler::Counts;
+use crate::error::Result;
+use crate::optimizing::layouts::Layouts;
+use crate::optimizing::optimizer::{self, Draft};
+use crate::optimizing::warm;
+use crate::options::Options;
+use crate::report::Skipped;
+use crate::target::arena::Region;
+use crate::target::controlled::Target;
+use crate::target::modules::Module;
+use crate::target::text::Bytes;
+use crate::target::{cache_space, hooks};
+
+/// Forked siblings differ in little, so a few variants serve all.
+const MOST_VARIANTS: usize = 3;
+const VARIANT_LIFE: Duration = Duration::from_secs(30);
+
+/// One profile of a build, and the code that has been made from it.
+pub(super) struct SharedCode {
+    pub profile: Arc<Profile>,
+    state: Mutex<State>,
+    /// Held while code is emitted, so that siblings wait for it and do not emit it too.
+    emitting: Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Newest first.
+    variants: VecDeque<Arc<Variant>>,
+    used: Option<Instant>,
+    installed: Vec<Arc<Installed>>,
+    /// Keeps the build's files parsed.
+    images: Vec<Arc<Image>>,
+}
+
+/// Checked code for one arrangement of modules and arenas.
+struct Variant {
+    modules: Vec<Loaded>,
+    is_call_free: bool,
+    draft: Draft,
+    /// For each part: a function in it, and where its counters start.
+    anchors: Vec<(u64, u64)>,
+    skipped: Vec<Skipped>,
+}
+
+struct Loaded {
+    text: Vec<Mapping>,
+    is_permanent: bool,
+    bindings: BTreeMap<u64, u64>,
+}
+
+/// What a process has once the code is installed, and what the children that it forks from then on have too.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Installed {
+    lineage: Lineage,
+    /// The first and last patch. Mappings are swapped in order, so a process that has both has all.
+    ends: Vec<(u64, Bytes)>,
+    pub functions: usize,
+    pub bytes: u64,
+    pub memory_added: u64,
+    pub skipped: Vec<Skipped>,
+    pub is_call_free: bool,
+    /// The size of its libraries and caches, which tells when it has loaded another.
+    pub code_size: Option<u64>,
+}
+
+impl SharedCode {
+    pub fn new(profile: Arc<Profile>) -> Self {
+        Self { profile, state: Mutex::default(), emitting: Mutex::default() }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// What the process was forked with, if that is this code.
+    pub fn inherited_by(&self, process: &Process, lineage: Lineage) -> Option<Arc<Installed>> {
+        let is_there = |(at, bytes): &(u64, Bytes)| process.read_vec(*at, bytes.len()).is_ok_and(|now| now == bytes);
+        let installed = self.state().installed.clone();
+        installed.into_iter().find(|it| it.lineage == lineage && !it.ends.is_empty() && it.ends.iter().all(is_there))
+    }
+
+    /// Optimizes a process that has no patches. Also returns whether code had to be emitted for it.
+    pub fn install(&self, target: &mut Target, lineage: Lineage, options: &Options) -> Result<(Arc<Installed>, bool)> {
+        self.state().images = target.modules.iter().map(|module| Arc::clone(&module.image)).collect();
+        target.modules.select(&options.selection);
+        hooks::install(target)?;
+        // Only this needs a thread of the process, so nobody waits while one is looked for.
+        for start in warm::counted_modules(&target.modules, &self.profile) {
+            target.arena_at(start)?;
+        }
+        let (variant, is_emitted) = self.variant_for(target, options)?;
+        let installed = variant.install(target, lineage)?;
+        let mut state = self.state();
+        let known = state.installed.iter().find(|known| ***known == installed).cloned();
+        let installed = known.unwrap_or_else(|| {
+            let new = Arc::new(installed);
+            state.installed.push(Arc::clone(&new));
+            new
+        });
+        Ok((installed, is_emitted))
+    }
+
+    fn variant_for(&self, target: &mut Target, options: &Options) -> Result<(Arc<Variant>, bool)> {
+        let mut unsuitable: Vec<Arc<Variant>> = Vec::new();
+        let mut find = |target: &mut Target| -> Result<Option<Arc<Variant>>> {
+            let variants = self.state().variants.clone();
+            for variant in variants {
+                if !unsuitable.iter().any(|known| Arc::ptr_eq(known, &variant)) && variant.suits(target)? {
+                    self.state().used = Some(Instant::now());
+                    return Ok(Some(variant));
+                }
+                unsuitable.push(variant);
+            }
+            Ok(None)
+        };
+        if let Some(variant) = find(target)? {
+            return Ok((variant, false));
+        }
+        let _emitting = self.emitting.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(variant) = find(target)? {
+            return Ok((variant, false));
+        }
+        let variant = Arc::new(Variant::emit(target, &self.profile, options)?);
+        let mut state = self.state();
+        state.variants.truncate(MOST_VARIANTS - 1);
+        state.variants.push_front(Arc::clone(&variant));
+        state.used = Some(Instant::now());
+        Ok((variant, true))
+    }
+
+    /// Frees what no member is likely to need. Returns whether that was much.
+    pub fn tidy(&self, is_present: impl Fn(Lineage) -> bool) -> bool {
+        let mut state = self.state();
+        state.installed.retain(|installed| is_present(installed.lineage));
+        state.used.is_some_and(|at| at.elapsed() > VARIANT_LIFE) && !std::mem::take(&mut state.variants).is_empty()
+    }
+}
+
+impl Variant {
+    fn emit(target: &mut Target, profile: &Profile, options: &Options) -> Result<Self> {
+        let counts = warm::counts(target, profile);
+        let functions: Vec<&Counts> = counts.iter().collect();
+        let draft = optimizer::draft(target, &functions, &optimizer::options(options, &counts), &[])?;
+        let anchor = |arena: usize| {
+            let arena_of = |start: u64| target.modules.at(start).and_then(|it| target.cache.arena_reaching(&it.extent));
+            let function = draft.starts.iter().copied().find(|&start| arena_of(start) == Some(arena)).unwrap_or(0);
+            (function, target.cache.arenas[arena].room(Region::Data).start)
+        };
+        let loaded = |module: &Module| Loaded {
+            text: module.text.clone(),
+            is_permanent: module.permanent,
+            bindings: module.bindings.clone(),
+        };
+        Ok(Self {
+            modules: target.modules.iter().map(loaded).collect(),
+            is_call_free: target.call_free.is_some(),
+            anchors: draft.parts.iter().map(|part| anchor(part.arena)).collect(),
+            skipped: target.describe_skipped(0),
+            draft,
+        })
+    }
+
+    /// Whether the checker's proof holds for this process too: the same files are at the same addresses, the code's
+    /// place is free, and all that the proof read from memory is the same.
+    fn suits(&self, target: &mut Target) -> Result<bool> {
+        let is_loaded = |loaded: &Loaded| {
+            let module = loaded.text.first().and_then(|text| target.modules.at(text.range.start));
+            let is_bound_alike = |(&slot, &value)| target.process.read_u64(slot).is_ok_and(|now| now == value);
+            module.is_some_and(|module| module.text == loaded.text && module.permanent == loaded.is_permanent)
+                && loaded.bindings.iter().all(is_bound_alike)
+        };
+        if target.call_free.is_some() != self.is_call_free || !self.modules.iter().all(is_loaded) {
+            return Ok(false);
+        }
+        for (part, &(function, counters)) in self.draft.parts.iter().zip(&self.anchors) {
+            let Some(arena) = target.arena_at(function)? else { return Ok(false) };
+            let (base, in_text) = (part.optimized.fragment.base, cache_space::room_in_text(target, arena));
+            let room = |region| target.cache.arenas[arena].room(region).start;
+            let is_free = room(Region::Optimized) == base || in_text.is_some_and(|room| room.start == base);
+            if !is_free || room(Region::Data) != counters {
+                return Ok(false);
+            }
+        }
+        let mut pages = FxHashMap::default();
+        let mut memory = |at: u64, len: usize| read_unpatched(target, &mut pages, at, len);
+        Ok(self.draft.verified.iter().all(|verified| verified.assumptions().hold(&mut memory)))
+    }
+
+    /// Into the process that it was emitted for, or one that it `suits`.
+    fn install(&self, target: &mut Target, lineage: Lineage) -> Result<Installed> {
+        for loaded in &self.modules {
+            // Each swap of a library that can be unloaded compares them again.
+            if let Some(module) = loaded.text.first().and_then(|text| target.modules.at_mut(text.range.start)) {
+                module.bindings.extend(&loaded.bindings);
+            }
+        }
+        let mut draft = self.draft.clone();
+        for (part, &(function, _)) in draft.parts.iter_mut().zip(&self.anchors) {
+            part.arena = target.arena_at(function)?.unwrap_or(part.arena);
+        }
+        let mut layouts = Layouts::of_draft(target, draft)?;
+        layouts.switch_on(target, |_| None)?;
+        target.release_spares();
+        let patches = || layouts.entry_patches().filter(|&(at, _)| !hooks::is_site(target, at));
+        Ok(Installed {
+            lineage,
+            ends: patches().min().into_iter().chain(patches().max()).collect(),
+            functions: layouts.functions(),
+            bytes: layouts.bytes(),
+            memory_added: target.cache.used_bytes(),
+            skipped: self.skipped.clone(),
+            is_call_free: self.is_call_free,
+            code_size: target.process.code_size(),
+        })
+    }
+}
+
+/// Reads each page once.
+fn read_unpatched(target: &Target, pages: &mut FxHashMap<u64, Option<Vec<u8>>>, at: u64, len: usize) -> Option<Vec<u8>> {
+    let (mut bytes, end) = (Vec::with_capacity(len), at.checked_add(len as u64)?);
+    for start in (at / PAGE * PAGE..end).step_by(PAGE as usize) {
+        let read = || {
+            let mut page = target.process.read_vec(start, PAGE as usize).ok()?;
+            target.patcher.hide_patches(start, &mut page);
+            Some(page)
+        };
+        let page = pages.entry(start).or_insert_with(read).as_ref()?;
+        bytes.extend(&page[at.saturating_sub(start) as usize..(end - start).min(PAGE) as usize]);
+    }
+    Some(bytes)
+}

@@ -1,0 +1,361 @@
+//! Keeping the engine's members in step with the machine's processes, and restoring them while they go on forking.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use reopt_policy::{self as policy, Mode, Scope, Standing};
+use reopt_process::{Facts, LifeEvent, LifeEvents, Process, ProcessError};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::census::Census;
+use super::deaths::Deaths;
+use super::roster::Roster;
+use super::rule::Rule;
+use crate::engine::events::{Event, EventKind, Host, Overview};
+use crate::engine::{Change, Engine, Ledger, Member};
+use crate::error::{Error, Result};
+use crate::optimizing::warm;
+use crate::options::Options;
+use crate::target::images::{self, FileKey};
+
+/// A patched process can fork and end between a scan and our look at it, so one scan that finds nothing is too few.
+const CLEAN_SCANS: usize = 2;
+/// Leaving waits this long for a job that neither ends nor fails, as on a process that is stuck in the kernel.
+const LONGEST_JOB: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// The first that a process matches decides.
+    pub rules: Vec<Rule>,
+    /// With a `profile`, nothing is counted and other builds are left alone.
+    pub options: Options,
+    /// No more are changed, though they may fork.
+    pub max_processes: usize,
+}
+
+pub struct Family {
+    pub(super) settings: Settings,
+    pub(super) engine: Engine,
+    pub(super) records: Records,
+    /// Those that could not be held, so that each is reported once.
+    pub(super) strangers: FxHashMap<i32, (Facts, Error)>,
+    build_ids: FxHashMap<FileKey, String>,
+    life_events: Option<LifeEvents>,
+    scanned: Option<Instant>,
+    measured: Instant,
+}
+
+/// Which processes may hold our patches.
+#[derive(Default)]
+pub(super) struct Records {
+    pub census: Census,
+    deaths: Deaths,
+    roster: Option<Roster>,
+    /// How many processes have been restored, and of how many patches.
+    restored: (usize, usize),
+}
+
+impl Ledger for Records {
+    fn note(&mut self, member: &Member, change: Change, host: &mut dyn Host) {
+        let pid = member.facts.pid;
+        match change {
+            Change::Coming => {
+                self.census.touch(pid, reopt_process::ticks_now().saturating_sub(1));
+                self.save_roster(host);
+            }
+            Change::Made => self.deaths.expect(member),
+            Change::Inherited => {
+                self.census.touch(pid, member.facts.start_ticks);
+                self.deaths.expect(member);
+            }
+            Change::Undone { patches } => {
+                self.deaths.forget(pid);
+                self.restored = (self.restored.0 + usize::from(patches > 0), self.restored.1 + patches);
+                if patches > 0 && self.census.seen.get(&pid).is_some_and(|seen| seen.touched.is_none()) {
+                    // The children that it has forked have an earlier controller's patches too.
+                    self.census.touch_with_heirs(pid);
+                }
+            }
+        }
+    }
+}
+
+impl Records {
+    fn save_roster(&mut self, host: &mut dyn Host) {
+        if let Some(Err(error)) = self.roster.as_mut().map(|roster| roster.save(self.census.touched())) {
+            let (pid, what) = (std::process::id() as i32, EventKind::Failed(error.to_string()));
+            host.hear(Event { pid, name: "reopt".into(), build_id: String::new(), what });
+        }
+    }
+}
+
+impl Family {
+    /// Signals must be blocked already, since it starts threads.
+    pub fn new(settings: Settings) -> Result<Self> {
+        reopt_process::allow_many_descriptors();
+        let (engine, mut records) = (Engine::new(Scope::Family, &settings.options, settings.max_processes)?, Records::default());
+        records.census.set_rules(settings.rules.clone());
+        let (life_events, measured, (strangers, build_ids, scanned)) = (LifeEvents::subscribe(), Instant::now(), Default::default());
+        Ok(Self { settings, engine, records, strangers, build_ids, life_events, scanned, measured })
+    }
+
+    /// A family that takes over from the last one with this name, and that outlives its builds' members.
+    pub fn resume(name: &str, settings: Settings) -> Result<Self> {
+        let (roster, touched) = Roster::open(name)?;
+        let mut family = Self::new(settings)?;
+        family.records.census.recall(touched);
+        family.records.census.scan(true);
+        family.records.roster = Some(roster);
+        Ok(family)
+    }
+
+    /// False where a crash can go unnoticed, because the kernel does not tell us of every exit.
+    pub fn hears_of_every_exit(&self) -> bool {
+        self.life_events.is_some()
+    }
+
+    pub fn configure(&mut self, settings: Settings, host: &dyn Host) {
+        self.records.census.set_rules(settings.rules.clone());
+        self.engine.configure(&settings.options, settings.max_processes, host);
+        (self.settings, self.scanned) = (settings, None);
+        self.strangers.clear();
+    }
+
+    /// The longest time between steps. A service looks less often than a command, whose new programs should not wait.
+    pub fn period(&self) -> Duration {
+        self.settings.options.tuning.census_period * if self.records.roster.is_some() { 5 } else { 1 }
+    }
+
+    /// Catches up, and starts what is due. It never waits for a process.
+    pub fn step(&mut self, host: &mut dyn Host) {
+        self.notice_deaths(host);
+        if self.scanned.is_none_or(|at| at.elapsed() >= self.period() / 2) {
+            self.scanned = Some(Instant::now());
+            self.records.census.scan(false);
+            self.follow_rules();
+            self.admit_newcomers(host);
+            self.records.save_roster(host);
+        }
+        if self.measured.elapsed() >= self.settings.options.tuning.load_period {
+            self.measured = Instant::now();
+            let forks = self.records.census.seen.values().filter(|seen| seen.facts.is_fork);
+            self.engine.measure(&forks.map(|seen| seen.facts.parent).collect::<FxHashSet<_>>());
+            self.engine.tidy(self.records.roster.is_some());
+            self.build_ids.retain(|_, id| self.engine.has_build(id));
+        }
+        self.engine.step(host, &mut self.records);
+    }
+
+    /// How many of the processes that we know of may have anything of ours in them.
+    pub fn changed(&self) -> usize {
+        self.records.census.seen.values().filter(|seen| seen.touched.is_some() && seen.facts.has_program).count()
+    }
+
+    pub fn overview(&self) -> Overview {
+        let mut overview = Overview { changed: self.changed(), ..self.engine.overview() };
+        overview.standings[Standing::Refused as usize] += self.strangers.len();
+        overview
+    }
+
+    fn notice_deaths(&mut self, host: &mut dyn Host) {
+        let Records { census, deaths, .. } = &mut self.records;
+        let dead = self.engine.members.iter().filter(|(_, member)| !member.is_busy() && !member.process.is_alive());
+        for pid in dead.map(|(&pid, _)| pid).collect::<Vec<_>>() {
+            census.look_again(pid);
+            self.engine.remove(pid).into_iter().for_each(|member| deaths.note_gone(member, self.life_events.is_some()));
+        }
+        for event in self.life_events.as_ref().map_or_else(|| deaths.poll_dying(), LifeEvents::drain) {
+            census.hear(event);
+            if let Some(crash) = deaths.hear(event) {
+                self.engine.inform(policy::Event::Blocked { build: crash.build_id.clone(), is_blocked: true });
+                host.hear(crash);
+            }
+            if event == LifeEvent::Lost {
+                let is_changed = |pid| matches!(self.engine.policy().standing(pid), Some(Standing::Profiling | Standing::Optimized));
+                self.engine.members.iter().filter(|(pid, _)| is_changed(**pid)).for_each(|(_, it)| deaths.expect(it));
+            }
+        }
+    }
+
+    /// For just after a scan, which has seen all the patched children of those that were restored before it.
+    fn follow_rules(&mut self) {
+        for pid in self.engine.members.keys().copied().collect::<Vec<_>>() {
+            let census = &mut self.records.census;
+            let Some(seen) = census.seen.get(&pid).filter(|seen| seen.facts.has_program) else { continue };
+            let mode = census.mode(seen).unwrap_or(Mode::Off);
+            self.engine.members.entry(pid).and_modify(|member| member.mode = mode);
+            self.engine.inform(policy::Event::ModeChanged { pid, mode });
+            if mode == Mode::Off && self.engine.policy().is_clean(pid) {
+                census.mark_clean(pid);
+                self.engine.remove(pid);
+            }
+        }
+    }
+
+    /// While it leaves, only those that may hold patches are of interest.
+    fn admit_newcomers(&mut self, host: &mut dyn Host) {
+        let (census, tuning) = (&self.records.census, self.settings.options.tuning);
+        self.strangers.retain(|pid, (facts, _)| census.seen.get(pid).is_some_and(|seen| seen.facts.is_same(facts)));
+        let (is_leaving, mut newcomers) = (self.engine.policy().is_leaving(), Vec::new());
+        for (pid, seen) in census.seen.iter().filter(|(_, seen)| seen.facts.has_program) {
+            let mode = census.mode(seen).filter(|_| !is_leaving).unwrap_or(Mode::Off);
+            let is_known = self.engine.members.contains_key(pid) || self.strangers.contains_key(pid);
+            let age = if seen.facts.is_fork { tuning.fork_age } else { tuning.exec_age };
+            let is_due = || is_leaving || self.settings.rules.is_empty() || seen.facts.age() >= age;
+            if !is_known && (mode != Mode::Off || seen.touched.is_some()) && is_due() {
+                newcomers.push((seen.facts.clone(), mode));
+            }
+        }
+        for (facts, mode) in newcomers.into_iter().filter(|(facts, _)| !facts.borrows_memory()) {
+            match self.admit(&facts, mode, host) {
+                Ok(()) => {}
+                Err(error) if error.is_gone() => self.records.census.look_again(facts.pid),
+                Err(error) => {
+                    let (pid, name, what) = (facts.pid, facts.name.clone(), EventKind::Refused(error.to_string()));
+                    host.hear(Event { pid, name, build_id: String::new(), what });
+                    self.strangers.insert(pid, (facts, error));
+                }
+            }
+        }
+    }
+
+    fn admit(&mut self, facts: &Facts, mode: Mode, host: &mut dyn Host) -> Result<()> {
+        let process = hold(facts)?;
+        let file = process.open_executable().map_err(|_| ProcessError::Gone)?;
+        let key = images::key(&file).ok_or(ProcessError::Gone)?;
+        let build_id = match self.build_ids.get(&key) {
+            Some(known) => known.clone(),
+            None => images::build_id(&*images::open(file).map_err(|_| Error::NotX86_64(facts.pid))?),
+        };
+        self.build_ids.insert(key, build_id.clone());
+        if !self.engine.has_build(&build_id) {
+            let profile = match &self.settings.options.profile {
+                Some(given) => {
+                    let refusal = warm::check_build(given, facts.pid, &build_id).err();
+                    if let Some(what) = refusal.as_ref().map(|why| EventKind::Refused(why.to_string())) {
+                        host.hear(Event { pid: facts.pid, name: facts.name.clone(), build_id: build_id.clone(), what });
+                    }
+                    refusal.is_none().then(|| Arc::clone(given))
+                }
+                None => host.stored_profile(&build_id).map(Arc::new),
+            };
+            let file_name = facts.executable().and_then(|exe| Some(exe.file_name()?.to_string_lossy().into_owned()));
+            let name = file_name.unwrap_or_else(|| facts.name.clone());
+            self.engine.add_build(&build_id, name, profile, host.is_blocked(&build_id));
+        }
+        self.engine.add(facts.clone(), process, build_id, mode)
+    }
+
+    /// Steps until no job is running or wanted, or for `time`. Returns whether it got there.
+    fn settle(&mut self, host: &mut dyn Host, time: Duration) -> bool {
+        let began = Instant::now();
+        loop {
+            self.notice_deaths(host);
+            self.engine.step(host, &mut self.records);
+            let is_settled = self.engine.policy().is_settled();
+            if is_settled || began.elapsed() > time {
+                return is_settled;
+            }
+            self.engine.wait(self.settings.options.tuning.sampling_poll);
+        }
+    }
+
+    /// Leaves every member with its build's code. Processes that start meanwhile do not keep us.
+    pub(super) fn keep(&mut self, host: &mut dyn Host) {
+        self.engine.inform(policy::Event::Leave { keep: true });
+        self.settle(host, LONGEST_JOB);
+        self.engine.mark_kept();
+    }
+
+    /// Restores every process that may hold our patches. Returns how many did, and how many patches they held.
+    pub fn leave(&mut self, host: &mut dyn Host) -> Result<(usize, usize)> {
+        let left = self.restore_all(false, host);
+        self.records.save_roster(host);
+        left
+    }
+
+    /// With `matches_too`, also every process that matches a rule, and all that those have forked.
+    pub(super) fn restore_all(&mut self, matches_too: bool, host: &mut dyn Host) -> Result<(usize, usize)> {
+        self.engine.inform(policy::Event::Leave { keep: false });
+        // The summary says it all.
+        let host = &mut Quiet(host);
+        let tuning = self.settings.options.tuning;
+        let (mut clean_scans, mut last_progress) = (0, Instant::now());
+        self.records.restored = (0, 0);
+        while clean_scans < CLEAN_SCANS {
+            let (before, census) = (self.records.restored, &mut self.records.census);
+            census.scan(true);
+            let matches = census.matches().filter(|seen| matches_too && census.mode(seen) != Some(Mode::Off));
+            matches.map(|seen| seen.facts.pid).collect::<Vec<_>>().into_iter().for_each(|pid| census.touch_with_heirs(pid));
+            self.admit_newcomers(host);
+            let is_settled = self.settle(host, tuning.retry);
+            let is_waiting = |(&pid, member): (&i32, &Member)| {
+                !self.engine.policy().is_clean(pid) && !member.error.as_ref().is_some_and(is_hopeless)
+            };
+            let patience = if is_settled { tuning.leave_patience } else { LONGEST_JOB };
+            if self.records.restored != before {
+                (clean_scans, last_progress) = (0, Instant::now());
+            } else if self.engine.members.iter().any(is_waiting) && last_progress.elapsed() < patience {
+                clean_scans = 0;
+                self.engine.wait(tuning.census_period);
+            } else {
+                clean_scans += 1;
+            }
+        }
+        self.outcome_of_leaving(matches_too)
+    }
+
+    fn outcome_of_leaving(&mut self, matches_too: bool) -> Result<(usize, usize)> {
+        let (census, mut failure) = (&mut self.records.census, None);
+        let is_touched = |pid: &i32| census.seen.get(pid).is_some_and(|seen| seen.touched.is_some());
+        let is_denied = |error: &Error| matches!(error, Error::Process(ProcessError::PtraceDenied { .. }));
+        let denied = self.strangers.drain().find(|(pid, (_, error))| is_touched(pid) && is_denied(error));
+        let unclean: Vec<i32> = self.engine.members.keys().copied().filter(|&pid| !self.engine.policy().is_clean(pid)).collect();
+        for &pid in &unclean {
+            let error = match self.engine.members.get_mut(&pid).and_then(|member| member.error.take()) {
+                Some(error) if error.is_gone() => continue,
+                // It is another controller's now.
+                Some(Error::Controlled(_)) if !matches_too => continue,
+                Some(error) if is_hopeless(&error) => error,
+                cause => {
+                    let stuck = || ProcessError::Busy("it is stuck in the kernel").into();
+                    Error::NotRestored { pid, cause: cause.unwrap_or_else(stuck).into() }
+                }
+            };
+            failure = failure.or(Some(error));
+        }
+        let is_left = |pid: &i32| failure.is_some() && unclean.contains(pid);
+        census.seen.iter_mut().filter(|(pid, _)| !is_left(pid)).for_each(|(_, seen)| seen.touched = None);
+        failure.or(denied.map(|(_, (_, error))| error)).map_or(Ok(self.records.restored), Err)
+    }
+}
+
+/// Readable when a step has something to do.
+impl AsFd for Family {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.engine.as_fd()
+    }
+}
+
+/// A host that hears nothing of each process that is restored, and is asked for no profile.
+struct Quiet<'a>(&'a mut dyn Host);
+
+impl Host for Quiet<'_> {
+    fn hear(&mut self, event: Event) {
+        if !matches!(event.what, EventKind::Restored { .. } | EventKind::Refused(_)) {
+            self.0.hear(event);
+        }
+    }
+}
+
+/// Whether trying again would make no difference.
+fn is_hopeless(error: &Error) -> bool {
+    error.is_gone() || matches!(error, Error::Controlled(_) | Error::Process(ProcessError::PtraceDenied { .. }))
+}
+
+/// Holds the process that `facts` describe, if it still runs the same program.
+pub(super) fn hold(facts: &Facts) -> Result<Process> {
+    let process = Process::open(facts.pid)?;
+    Facts::of(facts.pid).filter(|now| now.is_same(facts)).map(|_| process).ok_or(ProcessError::Gone.into())
+}

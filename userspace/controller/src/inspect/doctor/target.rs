@@ -1,0 +1,78 @@
+//! What stands in the way of optimizing one process.
+
+use reopt_process::{Events, ProcessError};
+
+use super::host::Host;
+use super::worth::{self, Worth};
+use super::Check;
+use crate::target::controlled::Target;
+use crate::error::{Error, Result};
+use crate::options::{Limits};
+
+/// An address space limit below this may leave too little for the smallest cache.
+const ROOMY_BYTES: u64 = 4 << 30;
+
+pub(super) fn examine(pid: i32, host: &Host, checks: &mut Vec<Check>) -> Option<Worth> {
+    try_examine(pid, host, checks).map_err(|error| checks.push(explain(pid, error))).ok()
+}
+
+fn try_examine(pid: i32, host: &Host, checks: &mut Vec<Check>) -> Result<Worth> {
+    let events = Events::catch_signals()?;
+    let mut target = Target::open_to_read(pid, Limits::default(), reopt_policy::Tuning::default())?;
+    let (process, status) = (&target.process, target.process.status());
+    checks.push(Check::ok("process", format!("{} is a native x86-64 program, and untraced", process.name())));
+    if status.as_ref().is_some_and(|status| status.state.starts_with('T')) {
+        checks.push(Check::problem("state", "it is stopped", format!("kill -CONT {pid}")));
+    }
+    checks.extend(status.and_then(|status| seccomp(status.seccomp?, host)));
+    if let Some(why) = &target.call_free {
+        let finding = format!("only code that makes no calls can be copied: {why}");
+        checks.push(Check::warning("calls", finding, "use a build that links glibc 2.35 or later dynamically"));
+    }
+    if let Some(limit) = process.stack_and_address_limits().1.filter(|&limit| limit < ROOMY_BYTES) {
+        let finding = format!("its address space is limited to {} MB, which may leave no room", limit >> 20);
+        checks.push(Check::warning("memory", finding, format!("prlimit --pid {pid} --as=unlimited")));
+    }
+    if process.entry_point().is_some_and(|entry| target.is_locked(entry)) {
+        let finding = "it locks its memory; if it locks future mappings too, an attach refuses it";
+        checks.push(Check::warning("memory", finding, "turn off the program's option that calls mlockall"));
+    }
+    worth::estimate(&mut target, events)
+}
+
+/// Filters can be read only from a stopped thread, so only an attach knows what they allow.
+fn seccomp(mode: u32, host: &Host) -> Option<Check> {
+    let name = "seccomp";
+    Some(match mode {
+        0 => return None,
+        2 if host.can_read_seccomp_filters() => Check::warning(
+            name,
+            "it has a filter; an attach refuses it, unharmed, if that denies executable mappings or mremap",
+            "if so, allow them: for a systemd unit, set MemoryDenyWriteExecute=no",
+        ),
+        2 => Check::problem(name, "its filter cannot be read", "run as root, outside any container or sandbox"),
+        _ => Check::problem(name, "it is in strict mode, and cannot map a cache", "start it without that sandbox"),
+    })
+}
+
+fn explain(pid: i32, error: Error) -> Check {
+    let problem =
+        |finding: &dyn ToString, fix: &dyn ToString| Check::problem("process", finding.to_string(), fix.to_string());
+    match &error {
+        Error::Process(ProcessError::PtraceDenied { remedy, .. }) => problem(&"no permission to trace it", remedy),
+        Error::Process(ProcessError::SamplingDenied { remedy, .. }) => problem(&"no permission to sample it", remedy),
+        Error::Process(ProcessError::IsThread { pid, .. }) => problem(&"that is a thread", &format!("use -p {pid}")),
+        Error::Process(ProcessError::Traced { tracer, .. }) => {
+            problem(&format!("process {tracer} traces it"), &"detach that debugger or tracer")
+        }
+        Error::Process(ProcessError::NoSuchProcess(_) | ProcessError::Gone) => {
+            problem(&error, &"give the ID that `ps` shows here, which differs from the one inside a container")
+        }
+        Error::Controlled(_) => problem(&"another reopt is attached", &format!("watch it with `reopt top -p {pid}`")),
+        Error::AlreadyOptimized(_) => problem(&"it is already optimized", &format!("reopt detach -p {pid}")),
+        Error::NotX86_64(_) | Error::Unsupported { .. } | Error::Process(ProcessError::NoProgram { .. }) => {
+            problem(&error, &"choose another process")
+        }
+        _ => problem(&error, &"correct any problem above, and run doctor again"),
+    }
+}

@@ -1,0 +1,67 @@
+//! `reopt attach --dry-run`: what an attach would start from, found without stopping or changing the process.
+
+use std::collections::BTreeMap;
+
+use reopt_process::Events;
+
+use crate::counting::burst::Bursts;
+use crate::target::controlled::Target;
+use crate::counting::watch::Watch;
+use crate::error::{Error, Result};
+use crate::options::{Options};
+use crate::report::{Progress, Skipped};
+use crate::counting::{survey};
+
+/// The sampled code. An attach would add the functions that it calls.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    /// The hottest first.
+    pub modules: Vec<PlannedModule>,
+    pub skipped: Vec<Skipped>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PlannedModule {
+    pub name: String,
+    pub functions: usize,
+    pub sample_share: f64,
+}
+
+pub fn dry_run(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) -> Result<Plan> {
+    if options.frequency == 0 {
+        return Err(Error::Unsupported { pid, why: "a dry run needs samples, and sampling is off".into() });
+    }
+    let mut watch = Watch::new(Events::catch_signals()?, options.duration);
+    let mut target = Target::open_to_read(pid, options.limits, options.tuning)?;
+    let warnings = target.modules.select(&options.selection);
+    watch.sample_at(&target, options.frequency)?;
+    warnings.into_iter().for_each(|warning| report(Progress::Note(warning)));
+    let mut bursts = Bursts::new(&target, options.limits.overhead);
+    let samples = match survey::find_hot_code(&mut target, &mut watch, &mut bursts, !options.wait) {
+        Err(Error::Quit) => watch.take_samples(),
+        hot => hot?.samples,
+    };
+    if let Some(why) = &target.call_free {
+        report(Progress::Note(format!("an attach would copy only code that makes no calls: {why}")));
+    }
+    let mut functions: BTreeMap<u64, usize> = BTreeMap::new();
+    for sample in &samples {
+        match target.modules.function_at(sample.ip) {
+            Ok(function) => *functions.entry(function.start).or_default() += 1,
+            Err(refusal) => target.skip(sample.ip, refusal, 1),
+        }
+    }
+    let mut modules: BTreeMap<String, PlannedModule> = BTreeMap::new();
+    for (start, count) in functions {
+        if let Err(refusal) = target.code().copyable(start, &[]) {
+            target.skip(start, refusal, count);
+        } else if let Some(name) = target.modules.at(start).map(|module| module.name()) {
+            let module = modules.entry(name.clone()).or_insert(PlannedModule { name, ..PlannedModule::default() });
+            module.functions += 1;
+            module.sample_share += count as f64 / samples.len() as f64;
+        }
+    }
+    let mut modules: Vec<PlannedModule> = modules.into_values().collect();
+    modules.sort_by(|a, b| b.sample_share.total_cmp(&a.sample_share));
+    Ok(Plan { modules, skipped: target.describe_skipped( samples.len()) })
+}

@@ -1,0 +1,151 @@
+//! The map's file. It lies in the target's own `/tmp`, where anyone may have put anything, and a JIT may write it too.
+
+use std::fs::{self, File, Metadata, OpenOptions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+
+use nix::fcntl::OFlag;
+use reopt_process::Process;
+
+use super::{MARK, missing};
+
+/// A larger file is not read, and so is only added to.
+const MOST_READ: u64 = 64 << 20;
+/// A file's owner can hold a lease on it, for which opening would wait.
+const NO_LEASE: i32 = OFlag::O_NONBLOCK.bits();
+
+pub(super) struct MapFile {
+    file: File,
+    /// The target has it open.
+    is_shared: bool,
+}
+
+/// Where a process's map is or would be. It can still be reached once the process has gone.
+pub(crate) struct Place {
+    folder: File,
+    /// It has the ID that the process has in its own namespace.
+    name: String,
+    /// The process has a `/tmp` of its own.
+    pub is_private: bool,
+}
+
+/// Opening a device or a pipe can have effects, so this only holds what is at `path`.
+fn pin(flags: OFlag, path: &str) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags((flags | OFlag::O_PATH | OFlag::O_NOFOLLOW).bits()).open(path)
+}
+
+fn through(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+impl Place {
+    pub fn of(process: &Process) -> io::Result<Self> {
+        // A container's link would be followed from our root, not from its own.
+        let folder = pin(OFlag::O_DIRECTORY, &format!("/proc/{}/root/tmp", process.pid()))?;
+        Ok(Self { folder, name: name(process), is_private: has_own_tmp(process) })
+    }
+
+    fn path(&self) -> String {
+        format!("{}/{}", through(&self.folder), self.name)
+    }
+
+    fn existing(&self) -> io::Result<(File, Metadata)> {
+        let pinned = pin(OFlag::empty(), &self.path())?;
+        let found = pinned.metadata()?;
+        if found.is_file() && found.nlink() == 1 {
+            Ok((pinned, found))
+        } else {
+            Err(io::Error::other("it is a link or a special file"))
+        }
+    }
+
+    /// Removes the map if it has no lines but ours.
+    pub fn clear(self) -> io::Result<()> {
+        let file = OpenOptions::new().read(true).custom_flags(NO_LEASE).open(through(&self.existing()?.0))?;
+        if read(&file)?.1 { fs::remove_file(self.path()) } else { Ok(()) }
+    }
+}
+
+impl MapFile {
+    /// As seen from here.
+    pub fn path(process: &Process) -> PathBuf {
+        let prefix = if has_own_tmp(process) { format!("/proc/{}/root", process.pid()) } else { String::new() };
+        format!("{prefix}/tmp/{}", name(process)).into()
+    }
+
+    /// The target can have mounted anything there, so this writes only where the target itself could.
+    pub fn open(process: &Process) -> io::Result<Self> {
+        let owner = |key| status_numbers(process, key).get(1).copied().ok_or(ErrorKind::NotFound);
+        let (place, user) = (Place::of(process)?, owner("Uid:")?);
+        let create = || OpenOptions::new().read(true).append(true).create_new(true).mode(0o644).open(place.path());
+        match reopt_process::as_user(user, owner("Gid:")?, create) {
+            Ok(file) => return Ok(Self { file, is_shared: false }),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            Err(error) => return Err(error),
+        }
+        let (existing, found) = place.existing()?;
+        if found.uid() != user {
+            return Err(io::Error::other("it belongs to another user"));
+        }
+        let modes = open_modes(process, &found);
+        if modes.iter().any(|mode| mode.intersects(OFlag::O_ACCMODE) && !mode.contains(OFlag::O_APPEND)) {
+            return Err(io::Error::other("the program writes this map itself, and would write over what is added"));
+        }
+        let file = OpenOptions::new().read(true).append(true).custom_flags(NO_LEASE).open(through(&existing))?;
+        Ok(Self { file, is_shared: !modes.is_empty() })
+    }
+
+    /// Makes the file hold `text`. Others' lines always stay; our outdated ones go if nobody else uses the file.
+    pub fn merge(mut self, text: &str) -> io::Result<()> {
+        let (mut present, is_ours) = read(&self.file)?;
+        if is_ours && !self.is_shared && !text.starts_with(&present) {
+            self.file.set_len(0)?;
+            present.clear();
+        }
+        let separator = if present.is_empty() || present.ends_with('\n') { "" } else { "\n" };
+        match missing(&present, text) {
+            lines if lines.is_empty() => Ok(()),
+            lines => self.file.write_all([separator, &lines].concat().as_bytes()),
+        }
+    }
+}
+
+/// The file's text, and whether all of it is ours.
+fn read(file: &File) -> io::Result<(String, bool)> {
+    let mut bytes = Vec::new();
+    file.take(MOST_READ).read_to_end(&mut bytes)?;
+    let text = String::from_utf8_lossy(&bytes).into_owned();
+    let is_ours = (bytes.len() as u64) < MOST_READ && text.lines().all(|line| line.ends_with(MARK));
+    Ok((text, is_ours))
+}
+
+fn has_own_tmp(process: &Process) -> bool {
+    let folder = |path: &str| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+    folder(&format!("/proc/{}/root/tmp", process.pid())) != folder("/tmp")
+}
+
+fn name(process: &Process) -> String {
+    format!("perf-{}.map", status_numbers(target, "NSpid:").last().copied().unwrap_or(process.pid() as u32))
+}
+
+fn status_numbers(process: &Process, key: &str) -> Vec<u32> {
+    let status = fs::read(format!("/proc/{}/status", process.pid())).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let numbers = status.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
+    numbers.split_whitespace().filter_map(|number| number.parse().ok()).collect()
+}
+
+/// The flags of each descriptor that the target has for a file.
+fn open_modes(process: &Process, file: &Metadata) -> Vec<OFlag> {
+    let mode = |entry: fs::DirEntry| {
+        // Looking at the others could wait for a network file system.
+        fs::read_link(entry.path()).ok().filter(|path| path.extension() == Some("map".as_ref()))?;
+        fs::metadata(entry.path()).ok().filter(|open| (open.dev(), open.ino()) == (file.dev(), file.ino()))?;
+        let info = fs::read_to_string(format!("/proc/{}/fdinfo/{}", process.pid(), entry.file_name().display())).ok()?;
+        let flags = info.lines().find_map(|line| line.strip_prefix("flags:"))?;
+        i32::from_str_radix(flags.trim(), 8).ok().map(OFlag::from_bits_retain)
+    };
+    fs::read_dir(format!("/proc/{}/fd", process.pid())).into_iter().flatten().flatten().filter_map(mode).collect()
+}

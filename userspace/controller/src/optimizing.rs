@@ -1,0 +1,10 @@
+//! From counts to layouts that are in use, and the measurements that say how well those serve.
+
+pub mod guesses;
+pub mod heat;
+pub mod layouts;
+pub mod meter;
+pub mod metric;
+pub mod optimizer;
+pub mod phases;
+pub mod warm;

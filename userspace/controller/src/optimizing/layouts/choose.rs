@@ -1,0 +1,173 @@
+//! Which layouts should be live, given fresh counts.
+//!
+//! While everything fits there is one layout, since layout across functions is where the speed is. Otherwise the hottest
+//! functions come first, in pieces that can be evicted and revived one by one.
+
+use reopt_rewrite::optimize::Options;
+
+use super::{LayoutId, Layouts};
+use crate::counting::profiler::Counts;
+use crate::target::controlled::Target;
+use crate::error::{Result};
+use crate::optimizing::{heat, optimizer};
+
+/// A full cache is refilled in this many pieces.
+const PIECES: u64 = 32;
+/// Functions that do less than this share of the work are not worth a piece of their own.
+const SLIGHT_SHARE: f64 = 0.02;
+
+impl Layouts {
+    /// Chooses the live layouts, emitting what is missing. The layouts must be off. Returns whether the choice is a new
+    /// one. After a failure it is the old one.
+    pub fn follow(&mut self, target: &mut Target, counts: &[Counts], options: &Options) -> Result<bool> {
+        let running: Vec<&Counts> = counts.iter().filter(|function| heat::work(&function.counts) > 0.0).collect();
+        if running.is_empty() {
+            return Ok(false);
+        }
+        self.drop_those_in_text(target);
+        self.find_vacancies(target)?;
+        let serves = |id: &LayoutId| self.known[id].serves(running.iter().map(|function| &function.counts));
+        let live = match self.by_preference().into_iter().find(serves) {
+            Some(id) if self.live.contains(&id) => return Ok(false),
+            Some(id) => vec![id],
+            None => match self.emit_whole(target, counts, options)? {
+                Some(id) => vec![id],
+                None => self.fill(target, running, options)?,
+            },
+        };
+        self.evictions += self.live.iter().filter(|id| !live.contains(id)).count();
+        self.vacant.clear();
+        let changed = self.live != live;
+        self.live = live.into();
+        Ok(changed)
+    }
+
+    /// Once an unwinder has been loaded that cannot walk the layouts in the program's text, they are never used again.
+    fn drop_those_in_text(&mut self, target: &Target) {
+        if crate::target::cache_space::is_text_stranded(target) {
+            self.known.retain(|_, layout| layout.maps().all(|map| target.modules.at(map.range.start).is_none()));
+            self.live.retain(|id| self.known.contains_key(id));
+        }
+    }
+
+    /// The live layouts, then the evicted ones, each newest first.
+    fn by_preference(&self) -> Vec<LayoutId> {
+        let evicted = self.known.keys().rev().filter(|id| !self.live.contains(id));
+        self.live.iter().rev().chain(evicted).copied().collect()
+    }
+
+    /// One layout for this phase and the earlier ones, if they fit together.
+    fn emit_whole(&mut self, target: &mut Target, counts: &[Counts], options: &Options) -> Result<Option<LayoutId>> {
+        let limit = self.size.unwrap_or(u64::MAX);
+        if counts.iter().map(|function| heat::size(&function.counts)).sum::<u64>() > limit {
+            return Ok(None);
+        }
+        let present = counts.iter().map(|function| heat::work(&function.counts)).sum();
+        let scale = heat::earlier_scale(present, self.earlier.values().map(heat::work).sum());
+        let mut blended = counts.to_vec();
+        for function in &mut blended {
+            if let Some(earlier) = self.earlier.get(&function.start) {
+                heat::blend(&mut function.counts, earlier, scale);
+            }
+        }
+        let options = Options { hot_count: optimizer::hot_count(&blended), ..options.clone() };
+        let functions: Vec<&Counts> = blended.iter().collect();
+        let draft = optimizer::draft(target, &functions, &options, &self.vacancies())?;
+        if draft.bytes() > limit {
+            return Ok(None);
+        }
+        let id = self.add(target, draft, &functions, &options)?;
+        self.earlier = blended.into_iter().map(|function| (function.start, function.counts)).collect();
+        Ok(Some(id))
+    }
+
+    /// The live layouts for a cache that is too small, oldest first.
+    fn fill(&mut self, target: &mut Target, mut wanted: Vec<&Counts>, options: &Options) -> Result<Vec<LayoutId>> {
+        let size = self.size.unwrap_or(u64::MAX);
+        let density = |function: &Counts| heat::work(&function.counts) / heat::size(&function.counts) as f64;
+        wanted.sort_by(|a, b| density(b).total_cmp(&density(a)));
+        let mut room = size;
+        take_fitting(&mut wanted, size);
+        let work = |functions: &[&Counts]| functions.iter().map(|function| heat::work(&function.counts)).sum::<f64>();
+        let (all_work, mut chosen) = (work(&wanted), Vec::new());
+        for id in self.by_preference() {
+            let layout = &self.known[&id];
+            let held: Vec<&Counts> = wanted.iter().copied().filter(|function| layout.has(function.start)).collect();
+            let mostly_wanted = !held.is_empty() && held.len() * 2 >= layout.starts.len();
+            if mostly_wanted && layout.bytes <= room && layout.serves(held.iter().map(|held| &held.counts)) {
+                room -= layout.bytes;
+                wanted.retain(|function| !layout.has(function.start));
+                chosen.push(id);
+            }
+        }
+        self.vacant.retain(|id| !chosen.contains(id));
+        let piece_size = if self.live.is_empty() { size } else { size / PIECES };
+        let is_worthwhile = work(&wanted) > all_work * SLIGHT_SHARE;
+        while is_worthwhile && !wanted.is_empty() {
+            let mut total = 0;
+            let fitting = wanted.iter().take_while(|function| {
+                total += heat::size(&function.counts);
+                total <= piece_size
+            });
+            let piece = wanted.drain(..fitting.count().max(1)).collect();
+            if let Some(id) = self.emit_piece(target, piece, room, options)? {
+                room -= self.known[&id].bytes;
+                chosen.push(id);
+            }
+        }
+        Ok(self.make_room(&chosen, room))
+    }
+
+    /// Drops functions from the end of `piece` until it fits `room`.
+    fn emit_piece(
+        &mut self,
+        target: &mut Target,
+        mut piece: Vec<&Counts>,
+        room: u64,
+        options: &Options,
+    ) -> Result<Option<LayoutId>> {
+        let mut limit = room;
+        loop {
+            let size = take_fitting(&mut piece, limit);
+            if piece.is_empty() {
+                return Ok(None);
+            }
+            let draft = optimizer::draft(target, &piece, options, &self.vacancies())?;
+            match draft.bytes() {
+                0 => return Ok(None),
+                bytes if bytes <= room => return self.add(target, draft, &piece, options).map(Some),
+                bytes => limit = (size as f64 * room as f64 / bytes as f64 * 0.98) as u64,
+            }
+        }
+    }
+
+    /// The live layouts once `chosen` have joined them, leaving `room` for the others. Those that `chosen` replace go,
+    /// and then the oldest.
+    fn make_room(&self, chosen: &[LayoutId], room: u64) -> Vec<LayoutId> {
+        let is_replaced = |id: &LayoutId| {
+            self.known[id].starts.iter().any(|&start| chosen.iter().any(|newer| self.known[newer].has(start)))
+        };
+        let mut total = 0;
+        let others = self.live.iter().rev().filter(|id| !chosen.contains(id) && !is_replaced(id));
+        let spared: Vec<&LayoutId> = others
+            .take_while(|id| {
+                total += self.known[id].bytes;
+                total <= room
+            })
+            .collect();
+        let staying = self.live.iter().filter(|id| chosen.contains(id) || spared.contains(id));
+        staying.chain(chosen.iter().filter(|id| !self.live.contains(id))).copied().collect()
+    }
+}
+
+/// Keeps each function that fits `limit` beside those before it. Returns their size.
+fn take_fitting(functions: &mut Vec<&Counts>, limit: u64) -> u64 {
+    let mut total = 0;
+    functions.retain(|function| {
+        let size = heat::size(&function.counts);
+        let fits = size <= limit - total;
+        total += if fits { size } else { 0 };
+        fits
+    });
+    total
+}

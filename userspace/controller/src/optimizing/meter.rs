@@ -1,0 +1,179 @@
+//! A few dozen progress counters, spread over the hot code. They are in the target only during a trial.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use reopt_process::{PAGE, Process};
+use reopt_rewrite::instrument::{self, ProgressCounter};
+use reopt_rewrite::sites::{self, PATCH_LEN};
+use reopt_rewrite::{BlockCount, Function, Insn};
+
+use reopt_policy::Slice;
+use crate::target::arena::Region;
+use crate::target::patcher::Layer;
+use crate::target::text::{Bytes, Change};
+use crate::target::checker::{self, Links};
+use crate::target::cache::{Installable, Placement};
+use crate::counting::profiler::Counts;
+use crate::target::controlled::Target;
+use crate::optimizing::layouts::Layouts;
+use crate::error::{Result};
+use crate::optimizing::{heat};
+
+/// The hot code is cut into this many parts that do equal work, and each part gets a counter.
+const PARTS: usize = 48;
+/// A counter is best hit once in this many bytes of executed code: some ten thousand times a second.
+const IDEAL_SPACING: f64 = 1e6;
+/// All counters together are hit at most once in this many bytes, or about a thousand instructions.
+const LEAST_SPACING: f64 = 4e3;
+const TRIES_PER_PART: usize = 8;
+/// Threads should not share a cache line more often than they must.
+const COUNTER_LEN: u64 = 64;
+
+#[derive(Default)]
+pub(crate) struct Meter {
+    /// For each arena, its first counter and their number.
+    banks: Vec<(u64, usize)>,
+    in_original: BTreeMap<u64, Bytes>,
+    in_layouts: Vec<Change>,
+    is_in: bool,
+}
+
+/// The target's CPU time and its counters at one moment.
+#[derive(Clone)]
+pub(crate) struct Reading(Duration, Vec<u64>);
+
+impl Reading {
+    pub fn since(&self, before: &Self) -> Slice {
+        let counts = self.1.iter().zip(&before.1).map(|(now, before)| now.saturating_sub(*before) as f64);
+        Slice { seconds: self.0.saturating_sub(before.0).as_secs_f64(), counts: counts.collect() }
+    }
+}
+
+struct Choice {
+    function: Function,
+    site: Insn,
+    runs: u64,
+    /// The original's address, then the copies'.
+    places: Vec<u64>,
+}
+
+impl Meter {
+    /// Writes the stubs, but patches nothing. `parallelism` is the CPU time that the target uses per second.
+    pub fn build(target: &mut Target, layouts: &mut Layouts, counts: &[Counts], parallelism: f64) -> Result<Self> {
+        let mut by_arena: BTreeMap<usize, Vec<Choice>> = BTreeMap::new();
+        for choice in choose(target, layouts, counts, parallelism.max(1.0)) {
+            if let Some(arena) = target.arena_at(choice.site.at)? {
+                by_arena.entry(arena).or_default().push(choice);
+            }
+        }
+        let mut meter = Self::default();
+        for (arena, choices) in by_arena {
+            let first = target.cache.take(&target.process, arena, Region::Data, choices.len() as u64 * COUNTER_LEN)?;
+            let counters: Vec<ProgressCounter> = (choices.iter().zip((first..).step_by(COUNTER_LEN as usize)))
+                .map(|(Choice { function, site, places, .. }, counter)| ProgressCounter {
+                    function,
+                    site: *site,
+                    counter,
+                    places,
+                })
+                .collect();
+            let made = instrument::emit_progress(target.cache.arenas[arena].room(Region::Counting), &counters)?;
+            let links = Links { entries: &made.entries, detours: &made.detours, exits: &made.exits, ..Links::default() };
+            let functions: BTreeMap<u64, &Function> = choices.iter().map(|it| (it.function.start(), &it.function)).collect();
+            let Some(verified) = checker::check(target, arena, &made.fragment, functions.into_values(), &links)? else { continue };
+            let code = Installable::Verified(&verified, &made.fragment);
+            layouts.add_stubs(target.cache.install(&target.process, code, Placement::Support(arena))?.code);
+            for (at, to) in made.patches.into_iter().filter_map(|(at, stub)| Some((at, sites::jump(at, stub)?))) {
+                if layouts.contains(at) {
+                    let mut from = Bytes::default();
+                    target.process.read(at, &mut from)?;
+                    meter.in_layouts.push(Change { at, from, to });
+                } else {
+                    meter.in_original.insert(at, to);
+                }
+            }
+            meter.banks.push((first, choices.len()));
+        }
+        
+        Ok(meter)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.banks.is_empty()
+    }
+
+    pub fn put_in(&mut self, target: &mut Target) -> Result<()> {
+        self.is_in = true;
+        // In this order, the guardian knows of the process for as long as any counter is in.
+target.patch(Layer::Progress, self.in_original.clone(), &[])?;
+target.rewrite(&self.in_layouts, false)
+}
+
+    pub fn take_out(&mut self, target: &mut Target) -> Result<()> {
+        if self.is_in {
+            target.rewrite(&self.in_layouts.iter().map(|change| change.reversed()).collect::<Vec<_>>(), true)?;
+target.unpatch(&[Layer::Progress])?;
+self.is_in = false;
+        }
+        Ok(())
+    }
+
+    pub fn read(&self, process: &Process) -> Result<Reading> {
+        let mut reading = Reading(process.cpu_time()?, Vec::new());
+        for &(first, count) in &self.banks {
+            let bytes = process.read_vec(first, count * COUNTER_LEN as usize)?;
+            let words = bytes.as_chunks().0.iter().step_by(COUNTER_LEN as usize / 8);
+            reading.1.extend(words.map(|word| u64::from_le_bytes(*word)));
+        }
+        Ok(reading)
+    }
+}
+
+/// Code that is near in address tends to run at the same time, so parts by address cover all that the program does.
+fn choose(target: &mut Target, layouts: &Layouts, counts: &[Counts], parallelism: f64) -> Vec<Choice> {
+    let blocks = counts.iter().flat_map(|function| heat::running(&function.counts).map(move |block| (function, block)));
+    let mut blocks: Vec<(&Counts, &BlockCount)> = blocks.collect();
+    blocks.sort_unstable_by_key(|(_, block)| block.range.start);
+    let work: f64 = blocks.iter().map(|(_, block)| heat::block_work(block)).sum();
+    let (ideal, mut budget) = (work / IDEAL_SPACING / parallelism, work / LEAST_SPACING / parallelism);
+    let (mut parts, mut before) = (vec![Vec::new(); PARTS], 0.0);
+    for (function, block) in blocks {
+        if block.runs as f64 <= budget && block.range.end - block.range.start >= PATCH_LEN as u64 {
+            parts[((before / work * PARTS as f64) as usize).min(PARTS - 1)].push((function, block));
+        }
+        before += heat::block_work(block);
+    }
+    let mut choices: Vec<Choice> = Vec::new();
+    for mut part in parts {
+        let distance = |block: &BlockCount| (block.runs as f64 / ideal).ln().abs();
+        part.sort_unstable_by(|a, b| distance(a.1).total_cmp(&distance(b.1)));
+        let mut found = part.iter().take(TRIES_PER_PART).filter_map(|(f, block)| choose_in(target, layouts, f, block));
+        choices.extend(found.find(|new| choices.iter().all(|old| old.site.at != new.site.at)));
+    }
+    choices.sort_unstable_by_key(|choice| choice.runs);
+    choices.retain(|choice| {
+        budget -= choice.runs as f64;
+        budget >= 0.0
+    });
+    choices
+}
+
+/// An instruction of the block that can be patched in every copy.
+fn choose_in(target: &mut Target, layouts: &Layouts, counts: &Counts, block: &BlockCount) -> Option<Choice> {
+    let function = target.code().copyable(counts.start, &counts.entries).ok()?;
+    let arena = target.arena_at(counts.start).ok()??;
+    let arena = &target.cache.arenas[arena];
+    let (site, places) = instrument::progress_sites(&function, &block.range).into_iter().find_map(|site| {
+        let copies: Vec<Vec<u64>> = layouts.live_maps().map(|map| map.copies_of(site.at)).collect::<Option<_>>()?;
+        let places: Vec<u64> = [site.at].into_iter().chain(copies.into_iter().flatten()).collect();
+        let is_patchable = |&at: &u64| {
+            // A copy that was inlined into another arena is out of reach of the counter.
+            let is_near = arena.contains(at);
+            let bytes = target.process.read_vec(at, site.len.into()).unwrap_or_default();
+            is_near && at % PAGE + PATCH_LEN as u64 <= PAGE && instrument::is_copy_of(&function, &site, at, &bytes)
+        };
+        places[1..].iter().all(is_patchable).then_some((site, places))
+    })?;
+    Some(Choice { function, site, runs: block.runs, places })
+}

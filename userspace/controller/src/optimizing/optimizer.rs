@@ -1,0 +1,145 @@
+//! Turning counts into optimized code that is ready to install.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use reopt_check::Verified;
+use reopt_profile::{Kind, SummaryBuilder};
+use reopt_rewrite::Refusal;
+use reopt_rewrite::optimize::{self, Optimized, Options, Unit};
+
+use crate::target::arena::Region;
+use crate::target::cache::Slot;
+use crate::target::checker::{self, Links};
+use crate::target::cache_space;
+use crate::counting::profiler::Counts;
+use crate::target::controlled::Target;
+use crate::error::{Result};
+use crate::optimizing::{heat};
+
+/// Blocks that make up this many millionths of all that ran are hot; the others are only warm.
+const HOT_PERCENTILE: u32 = 999_900;
+
+/// Code for a group of functions. It has taken no space yet, so it must be installed or dropped before the next is made.
+#[derive(Clone, Default)]
+pub(crate) struct Draft {
+    pub starts: Vec<u64>,
+    pub parts: Vec<Part>,
+/// For each part. They are linked to each other.
+pub verified: Vec<Verified>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Part {
+    pub arena: usize,
+    pub optimized: Optimized,
+}
+
+impl Draft {
+    pub fn bytes(&self) -> u64 {
+        self.parts.iter().map(|part| u64::from(part.optimized.fragment.code_len)).sum()
+    }
+}
+
+pub(crate) fn hot_count(counts: &[Counts]) -> u64 {
+    let mut summary = SummaryBuilder::new(Kind::Instrumented);
+    counts.iter().flat_map(|function| &function.counts.blocks).for_each(|block| summary.add_count(block.runs));
+    summary.build().threshold(HOT_PERCENTILE).unwrap_or(0)
+}
+
+/// How to optimize these counts, given the user's options.
+pub(crate) fn options(chosen: &crate::options::Options, counts: &[Counts]) -> Options {
+    Options {
+        hot_count: hot_count(counts),
+        disabled: chosen.disabled_passes.clone(),
+        
+        dump: chosen.dump_pass,
+        ..Options::default()
+    }
+}
+
+/// Each arena's part is made for the first of `vacancies` that holds it, or else for the program's own cache space,
+/// or else for the arena's free room.
+pub(crate) fn draft(target: &mut Target, counts: &[&Counts], options: &Options, vacancies: &[Slot]) -> Result<Draft> {
+    let mut by_arena: BTreeMap<usize, Vec<&Counts>> = BTreeMap::new();
+    for function in counts.iter().filter(|function| !function.counts.blocks.is_empty()) {
+        if let Some(arena) = target.arena_at(function.start)? {
+            by_arena.entry(arena).or_default().push(function);
+        }
+    }
+    let mut draft = Draft::default();
+    for (arena, functions) in by_arena {
+        let mut units: Vec<Unit> =
+            functions.into_iter().filter_map(|function| unit(target, function.clone())).collect();
+        draft.starts.extend(units.iter().map(|unit| unit.function.start()));
+        let guests = guests(&units, counts, &target.cache.arenas[arena].range());
+        units.extend(guests.into_iter().filter_map(|function| unit(target, function.clone())));
+        let options = &Options { counters: target.cache.arenas[arena].room(Region::Data), ..options.clone() };
+        let (mut optimized, verified) = checked(target, arena, units, options, vacancies)?;
+        if let Some(dump) = optimized.dump.take() {
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), dump.as_bytes());
+        }
+        if optimized.fragment.code_len > 0 {
+            optimized.sites.retain(|&site| target.may_patch(site));
+            draft.parts.push(Part { arena, optimized });
+            draft.verified.push(verified);
+        }
+    }
+    Verified::link(&mut draft.verified);
+    draft.starts.retain(|&start| !target.failed_check(start));
+    Ok(draft)
+}
+
+/// Emits `units` again without those whose copies fail the check, until none does.
+fn checked(
+    target: &mut Target,
+    arena: usize,
+    mut units: Vec<Unit>,
+    options: &Options,
+    vacancies: &[Slot],
+) -> Result<(Optimized, Verified)> {
+    loop {
+        units.retain(|unit| !target.failed_check(unit.function.start()));
+        let in_text = cache_space::room_in_text(target, arena).filter(|room| fits_at_all(&units, room));
+        let mut optimized = match in_text.and_then(|room| optimize::optimize(room, &units, options).ok()) {
+            Some(optimized) => optimized,
+            None => optimize::optimize(target.cache.arenas[arena].room(Region::Optimized), &units, options)?,
+        };
+        if let Some(slot) = Slot::first_to_hold(vacancies, arena, &optimized.fragment)
+            && let Ok(moved) = optimize::optimize(slot.code.clone(), &units, options)
+            && slot.holds(&moved.fragment)
+        {
+            optimized = moved;
+        }
+        let new_counters = options.counters.start..options.counters.start + optimized.guesses.len() as u64 * 8;
+        let links = Links { new_counters, ..Links::default() };
+        if let Some(verified) = checker::check(target, arena, &optimized.fragment, units.iter().map(|unit| &unit.function), &links)? {
+            return Ok((optimized, verified));
+        }
+    }
+}
+
+fn fits_at_all(units: &[Unit], room: &Range<u64>) -> bool {
+    units.iter().map(|unit| heat::size(&unit.counts)).sum::<u64>() <= room.end - room.start
+}
+
+/// The functions that `units` call but that belong to a distant arena, such as a program's `memcpy` and `strlen`.
+fn guests<'a>(units: &[Unit], counts: &[&'a Counts], arena: &Range<u64>) -> Vec<&'a Counts> {
+    let blocks = units.iter().flat_map(|unit| &unit.function.blocks).filter(|block| block.is_call());
+    let callees = blocks.filter_map(|block| Some(block.destination()?.address));
+    let distant: BTreeSet<u64> = callees.filter(|callee| callee.abs_diff(arena.start) > 1 << 32).collect();
+    counts.iter().copied().filter(|function| distant.contains(&function.start)).collect()
+}
+
+fn unit(target: &mut Target, Counts { start, entries, counts }: Counts) -> Option<Unit> {
+    let decoded = target.code().copyable(start, &entries).and_then(|function| {
+        // Leaving and coming back for each call would cost more than layout gains.
+        let ran = |call: &Range<u64>| counts.blocks.iter().any(|block| block.range.end == call.start);
+        if target.call_free.is_some() && function.original_calls.iter().any(ran) {
+            Err(Refusal::MakesCalls)
+        } else {
+            Ok(function)
+        }
+    });
+    decoded.map(|function| Unit { function, counts }).map_err(|refusal| target.skip(start, refusal, 0)).ok()
+}

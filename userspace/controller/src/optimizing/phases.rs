@@ -1,0 +1,133 @@
+//! Sorting samples into those that the counts expected and those that they did not.
+//!
+//! A sample is *unexpected* if the counts said that its block seldom or never runs, or if it is in original code that
+//! has a copy. The policy's `Drift` tells from them when the program has entered a new phase.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+
+use reopt_process::Sample;
+use rustc_hash::FxHashSet;
+
+use reopt_policy::{Drift, Time};
+use crate::target::controlled::Target;
+use crate::counting::survey::HotCode;
+use crate::optimizing::layouts::Layouts;
+
+/// The share in the cache is of this many samples.
+const KEPT_SAMPLES: usize = 2000;
+
+#[derive(Clone, Copy)]
+struct Spot {
+    in_cache: bool,
+    unexpected: bool,
+    /// The start of its function, if that may be copied.
+    function: Option<u64>,
+}
+
+#[derive(Default)]
+pub(crate) struct Phases {
+    /// The common blocks of the phases that the live layouts are known to serve. Sorted and apart.
+    common: Vec<Range<u64>>,
+    /// Functions that a round has failed to keep in the cache, and trigger sites that a round has looked at.
+    given_up: FxHashSet<u64>,
+    tried_sites: FxHashSet<u64>,
+    recent: VecDeque<Spot>,
+pub drift: Drift,
+}
+
+/// What a round has found.
+pub(crate) struct Finding<'a> {
+    pub began: Time,
+    pub hot: &'a HotCode,
+    pub common: Vec<Range<u64>>,
+    /// Whether other layouts are live than before.
+    pub changed: bool,
+}
+
+impl Phases {
+    pub fn learn(&mut self, target: &Target, layouts: &Layouts, Finding { began, hot, mut common, changed }: Finding) {
+        
+        if changed {
+            self.given_up.clear();
+            self.tried_sites.clear();
+        } else {
+            common.append(&mut self.common);
+            let sampled: FxHashSet<u64> = hot.samples.iter().filter_map(|s| copyable(target, s.ip)).collect();
+            let strays = self.recent.iter().rev().take(Drift::SAMPLES).filter(|spot| spot.unexpected && !spot.in_cache);
+            self.given_up.extend(strays.filter_map(|spot| spot.function).filter(|start| sampled.contains(start)));
+        }
+        self.common = merged(common);
+        self.tried_sites.extend(&hot.trigger_sites);
+        let rare = hot.samples.iter().filter(|sample| self.matters(copyable(target, sample.ip)));
+        let rare = rare.filter(|sample| !self.is_common(layouts.origin(sample.ip).unwrap_or(sample.ip))).count();
+        self.drift.settle(&target.tuning, began..target.now(), changed, rare as f64 / hot.samples.len().max(1) as f64);
+self.recent.clear();
+    }
+
+    fn is_common(&self, at: u64) -> bool {
+        self.common.get(self.common.partition_point(|block| block.end <= at)).is_some_and(|block| block.start <= at)
+    }
+
+    fn matters(&self, function: Option<u64>) -> bool {
+        function.is_some_and(|start| !self.given_up.contains(&start))
+    }
+
+    /// For samples that were taken while the layouts were on.
+    pub fn note(&mut self, target: &Target, layouts: &Layouts, samples: &[Sample]) {
+        for sample in samples {
+            let (in_cache, at) = (layouts.contains(sample.ip), layouts.origin(sample.ip).unwrap_or(sample.ip));
+            let function = copyable(target, at);
+            let unexpected = match in_cache {
+                true => !self.is_common(at),
+                false => self.matters(function) && (!self.is_common(at) || layouts.way_in(at).is_some()),
+            };
+            self.recent.push_back(Spot { in_cache, unexpected, function });
+        }
+        self.drift.note(target.now(), self.recent.range(self.recent.len() - samples.len()..).map(|spot| spot.unexpected));
+        self.recent.drain(..self.recent.len().saturating_sub(KEPT_SAMPLES));
+    }
+
+    /// For a trigger site that has become hot, where there are no samples to go by. Returns whether it is a new one.
+    pub fn note_trigger(&mut self, layouts: &Layouts, site: u64) -> bool {
+        let is_new = layouts.way_in(site).is_none() && !self.tried_sites.contains(&site);
+        if is_new { self.drift.note_new_loop(); }
+        is_new
+    }
+
+
+    pub fn share_in_cache(&self) -> Option<f64> {
+        let inside = self.recent.iter().filter(|spot| spot.in_cache).count();
+        (!self.recent.is_empty()).then(|| inside as f64 / self.recent.len() as f64)
+    }
+}
+
+fn copyable(target: &Target, at: u64) -> Option<u64> {
+    let start = target.modules.function_at(at).ok()?.start;
+    (!target.skipped.contains_key(&start)).then_some(start)
+}
+
+
+fn merged(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.dedup_by(|next, kept| {
+        let joins = next.start <= kept.end;
+        if joins {
+            kept.end = kept.end.max(next.end);
+        }
+        joins
+    });
+    ranges
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+
+    #[test]
+    fn blocks_that_touch_or_overlap_become_one_range() {
+        assert_eq!(merged(vec![20..30, 0..10, 2..4, 10..15]), [0..15, 20..30]);
+    }
+}

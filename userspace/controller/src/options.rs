@@ -1,0 +1,95 @@
+//! What the user can choose.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use reopt_policy::Tuning;
+use reopt_rewrite::loops::Limits as LoopLimits;
+use reopt_rewrite::optimize::Pass;
+
+use crate::error::{Error, Result, TUNING_VARIABLE};
+use crate::target::selection::Selection;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Leave after this long.
+    pub duration: Option<Duration>,
+    /// Leave the optimized code running.
+    pub keep: bool,
+    /// Wait for an idle process to get busy.
+    pub wait: bool,
+    /// Samples per second while looking for hot code. Zero takes none.
+    pub frequency: u64,
+    /// Calls after which a trigger site is hot.
+    pub trigger_threshold: u64,
+    /// The most bytes of optimized code that are in use at a time.
+    pub cache_size: Option<u64>,
+    pub selection: Selection,
+    /// A shell command that prints the program's throughput.
+    pub metric_command: Option<String>,
+    pub limits: Limits,
+    pub disabled_passes: Vec<Pass>,
+    /// Describe the code after this pass on standard error.
+    pub dump_pass: Option<Pass>,
+    /// Take the counts from this, and count nothing.
+    pub profile: Option<Arc<reopt_profile::Profile>>,
+ pub tuning: Tuning,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            duration: None,
+            keep: false,
+            wait: false,
+            frequency: 4999,
+            trigger_threshold: 500,
+            cache_size: None,
+            selection: Selection::default(),
+            metric_command: None,
+            limits: Limits::default(),
+            disabled_passes: Vec::new(),
+            dump_pass: None,
+            profile: None,
+tuning: Tuning::default(),
+        }
+    }
+}
+
+/// How much the target may be disturbed.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub pause: Duration,
+    /// The share of any five seconds that profiling may cost.
+    pub overhead: f64,
+    pub memory_bytes: u64,
+    /// Whether optimized code goes on huge pages, which take 2 MB however little there is.
+    pub huge_pages: bool,
+    pub loops: LoopLimits,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            pause: Duration::from_millis(5),
+            overhead: 0.1,
+            memory_bytes: 256 << 20,
+            huge_pages: true,
+            loops: LoopLimits::default(),
+        }
+    }
+}
+
+/// The time constants, with those of the TOML file that `REOPT_TUNING` names in place of the defaults.
+pub fn tuning() -> Result<Tuning> {
+    const MOST_BYTES: u64 = 64 << 10;
+    let Some(path) = std::env::var_os(TUNING_VARIABLE).filter(|path| !path.is_empty()) else { return Ok(Tuning::default()) };
+    let load = || -> std::result::Result<Tuning, Box<dyn std::error::Error>> {
+        let text = std::io::read_to_string(std::io::Read::take(std::fs::File::open(&path)?, MOST_BYTES + 1))?;
+        if text.len() as u64 > MOST_BYTES {
+            return Err(format!("it is larger than {MOST_BYTES} bytes").into());
+        }
+        Ok(toml::from_str(&text)?)
+    };
+    load().map_err(|why| Error::Tuning { path: path.clone().into(), why: why.to_string() })
+}

@@ -1,0 +1,31 @@
+//! One process under our control: its modules, its caches and our patches in it.
+//!
+//! It installs only what the checker has passed, and changes code that threads may be running only by a swap.
+
+pub mod arena;
+pub mod cache;
+pub mod cache_space;
+pub mod checker;
+pub mod code;
+pub mod controlled;
+pub mod guardian;
+pub mod hooks;
+pub mod images;
+pub mod journal;
+pub mod latch;
+pub mod leftovers;
+pub mod libraries;
+pub mod modules;
+pub mod origins;
+pub mod patcher;
+pub mod placement;
+pub mod remote;
+pub mod restore;
+pub mod rseq;
+pub mod runtimes;
+pub mod selection;
+pub mod spare;
+pub mod swap;
+pub mod text;
+pub mod trigger_calls;
+pub mod unwinders;

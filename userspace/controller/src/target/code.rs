@@ -1,0 +1,176 @@
+//! Reading functions out of the target, and answering the decoder's questions about the rest of the process.
+
+use reopt_image::Row;
+use reopt_process::{ProcessError, Process};
+use reopt_rewrite::{Callee, Function, CalleeSummary, Program, Refusal, decode, stub_slot};
+use rustc_hash::FxHashMap;
+
+use crate::target::modules::{Module, Modules};
+use crate::target::patcher::Patcher;
+use crate::target::rseq;
+
+const MAX_FUNCTION_BYTES: u64 = 16 << 20;
+/// How far a chain of stubs or tail calls is followed.
+const MAX_DEPTH: u8 = 6;
+/// Known by name, because a lazily bound slot does not yet show their code.
+const LOOK_AT_CALLER: [&str; 12] = [
+    "dlopen",
+    "dlmopen",
+    "dlsym",
+    "dlvsym",
+    "dl_iterate_phdr",
+    "setjmp",
+    "_setjmp",
+    "__sigsetjmp",
+    "vfork",
+    "__vfork",
+    "getcontext",
+    "swapcontext",
+];
+
+/// What has been learned about call targets. Valid until a module goes.
+pub(crate) type Callees = FxHashMap<u64, Callee>;
+
+pub(crate) struct Code<'a> {
+    pub target: &'a Process,
+    pub modules: &'a mut Modules,
+    pub patcher: &'a Patcher,
+    pub callees: &'a mut Callees,
+    pub may_copy_calls: bool,
+}
+
+impl Code<'_> {
+    /// Decodes the function that holds `at`, if it is safe to copy.
+    pub fn copyable(&mut self, at: u64, entries: &[u64]) -> Result<Function, Refusal> {
+        let range = self.modules.function_at(at)?;
+        let module = self.modules.at(at).ok_or(Refusal::NotInFile)?;
+        if module.trigger.is_some_and(|trigger| range.contains(&trigger)) {
+            return Err(Refusal::Trigger);
+        }
+        let sequences = module.restartable_sequences.get_or_init(|| rseq::sequences(self.target, module));
+        if sequences.iter().any(|sequence| sequence.start < range.end && range.start < sequence.end) {
+            return Err(Refusal::RestartableSequence);
+        }
+        let function = self.function(at, entries)?;
+        if CalleeSummary::of(&function.frame, &function.bytes).touches_return_address {
+            return Err(Refusal::LooksAtCaller);
+        }
+        Ok(function)
+    }
+
+    /// Decodes the function that holds `at`, once its memory is seen to match its file but for our own patches.
+    pub fn function(&mut self, at: u64, entries: &[u64]) -> Result<Function, Refusal> {
+        let range = self.modules.any_function_at(at)?;
+        let module = self.modules.at(at).ok_or(Refusal::NotInFile)?;
+        if range.end - range.start > MAX_FUNCTION_BYTES {
+            return Err(Refusal::TooLarge);
+        }
+        let frame = module.image.frame(module.svma(at), module.bias).map_err(|_| Refusal::UnwindData)?;
+        let bytes =
+            module.image.read(module.svma(range.start), range.end - range.start).ok_or(Refusal::UnreadableFile)?;
+        let mut memory = match self.process.read_vec(range.start, bytes.len()) {
+            // Nothing can be installed any more, but what was counted can still be written down.
+            Err(ProcessError::Gone) => bytes.clone(),
+            read => read.map_err(|_| Refusal::Modified)?,
+        };
+        self.patcher.hide_patches(range.start, &mut memory);
+        if memory != bytes {
+            return Err(Refusal::Modified);
+        }
+        decode(frame, bytes, entries, self)
+    }
+
+    fn resolve(&mut self, target: u64, depth: u8) -> Callee {
+        if let Some(callee) = self.callees.get(&target) {
+            return *callee;
+        }
+        let unknown = Callee { address: target, looks_at_caller: true, ..Callee::default() };
+        let Some(module) = self.modules.at(target).filter(|_| depth < MAX_DEPTH) else { return unknown };
+        if module.trigger == Some(target) {
+            return Callee { address: target, is_trigger: true, ..Callee::default() };
+        }
+        let head = module.image.read(module.svma(target), 16).unwrap_or_default();
+        if let Some(slot) = stub_slot(&head, target)
+            && let Some(name) = module.image.loader_slot(module.svma(slot))
+        {
+            let unbound = Callee { looks_at_caller: LOOK_AT_CALLER.contains(&name), ..unknown };
+            // Only a bound stub is remembered, since the loader may bind the other at any time.
+            let Some(bound) = self.through_slot(slot, depth + 1) else { return unbound };
+            self.callees.insert(target, bound);
+            return bound;
+        }
+        let Ok(frame) = module.image.frame(module.svma(target), module.bias) else { return unknown };
+        let len = (frame.range.end - frame.range.start).min(MAX_FUNCTION_BYTES);
+        let Some(bytes) = module.image.read(module.svma(frame.range.start), len) else { return unknown };
+        let summary = CalleeSummary::of(&frame, &bytes);
+        let mut callee = Callee {
+            address: target,
+            kills_flags: summary.kills_flags && target == frame.range.start,
+            looks_at_caller: summary.touches_return_address,
+            is_trigger: false,
+            unusual_entry: frame.row_at(target).cfa != Row::at_entry().cfa,
+        };
+        // Recorded early, so that a cycle of tail calls ends.
+        self.callees.insert(target, callee);
+        for next in summary.tail_calls {
+            // After a call that never returns, compilers leave jumps to the padding beyond a function.
+            let is_code =
+                self.modules.at(next).is_some_and(|module| module.function_at(next).is_some() || module.is_stub(next));
+            callee.looks_at_caller |= is_code && depth + 1 < MAX_DEPTH && self.resolve(next, depth + 1).looks_at_caller;
+        }
+        for slot in summary.tail_slots {
+            callee.looks_at_caller |= self.through_slot(slot, depth).is_some_and(|next| next.looks_at_caller);
+        }
+        self.callees.insert(target, callee);
+        callee
+    }
+
+    /// The loader keeps a library loaded for as long as another is bound to it, so such a binding cannot go stale.
+    fn through_slot(&mut self, slot: u64, depth: u8) -> Option<Callee> {
+        let module = self.modules.at(slot)?;
+        let by_name = LOOK_AT_CALLER.contains(&module.image.loader_slot(module.svma(slot))?);
+        let value = self.process.read_u64(slot).ok()?;
+        // Until a lazy slot is bound it points into the PLT.
+        self.modules.any_function_at(value).ok().filter(|function| function.start == value)?;
+        self.modules.at_mut(slot)?.bindings.insert(slot, value);
+        let callee = self.resolve(value, depth.min(MAX_DEPTH - 1));
+        Some(Callee { looks_at_caller: callee.looks_at_caller || by_name, ..callee })
+    }
+}
+
+impl Program for Code<'_> {
+    fn callee(&mut self, target: u64) -> Callee {
+        self.resolve(target, 0)
+    }
+
+    fn bound(&mut self, slot: u64) -> Option<Callee> {
+        self.through_slot(slot, 0)
+    }
+
+    fn constant(&mut self, at: u64, len: usize) -> Option<Vec<u8>> {
+        let module = self.modules.at(at)?;
+        let (here, segment) = (module.svma(at), module.image.segment_at(module.svma(at))?);
+        let end = match &module.image.relro {
+            Some(relro) if relro.contains(&here) => relro.end.0,
+            _ if !segment.writable => segment.start.0.saturating_add(segment.file_size),
+            _ => return None,
+        };
+        self.process.read_vec(at, len.min((end - here.0) as usize)).ok()
+    }
+
+    fn reaches(&self, from: u64, at: u64) -> bool {
+        // Arenas are placed with room to spare, and compilers do form addresses just outside an object.
+        const SLACK: u64 = 1 << 20;
+        let near =
+            |module: &Module| (module.extent.start.saturating_sub(SLACK)..module.extent.end + SLACK).contains(&at);
+        self.modules.at(from).is_some_and(near)
+    }
+
+    fn unloadable(&self, at: u64) -> Option<usize> {
+        self.modules.at(at).filter(|module| !module.permanent).map(|module| module.id)
+    }
+
+    fn may_copy_calls(&self) -> bool {
+        self.may_copy_calls
+    }
+}

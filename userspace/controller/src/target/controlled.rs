@@ -1,0 +1,331 @@
+//! A process that we may change, and the ways in which its code is changed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use reopt_image::ImageError;
+use reopt_policy::Tuning;
+use reopt_process::{PAGE, Position, Process, STUB_LEN};
+use reopt_rewrite::{Refusal, Sweep, runtime, sites};
+use rustc_hash::FxHashMap;
+
+use super::arena::Region;
+use super::cache::{Cache, Installable, Placement};
+use super::code::{Callees, Code};
+use super::guardian::Guard;
+use super::journal::{Journal, Patch, Record};
+use super::latch::Latch;
+use super::modules::Modules;
+use super::patcher::{self, Layer, Patcher, Patches};
+use super::remote::Remote;
+use super::swap::{Edit, Swapper};
+use super::text::{Change, Pages};
+use super::{images, leftovers, unwinders};
+use crate::error::{Error, Result};
+use crate::options::Limits;
+use crate::report::Skipped;
+
+pub(crate) struct Target {
+    pub process: Process,
+    pub limits: Limits,
+    pub tuning: Tuning,
+    pub remote: Remote,
+    pub swapper: Swapper,
+    pub modules: Modules,
+    pub cache: Cache,
+    pub patcher: Patcher,
+    callees: Callees,
+    /// Why only call-free code is copied.
+    pub call_free: Option<String>,
+    /// Our wrapper for each `dl_iterate_phdr`, once an unwinder that is loaded from now on must be hooked.
+    pub list_wrappers: Option<FxHashMap<u64, u64>>,
+    /// What was left alone, by function or else by module, with the number of samples that chose it.
+    pub skipped: FxHashMap<u64, (Refusal, usize)>,
+    /// The functions whose counts came from a profile, by their starts.
+    pub swept: BTreeMap<u64, Sweep>,
+    /// What the user has yet to be told.
+    pub notes: Vec<String>,
+    opened: Instant,
+    guard: Option<Guard>,
+    /// Its lock is the last thing to go.
+    pub journal: Journal,
+}
+
+impl Target {
+    /// Changes nothing in the process. Also returns what earlier controllers left in its journal.
+    pub fn open(pid: i32, limits: Limits, tuning: Tuning) -> Result<(Self, Vec<Record>)> {
+        let process = Process::open(pid)?;
+        // Held until the modules have it too.
+        let executable = process.open_executable().map(images::open);
+        if let Ok(Err(ImageError::NotX86_64)) = executable {
+            return Err(Error::NotX86_64(pid));
+        }
+        let (journal, records) = Journal::open(&process)?;
+        process.ensure_untraced()?;
+        let (mut modules, mappings) = (Modules::default(), process.mappings()?);
+        modules.refresh(&process)?;
+        let (mut remote, mut swapper) = (Remote::new(&process, &mappings, limits.pause), Swapper::adopt(&process, &mappings));
+        let cache = Cache::adopt(&process, limits.memory_bytes)?;
+        remote.padding = modules.paddings().next().map(|(_, at)| at);
+        swapper.latch = Latch::find(&process, &modules, |at| cache.contains(at));
+        let (call_free, opened) = (unwinders::obstacle(&process, &modules), Instant::now());
+        let (patcher, callees, list_wrappers, skipped, swept, notes, guard) = Default::default();
+        let target = Self {
+            process, limits, tuning, remote, swapper, modules, cache, patcher, callees, call_free, list_wrappers, skipped,
+            swept, notes, opened, guard, journal,
+        };
+        Ok((target, records))
+    }
+
+    /// Like `open`, for a process that must be fit to change and free of earlier patches.
+    pub fn open_unpatched(pid: i32, limits: Limits, tuning: Tuning) -> Result<Self> {
+        reopt_process::kernel::check()?;
+        let mut target = Self::open_to_read(pid, limits, tuning)?;
+        target.erase_stubs()?;
+        Ok(target)
+    }
+
+    /// Makes the checks of `open_unpatched`, and changes nothing in the process.
+    pub fn open_to_read(pid: i32, limits: Limits, tuning: Tuning) -> Result<Self> {
+        let (target, records) = Self::open(pid, limits, tuning)?;
+        target.check_runtime()?;
+        if !leftovers::find(&target.process, &target.modules, &target.cache, &records)?.is_empty() {
+            return Err(Error::AlreadyOptimized(pid));
+        }
+        Ok(target)
+    }
+
+    pub fn check_runtime(&self) -> Result<()> {
+        let why = if self.process.pid() == std::process::id() as i32 {
+            "it is reopt itself".to_owned()
+        } else if let Some(runtime) = self.modules.iter().find_map(|module| module.hostile_runtime) {
+            format!("the {runtime} runtime looks up its own program counters")
+        } else if !self.modules.iter().any(|module| module.is_main) {
+            "its executable cannot be read; if the file was deleted or replaced, run as root".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Unsupported { pid: self.process.pid(), why })
+    }
+
+    /// The time since it was opened.
+    pub fn now(&self) -> Duration {
+        self.opened.elapsed()
+    }
+
+    /// Catches up with loaded and unloaded libraries. Returns the extent of each that has gone or changed, and whether it
+    /// was a permanent one.
+    pub fn refresh_modules(&mut self) -> Result<Vec<(Range<u64>, bool)>> {
+        let gone = self.modules.refresh(&self.process)?;
+        for module in &gone {
+            self.patcher.forget(&module.extent);
+            self.skipped.retain(|at, _| !module.extent.contains(at));
+            self.swept.retain(|at, _| !module.extent.contains(at));
+            self.callees.clear();
+        }
+        self.swapper.latch = self.swapper.latch.or_else(|| Latch::find(&self.process, &self.modules, |_| false));
+        Ok(gone.into_iter().map(|module| (module.extent, module.permanent)).collect())
+    }
+
+    pub fn code(&mut self) -> Code<'_> {
+        Code {
+            process: &self.process,
+            modules: &mut self.modules,
+            patcher: &self.patcher,
+            callees: &mut self.callees,
+            may_copy_calls: self.call_free.is_none(),
+        }
+    }
+
+    /// The arena for the module that holds `at`, reserved now if need be.
+    pub fn arena_at(&mut self, at: u64) -> Result<Option<usize>> {
+        let Some(module) = self.modules.at(at) else { return Ok(None) };
+        let (extent, huge_pages) = (&module.extent, self.limits.huge_pages);
+        let arena = self.cache.arena_for(&self.process, &mut self.remote, &self.modules, extent, huge_pages)?;
+        if arena.is_none()
+            && let Some(module) = self.modules.at_mut(at)
+        {
+            module.refusal = Some(Refusal::NoRoom);
+        }
+        Ok(arena)
+    }
+
+    pub fn skip(&mut self, at: u64, refusal: Refusal, samples: usize) {
+        let module = self.modules.at(at);
+        let key = module.map_or(0, |module| module.function_at(at).map_or(module.extent.start, |range| range.start));
+        self.skipped.entry(key).or_insert((refusal, 0)).1 += samples;
+    }
+
+    /// What was left alone, by reason. `samples` is the number of those that chose the hot code.
+    pub fn describe_skipped(&self, samples: usize) -> Vec<Skipped> {
+        let mut by_reason = BTreeMap::<_, Vec<(usize, u64)>>::new();
+        for (&at, &(refusal, samples)) in &self.skipped {
+            by_reason.entry(refusal).or_default().push((samples, at));
+        }
+        let summarize = |(refusal, mut places): (Refusal, Vec<(usize, u64)>)| {
+            places.sort_unstable_by(|a, b| b.cmp(a));
+            let named = places.iter().filter(|(_, at)| *at != 0).take(3);
+            Skipped {
+                reason: refusal.to_string(),
+                functions: places.len(),
+                sample_share: places.iter().map(|(samples, _)| samples).sum::<usize>() as f64 / samples.max(1) as f64,
+                examples: named.map(|(_, at)| self.modules.describe(*at)).collect(),
+            }
+        };
+        let mut skipped: Vec<Skipped> = by_reason.into_iter().map(summarize).collect();
+        skipped.sort_by(|a, b| b.sample_share.total_cmp(&a.sample_share));
+        skipped
+    }
+
+    pub fn failed_check(&self, start: u64) -> bool {
+        self.skipped.get(&start).is_some_and(|(refusal, _)| *refusal == Refusal::FailedCheck)
+    }
+
+    /// False for the middle of an instruction in a function whose counts came from a profile.
+    pub fn may_patch(&self, at: u64) -> bool {
+        let sweep = self.swept.range(..=at).next_back().map(|(_, sweep)| sweep);
+        sweep.is_none_or(|sweep| !sweep.range.contains(&at) || sweep.has_instruction_at(at))
+    }
+
+    /// Replaces a layer's patches, and removes those of the layers that it `displaces` in the same step. A patch whose
+    /// instruction somebody else has changed is left out.
+    pub fn patch(&mut self, layer: Layer, mut patches: Patches, displaces: &[Layer]) -> Result<()> {
+        patches.retain(|&at, _| self.may_patch(at));
+        if patches.keys().any(|&at| !self.modules.is_permanent(at)) && layer != Layer::Latch && !self.install_latch()? {
+            patches.retain(|&at, _| self.modules.is_permanent(at));
+        }
+        let earlier = self.patcher.wanted.clone();
+        self.patcher.wanted.retain(|layer, _| !displaces.contains(layer));
+        self.patcher.wanted.insert(layer, patches);
+        let goal = self.patcher.goal(&self.modules);
+        let new = goal.values().filter(|patch| self.patcher.applied.get(&patch.at) != Some(patch));
+        if let Err(error) = self.journal.record_patches(new, self.patcher.applied.values()) {
+            // Taking the other layers out must not depend on the journal too.
+            self.patcher.wanted = earlier;
+            return Err(error);
+        }
+        if self.patcher.has_detours() && self.guard.is_none() {
+            self.guard = Some(Guard::new(&self.process));
+        }
+        self.commit(&goal, false)
+    }
+
+    pub fn unpatch(&mut self, layers: &[Layer]) -> Result<()> {
+        self.patcher.wanted.retain(|layer, _| !layers.contains(layer));
+        let goal = self.patcher.goal(&self.modules);
+        // Removing a patch can uncover that of a lower layer. If the journal lacks it, `detach` still knows it by sight.
+        let _ = self.journal.record_patches(goal.values(), self.patcher.applied.values());
+        self.commit(&goal, true)
+    }
+
+    /// Swaps each mapping whose patches are not those of `goal`.
+    fn commit(&mut self, goal: &BTreeMap<u64, Patch>, is_removal: bool) -> Result<()> {
+        let Self { process, remote, swapper, modules, patcher: Patcher { applied, .. }, .. } = self;
+        if applied == goal {
+            self.guard.take_if(|_| !self.patcher.has_detours());
+            return Ok(());
+        }
+        let mappings = modules.text_as_now_mapped(&process.mappings()?);
+        applied.retain(|at, _| mappings.iter().any(|(_, mapping)| mapping.range.contains(at)));
+        for &(module, ref mapping) in &mappings {
+            let (there, wanted) = (applied.range(mapping.range.clone()), goal.range(mapping.range.clone()));
+            if there.clone().eq(wanted.clone()) {
+                continue;
+            }
+            let mut changes: Vec<Change> = there.flat_map(|(_, patch)| patcher::undoing(patch)).collect();
+            let undone = changes.len();
+            changes.extend(wanted.clone().map(|(&at, it)| Change { at, from: it.original, to: it.patched }));
+            if !is_removal && wanted.clone().next().is_some() && !module.text.contains(mapping) {
+                return Err(Error::ModuleChanged);
+            }
+            let written = swapper.edit(process, remote, &Edit { module, mapping, changes, is_removal })?;
+            applied.retain(|at, _| !mapping.range.contains(at));
+            applied.extend(wanted.zip(&written[undone..]).filter(|(_, is_in)| **is_in).map(|(patch, _)| patch));
+        }
+        self.guard.take_if(|_| !self.patcher.has_detours());
+        Ok(())
+    }
+
+    /// Makes changes that are no patches of this run: in the caches, or those that undo an earlier run's.
+    pub fn rewrite(&mut self, changes: &[Change], is_removal: bool) -> Result<()> {
+        for module in self.modules.iter() {
+            for mapping in &module.text {
+                let changes: Vec<Change> = changes.iter().filter(|it| mapping.range.contains(&it.at)).copied().collect();
+                if !changes.is_empty() {
+                    self.swapper.edit(&self.process, &mut self.remote, &Edit { module, mapping, changes, is_removal })?;
+                }
+            }
+        }
+        let pages = changes.iter().flat_map(Change::pages).collect();
+        self.edit_cache(&pages, is_removal, |pages| changes.iter().for_each(|change| _ = pages.apply(change)))
+    }
+
+    /// Writes tables in the caches that threads may be reading.
+    pub fn write_tables(&mut self, writes: &[(u64, Vec<u8>)]) -> Result<()> {
+        let pages = writes.iter().flat_map(|(at, bytes)| (at / PAGE * PAGE..at + bytes.len() as u64).step_by(PAGE as usize));
+        self.edit_cache(&pages.collect(), false, |pages| writes.iter().for_each(|(at, bytes)| pages.write(*at, bytes)))
+    }
+
+    fn edit_cache(&mut self, pages: &BTreeSet<u64>, is_removal: bool, change: impl Fn(&mut Pages)) -> Result<()> {
+        for arena in &self.cache.arenas {
+            for region in [Region::Counting, Region::Optimized] {
+                let pages = (pages.range(arena.used(region)).copied().collect(), region == Region::Optimized && self.limits.huge_pages);
+                self.swapper.edit_cache(&self.process, &mut self.remote, pages, is_removal, &change)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether libraries that can be unloaded may be swapped.
+    fn install_latch(&mut self) -> Result<bool> {
+        let Some(Latch { word: None, site, .. }) = self.swapper.latch else { return Ok(true) };
+        let Some((site, Some(arena))) = site.map(|site| Ok::<_, Error>((site, self.arena_at(site)?))).transpose()? else {
+            return Ok(false);
+        };
+        let word = self.cache.take(&self.process, arena, Region::Data, 8)?;
+        let routine = runtime::latch_hook(self.cache.arenas[arena].room(Region::Counting), word)?;
+        self.cache.install(&self.process, Installable::Routine(&routine), Placement::Support(arena))?;
+        let jump = sites::jump(site, routine.fragment().base).map(|jump| (site, jump));
+        self.patch(Layer::Latch, jump.into_iter().collect(), &[])?;
+        let is_in = self.patcher.applied.contains_key(&site);
+        self.swapper.latch.iter_mut().for_each(|latch| latch.word = is_in.then_some(word));
+        Ok(is_in)
+    }
+
+    /// Moves each running thread to where `relocate` says. None is moved if a library for which `is_copied` answers has
+    /// been replaced.
+    pub fn move_threads(
+        &mut self,
+        is_copied: impl Fn(&Range<u64>) -> bool,
+        relocate: impl Fn(Position) -> Option<u64> + Sync,
+    ) -> Result<()> {
+        let Self { process, remote, modules, .. } = self;
+        let unloadable: Vec<_> = modules.iter().filter(|module| !module.permanent && is_copied(&module.extent)).collect();
+        for tid in remote.catcher.running(process)? {
+            remote.catcher.meet(process, tid, &mut |stopped| match relocate(stopped.position()) {
+                Some(to) if unloadable.iter().all(|module| module.is_still_loaded(process)) => stopped.move_to(to),
+                _ => Ok(()),
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Clears the padding that a controller killed in the middle of a system call left its stub in. A stub is known by
+    /// its shape, so that a damaged journal or a `fork` loses none.
+    pub fn erase_stubs(&mut self) -> Result<()> {
+        for (module, at) in self.modules.paddings() {
+            if let Some(original) = module.file_bytes(at, STUB_LEN) {
+                self.remote.erase_stub(&self.process, at, &original)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// For when no swap is to be expected soon. A spare that cannot be unmapped now costs only address space.
+    pub fn release_spares(&mut self) {
+        let patience = std::mem::take(&mut self.remote.patience);
+        let _ = self.swapper.release(&self.process, &mut self.remote);
+        self.remote.patience = patience;
+    }
+}

@@ -1,0 +1,72 @@
+//! Parsing each ELF file once, however many processes have it loaded.
+
+
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
+
+use reopt_image::trigger_note::TriggerNote;
+use reopt_image::{Image, ImageError};
+use rustc_hash::FxHashMap;
+
+use crate::target::runtimes::{self, Verdict};
+
+const MOST_VERDICTS: usize = 4096;
+
+/// Device, inode, size, and the time of the last change.
+pub(crate) type FileKey = (u64, u64, u64, i64, i64);
+
+type Findings = (Option<Verdict>, Option<TriggerNote>);
+type ByName = Arc<Mutex<FxHashMap<String, Findings>>>;
+
+static OPEN: LazyLock<Mutex<FxHashMap<FileKey, Weak<Image>>>> = LazyLock::new(Mutex::default);
+/// Each has a lock of its own, so that a file that is slow to read holds up only those who need it.
+static FINDINGS: LazyLock<Mutex<FxHashMap<FileKey, ByName>>> = LazyLock::new(Mutex::default);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn key(file: &File) -> Option<FileKey> {
+    file.metadata().ok().map(|found| (found.dev(), found.ino(), found.size(), found.ctime(), found.ctime_nsec()))
+}
+
+/// The image that somebody still holds for this file, or else a new one.
+pub(crate) fn open(file: File) -> Result<Arc<Image>, ImageError> {
+    let key = key(&file);
+    if let Some(known) = key.and_then(|key| lock(&OPEN).get(&key)?.upgrade()) {
+        return Ok(known);
+    }
+    let image = Arc::new(Image::open(file)?);
+    let mut open = lock(&OPEN);
+    open.retain(|_, image| image.strong_count() > 0);
+    open.extend(key.map(|key| (key, Arc::downgrade(&image))));
+    Ok(image)
+}
+
+/// Like `runtimes::recognise`, which reads much of the file. Also returns what `reopt cc` has noted in it.
+pub(crate) fn recognise(image: &Image, name: &str) -> Findings {
+    let by_name = key(image.file()).map_or_else(ByName::default, |key| {
+        let mut known = lock(&FINDINGS);
+        if known.len() >= MOST_VERDICTS {
+            known.clear();
+        }
+        Arc::clone(known.entry(key).or_default())
+    });
+    // Reading the note moves the file's position, which the lock protects too.
+    let find = || (runtimes::recognise(image, name), TriggerNote::from_file(image.file()).ok().flatten());
+    lock(&by_name).entry(name.to_owned()).or_insert_with(find).clone()
+}
+
+/// For a file without a build ID, its checksum and length serve.
+pub(crate) fn build_id(image: &Image) -> String {
+    if let Some(id) = &image.build_id {
+        return id.iter().map(|byte| format!("{byte:02x}")).collect();
+    }
+    let (mut hasher, mut buffer, mut len) = (crc32fast::Hasher::new(), vec![0; 1 << 20], 0);
+    while let Ok(read @ 1..) = image.file().read_at(&mut buffer, len) {
+        hasher.update(&buffer[..read]);
+        len += read as u64;
+    }
+    format!("crc32-{:08x}-{len}", hasher.finalize())
+}

@@ -1,0 +1,321 @@
+//! The ELF files that a process has loaded: where they are, whether they can go away, and whether we may touch them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+
+use reopt_image::{Image, Svma};
+use reopt_process::{Backing, Mapping, PAGE, Process, STUB_LEN};
+use reopt_rewrite::Refusal;
+
+use crate::error::{Result};
+use crate::target::images;
+use crate::target::runtimes::Verdict;
+use crate::target::spare::Spare;
+use crate::target::selection::{Selected, Selection};
+
+pub(crate) struct Module {
+    /// Never reused within one run.
+    pub id: usize,
+    pub path: PathBuf,
+    pub image: Arc<Image>,
+    pub bias: u64,
+    pub extent: Range<u64>,
+    pub text: Vec<Mapping>,
+    pub refusal: Option<Refusal>,
+    /// A runtime in it that makes every part of the process unsafe to move.
+    pub hostile_runtime: Option<&'static str>,
+    pub selected: Selected,
+    /// Found when first needed.
+    pub restartable_sequences: OnceLock<Vec<Range<u64>>>,
+    pub is_main: bool,
+    /// Loaded at start-up, so it is never unloaded.
+    pub permanent: bool,
+    /// The address of its `llvm_first_trigger`.
+    pub trigger: Option<u64>,
+    /// Its `reopt_cache_space`.
+    pub cache_space: Option<Range<u64>>,
+    /// The loader's slots that copies were bound through, with their values.
+    pub bindings: BTreeMap<u64, u64>,
+}
+
+impl Module {
+    pub fn name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub fn svma(&self, at: u64) -> Svma {
+        Svma::from_loaded(at, self.bias)
+    }
+
+    pub fn loaded(&self, range: Range<Svma>) -> Range<u64> {
+        range.start.loaded(self.bias)..range.end.loaded(self.bias)
+    }
+
+    pub fn has_code_at(&self, at: u64) -> bool {
+        self.text.iter().any(|mapping| mapping.range.contains(&at)) && !self.lends(at)
+    }
+
+    /// Whether `at` is in the space that it keeps for our code.
+    pub fn lends(&self, at: u64) -> bool {
+        self.cache_space.as_ref().is_some_and(|space| space.contains(&at))
+    }
+
+    pub fn function_at(&self, at: u64) -> Option<Range<u64>> {
+        self.image.function_at(self.svma(at)).map(|range| self.loaded(range))
+    }
+
+    pub fn is_stub(&self, at: u64) -> bool {
+        let holds = |name: &&str| self.image.section(name).is_some_and(|range| range.contains(&self.svma(at)));
+        [".plt", ".plt.got", ".plt.sec"].iter().any(holds)
+    }
+
+    pub fn symbol(&self, name: &str) -> Option<u64> {
+        self.image.symbol_named(name).map(|symbol| symbol.start.loaded(self.bias))
+    }
+
+    /// What the file has where `at` is mapped, padding included.
+    pub fn file_bytes(&self, at: u64, len: usize) -> Option<Vec<u8>> {
+        let mapping = self.text.iter().find(|mapping| mapping.range.contains(&at))?;
+        let mut bytes = vec![0; len];
+        let offset = mapping.file_offset + (at - mapping.range.start);
+        // Past the end of the file a mapping holds zeros.
+        std::os::unix::fs::FileExt::read_at(self.image.file(), &mut bytes, offset).ok().map(|_| bytes)
+    }
+
+    /// Whether it is still the library that our copies were made from, bound to the same others.
+    pub fn is_unchanged(&self, process: &Process, mappings: &[Mapping]) -> bool {
+        self.text.iter().all(|mapping| mappings.contains(mapping)) && self.has_its_bindings(process)
+    }
+
+    /// The same, quickly enough for a stop.
+    pub fn is_still_loaded(&self, process: &Process) -> bool {
+        self.text.iter().all(|mapping| process.still_maps(mapping)) && self.has_its_bindings(process)
+    }
+
+    pub fn has_its_bindings(&self, process: &Process) -> bool {
+        let (Some(first), Some(last)) = (self.bindings.keys().next(), self.bindings.keys().last()) else { return true };
+        let Ok(table) = process.read_vec(*first, (last - first + 8).min(16 << 20) as usize) else { return false };
+        let holds = |slot: u64, value: u64| {
+            table.get((slot - first) as usize..).is_some_and(|rest| rest.starts_with(&value.to_le_bytes()))
+        };
+        self.bindings.iter().all(|(&slot, &value)| holds(slot, value))
+    }
+
+    pub fn is_loader(&self) -> bool {
+        is_loader(&self.image)
+    }
+
+    pub fn build_id(&self) -> String {
+        images::build_id(&self.image)
+    }
+
+    /// Executable bytes that it does not use, enough for a system call stub: between the end of its code and the end of
+    /// that page.
+    fn padding(&self) -> Option<u64> {
+        let segments = || self.image.segments.iter().map(|s| (s, s.start.loaded(self.bias)));
+        segments().filter(|(segment, _)| segment.executable && !segment.writable).find_map(|(segment, start)| {
+            let end = start.checked_add(segment.memory_size)?;
+            let at = end.checked_next_multiple_of(PAGE)?.checked_sub(STUB_LEN as u64)?;
+            let shared = segments().any(|(_, other)| (end..at + STUB_LEN as u64).contains(&other));
+            (at >= end && !shared && self.has_code_at(at)).then_some(at)
+        })
+    }
+
+    fn load(id: usize, process: &Process, mapping: &Mapping, mappings: &[Mapping]) -> Option<Self> {
+        let Backing::File { path, .. } = &mapping.backing else { return None };
+        let image = images::open(process.open_mapped(mapping).ok()?).ok()?;
+        let segment = image.segments.iter().find(|segment| {
+            let pages = segment.file_offset / PAGE * PAGE..segment.file_offset.saturating_add(segment.file_size);
+            segment.executable && pages.contains(&mapping.file_offset)
+        })?;
+        let file_start = mapping.range.start.wrapping_sub(mapping.file_offset);
+        let bias = file_start.wrapping_add(segment.file_offset).wrapping_sub(segment.start.0);
+        let extent = image.extent().start.loaded(bias)..image.extent().end.loaded(bias);
+        if !extent.contains(&(mapping.range.end - PAGE).max(extent.start)) || extent.end >> 47 != 0 {
+            return None;
+        }
+        let is_text = |other: &&Mapping| {
+            other.executable
+                && other.backing == mapping.backing
+                && other.range.start < extent.end
+                && extent.start < other.range.end
+        };
+        let text: Vec<Mapping> = mappings.iter().filter(is_text).cloned().collect();
+        let (verdict, note) = images::recognise(&image, &path.file_name().unwrap_or_default().to_string_lossy());
+        
+        let named_trigger = || image.symbol_named("llvm_first_trigger").map(|symbol| symbol.start);
+        let space = note.as_ref().map(|note| note.cache_space.start.loaded(bias)..note.cache_space.end.loaded(bias));
+        let is_mapped = |space: &Range<u64>| {
+            text.iter().any(|mapping| mapping.range.start <= space.start && space.end <= mapping.range.end)
+        };
+        Some(Self {
+            id,
+            path: path.clone(),
+            refusal: refusal(&image, &text, verdict),
+            hostile_runtime: if let Some(Verdict::Process(runtime)) = verdict { Some(runtime) } else { None },
+            selected: Selected::default(),
+            restartable_sequences: OnceLock::new(),
+            is_main: target.entry_point().is_some_and(|entry| extent.contains(&entry)),
+            permanent: false,
+            trigger: note.map(|note| note.trigger).or_else(named_trigger).map(|trigger| trigger.loaded(bias)),
+            cache_space: space.filter(is_mapped),
+            bindings: BTreeMap::new(),
+            image,
+            bias,
+            extent,
+            text,
+        })
+    }
+}
+
+fn is_loader(image: &Image) -> bool {
+    image.soname.as_deref().is_some_and(|name| name.starts_with("ld-linux"))
+}
+
+fn refusal(image: &Image, text: &[Mapping], verdict: Option<Verdict>) -> Option<Refusal> {
+    match verdict {
+        Some(Verdict::Module(refusal)) => Some(refusal),
+        Some(Verdict::Process(_)) => Some(Refusal::ManagedRuntime),
+        None if text.iter().any(|mapping| mapping.writable || mapping.shared) => Some(Refusal::Writable),
+        None if image.has_text_relocations => Some(Refusal::TextRelocations),
+        None => is_loader(image).then_some(Refusal::Loader),
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Modules {
+    /// By address.
+    list: Vec<Module>,
+    next_id: usize,
+    /// Executable file mappings that are not modules.
+    unreadable: Vec<Mapping>,
+    selection: Selection,
+}
+
+impl Modules {
+    /// Applies to the modules that are loaded later too. Returns warnings.
+    pub fn select(&mut self, selection: &Selection) -> Vec<String> {
+        self.list.iter_mut().for_each(|module| module.selected = selection.apply(&module.path, &module.image));
+        self.selection = selection.clone();
+        selection.warnings(self.list.iter().map(|module| (module.path.as_path(), &*module.image)))
+    }
+
+    /// Catches up with `dlopen` and `dlclose`. Returns the modules that have gone or changed.
+    pub fn refresh(&mut self, process: &Process) -> Result<Vec<Module>> {
+        let mappings = process.mappings()?;
+        let gone = self.list.extract_if(.., |module| !module.is_unchanged(process, &mappings)).collect();
+        self.unreadable.retain(|mapping| mappings.contains(mapping));
+        let known = self.next_id;
+        for mapping in mappings.iter().filter(|m| m.executable && matches!(m.backing, Backing::File { .. })) {
+            if self.list.iter().any(|module| module.text.contains(mapping)) || self.unreadable.contains(mapping) || Spare::adopt(process, mapping, &mappings).is_some() {
+                continue;
+            }
+            let apart = |new: &Module| {
+                self.list.iter().all(|old| old.extent.end <= new.extent.start || new.extent.end <= old.extent.start)
+            };
+            match Module::load(self.next_id, target, mapping, &mappings).filter(apart) {
+                Some(module) => self.list.push(Module { selected: self.selection.apply(&module.path, &module.image), ..module }),
+                None => self.unreadable.push(mapping.clone()),
+            }
+            self.next_id += 1;
+        }
+        if self.next_id != known {
+            self.list.sort_by_key(|module| module.extent.start);
+            self.mark_permanent(process);
+        }
+        Ok(gone)
+    }
+
+    /// The main program, its preloads and all that they need. A name that two modules answer to proves nothing.
+    fn mark_permanent(&mut self, process: &Process) {
+        let mut wanted: Vec<String> = target
+            .preloads()
+            .iter()
+            .filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()))
+            .collect();
+        for module in self.list.iter_mut().filter(|module| module.is_main) {
+            module.permanent = true;
+            wanted.extend(module.image.needed.iter().cloned());
+        }
+        while let Some(name) = wanted.pop() {
+            let answers = |module: &&mut Module| module.image.soname.as_ref() == Some(&name) || module.name() == name;
+            if let [module] = &mut self.list.iter_mut().filter(answers).collect::<Vec<_>>()[..]
+                && !std::mem::replace(&mut module.permanent, true)
+            {
+                wanted.extend(module.image.needed.iter().cloned());
+            }
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Module> {
+        self.list.iter()
+    }
+
+    /// The permanent modules that have padding for a system call stub, and where.
+    pub fn paddings(&self) -> impl Iterator<Item = (&Module, u64)> {
+        self.iter().filter(|module| module.permanent).filter_map(|module| Some((module, module.padding()?)))
+    }
+
+    /// Those of `mappings` that hold the modules' code, even if the process has split them since. The loader's are last.
+    pub fn text_as_now_mapped(&self, mappings: &[Mapping]) -> Vec<(&Module, Mapping)> {
+        let is_part = |text: &Mapping, part: &Mapping| {
+            let offset = part.range.start.wrapping_sub(text.range.start);
+            let is_within = text.range.contains(&part.range.start) && !part.shared && (part.executable || part.range.end <= text.range.end);
+            text.backing == part.backing && is_within && part.file_offset == text.file_offset + offset
+        };
+        let owner = |part: &Mapping| self.at(part.range.start + PAGE - 1).filter(|it| it.text.iter().any(|text| is_part(text, part)));
+        let mut found: Vec<_> = mappings.iter().filter_map(|part| Some((owner(part)?, part.clone()))).collect();
+        found.sort_by_key(|(module, _)| module.is_loader());
+        found
+    }
+
+    fn index_at(&self, at: u64) -> Option<usize> {
+        let index = self.list.partition_point(|module| module.extent.end.next_multiple_of(PAGE) <= at);
+        self.list.get(index).is_some_and(|module| module.extent.start <= at).then_some(index)
+    }
+
+    pub fn at(&self, at: u64) -> Option<&Module> {
+        self.index_at(at).map(|index| &self.list[index])
+    }
+
+    pub fn at_mut(&mut self, at: u64) -> Option<&mut Module> {
+        self.index_at(at).map(|index| &mut self.list[index])
+    }
+
+    pub fn is_permanent(&self, at: u64) -> bool {
+        self.at(at).is_some_and(|module| module.permanent)
+    }
+
+    /// The function that holds `at`, or why there is none that we may copy.
+    pub fn function_at(&self, at: u64) -> std::result::Result<Range<u64>, Refusal> {
+        let function = self.any_function_at(at)?;
+        let allowed =
+            |module: &Module| module.selected.allows(&(module.svma(function.start)..module.svma(function.end)));
+        if self.at(at).is_some_and(allowed) { Ok(function) } else { Err(Refusal::Excluded) }
+    }
+
+    /// Like `function_at`, whatever the user has selected.
+    pub fn any_function_at(&self, at: u64) -> std::result::Result<Range<u64>, Refusal> {
+        let Some(module) = self.at(at).filter(|module| module.has_code_at(at)) else {
+            let unreadable = self.unreadable.iter().any(|mapping| mapping.range.contains(&at));
+            return Err(if unreadable { Refusal::UnreadableFile } else { Refusal::NotInFile });
+        };
+        module.refusal.map_or(Ok(()), Err)?;
+        if module.is_stub(at) {
+            return Err(Refusal::LinkerStub);
+        }
+        module.function_at(at).ok_or(Refusal::NoUnwindEntry)
+    }
+
+    /// A name for people: the symbol if there is one, else the module and offset.
+    pub fn describe(&self, at: u64) -> String {
+        let Some(module) = self.at(at) else { return format!("{at:#x}") };
+        match module.image.symbol_at(module.svma(at)) {
+            Some(symbol) => symbol.name.to_string(),
+            None => format!("{}+{:#x}", module.name(), module.svma(at).0),
+        }
+    }
+}
