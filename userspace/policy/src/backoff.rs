@@ -28,6 +28,11 @@ impl Backoff {
         wait
     }
 
+    /// Shortens this wait, and no later one.
+    pub fn end_by(&mut self, time: Time) {
+        self.until = self.until.min(time);
+    }
+
     pub fn reset(&mut self) {
         (self.until, self.next) = (Time::ZERO, self.first);
     }

@@ -13,6 +13,8 @@ const SAMPLING_SHARE: f64 = 0.1;
 const LEAST_LOSS: f64 = 0.75;
 /// Fewer samples than this say nothing about that.
 const LEAST_SAMPLES: usize = 20;
+/// Far beyond any limit that could bind.
+const MOST_SHARE: f64 = 1000.0;
 
 pub struct Budget {
     window: Duration,
@@ -28,6 +30,7 @@ pub struct Budget {
 impl Budget {
     /// `share` of any `window`.
     pub fn new(share: f64, window: Duration) -> Self {
+        let share = if share > 0.0 { share.min(MOST_SHARE) } else { 0.0 };
         Self { window, allowance: window.mul_f64(share), loss: LEAST_LOSS, costs: VecDeque::new(), sampled: Time::ZERO }
     }
 
@@ -49,7 +52,7 @@ impl Budget {
 
     pub fn charge_burst(&mut self, now: Time, length: Duration, samples: usize, in_probes: usize) {
         if samples >= LEAST_SAMPLES {
-            self.loss = LEAST_LOSS.max(in_probes as f64 / samples as f64);
+            self.loss = LEAST_LOSS.max(in_probes.min(samples) as f64 / samples as f64);
         }
         self.charge(now, length.mul_f64(self.loss));
     }
@@ -60,7 +63,7 @@ impl Budget {
         self.charge(now, self.allowance.mul_f64(SAMPLING_SHARE * unpaid.div_duration_f64(self.window).min(1.0)));
         self.costs.retain(|(paid, _)| now.saturating_sub(*paid) < self.window);
         let available = self.allowance.saturating_sub(self.costs.iter().map(|(_, cost)| *cost).sum());
-        let needed = wanted.mul_f64(self.loss).min(self.allowance / 4);
-        (available >= needed).then(|| wanted.min(available.div_f64(self.loss)))
+        let needed = wanted.min(self.allowance).mul_f64(self.loss).min(self.allowance / 4);
+        (available >= needed && !available.is_zero()).then(|| wanted.min(available.div_f64(self.loss)))
     }
 }

@@ -2,13 +2,11 @@
 
 use crate::backoff::Backoff;
 use crate::member::{BUSY, Holding, Member};
-use crate::pilot::Pilot;
 use crate::protocol::{Mode, Scope, Settings, Source, Time};
 use crate::tuning::Tuning;
 
 #[derive(Debug)]
 pub(crate) struct Build {
-    pub pilot: Option<Pilot>,
     pub has_profile: bool,
     /// Goes up when the profile changes.
     pub generation: u64,
@@ -30,7 +28,6 @@ impl Build {
             after_success.begin(now);
         }
         Self {
-            pilot: None,
             has_profile,
             generation: 0,
             is_measured: false,
@@ -60,7 +57,8 @@ impl Build {
         if settings.scope == Scope::Process {
             return Some(if settings.has_given_profile { Source::Profile } else { Source::Counting });
         }
-        let is_free = matches!(member.holding, Holding::Nothing | Holding::Code(_)) && member.retry.is_over(now);
+        let is_free =
+            matches!(member.holding, Holding::Nothing | Holding::Code(_)) && member.changing.retry.is_over(now);
         let is_fit = is_free && member.load >= BUSY && member.age(now) >= tuning.pilot_age && !member.is_mere_parent();
         let is_due = !self.has_profile || self.after_success.is_over(now);
         if !is_fit || !is_due || !self.may_be_changed(now) || !self.after_failure.is_over(now) {

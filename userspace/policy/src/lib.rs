@@ -9,10 +9,13 @@ mod budget;
 mod build;
 mod drift;
 mod estimate;
+mod jobs;
 mod machine;
 mod member;
 mod pilot;
+mod pilots;
 mod protocol;
+mod state;
 mod trial;
 mod tuning;
 

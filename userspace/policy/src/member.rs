@@ -16,6 +16,8 @@ pub(crate) enum Holding {
     /// Anything that it inherited, or that an earlier controller left.
     Unknown,
     Nothing,
+    /// Whatever a job that failed has left. It must go before anything else is done.
+    Remains,
     /// It is a pilot, with code of its own.
     Pilot,
     /// Its build's code, of this generation.
@@ -32,9 +34,9 @@ pub(crate) struct Member {
     pub found: (Time, Duration),
     pub load: f64,
     pub is_parent: bool,
-    pub retry: Backoff,
-    /// Why its last job failed.
-    pub failure: Option<Failure>,
+    /// These are apart, so that a process which cannot be optimized is still restored at once.
+    pub changing: Attempts,
+    pub restoring: Attempts,
     pub is_refused: bool,
     pub may_adopt: bool,
     pub has_new_libraries: bool,
@@ -52,8 +54,25 @@ pub(crate) struct Running {
     pub is_cancelled: bool,
 }
 
+/// How one kind of job has fared in a member.
+#[derive(Clone, Debug)]
+pub(crate) struct Attempts {
+    pub retry: Backoff,
+    /// Why the last one failed.
+    pub failure: Option<Failure>,
+}
+
+impl Attempts {
+    pub fn succeed(&mut self) {
+        self.retry.reset();
+        self.failure = None;
+    }
+}
+
 impl Member {
     pub fn new(tuning: &Tuning, build: String, mode: Mode, found: (Time, Duration)) -> Self {
+        let retry = Backoff::new(tuning.retry / 20, tuning.first_back_off.max(tuning.retry));
+        let attempts = Attempts { retry, failure: None };
         Self {
             build,
             mode,
@@ -62,8 +81,8 @@ impl Member {
             found,
             load: 0.0,
             is_parent: false,
-            retry: Backoff::new(tuning.retry / 20, tuning.first_back_off.max(tuning.retry)),
-            failure: None,
+            changing: attempts.clone(),
+            restoring: attempts,
             is_refused: false,
             may_adopt: true,
             has_new_libraries: false,
@@ -73,12 +92,12 @@ impl Member {
     }
 
     pub fn age(&self, now: Time) -> Duration {
-        now.saturating_sub(self.found.0) + self.found.1
+        now.saturating_sub(self.found.0).saturating_add(self.found.1)
     }
 
     pub fn is_changed(&self) -> bool {
-        matches!(self.holding, Holding::Pilot | Holding::Code(_))
-            || self.job.is_some_and(|running| running.job == Job::Install)
+        matches!(self.holding, Holding::Pilot | Holding::Code(_) | Holding::Remains)
+            || self.job.is_some_and(|running| matches!(running.job, Job::Install | Job::Adopt))
     }
 
     /// Once such a parent has code, sampling or counting it would only slow its children.
@@ -88,28 +107,51 @@ impl Member {
 
     pub fn measure(&mut self, load: f64, is_parent: bool) {
         (self.load, self.is_parent) = (load, is_parent);
-        if load >= BUSY && self.failure == Some(Failure::Asleep) {
-            self.retry.reset();
+        for attempts in [&mut self.changing, &mut self.restoring] {
+            if load >= BUSY && attempts.failure == Some(Failure::Asleep) {
+                attempts.retry.end_by(Time::ZERO);
+            }
         }
     }
 
+    pub fn attempts(&self, job: Job) -> &Attempts {
+        if job == Job::Restore { &self.restoring } else { &self.changing }
+    }
+
+    pub fn has_failed_at(&self, job: Job) -> bool {
+        self.attempts(job).failure.is_some()
+    }
+
+    pub fn forget_failures(&mut self) {
+        self.changing.succeed();
+        self.restoring.succeed();
+    }
+
     /// Returns what there is to say about it.
-    pub fn fail(&mut self, tuning: &Tuning, now: Time, failure: Failure) -> Option<Notice> {
+    pub fn fail(&mut self, tuning: &Tuning, now: Time, job: Job, failure: Failure) -> Option<Notice> {
         if failure == Failure::Cancelled {
             return None;
         }
-        let waits = self.retry.begin(now);
+        // The engine can only report an end while the member has no job.
+        if failure == Failure::Gone {
+            for attempts in [&mut self.changing, &mut self.restoring] {
+                attempts.retry.begin(now);
+                attempts.failure = Some(failure);
+            }
+            return None;
+        }
+        let attempts = if job == Job::Restore { &mut self.restoring } else { &mut self.changing };
+        let waits = attempts.retry.begin(now);
         // It takes a moment to load libraries, and there is nothing to say about that.
         if failure == Failure::Loading && waits < tuning.retry * 3 {
             return None;
         }
-        self.failure = Some(failure);
+        attempts.failure = Some(failure);
         match failure {
             Failure::Gone | Failure::Cancelled | Failure::Asleep => None,
             Failure::Loading | Failure::Passing => Some(Notice::Failed),
             Failure::MemoryCap | Failure::Lasting => {
-                self.is_refused = true;
-                Some(Notice::Refused)
+                (!std::mem::replace(&mut self.is_refused, true)).then_some(Notice::Refused)
             }
         }
     }

@@ -12,12 +12,11 @@
 use std::time::Duration;
 
 use crate::backoff::Backoff;
-use crate::protocol::{Failure, Job, Mode, Notice, Outcome, Pid, Scope, Settings, Source, Time, Verdict};
+use crate::protocol::{Failure, Job, Mode, Notice, Outcome, Scope, Settings, Source, Time, Verdict};
 use crate::tuning::Tuning;
 
 #[derive(Debug)]
 pub(crate) struct Pilot {
-    pub pid: Pid,
     /// `Profile` or `Optimize`.
     pub mode: Mode,
     source: Source,
@@ -25,15 +24,26 @@ pub(crate) struct Pilot {
     pub last_busy: Time,
     /// It has counted or installed something.
     pub has_result: bool,
-    /// It is to be released after this job, keeping its code or not.
-    pub recall: Option<bool>,
+    pub recall: Option<Recall>,
     /// False once there will be no more rounds: the counts come from a file, or the memory cap has been reached.
     adapts: bool,
     has_code: bool,
+    /// The code that it has lost a trial, and must not be kept.
+    has_lost: bool,
+    /// A roll-back that has failed, and is to be tried again after a wait.
+    roll_back: Option<Job>,
+    restarts: usize,
     /// The code that is in use has had a verdict.
     is_measured: bool,
     has_moved_on: bool,
     next_trial: Time,
+}
+
+/// The pilot is to be released after its job.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Recall {
+    pub since: Time,
+    pub keep: bool,
 }
 
 /// What a pilot's decisions depend on, and the back-off of its build.
@@ -45,11 +55,12 @@ pub(crate) struct Context<'a> {
 }
 
 const RESTORE: Job = Job::Release { keep: false };
+/// In a family, a pilot whose round keeps breaking off makes way for another.
+const MOST_RESTARTS: usize = 3;
 
 impl Pilot {
-    pub fn new(pid: Pid, mode: Mode, source: Source, now: Time) -> Self {
+    pub fn new(mode: Mode, source: Source, now: Time) -> Self {
         Self {
-            pid,
             mode,
             source,
             last_busy: now,
@@ -57,6 +68,9 @@ impl Pilot {
             recall: None,
             adapts: source == Source::Counting,
             has_code: false,
+            has_lost: false,
+            roll_back: None,
+            restarts: 0,
             is_measured: false,
             has_moved_on: false,
             next_trial: now,
@@ -67,13 +81,15 @@ impl Pilot {
     pub fn next(&mut self, context: Context, job: Job, result: Result<Outcome, Failure>) -> (Job, Option<Notice>) {
         let (next, notice) = match result {
             Ok(outcome) => self.after_success(context, job, outcome),
+            // The code works, and there is only no room for the counters.
+            Err(Failure::MemoryCap) if matches!(job, Job::Trial { .. }) => {
+                self.after_success(context, job, Outcome::Tried(Verdict::Unmeasured))
+            }
             Err(failure) => self.after_failure(&context, job, failure),
         };
         match (self.recall, result) {
-            (Some(keep), Ok(_) | Err(Failure::Cancelled)) if !matches!(next, Job::RollBack(_)) => {
-                (Job::Release { keep }, notice)
-            }
-            (Some(_), _) => (RESTORE, notice.filter(|notice| matches!(notice, Notice::RolledBack { .. }))),
+            (Some(recall), Ok(_) | Err(Failure::Cancelled)) => (self.release(recall.keep), notice),
+            (Some(_), Err(_)) => (RESTORE, None),
             (None, _) => (next, notice),
         }
     }
@@ -81,6 +97,7 @@ impl Pilot {
     fn after_success(&mut self, context: Context, job: Job, outcome: Outcome) -> (Job, Option<Notice>) {
         let is_alone = context.settings.scope == Scope::Process;
         match (job, outcome) {
+            (Job::Wait(_), _) if let Some(again) = self.roll_back.take() => (again, None),
             (Job::Sample, _) => (Job::Count, None),
             (Job::Count, _) if self.mode == Mode::Profile => (Job::Publish, None),
             (Job::Count, _) => (Job::Build(Source::Counting), None),
@@ -94,7 +111,7 @@ impl Pilot {
             (_, Outcome::Tried(Verdict::Loses(speedup))) => {
                 let wait = context.after_loss.begin(context.now);
                 let retry_after = (self.adapts || !is_alone).then_some(wait);
-                self.is_measured = false;
+                (self.is_measured, self.has_lost) = (false, true);
                 let next = if is_alone { Job::RollBack(retry_after) } else { RESTORE };
                 (next, Some(Notice::RolledBack { speedup, retry_after }))
             }
@@ -117,12 +134,13 @@ impl Pilot {
     fn after_build(&mut self, context: &Context, has_code: bool, is_new: bool) -> Job {
         let Context { tuning, settings, now, .. } = *context;
         (self.has_result, self.has_code, self.is_measured) = (true, has_code, self.is_measured && !is_new);
+        self.has_lost = false;
         if !self.is_measured {
             let is_spared = self.source == Source::Profile && settings.scope == Scope::Process;
             self.next_trial = now + if is_spared { tuning.first_warm_trial } else { tuning.first_trial };
         }
         match settings.scope {
-            Scope::Process if settings.keeps_at_once => Job::Release { keep: true },
+            Scope::Process if settings.keeps_at_once => self.release(true),
             Scope::Family if !has_code => RESTORE,
             _ => self.watch(now),
         }
@@ -130,18 +148,27 @@ impl Pilot {
 
     fn after_failure(&mut self, context: &Context, job: Job, failure: Failure) -> (Job, Option<Notice>) {
         match (job, failure) {
-            (Job::Attach(_), _) => (RESTORE, None),
+            (Job::Attach(_) | Job::Wait(_), _) => (RESTORE, None),
             (Job::Sample | Job::Count | Job::Build(_), Failure::MemoryCap) if self.has_code => {
                 self.adapts = false;
                 (Job::Resume, Some(Notice::Capped))
             }
             // Code that has lost stays out for its whole time, however often taking it out has to be tried.
-            (Job::RollBack(_), Failure::Asleep | Failure::Passing) => (job, None),
+            (Job::RollBack(_), Failure::Asleep | Failure::Loading | Failure::Passing) => {
+                self.roll_back = Some(job);
+                (Job::Wait(context.tuning.retry), None)
+            }
+            _ if context.settings.scope == Scope::Family && self.restarts == MOST_RESTARTS => (RESTORE, None),
             (_, Failure::Asleep | Failure::Loading | Failure::Passing) => {
+                self.restarts = self.restarts.saturating_add(1);
                 (Job::Wait(context.tuning.retry), Some(Notice::Restarting))
             }
             _ => (RESTORE, None),
         }
+    }
+
+    fn release(&self, keep: bool) -> Job {
+        Job::Release { keep: keep && self.has_code && !self.has_lost }
     }
 
     fn round(&self) -> Job {

@@ -33,7 +33,7 @@ pub struct Settings {
     pub scope: Scope,
     /// The user has given the profile, so nothing is counted.
     pub has_given_profile: bool,
-    /// Leave as soon as there is code, and keep it.
+    /// A lone process is left as soon as it has code, which it keeps. A family is left by `Event::Leave` alone.
     pub keeps_at_once: bool,
     /// No more are changed, though they may fork.
     pub max_processes: usize,
@@ -46,21 +46,50 @@ pub enum Event {
     /// Also gives the processes that were refused another chance.
     Configured(Settings),
     /// Before the first process that runs the build with this ID.
-    BuildFound { build: String, has_profile: bool },
+    BuildFound {
+        build: String,
+        has_profile: bool,
+    },
     /// A member has crashed, or the user has said that it may be optimized again.
-    Blocked { build: String, is_blocked: bool },
+    Blocked {
+        build: String,
+        is_blocked: bool,
+    },
     /// Forgets a build, unless it has members or is backed off.
-    BuildUnused { build: String },
-    Found { pid: Pid, build: String, mode: Mode, age: Duration },
-    ModeChanged { pid: Pid, mode: Mode },
+    BuildUnused {
+        build: String,
+    },
+    Found {
+        pid: Pid,
+        build: String,
+        mode: Mode,
+        age: Duration,
+    },
+    ModeChanged {
+        pid: Pid,
+        mode: Mode,
+    },
     /// `load` is the share of a CPU that it has used lately.
-    Measured { pid: Pid, load: f64, is_parent: bool },
-    LibrariesChanged { pid: Pid },
+    Measured {
+        pid: Pid,
+        load: f64,
+        is_parent: bool,
+    },
+    LibrariesChanged {
+        pid: Pid,
+    },
     /// It has ended, runs another program, or is of no more interest. It has no job and is no pilot.
-    Gone { pid: Pid },
-    Done { pid: Pid, result: Result<Outcome, Failure> },
+    Gone {
+        pid: Pid,
+    },
+    Done {
+        pid: Pid,
+        result: Result<Outcome, Failure>,
+    },
     /// Restore everything, or finish giving the members their code and `keep` it.
-    Leave { keep: bool },
+    Leave {
+        keep: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,7 +100,9 @@ pub enum Action {
     Cancel(Pid),
     Announce(Pid, Notice),
     /// Its code has lost a trial.
-    DropProfile { build: String },
+    DropProfile {
+        build: String,
+    },
 }
 
 /// Where a pilot's counts come from.
@@ -83,7 +114,8 @@ pub enum Source {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
-    /// Makes a process that has no patches a pilot. The jobs up to `Release` are a pilot's.
+    /// Makes a process a pilot, after removing its build's code if it has that. The jobs up to `Release` are
+    /// a pilot's.
     Attach(Source),
     /// Takes the optimized code out of use, and finds the hot code.
     Sample,
@@ -95,14 +127,22 @@ pub enum Job {
     /// Puts the code of an earlier round back in use.
     Resume,
     /// Until the time is up or, if it `adapts`, until the program has moved on.
-    Watch { time: Option<Duration>, adapts: bool },
+    Watch {
+        time: Option<Duration>,
+        adapts: bool,
+    },
     /// A program that moves on must not spend its phases on trial, so for it a `rough` estimate will do.
-    Trial { rough: bool, adapts: bool },
+    Trial {
+        rough: bool,
+        adapts: bool,
+    },
     /// Takes the optimized code out of use, and waits.
     RollBack(Option<Duration>),
     Wait(Duration),
     /// Restores the process, or leaves its optimized code in use.
-    Release { keep: bool },
+    Release {
+        keep: bool,
+    },
 
     /// Takes charge of the code that it was forked with, if that is its build's latest.
     Adopt,
@@ -121,12 +161,18 @@ pub enum Outcome {
     /// From a job that has no more to say.
     Finished,
     /// `is_new` code is in use, and the build has `learned` a new profile.
-    Built { has_code: bool, is_new: bool, learned: bool },
+    Built {
+        has_code: bool,
+        is_new: bool,
+        learned: bool,
+    },
     MovedOn,
     Tried(Verdict),
     Adopted(bool),
     /// `None` if it did too little to tell.
-    Inspected { is_ill_served: Option<bool> },
+    Inspected {
+        is_ill_served: Option<bool>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -157,7 +203,10 @@ pub enum Notice {
     NewPhase,
     Measured(Speedup),
     Unmeasured,
-    RolledBack { speedup: Speedup, retry_after: Option<Duration> },
+    RolledBack {
+        speedup: Speedup,
+        retry_after: Option<Duration>,
+    },
     /// This and the rest are about the error with which the last job failed. The round starts again.
     Restarting,
     /// The code that there is stays, and there will be no more rounds.
