@@ -1,0 +1,6 @@
+//! Seeded property tests of the decisions within one job, and of the tuning.
+
+mod budget;
+mod drift;
+mod trial;
+mod tuning;
