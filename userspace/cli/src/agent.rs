@@ -12,8 +12,8 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use reopt_controller::family::{Event, EventKind, Family, Host, Settings};
 use reopt_controller::{Progress, Tuning};
-use reopt_controller::family::{Event, Family, EventKind, Host, Settings};
 use reopt_process::Signals;
 use reopt_profile::Profile;
 
@@ -45,8 +45,8 @@ struct Records {
 struct Agent<'a> {
     path: &'a Path,
     config: Config,
-tuning: Tuning,
-family: Family,
+    tuning: Tuning,
+    family: Family,
     records: Records,
     server: Option<Server>,
     /// It is to restore everything, and has yet to say that it has.
@@ -93,13 +93,13 @@ impl<'a> Agent<'a> {
         let name = std::path::absolute(path).with_context(|| path.display().to_string())?;
         let (config, tuning) = (Config::load(path), reopt_controller::tuning()?);
         let mut settings = config.as_ref().map_or_else(|_| Settings::default(), Config::settings);
-settings.options.tuning = tuning;
+        settings.options.tuning = tuning;
         let mut family = match (Family::resume(&name.to_string_lossy(), settings), &config) {
             (Err(_), Err(mistake)) => bail!("{mistake:#}"),
             (family, _) => family?,
         };
         let prepared = config.and_then(|config| {
-reopt_process::kernel::check()?;
+            reopt_process::kernel::check()?;
             Ok((config.listen.map(Server::start).transpose()?, Store::open(&config.store)?, config))
         });
         let (server, store, config) =
@@ -117,7 +117,7 @@ reopt_process::kernel::check()?;
 
     fn apply(&mut self) {
         let mut settings: Settings = self.config.settings();
-settings.options.tuning = self.tuning;
+        settings.options.tuning = self.tuning;
         if self.records.figures.is_killed {
             settings.rules.clear();
         }

@@ -118,7 +118,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         disabled_passes: arguments.disable_pass.clone(),
         dump_pass: arguments.dump_pass,
         profile: load_profile(arguments.profile.as_deref())?,
-tuning: reopt_controller::tuning()?,
+        tuning: reopt_controller::tuning()?,
     };
     arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
     let pid = match arguments.selectors.chosen()? {
@@ -139,7 +139,9 @@ tuning: reopt_controller::tuning()?,
         let plan = reopt_controller::dry_run(pid, &options, &mut |progress| say(describe(progress)))?;
         return print(&if json { format!("{:#}\n", dry_run::json(pid, &plan)) } else { dry_run::table(pid, &plan) });
     }
-    let summary = reopt_controller::attach(pid, &options, &mut family::until_signalled()?, &mut |progress| say(describe(progress)))?;
+    let summary = reopt_controller::attach(pid, &options, &mut family::until_signalled()?, &mut |progress| {
+        say(describe(progress))
+    })?;
     arguments.save.iter().try_for_each(|path| save(path, summary.profile.as_ref()))?;
     let text = if arguments.json { format!("{:#}\n", json(pid, &summary)) } else { table(pid, &summary) };
     print(&text)
@@ -187,12 +189,7 @@ pub fn describe(progress: Progress) -> String {
             format!("counting the code behind {} and {}", count(samples, "sample"), count(trigger_sites, "hot trigger"))
         }
         Progress::Counted { functions, pages, steps } => {
-            format!(
-                "counted {} on {} in {}",
-                count(functions, "function"),
-                count(pages, "page"),
-                count(steps, "step")
-            )
+            format!("counted {} on {} in {}", count(functions, "function"), count(pages, "page"), count(steps, "step"))
         }
         Progress::Optimized { functions, bytes, patches } => {
             format!(

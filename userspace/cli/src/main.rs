@@ -79,9 +79,9 @@ enum Command {
     /// Write the manual pages. For packaging, with no stable interface
     #[command(hide = true)]
     Manual(manual::Manual),
-/// Restore the processes that a killed reopt was counting. reopt starts this itself, with no stable interface
-#[command(name = reopt_controller::GUARD_COMMAND, hide = true)]
-Guard { controller: i32 },
+    /// Restore the processes that a killed reopt was counting. reopt starts this itself, with no stable interface
+    #[command(name = reopt_controller::GUARD_COMMAND, hide = true)]
+    Guard { controller: i32 },
 }
 
 /// Progress is not worth failing for, so a closed standard error is ignored.
@@ -100,8 +100,10 @@ fn main() -> ExitCode {
         Command::PerfMap(arguments) => perf_map::run(&arguments),
         Command::Completions(arguments) => manual::completions(Cli::command(), &arguments),
         Command::Manual(arguments) => manual::pages(Cli::command(), &arguments),
-        Command::Guard { controller } => reopt_controller::guard(controller).map(|()| ExitCode::SUCCESS).map_err(Into::into),
-Command::Run(arguments) => run::run(&arguments),
+        Command::Guard { controller } => {
+            reopt_controller::guard(controller).map(|()| ExitCode::SUCCESS).map_err(Into::into)
+        }
+        Command::Run(arguments) => run::run(&arguments),
         Command::Agent(arguments) => agent::run(&arguments),
         Command::Explain(arguments) => explain::run(&arguments),
         Command::Record(arguments) => record::run(&arguments),

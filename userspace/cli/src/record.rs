@@ -97,6 +97,7 @@ fn save(arguments: &Arguments, source: Source, events: Events) -> Result<bool> {
         },
         duration: arguments.duration,
         frequency: arguments.freq,
+        tuning: reopt_controller::tuning()?,
         modules: arguments.module.clone(),
         limits: arguments.limits.limits(),
     };

@@ -16,7 +16,7 @@ use std::time::Duration;
 use anyhow::Result;
 use reopt_controller::family::{self, EventKind, Rule};
 use reopt_controller::{Ending, Error, Options, Progress, Wait};
-use reopt_process::{Events, Launched, ProcessError, Signals, Process};
+use reopt_process::{Events, Launched, Process, ProcessError, Signals};
 use reopt_profile::Profile;
 
 use crate::attach::{describe, load_profile};
@@ -129,7 +129,6 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     }
     Ok(ExitCode::from(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8))
 }
-
 
 /// Follows the command from one program to the next, as when a script ends with `exec`.
 fn follow(pid: i32, options: &Options, events: &Events, is_verbose: bool) -> Result<Option<Profile>> {

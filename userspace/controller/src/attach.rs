@@ -24,7 +24,8 @@ pub fn attach(pid: i32, options: &Options, wait: Wait, report: &mut dyn FnMut(Pr
     };
     engine.step(host, &mut ());
     while !engine.policy().is_leaving() {
-        let left = options.duration.map_or(options.tuning.watch_tick, |duration| duration.saturating_sub(began.elapsed()));
+        let left =
+            options.duration.map_or(options.tuning.watch_tick, |duration| duration.saturating_sub(began.elapsed()));
         if left.is_zero() || wait(engine.as_fd(), left.min(options.tuning.watch_tick)) {
             engine.inform(policy::Event::Leave { keep: options.keep });
         }
@@ -34,7 +35,8 @@ pub fn attach(pid: i32, options: &Options, wait: Wait, report: &mut dyn FnMut(Pr
     let mut failing_since = None;
     while engine.members.values().any(|member| {
         let is_failing = member.error.as_ref().is_some_and(|error| !error.is_gone());
-        let has_time = !is_failing || failing_since.get_or_insert_with(Instant::now).elapsed() < options.tuning.leave_patience;
+        let has_time =
+            !is_failing || failing_since.get_or_insert_with(Instant::now).elapsed() < options.tuning.leave_patience;
         member.is_busy() || (is_failing && has_time)
     }) {
         engine.wait(options.tuning.sampling_poll);

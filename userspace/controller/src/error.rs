@@ -35,9 +35,9 @@ pub enum Error {
     #[error("another agent is running with {0}")]
     AgentRunning(String),
     #[error("this is a bug in reopt: the thread that worked on the process has panicked")]
-Panicked,
-#[error("{} names {path}, which cannot be used: {why}", TUNING_VARIABLE)]
-Tuning { path: PathBuf, why: String },
+    Panicked,
+    #[error("{} names {path}, which cannot be used: {why}", TUNING_VARIABLE)]
+    Tuning { path: PathBuf, why: String },
     #[error("cannot use {path}: {source}")]
     State { path: PathBuf, source: std::io::Error },
     #[error("the undo journal {path} has format version {version}, which needs a newer reopt")]
@@ -79,7 +79,9 @@ impl Error {
             Self::Process(Asleep) => Failure::Asleep,
             Self::Starting | Self::ModuleChanged => Failure::Loading,
             Self::Process(Busy(_) | Traced { .. }) => Failure::Passing,
-            Self::Controlled(_) | Self::AlreadyOptimized(_) | Self::NotRestored { .. } | Self::State { .. } => Failure::Passing,
+            Self::Controlled(_) | Self::AlreadyOptimized(_) | Self::NotRestored { .. } | Self::State { .. } => {
+                Failure::Passing
+            }
             Self::MemoryCap => Failure::MemoryCap,
             _ => Failure::Lasting,
         }

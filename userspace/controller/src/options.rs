@@ -33,7 +33,7 @@ pub struct Options {
     pub dump_pass: Option<Pass>,
     /// Take the counts from this, and count nothing.
     pub profile: Option<Arc<reopt_profile::Profile>>,
- pub tuning: Tuning,
+    pub tuning: Tuning,
 }
 
 impl Default for Options {
@@ -51,7 +51,7 @@ impl Default for Options {
             disabled_passes: Vec::new(),
             dump_pass: None,
             profile: None,
-tuning: Tuning::default(),
+            tuning: Tuning::default(),
         }
     }
 }
@@ -83,7 +83,9 @@ impl Default for Limits {
 /// The time constants, with those of the TOML file that `REOPT_TUNING` names in place of the defaults.
 pub fn tuning() -> Result<Tuning> {
     const MOST_BYTES: u64 = 64 << 10;
-    let Some(path) = std::env::var_os(TUNING_VARIABLE).filter(|path| !path.is_empty()) else { return Ok(Tuning::default()) };
+    let Some(path) = std::env::var_os(TUNING_VARIABLE).filter(|path| !path.is_empty()) else {
+        return Ok(Tuning::default());
+    };
     let load = || -> std::result::Result<Tuning, Box<dyn std::error::Error>> {
         let text = std::io::read_to_string(std::io::Read::take(std::fs::File::open(&path)?, MOST_BYTES + 1))?;
         if text.len() as u64 > MOST_BYTES {

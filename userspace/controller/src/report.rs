@@ -23,7 +23,7 @@ pub enum Progress {
         functions: usize,
         pages: usize,
         /// How often the instrumented copy grew.
-steps: usize,
+        steps: usize,
     },
     Optimized {
         functions: usize,
@@ -43,8 +43,6 @@ steps: usize,
         retry_after: Option<Duration>,
     },
 }
-
-
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Ending {

@@ -45,8 +45,8 @@ pub struct Image {
     pub has_text_relocations: bool,
     sections: Vec<(String, Range<Svma>)>,
     /// Its `_r_debug`, through which a loader tells debuggers what it is doing.
- pub debug_state: Option<Svma>,
- functions: Vec<Symbol>,
+    pub debug_state: Option<Svma>,
+    functions: Vec<Symbol>,
     imports: FxHashSet<Box<str>>,
     slots: FxHashMap<Svma, Box<str>>,
     eh_frame_hdr: Option<Range<Svma>>,
@@ -105,8 +105,11 @@ impl Image {
                 .sections()
                 .filter_map(|s| Some((text(s.name_bytes().ok()?), span(s.address(), s.size()))))
                 .collect(),
-            debug_state: elf.dynamic_symbols().find(|it| it.is_definition() && it.name() == Ok("_r_debug")).map(|it| Svma(it.address())),
-functions: function_symbols(&elf),
+            debug_state: elf
+                .dynamic_symbols()
+                .find(|it| it.is_definition() && it.name() == Ok("_r_debug"))
+                .map(|it| Svma(it.address())),
+            functions: function_symbols(&elf),
             imports: undefined.filter_map(|symbol| symbol.name().ok().map(Box::from)).collect(),
             slots: loader_slots(&elf)?,
             frames: OnceLock::new(),

@@ -139,7 +139,8 @@ fn signal(process: &Process, tid: Pid, patience: Duration) -> Result<Option<Stop
         }
         stopped::nap(began);
     };
-    let is_ours = stop == Stop::Signal(signal as i32) && ptrace::getsiginfo(tid).is_ok_and(|info| Tick::has_sent(&info));
+    let is_ours =
+        stop == Stop::Signal(signal as i32) && ptrace::getsiginfo(tid).is_ok_and(|info| Tick::has_sent(&info));
     Ok(Stopped::new(process, tid, if is_ours { Stop::Interrupt } else { stop }, running))
 }
 

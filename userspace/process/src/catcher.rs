@@ -82,10 +82,14 @@ impl Catcher {
         Err(if process.is_alive() { ProcessError::Busy(why) } else { ProcessError::Gone })
     }
 
-
     /// Gives `look` a thread's position, while the thread is there. It is stopped only if it runs. `None` if it has ended,
     /// is the kernel's, or cannot be met in user code.
-    pub fn look<T: Send>(&mut self, process: &Process, tid: i32, mut look: impl FnMut(Position) -> T + Send) -> Result<Option<T>> {
+    pub fn look<T: Send>(
+        &mut self,
+        process: &Process,
+        tid: i32,
+        mut look: impl FnMut(Position) -> T + Send,
+    ) -> Result<Option<T>> {
         if let Some(found) = self.meet(process, tid, &mut |stopped| Ok(look(stopped.position())))? {
             return Ok(Some(found));
         }

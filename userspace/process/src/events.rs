@@ -4,8 +4,8 @@ use std::io::PipeWriter;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
@@ -45,7 +45,7 @@ impl Events {
     /// Waits for up to `timeout`, or until `other` is readable. Returns whether it is time to quit.
     pub fn wait_for(&self, other: Option<BorrowedFd>, timeout: Duration) -> bool {
         let watched = [self.quit.as_fd()].into_iter().chain(other);
-let mut watched: Vec<PollFd> = watched.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let mut watched: Vec<PollFd> = watched.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // An interrupted wait is merely a short one.
         let _ = ppoll(&mut watched, Some(timeout.into()), None);
         watched[0].any() == Some(true)
@@ -64,7 +64,6 @@ let mut watched: Vec<PollFd> = watched.map(|fd| PollFd::new(fd, PollFlags::POLLI
         }
     }
 }
-
 
 /// A descriptor that other threads can make readable.
 pub struct Bell(EventFd);

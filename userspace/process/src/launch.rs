@@ -17,7 +17,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use crate::{PAGE, ProcessError, Result, Process};
+use crate::{PAGE, Process, ProcessError, Result};
 
 const BREAKPOINT: u8 = 0xcc;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
@@ -159,7 +159,8 @@ fn waiting_stub(pipe: i32, saved: &user_regs_struct) -> std::result::Result<Vec<
     a.je(read)?;
     a.mov(rax, libc::SYS_close as u64)?;
     a.syscall()?;
-    let changed = [(rax, saved.rax), (rcx, saved.rcx), (rdx, saved.rdx), (rsi, saved.rsi), (rdi, saved.rdi), (r11, saved.r11)];
+    let changed =
+        [(rax, saved.rax), (rcx, saved.rcx), (rdx, saved.rdx), (rsi, saved.rsi), (rdi, saved.rdi), (r11, saved.r11)];
     changed.into_iter().try_for_each(|(register, value)| a.mov(register, value))?;
     crate::inject::jump_to(&mut a, saved.rip)?;
     a.assemble(0)

@@ -37,13 +37,13 @@ pub use launch::Launched;
 pub use life_events::{LifeEvent, LifeEvents, crash_signal};
 pub use listing::{Facts, Lineage, all_processes, allow_many_descriptors, ticks_now};
 pub use nix::errno::Errno;
-pub use stopped::Stopped;
-pub use syscall::Syscall;
-pub use threads::{Position, Stillness};
+pub use process::{Backing, Mapping, Process};
 pub use sampler::{Clock, Sample, Sampler};
 pub use signals::{Caught, Signals};
 pub use stack_sampler::{StackSample, StackSampler};
-pub use process::{Backing, Mapping, Process};
+pub use stopped::Stopped;
+pub use syscall::Syscall;
+pub use threads::{Position, Stillness};
 pub use user::{as_user, effective_user};
 
 pub const PAGE: u64 = 4096;

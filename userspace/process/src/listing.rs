@@ -75,7 +75,7 @@ impl Facts {
         }
     }
 
-pub fn age(&self) -> Duration {
+    pub fn age(&self) -> Duration {
         TICK * u32::try_from(ticks_now().saturating_sub(self.start_ticks)).unwrap_or(u32::MAX)
     }
 

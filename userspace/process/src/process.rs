@@ -9,15 +9,14 @@ use std::path::PathBuf;
 
 use std::time::Duration;
 
-
 use nix::unistd::Pid;
-use procfs::process::{LimitValue, MMPermissions, MMapPath, MemoryMap, MemoryPageFlags, PageInfo, StatFlags, Status, VmFlags};
+use procfs::process::{
+    LimitValue, MMPermissions, MMapPath, MemoryMap, MemoryPageFlags, PageInfo, StatFlags, Status, VmFlags,
+};
 use rustix::process::{PidfdFlags, pidfd_open};
 
 use crate::error::{ProcessError, Result};
 use crate::{PAGE, proc_file};
-
-
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
@@ -58,7 +57,6 @@ pub struct Process {
     /// Bound to the address space that the process had when we opened it, so no write can land after an `exec`.
     memory: File,
     start_ticks: u64,
-    
 }
 
 impl Process {
@@ -88,7 +86,7 @@ impl Process {
         })?;
         // `directory` holds the directory open, so this fails if the number went to another process meanwhile.
         directory.stat().map_err(|_| ProcessError::NoSuchProcess(pid))?;
-Ok(Self { pid, directory, pidfd, memory, start_ticks: stat.starttime })
+        Ok(Self { pid, directory, pidfd, memory, start_ticks: stat.starttime })
     }
 
     pub fn pid(&self) -> i32 {
@@ -140,8 +138,6 @@ Ok(Self { pid, directory, pidfd, memory, start_ticks: stat.starttime })
         })
     }
 
-
-
     /// Whether the mapping that holds `at` is locked in memory.
     pub fn is_locked(&self, at: u64) -> bool {
         self.locked_ranges().iter().any(|range| range.contains(&at))
@@ -151,7 +147,9 @@ Ok(Self { pid, directory, pidfd, memory, start_ticks: stat.starttime })
         // Reading smaps walks all its page tables, so that is left for a process that locks something.
         let locks = self.status().is_some_and(|status| status.vmlck.is_some_and(|kilobytes| kilobytes > 0));
         let maps = locks.then(|| self.directory.smaps().ok()).flatten().into_iter().flatten();
-        maps.filter(|map| map.extension.vm_flags.contains(VmFlags::LO)).map(|map| map.address.0..map.address.1).collect()
+        maps.filter(|map| map.extension.vm_flags.contains(VmFlags::LO))
+            .map(|map| map.address.0..map.address.1)
+            .collect()
     }
 
     pub fn mappings(&self) -> Result<Vec<Mapping>> {
@@ -245,12 +243,11 @@ Ok(Self { pid, directory, pidfd, memory, start_ticks: stat.starttime })
         }
     }
 
-
     /// Whether it has a handler for any signal but the two that libc keeps for itself, or we cannot tell.
     pub fn catches_signals(&self) -> bool {
         const LIBC_SIGNALS: u64 = 0b11 << 31;
         self.status().is_none_or(|status| status.sigcgt & !LIBC_SIGNALS != 0)
-}
+    }
 
     /// In kilobytes, all its code that cannot be written. It changes when a library comes or goes, or is unprotected.
     pub fn code_size(&self) -> Option<u64> {
@@ -260,7 +257,9 @@ Ok(Self { pid, directory, pidfd, memory, start_ticks: stat.starttime })
     pub fn has_shadow_stack(&self) -> bool {
         // `procfs` does not know this field.
         let status = fs::read(format!("/proc/{}/status", self.pid)).unwrap_or_default();
-        String::from_utf8_lossy(&status).lines().any(|line| line.starts_with("x86_Thread_features:") && line.contains("shstk"))
+        String::from_utf8_lossy(&status)
+            .lines()
+            .any(|line| line.starts_with("x86_Thread_features:") && line.contains("shstk"))
     }
 
     /// The address of the main program's first instruction.

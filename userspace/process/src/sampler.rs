@@ -25,7 +25,6 @@ const STACK_BYTES: u32 = 32 << 10;
 /// The general registers and the instruction pointer, in perf's numbering.
 const REGISTERS: u64 = 0x00ff_01ff;
 
-
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
     pub tid: i32,

@@ -32,7 +32,8 @@ impl Filters {
                 Ok(len) => program.truncate(len as usize),
                 Err(Errno::ENOENT) if !programs.is_empty() => return Ok(Self(programs)),
                 Err(errno) => {
-                    let why = format!("cannot be read ({errno}): that takes CAP_SYS_ADMIN and no filter on reopt itself");
+                    let why =
+                        format!("cannot be read ({errno}): that takes CAP_SYS_ADMIN and no filter on reopt itself");
                     return Err(ProcessError::Seccomp(why));
                 }
             }

@@ -1,6 +1,6 @@
 //! Perf samples with the registers and the top of the stack, from which callers are found without frame pointers.
 
-use crate::{Result, Sampler, Process};
+use crate::{Process, Result, Sampler};
 
 /// The DWARF number of each register that is sampled, in perf's order.
 const DWARF_NUMBERS: [usize; 17] = [0, 3, 2, 1, 4, 5, 6, 7, 16, 8, 9, 10, 11, 12, 13, 14, 15];

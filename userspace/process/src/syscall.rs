@@ -63,7 +63,6 @@ impl Syscall {
         Self::mremap(from, len, len, libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP, to)
     }
 
-
     /// Moves a mapping of one page to `to`, and extends it to `len`.
     pub fn extend_page(from: u64, len: u64, to: u64) -> Self {
         Self::mremap(from, PAGE, len, libc::MREMAP_FIXED, to)

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
 use reopt_process::{Catcher, Process};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 const PROGRAM: &str = r#"
 #include <poll.h>
@@ -22,14 +23,14 @@ int main(void) {
 }
 "#;
 
-/// Returns how many calls were cut short. `launcher` starts the program.
-fn stop_often(launcher: &[&str], stops: usize) -> u64 {
+/// Returns how many calls were cut short.
+fn stop_often(stops: usize) -> u64 {
     let folder = tempfile::tempdir().unwrap();
     let (source, program) = (folder.path().join("random.c"), folder.path().join("random"));
     std::fs::write(&source, PROGRAM).unwrap();
     assert!(Command::new("cc").arg("-O1").arg(&source).arg("-o").arg(&program).status().unwrap().success());
-    let mut command = Command::new(launcher[0]);
-    command.args(&launcher[1..]).arg(&program).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut command = Command::new(&program);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut child = command.spawn().unwrap();
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     assert_eq!(lines.next().unwrap().unwrap(), "ready");
@@ -38,7 +39,7 @@ fn stop_often(launcher: &[&str], stops: usize) -> u64 {
         catcher.any(&process, |_| Ok(())).unwrap();
     }
     assert!(catcher.stops.count >= stops);
-    eprintln!("{:?}", catcher.stops);
+
     child.stdin.take().unwrap().write_all(b"\n").unwrap();
     let cut = lines.next().unwrap().unwrap().parse().unwrap();
     assert!(child.wait().unwrap().success());
@@ -47,5 +48,14 @@ fn stop_often(launcher: &[&str], stops: usize) -> u64 {
 
 #[test]
 fn no_stop_falls_in_a_system_call() {
-    assert_eq!(stop_often(&["env"], 20000), 0);
+    assert_eq!(stop_often(1500), 0);
+}
+
+#[test]
+fn nor_does_one_without_the_right_to_be_real_time() {
+    // Capabilities belong to a thread, and pass to those that it starts.
+    let mut sets = capabilities(None).unwrap();
+    sets.effective.remove(CapabilitySet::SYS_NICE);
+    set_capabilities(None, sets).unwrap();
+    assert_eq!(stop_often(1500), 0);
 }

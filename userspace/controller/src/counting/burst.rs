@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use reopt_policy::Budget;
 use reopt_process::Sample;
 
-use crate::error::{Result};
-use crate::target::patcher::Layer;
 use crate::counting::profiler::Profiler;
-use crate::target::controlled::Target;
 use crate::counting::watch::Watch;
+use crate::error::Result;
+use crate::target::controlled::Target;
+use crate::target::patcher::Layer;
 
 /// Threads that count at once fight over the counters' cache lines, so no more than this many do.
 const MAX_THREADS: usize = 4;
@@ -20,10 +20,10 @@ const ALL_THREADS: Range<u64> = 0..u64::MAX;
 
 pub(crate) struct Bursts {
     budget: Budget,
-never_rests: bool,
-/// The time of all stops that have been charged.
-stopped: Duration,
-/// Recent stack pointers by thread, if more threads run at once than may count.
+    never_rests: bool,
+    /// The time of all stops that have been charged.
+    stopped: Duration,
+    /// Recent stack pointers by thread, if more threads run at once than may count.
     crowd: Vec<u64>,
     turn: usize,
     /// How long the target has run instrumented.
@@ -40,7 +40,8 @@ pub(crate) struct Burst {
 
 impl Bursts {
     pub fn new(target: &Target, overhead: f64) -> Self {
-        let (budget, (crowd, turn, open_time, stopped)) = (Budget::new(overhead, target.tuning.overhead_window), Default::default());
+        let (budget, (crowd, turn, open_time, stopped)) =
+            (Budget::new(overhead, target.tuning.overhead_window), Default::default());
         Self { budget, never_rests: false, stopped, crowd, turn, open_time }
     }
 
@@ -52,7 +53,7 @@ impl Bursts {
     /// The samples a second that can be afforded between bursts.
     pub fn resting_rate(&self) -> u64 {
         self.budget.resting_rate()
-}
+    }
 
     /// Takes in the samples that start a round. `parallelism` is the CPU time that the target uses per second.
     pub fn meet_threads(&mut self, now: Duration, samples: &[Sample], parallelism: f64) {
@@ -67,7 +68,6 @@ impl Bursts {
         self.turn += 1;
         stacks_in_turn(&self.crowd, self.turn)
     }
-
 
     /// Returns how long the burst may be.
     fn wait_for(&mut self, target: &mut Target, watch: &mut Watch, wanted: Duration) -> Result<Duration> {
@@ -96,14 +96,13 @@ impl Bursts {
         cpu_time: Duration,
         fetch: bool,
     ) -> Result<Burst> {
-        
         let (mut burst, mut spent) = (Burst::default(), Duration::ZERO);
         while spent < cpu_time {
             let goal = self.wait_for(target, watch, cpu_time - spent)?;
             burst.outside.append(&mut watch.take_samples());
             watch.limit_sampling(u64::MAX);
             let (stacks, began) = (self.admit(), Instant::now());
-            
+
             profiler.open(&target.process, &stacks)?;
             let fetched = if fetch { profiler.move_threads_in(target, &stacks) } else { Ok(()) };
             let used = fetched.and_then(|()| self.open_for(target, watch, profiler, &stacks, goal));
@@ -154,7 +153,7 @@ impl Bursts {
             profiler.open(&target.process, stacks)?;
             // An idle target needs no close watching.
             let poll = target.tuning.burst_poll;
-watch.nap(target, (began.elapsed() / 50).clamp(poll, poll * 10))?;
+            watch.nap(target, (began.elapsed() / 50).clamp(poll, poll * 10))?;
             let used = target.process.cpu_time()?.saturating_sub(before);
             if used.min(began.elapsed()) >= goal {
                 return Ok(used);
@@ -186,8 +185,9 @@ mod tests {
     fn a_crowd_of_threads_takes_turns_and_a_few_all_count() {
         let samples: Vec<_> = (1..=10).map(|tid| Sample { tid, ip: 0, sp: tid as u64 * (8 << 20) }).collect();
         assert_eq!(stacks_in_turn(&crowd(&samples, 3.5), 1), ALL_THREADS);
-let admitted = |stacks: Range<u64>| samples.iter().filter(|s| stacks.contains(&s.sp)).map(|s| s.tid).collect();
-        let mut turns: Vec<Vec<i32>> = (0..3).map(|turn| admitted(stacks_in_turn(&crowd(&samples, 9.0), turn))).collect();
+        let admitted = |stacks: Range<u64>| samples.iter().filter(|s| stacks.contains(&s.sp)).map(|s| s.tid).collect();
+        let mut turns: Vec<Vec<i32>> =
+            (0..3).map(|turn| admitted(stacks_in_turn(&crowd(&samples, 9.0), turn))).collect();
         turns.sort();
         assert_eq!(turns, [vec![1, 2, 3, 4], vec![5, 6, 7, 8], vec![9, 10]]);
     }

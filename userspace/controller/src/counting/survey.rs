@@ -9,11 +9,11 @@ use rustc_hash::FxHashMap;
 use crate::counting::burst::{Burst, Bursts};
 
 use crate::counting::loops::{self, Judged, Loops};
-use crate::target::libraries;
-use crate::counting::profiler::{Counts, Profiler, GateBudget, Snapshot, Requests};
-use crate::target::controlled::Target;
+use crate::counting::profiler::{Counts, GateBudget, Profiler, Requests, Snapshot};
 use crate::counting::watch::Watch;
 use crate::error::{Error, Result};
+use crate::target::controlled::Target;
+use crate::target::libraries;
 
 /// A process that uses less than this share of a CPU is idle.
 const IDLE_SHARE: f64 = 0.02;
@@ -65,7 +65,7 @@ pub(crate) fn find_hot_code(
             bursts.meet_threads(target.now(), &hot.samples, parallelism);
             watch.limit_sampling(bursts.resting_rate());
             libraries::catch_up(target)?;
-return Ok(hot);
+            return Ok(hot);
         }
         if idle_fails && parallelism < IDLE_SHARE {
             return Err(Error::Idle(target.process.pid()));
@@ -77,7 +77,7 @@ return Ok(hot);
 pub(crate) struct Survey {
     pub profiler: Profiler,
     /// How often the copy has grown in this round.
-pub steps: usize,
+    pub steps: usize,
     /// The last burst was spent too much outside the copy.
     was_outside: bool,
     /// Threads still leave for code that is not copied yet, which more gates would not cure.
@@ -97,7 +97,7 @@ impl Survey {
         let earlier_rounds = self.profiler.snapshot(&target.process)?;
         let before = self.cover(target, watch, bursts, hot)?;
         let slices = (self.profiler.function_count() / FUNCTIONS_PER_SLICE).clamp(6, 9);
-        
+
         let so_far = self.profiler.counts(&self.profiler.snapshot(&target.process)?, &earlier_rounds, false);
         let mut loops = Loops::instrument(target, &mut self.profiler, &so_far, &hot.trigger_sites)?;
         drop(so_far);
@@ -121,9 +121,8 @@ impl Survey {
             let now = self.profiler.snapshot(&target.process)?;
             let is_unseen = |at: &u64| {
                 let function = target.modules.function_at(*at).map(|function| function.start);
-                function.is_ok_and(|start| {
-                    !target.skipped.contains_key(&start) && !self.profiler.has_run(&now, start, *at)
-                })
+                function
+                    .is_ok_and(|start| !target.skipped.contains_key(&start) && !self.profiler.has_run(&now, start, *at))
             };
             let unseen: Vec<u64> = self.between.iter().copied().filter(is_unseen).collect();
             if unseen.len() as f64 <= self.between.len() as f64 * UNSEEN_SHARE {
@@ -158,16 +157,14 @@ impl Survey {
         }
         let start = self.profiler.snapshot(&target.process)?;
         // Only samples can show that the gates are too few.
-        let has_budget = !hot.samples.is_empty() && !self.profiler.atomic ;
-        self.profiler.gate_budget = has_budget.then(|| GateBudget::new(shares_outside(target, &hot.samples), start.clone()));
+        let has_budget = !hot.samples.is_empty() && !self.profiler.atomic;
+        self.profiler.gate_budget =
+            has_budget.then(|| GateBudget::new(shares_outside(target, &hot.samples), start.clone()));
         let (mut before, mut quiet_since, mut baseline, mut quiet) = (start.clone(), start.clone(), start, 0);
         loop {
             bursts.beside(target, &mut self.profiler, |target, profiler| profiler.grow(target, &requests))?;
             self.steps += 1;
-            if quiet >= 2
-                || self.steps >= MAX_STEPS
-                || self.profiler.function_count() == 0
-            {
+            if quiet >= 2 || self.steps >= MAX_STEPS || self.profiler.function_count() == 0 {
                 return Ok(baseline);
             }
             let time = target.tuning.growth_burst * (1 + self.profiler.function_count() / 2000) as u32;

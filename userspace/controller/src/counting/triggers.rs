@@ -8,17 +8,16 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-
 use reopt_process::trigger::TriggerFeed;
 use reopt_rewrite::sites::PATCH_LEN;
 use rustc_hash::FxHashMap;
 
-use crate::error::{Result};
+use crate::error::Result;
+use crate::target::controlled::Target;
 use crate::target::modules::Module;
 use crate::target::patcher::Layer;
 use crate::target::text::Bytes;
 use crate::target::trigger_calls::{NOP, removal};
-use crate::target::controlled::Target;
 
 /// The budget, in thresholds.
 const BUDGET: u64 = 8;
@@ -27,12 +26,10 @@ const LONGEST_REST: Duration = Duration::from_secs(600);
 /// Sites that are due this soon are put back together, in one swap.
 const REARM_SLACK: Duration = Duration::from_secs(1);
 
-
 fn starts_with_long_nop(bytes: &[u8]) -> bool {
     let prefixes = bytes.iter().take_while(|byte| matches!(byte, 0x66 | 0x2e)).count();
     bytes[prefixes..].starts_with(&NOP[..2])
 }
-
 
 #[derive(Default)]
 pub(crate) struct Triggers {

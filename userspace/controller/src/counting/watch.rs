@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use reopt_process::{Events, ProcessError, Sample, Sampler, Wake};
 
-use crate::target::controlled::Target;
 use crate::counting::triggers::Triggers;
 use crate::error::{Error, Result};
+use crate::target::controlled::Target;
 
 pub(crate) struct Watch {
     events: Events,
@@ -44,10 +44,8 @@ impl Watch {
 
     /// Waits for up to `time`; less if a trigger fires. Fails with `Quit` when it is time to leave.
     pub fn nap(&mut self, target: &mut Target, time: Duration) -> Result<()> {
-        
         let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let wake =
-            self.events.wait(&target.process, &self.triggers.descriptors(), time.min(left.unwrap_or(time)));
+        let wake = self.events.wait(&target.process, &self.triggers.descriptors(), time.min(left.unwrap_or(time)));
         self.samples.extend(self.sampler.iter_mut().flat_map(Sampler::drain));
         if wake == Wake::TargetExited || !target.process.is_alive() {
             return Err(ProcessError::Gone.into());

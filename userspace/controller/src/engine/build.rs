@@ -30,7 +30,8 @@ pub(super) struct Build {
 impl Build {
     pub fn new(name: String, profile: Option<Arc<Profile>>) -> Self {
         let (code, counted, notes, processes, speedup, share_in_cache) = Default::default();
-        let mut build = Self { name, code, counted, notes, processes, speedup, share_in_cache, last_member: Instant::now() };
+        let mut build =
+            Self { name, code, counted, notes, processes, speedup, share_in_cache, last_member: Instant::now() };
         build.set_profile(profile);
         build
     }

@@ -36,7 +36,9 @@ pub(crate) enum Change {
     Made,
     /// It has had such code since it was forked.
     Inherited,
-    Undone { patches: usize },
+    Undone {
+        patches: usize,
+    },
 }
 
 /// Keeps track of which processes may hold patches.
@@ -98,8 +100,10 @@ fn settings(scope: Scope, options: &Options, max_processes: usize) -> policy::Se
 impl Engine {
     /// Signals must be blocked already, since it starts threads.
     pub fn new(scope: Scope, options: &Options, max_processes: usize) -> Result<Self> {
-        let (policy, (mailbox, messages)) = (Policy::new(options.tuning, settings(scope, options, max_processes)), Mailbox::new()?);
-        let (options, began, (members, builds, longest_pause, rollbacks)) = (Arc::new(options.clone()), Instant::now(), Default::default());
+        let (policy, (mailbox, messages)) =
+            (Policy::new(options.tuning, settings(scope, options, max_processes)), Mailbox::new()?);
+        let (options, began, (members, builds, longest_pause, rollbacks)) =
+            (Arc::new(options.clone()), Instant::now(), Default::default());
         Ok(Self { policy, scope, options, members, builds, mailbox, messages, began, longest_pause, rollbacks })
     }
 
@@ -135,7 +139,20 @@ impl Engine {
         self.inform(policy::Event::Found { pid, build: build_id.clone(), mode, age: facts.age() });
         let (map_place, error, refusal, summary, worker, job, custody, reported, is_counted) = Default::default();
         let member = Member {
-            facts, process, build_id, mode, map_place, error, refusal, summary, worker, job, custody, cpu_time, reported, is_counted,
+            facts,
+            process,
+            build_id,
+            mode,
+            map_place,
+            error,
+            refusal,
+            summary,
+            worker,
+            job,
+            custody,
+            cpu_time,
+            reported,
+            is_counted,
         };
         self.members.insert(pid, member);
         Ok(())
@@ -154,7 +171,9 @@ impl Engine {
         let mut events = Vec::new();
         for (&pid, member) in &mut self.members {
             let (since, before) = member.cpu_time;
-            let Some(used) = member.process.cpu_time().ok().filter(|_| since.elapsed() >= self.options.tuning.load_period / 5) else {
+            let Some(used) =
+                member.process.cpu_time().ok().filter(|_| since.elapsed() >= self.options.tuning.load_period / 5)
+            else {
                 continue;
             };
             member.cpu_time = (Instant::now(), used);
@@ -257,10 +276,17 @@ impl Engine {
             found: Findings::default(),
         });
         *worker = match (job, self.scope) {
-            (Job::Attach(_), Scope::Process) => Worker::for_pilot(&self.mailbox, self.scope, (*self.options).clone(), task),
+            (Job::Attach(_), Scope::Process) => {
+                Worker::for_pilot(&self.mailbox, self.scope, (*self.options).clone(), task)
+            }
             (Job::Attach(source), Scope::Family) => {
                 let profile = build.profile().filter(|_| source == Source::Profile);
-                Worker::for_pilot(&self.mailbox, self.scope, Options { profile, wait: true, ..(*self.options).clone() }, task)
+                Worker::for_pilot(
+                    &self.mailbox,
+                    self.scope,
+                    Options { profile, wait: true, ..(*self.options).clone() },
+                    task,
+                )
             }
             _ => Worker::for_job(&self.mailbox, job, task),
         }?;
@@ -310,7 +336,11 @@ impl Engine {
         if outcome.is_err() && !member.process.is_alive() {
             outcome = Err(reopt_process::ProcessError::Gone.into());
         }
-        let result = outcome.as_ref().copied().map_err(Error::failure);
+        let result = outcome.as_ref().copied().map_err(|error| match error {
+            // A service waits for a full disk to be cleared, and a command ends.
+            Error::State { .. } if self.scope == Scope::Process => policy::Failure::Lasting,
+            other => other.failure(),
+        });
         member.error = outcome.err();
         policy::Event::Done { pid, result }
     }
@@ -334,7 +364,10 @@ impl Engine {
             }
             Notice::Failed | Notice::Refused => {
                 if member.reported.replace(error.clone()).as_ref() != Some(&error) && !self.policy.is_leaving() {
-                    member.tell(host, if notice == Notice::Failed { EventKind::Failed(error) } else { EventKind::Refused(error) });
+                    member.tell(
+                        host,
+                        if notice == Notice::Failed { EventKind::Failed(error) } else { EventKind::Refused(error) },
+                    );
                 }
                 return;
             }
@@ -363,7 +396,8 @@ impl Engine {
     }
 
     pub fn overview(&self) -> Overview {
-        let mut overview = Overview { longest_pause: self.longest_pause, rollbacks: self.rollbacks, ..Overview::default() };
+        let mut overview =
+            Overview { longest_pause: self.longest_pause, rollbacks: self.rollbacks, ..Overview::default() };
         let mut optimized = BTreeMap::<&str, usize>::new();
         for (member, standing) in self.members.iter().filter_map(|(&pid, it)| Some((it, self.policy.standing(pid)?))) {
             overview.standings[standing as usize] += 1;
@@ -392,7 +426,14 @@ impl AsFd for Engine {
 }
 
 /// Passes on what a member's job has done.
-fn report(member: &mut Member, build: &mut Build, done: (Job, Outcome), found: Findings, host: &mut dyn Host, ledger: &mut dyn Ledger) {
+fn report(
+    member: &mut Member,
+    build: &mut Build,
+    done: (Job, Outcome),
+    found: Findings,
+    host: &mut dyn Host,
+    ledger: &mut dyn Ledger,
+) {
     match done {
         (Job::Install, _) | (Job::Adopt, Outcome::Adopted(true)) => {
             build.processes += usize::from(!std::mem::replace(&mut member.is_counted, true));

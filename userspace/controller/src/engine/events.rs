@@ -44,8 +44,14 @@ pub enum EventKind {
     /// The build has a new profile.
     Profiled(Arc<Profile>),
     /// Without `is_emitted`, the code was that of a sibling.
-    Optimized { functions: usize, bytes: u64, is_emitted: bool },
-    Restored { patches: usize },
+    Optimized {
+        functions: usize,
+        bytes: u64,
+        is_emitted: bool,
+    },
+    Restored {
+        patches: usize,
+    },
     /// It is left alone for good.
     Refused(String),
     /// It will be tried again.

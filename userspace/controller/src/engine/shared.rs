@@ -228,7 +228,12 @@ impl Variant {
 }
 
 /// Reads each page once.
-fn read_unpatched(target: &Target, pages: &mut FxHashMap<u64, Option<Vec<u8>>>, at: u64, len: usize) -> Option<Vec<u8>> {
+fn read_unpatched(
+    target: &Target,
+    pages: &mut FxHashMap<u64, Option<Vec<u8>>>,
+    at: u64,
+    len: usize,
+) -> Option<Vec<u8>> {
     let (mut bytes, end) = (Vec::with_capacity(len), at.checked_add(len as u64)?);
     for start in (at / PAGE * PAGE..end).step_by(PAGE as usize) {
         let read = || {

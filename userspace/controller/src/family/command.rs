@@ -23,16 +23,10 @@ pub struct Outcome {
     pub profile: Option<Profile>,
 }
 
-
-/// Follows the processes that match `rule`. 
-pub fn attach(
-    rule: Rule,
-    options: &Options,
-    wait: Wait,
-    mut report: &mut dyn FnMut(Event),
-) -> Result<Outcome> {
+/// Follows the processes that match `rule`.
+pub fn attach(rule: Rule, options: &Options, wait: Wait, mut report: &mut dyn FnMut(Event)) -> Result<Outcome> {
     reopt_process::kernel::check()?;
-let (began, is_tree) = (Instant::now(), rule.process.is_some());
+    let (began, is_tree) = (Instant::now(), rule.process.is_some());
     let mut family = Family::new(Settings { rules: vec![rule], options: options.clone(), max_processes: usize::MAX })?;
     check_present(&mut family, &mut report)?;
     let ending = loop {
@@ -43,9 +37,7 @@ let (began, is_tree) = (Instant::now(), rule.process.is_some());
         let has_optimized = family.engine.overview().builds.iter().any(|build| build.processes > 0);
         let is_done = match options.duration {
             Some(duration) => began.elapsed() >= duration,
-            None => {
-                options.keep && has_optimized && family.engine.policy().is_settled() && has_met_all(&family)
-            }
+            None => options.keep && has_optimized && family.engine.policy().is_settled() && has_met_all(&family),
         };
         if is_done || wait(family.as_fd(), family.period()) {
             break if options.keep && has_optimized { Ending::Kept } else { Ending::Restored };
@@ -70,43 +62,47 @@ pub fn detach(rule: Rule) -> Result<(usize, usize)> {
     Family::new(Settings { rules: vec![rule], ..Settings::default() })?.restore_all(true, &mut |_| {})
 }
 
-
-    /// Fails if there are matches and all are beyond reach, another controller's, or of other builds than the profile.
-    /// With `wait`, the right build may be still to come.
-    fn check_present(family: &mut Family, host: &mut dyn Host) -> Result<()> {
-        family.records.census.scan(true);
-        let check = |facts: &reopt_process::Facts| {
-            let process = following::hold(facts)?;
-            drop(Journal::open(&process)?);
-            let profile = family.settings.options.profile.as_ref().filter(|_| !family.settings.options.wait);
-            profile.map_or(Ok(()), |profile| warm::check_profile(profile, facts.pid))
-        };
-        let mut present: Vec<_> = family.records.census.matches().map(|seen| &seen.facts).collect();
-        present.sort_unstable_by_key(|facts| (facts.start_ticks, facts.pid));
-        let mut first_error = None;
-        for facts in present {
-            match check(facts) {
-                Ok(()) => return Ok(()),
-                Err(error) if error.is_gone() => {}
-                // The oldest speaks for its family: the others may be too young to have been claimed.
-                Err(error @ Error::Controlled(_)) if first_error.is_none() => return Err(error),
-                Err(error) => first_error = first_error.or(Some(error)),
-            }
+/// Fails if there are matches and all are beyond reach, another controller's, or of other builds than the profile.
+/// With `wait`, the right build may be still to come.
+fn check_present(family: &mut Family, host: &mut dyn Host) -> Result<()> {
+    family.records.census.scan(true);
+    let check = |facts: &reopt_process::Facts| {
+        let process = following::hold(facts)?;
+        drop(Journal::open(&process)?);
+        let profile = family.settings.options.profile.as_ref().filter(|_| !family.settings.options.wait);
+        profile.map_or(Ok(()), |profile| warm::check_profile(profile, facts.pid))
+    };
+    let mut present: Vec<_> = family.records.census.matches().map(|seen| &seen.facts).collect();
+    present.sort_unstable_by_key(|facts| (facts.start_ticks, facts.pid));
+    let mut first_error = None;
+    for facts in present {
+        match check(facts) {
+            Ok(()) => return Ok(()),
+            Err(error) if error.is_gone() => {}
+            // The oldest speaks for its family: the others may be too young to have been claimed.
+            Err(error @ Error::Controlled(_)) if first_error.is_none() => return Err(error),
+            Err(error) => first_error = first_error.or(Some(error)),
         }
-        if first_error.is_none() {
-            let what = EventKind::Progress(Progress::Note("no process matches yet; waiting for one".into()));
-            host.hear(Event { pid: 0, name: String::new(), build_id: String::new(), what });
-        }
-        first_error.map_or(Ok(()), Err)
     }
+    if first_error.is_none() {
+        let what = EventKind::Progress(Progress::Note("no process matches yet; waiting for one".into()));
+        host.hear(Event { pid: 0, name: String::new(), build_id: String::new(), what });
+    }
+    first_error.map_or(Ok(()), Err)
+}
 
-    /// Whether every match is a member, or was forked late enough to have had a member's code from birth.
-    fn has_met_all(family: &Family) -> bool {
-        let latest = family.engine.members.values().filter_map(|member| family.records.census.seen.get(&member.facts.pid)?.touched).max();
-        family.records.census.matches().all(|seen| {
-            let pid = seen.facts.pid;
-            family.engine.members.contains_key(&pid)
-                || family.strangers.contains_key(&pid)
-                || Some(seen.facts.start_ticks) > latest
-        })
-    }
+/// Whether every match is a member, or was forked late enough to have had a member's code from birth.
+fn has_met_all(family: &Family) -> bool {
+    let latest = family
+        .engine
+        .members
+        .values()
+        .filter_map(|member| family.records.census.seen.get(&member.facts.pid)?.touched)
+        .max();
+    family.records.census.matches().all(|seen| {
+        let pid = seen.facts.pid;
+        family.engine.members.contains_key(&pid)
+            || family.strangers.contains_key(&pid)
+            || Some(seen.facts.start_ticks) > latest
+    })
+}

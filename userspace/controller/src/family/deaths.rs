@@ -81,10 +81,9 @@ impl Deaths {
         let mut events = Vec::new();
         self.dying.retain(|(since, process)| {
             let status = process.exit_status().or((since.elapsed() > DYING_TIME).then_some(0));
-            events.extend(status.map(|status| LifeEvent::Exit { pid: target.pid(), status }));
+            events.extend(status.map(|status| LifeEvent::Exit { pid: process.pid(), status }));
             status.is_none()
         });
         events
     }
 }
-

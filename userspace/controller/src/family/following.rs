@@ -94,9 +94,11 @@ impl Family {
     /// Signals must be blocked already, since it starts threads.
     pub fn new(settings: Settings) -> Result<Self> {
         reopt_process::allow_many_descriptors();
-        let (engine, mut records) = (Engine::new(Scope::Family, &settings.options, settings.max_processes)?, Records::default());
+        let (engine, mut records) =
+            (Engine::new(Scope::Family, &settings.options, settings.max_processes)?, Records::default());
         records.census.set_rules(settings.rules.clone());
-        let (life_events, measured, (strangers, build_ids, scanned)) = (LifeEvents::subscribe(), Instant::now(), Default::default());
+        let (life_events, measured, (strangers, build_ids, scanned)) =
+            (LifeEvents::subscribe(), Instant::now(), Default::default());
         Ok(Self { settings, engine, records, strangers, build_ids, life_events, scanned, measured })
     }
 
@@ -172,7 +174,8 @@ impl Family {
                 host.hear(crash);
             }
             if event == LifeEvent::Lost {
-                let is_changed = |pid| matches!(self.engine.policy().standing(pid), Some(Standing::Profiling | Standing::Optimized));
+                let is_changed =
+                    |pid| matches!(self.engine.policy().standing(pid), Some(Standing::Profiling | Standing::Optimized));
                 self.engine.members.iter().filter(|(pid, _)| is_changed(**pid)).for_each(|(_, it)| deaths.expect(it));
             }
         }
@@ -287,7 +290,11 @@ impl Family {
             let (before, census) = (self.records.restored, &mut self.records.census);
             census.scan(true);
             let matches = census.matches().filter(|seen| matches_too && census.mode(seen) != Some(Mode::Off));
-            matches.map(|seen| seen.facts.pid).collect::<Vec<_>>().into_iter().for_each(|pid| census.touch_with_heirs(pid));
+            matches
+                .map(|seen| seen.facts.pid)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|pid| census.touch_with_heirs(pid));
             self.admit_newcomers(host);
             let is_settled = self.settle(host, tuning.retry);
             let is_waiting = |(&pid, member): (&i32, &Member)| {
@@ -311,7 +318,8 @@ impl Family {
         let is_touched = |pid: &i32| census.seen.get(pid).is_some_and(|seen| seen.touched.is_some());
         let is_denied = |error: &Error| matches!(error, Error::Process(ProcessError::PtraceDenied { .. }));
         let denied = self.strangers.drain().find(|(pid, (_, error))| is_touched(pid) && is_denied(error));
-        let unclean: Vec<i32> = self.engine.members.keys().copied().filter(|&pid| !self.engine.policy().is_clean(pid)).collect();
+        let unclean: Vec<i32> =
+            self.engine.members.keys().copied().filter(|&pid| !self.engine.policy().is_clean(pid)).collect();
         for &pid in &unclean {
             let error = match self.engine.members.get_mut(&pid).and_then(|member| member.error.take()) {
                 Some(error) if error.is_gone() => continue,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::census::Touched;
 use crate::error::{Error, Result};
-use crate::{state_dir};
+use crate::state_dir;
 
 const VERSION: u64 = 1;
 

@@ -7,8 +7,7 @@ use reopt_policy::Mode;
 use reopt_process::{Facts, Process};
 use wildmatch::WildMatch;
 
-use crate::error::{Result};
-
+use crate::error::Result;
 
 /// All the conditions that are given must hold. A rule with none matches nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -62,4 +62,3 @@ pub fn diagnose(pid: Option<i32>) -> Diagnosis {
     let worth = pid.and_then(|pid| target::examine(pid, &host, &mut checks));
     Diagnosis { checks, worth }
 }
-

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use reopt_process::Events;
 
 use crate::counting::burst::Bursts;
-use crate::target::controlled::Target;
+use crate::counting::survey;
 use crate::counting::watch::Watch;
 use crate::error::{Error, Result};
-use crate::options::{Options};
+use crate::options::Options;
 use crate::report::{Progress, Skipped};
-use crate::counting::{survey};
+use crate::target::controlled::Target;
 
 /// The sampled code. An attach would add the functions that it calls.
 #[derive(Clone, Debug, Default)]
@@ -63,5 +63,5 @@ pub fn dry_run(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) ->
     }
     let mut modules: Vec<PlannedModule> = modules.into_values().collect();
     modules.sort_by(|a, b| b.sample_share.total_cmp(&a.sample_share));
-    Ok(Plan { modules, skipped: target.describe_skipped( samples.len()) })
+    Ok(Plan { modules, skipped: target.describe_skipped(samples.len()) })
 }

@@ -14,9 +14,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::file::MapFile;
 pub(crate) use self::file::Place;
+use crate::error::{Error, Result};
 use crate::target::cache::{Cache, Role};
 use crate::target::modules::Modules;
-use crate::error::{Error, Result};
 
 /// Ends each of our lines, which tells them from a JIT's.
 const MARK: &str = " [reopt]";

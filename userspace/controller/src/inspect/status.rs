@@ -19,9 +19,9 @@ pub(crate) use self::heat::Heat;
 pub use self::identity::Identity;
 pub use self::probe::Probe;
 pub use self::publisher::Publisher;
-use crate::target::cache::{Cache, Role};
 use crate::error::{Error, Result};
-use crate::{state_dir};
+use crate::state_dir;
+use crate::target::cache::{Cache, Role};
 
 const EXTENSION: &str = "status";
 const VERSION: u64 = 1;
@@ -135,13 +135,13 @@ pub fn of(pid: i32) -> Result<Option<Status>> {
         return Ok(Some(status));
     }
     // A forked child has its parent's optimized code, and no file.
-    let target = Process::open(pid)?;
+    let process = Process::open(pid)?;
     let cache = Cache::adopt(&process, u64::MAX)?;
     let live = cache.entries.iter().filter(|entry| entry.role == Role::Optimized);
     let bytes_copied: u64 = live.map(|entry| entry.code.end.saturating_sub(entry.code.start)).sum();
-    Ok(Identity::of(pid).filter(|_| bytes_copied > 0).map(|process| Status {
-        process,
-        name: target.name(),
+    Ok(Identity::of(pid).filter(|_| bytes_copied > 0).map(|identity| Status {
+        process: identity,
+        name: process.name(),
         phase: Phase::Kept,
         bytes_copied,
         memory_added_bytes: cache.used_bytes(),

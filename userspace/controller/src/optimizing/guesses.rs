@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use reopt_rewrite::optimize::{Guess, GuessKind};
 
+use crate::error::Result;
 use crate::record::published::Published;
+use crate::report::Deoptimization;
 use crate::target::controlled::Target;
-use crate::report::{Deoptimization};
-use crate::error::{Result};
 
 /// Failures per CPU-second that cost less than a hundredth of it.
 const HARMLESS_RATE: f64 = 1_000_000.0;
@@ -79,8 +79,7 @@ impl Guesses {
                 let total = word.map_or(0, |word| u64::from_le_bytes(*word));
                 let new = total.saturating_sub(self.seen.insert(guess.counter, total).unwrap_or(0));
                 if new > 0 {
-                    let function =
-                        target.modules.function_at(guess.site).map_or(guess.site, |function| function.start);
+                    let function = target.modules.function_at(guess.site).map_or(guess.site, |function| function.start);
                     let failures = self.failures.entry((target.modules.describe(function), guess.kind)).or_default();
                     *failures = failures.saturating_add(new);
                     published.guess_failed(target, guess.site, reason(guess.kind), new);

@@ -14,16 +14,16 @@ use std::ops::Range;
 use reopt_rewrite::optimize::{Guess, Options};
 use reopt_rewrite::{CodeMap, FunctionCounts, SpanKind, sites};
 
-use crate::error::{Result};
-use crate::target::arena::Region;
-use crate::target::restore;
-use crate::target::cache::{Installable, Placement, Slot};
+use crate::counting::profiler::Counts;
+use crate::error::Result;
 use crate::optimizing::heat::Shape;
 use crate::optimizing::optimizer::Draft;
-use crate::target::patcher::Layer;
-use crate::target::text::Bytes;
-use crate::counting::profiler::Counts;
+use crate::target::arena::Region;
+use crate::target::cache::{Installable, Placement, Slot};
 use crate::target::controlled::Target;
+use crate::target::patcher::Layer;
+use crate::target::restore;
+use crate::target::text::Bytes;
 
 type LayoutId = usize;
 
@@ -163,7 +163,7 @@ impl Layouts {
     /// Leads threads into the live layouts, in place of the instrumented copy. Those in copied code are moved, for loops
     /// that have no instruction to patch.
     /// `origin` gives what an address in that copy stands for, and whether a thread can go on there.
-pub fn switch_on(&mut self, target: &mut Target, origin: impl Fn(u64) -> Option<(u64, bool)> + Sync) -> Result<()> {
+    pub fn switch_on(&mut self, target: &mut Target, origin: impl Fn(u64) -> Option<(u64, bool)> + Sync) -> Result<()> {
         let entries: Vec<usize> = self.live().flat_map(|layout| &layout.parts).map(|(slot, _)| slot.entry).collect();
         restore::revive(target, &entries)?;
         // Where two layouts hold one function, the newer gets its entries.
@@ -173,7 +173,9 @@ pub fn switch_on(&mut self, target: &mut Target, origin: impl Fn(u64) -> Option<
         self.is_on = true;
         target.move_threads(
             |range| self.has_copies_in(range),
-            |reopt_process::Position { ip: at, .. }| self.way_in(origin(at).map_or(Some(at), |(original, exact)| exact.then_some(original))?),
+            |reopt_process::Position { ip: at, .. }| {
+                self.way_in(origin(at).map_or(Some(at), |(original, exact)| exact.then_some(original))?)
+            },
         )
     }
 
@@ -184,20 +186,14 @@ pub fn switch_on(&mut self, target: &mut Target, origin: impl Fn(u64) -> Option<
     }
 
     /// Writes a draft of `functions` into the target. Nothing leads into it yet.
-    fn add(
-        &mut self,
-        target: &mut Target,
-        draft: Draft,
-        functions: &[&Counts],
-        options: &Options,
-    ) -> Result<LayoutId> {
+    fn add(&mut self, target: &mut Target, draft: Draft, functions: &[&Counts], options: &Options) -> Result<LayoutId> {
         let (bytes, mut starts) = (draft.bytes(), draft.starts);
         starts.sort_unstable();
         let maps: Vec<CodeMap> = draft.parts.iter().map(|part| part.optimized.fragment.map()).collect();
         let way_in = |original: u64| maps.iter().find_map(|map| map.way_in(original));
         let (mut slots, mut patches, mut guesses) = (Vec::new(), Vec::new(), Vec::new());
         let (process, cache) = (&target.process, &mut target.cache);
-        let mut pinned = draft.parts.len() > 1 || target.catches_signals();
+        let mut pinned = draft.parts.len() > 1 || process.catches_signals();
         for (part, verified) in draft.parts.into_iter().zip(&draft.verified) {
             cache.take(process, part.arena, Region::Data, part.optimized.guesses.len() as u64 * 8)?;
             guesses.push(part.optimized.guesses);

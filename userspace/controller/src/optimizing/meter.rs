@@ -8,17 +8,17 @@ use reopt_rewrite::instrument::{self, ProgressCounter};
 use reopt_rewrite::sites::{self, PATCH_LEN};
 use reopt_rewrite::{BlockCount, Function, Insn};
 
-use reopt_policy::Slice;
+use crate::counting::profiler::Counts;
+use crate::error::Result;
+use crate::optimizing::heat;
+use crate::optimizing::layouts::Layouts;
 use crate::target::arena::Region;
+use crate::target::cache::{Installable, Placement};
+use crate::target::checker::{self, Links};
+use crate::target::controlled::Target;
 use crate::target::patcher::Layer;
 use crate::target::text::{Bytes, Change};
-use crate::target::checker::{self, Links};
-use crate::target::cache::{Installable, Placement};
-use crate::counting::profiler::Counts;
-use crate::target::controlled::Target;
-use crate::optimizing::layouts::Layouts;
-use crate::error::{Result};
-use crate::optimizing::{heat};
+use reopt_policy::Slice;
 
 /// The hot code is cut into this many parts that do equal work, and each part gets a counter.
 const PARTS: usize = 48;
@@ -79,9 +79,13 @@ impl Meter {
                 })
                 .collect();
             let made = instrument::emit_progress(target.cache.arenas[arena].room(Region::Counting), &counters)?;
-            let links = Links { entries: &made.entries, detours: &made.detours, exits: &made.exits, ..Links::default() };
-            let functions: BTreeMap<u64, &Function> = choices.iter().map(|it| (it.function.start(), &it.function)).collect();
-            let Some(verified) = checker::check(target, arena, &made.fragment, functions.into_values(), &links)? else { continue };
+            let links =
+                Links { entries: &made.entries, detours: &made.detours, exits: &made.exits, ..Links::default() };
+            let functions: BTreeMap<u64, &Function> =
+                choices.iter().map(|it| (it.function.start(), &it.function)).collect();
+            let Some(verified) = checker::check(target, arena, &made.fragment, functions.into_values(), &links)? else {
+                continue;
+            };
             let code = Installable::Verified(&verified, &made.fragment);
             layouts.add_stubs(target.cache.install(&target.process, code, Placement::Support(arena))?.code);
             for (at, to) in made.patches.into_iter().filter_map(|(at, stub)| Some((at, sites::jump(at, stub)?))) {
@@ -95,7 +99,7 @@ impl Meter {
             }
             meter.banks.push((first, choices.len()));
         }
-        
+
         Ok(meter)
     }
 
@@ -106,15 +110,15 @@ impl Meter {
     pub fn put_in(&mut self, target: &mut Target) -> Result<()> {
         self.is_in = true;
         // In this order, the guardian knows of the process for as long as any counter is in.
-target.patch(Layer::Progress, self.in_original.clone(), &[])?;
-target.rewrite(&self.in_layouts, false)
-}
+        target.patch(Layer::Progress, self.in_original.clone(), &[])?;
+        target.rewrite(&self.in_layouts, false)
+    }
 
     pub fn take_out(&mut self, target: &mut Target) -> Result<()> {
         if self.is_in {
             target.rewrite(&self.in_layouts.iter().map(|change| change.reversed()).collect::<Vec<_>>(), true)?;
-target.unpatch(&[Layer::Progress])?;
-self.is_in = false;
+            target.unpatch(&[Layer::Progress])?;
+            self.is_in = false;
         }
         Ok(())
     }

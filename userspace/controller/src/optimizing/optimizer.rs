@@ -8,14 +8,14 @@ use reopt_profile::{Kind, SummaryBuilder};
 use reopt_rewrite::Refusal;
 use reopt_rewrite::optimize::{self, Optimized, Options, Unit};
 
+use crate::counting::profiler::Counts;
+use crate::error::Result;
+use crate::optimizing::heat;
 use crate::target::arena::Region;
 use crate::target::cache::Slot;
-use crate::target::checker::{self, Links};
 use crate::target::cache_space;
-use crate::counting::profiler::Counts;
+use crate::target::checker::{self, Links};
 use crate::target::controlled::Target;
-use crate::error::{Result};
-use crate::optimizing::{heat};
 
 /// Blocks that make up this many millionths of all that ran are hot; the others are only warm.
 const HOT_PERCENTILE: u32 = 999_900;
@@ -25,8 +25,8 @@ const HOT_PERCENTILE: u32 = 999_900;
 pub(crate) struct Draft {
     pub starts: Vec<u64>,
     pub parts: Vec<Part>,
-/// For each part. They are linked to each other.
-pub verified: Vec<Verified>,
+    /// For each part. They are linked to each other.
+    pub verified: Vec<Verified>,
 }
 
 #[derive(Clone)]
@@ -52,7 +52,7 @@ pub(crate) fn options(chosen: &crate::options::Options, counts: &[Counts]) -> Op
     Options {
         hot_count: hot_count(counts),
         disabled: chosen.disabled_passes.clone(),
-        
+
         dump: chosen.dump_pass,
         ..Options::default()
     }
@@ -113,7 +113,9 @@ fn checked(
         }
         let new_counters = options.counters.start..options.counters.start + optimized.guesses.len() as u64 * 8;
         let links = Links { new_counters, ..Links::default() };
-        if let Some(verified) = checker::check(target, arena, &optimized.fragment, units.iter().map(|unit| &unit.function), &links)? {
+        if let Some(verified) =
+            checker::check(target, arena, &optimized.fragment, units.iter().map(|unit| &unit.function), &links)?
+        {
             return Ok((optimized, verified));
         }
     }

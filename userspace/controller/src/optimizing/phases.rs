@@ -6,14 +6,13 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-
 use reopt_process::Sample;
 use rustc_hash::FxHashSet;
 
-use reopt_policy::{Drift, Time};
-use crate::target::controlled::Target;
 use crate::counting::survey::HotCode;
 use crate::optimizing::layouts::Layouts;
+use crate::target::controlled::Target;
+use reopt_policy::{Drift, Time};
 
 /// The share in the cache is of this many samples.
 const KEPT_SAMPLES: usize = 2000;
@@ -34,7 +33,7 @@ pub(crate) struct Phases {
     given_up: FxHashSet<u64>,
     tried_sites: FxHashSet<u64>,
     recent: VecDeque<Spot>,
-pub drift: Drift,
+    pub drift: Drift,
 }
 
 /// What a round has found.
@@ -48,7 +47,6 @@ pub(crate) struct Finding<'a> {
 
 impl Phases {
     pub fn learn(&mut self, target: &Target, layouts: &Layouts, Finding { began, hot, mut common, changed }: Finding) {
-        
         if changed {
             self.given_up.clear();
             self.tried_sites.clear();
@@ -63,7 +61,7 @@ impl Phases {
         let rare = hot.samples.iter().filter(|sample| self.matters(copyable(target, sample.ip)));
         let rare = rare.filter(|sample| !self.is_common(layouts.origin(sample.ip).unwrap_or(sample.ip))).count();
         self.drift.settle(&target.tuning, began..target.now(), changed, rare as f64 / hot.samples.len().max(1) as f64);
-self.recent.clear();
+        self.recent.clear();
     }
 
     fn is_common(&self, at: u64) -> bool {
@@ -85,17 +83,19 @@ self.recent.clear();
             };
             self.recent.push_back(Spot { in_cache, unexpected, function });
         }
-        self.drift.note(target.now(), self.recent.range(self.recent.len() - samples.len()..).map(|spot| spot.unexpected));
+        self.drift
+            .note(target.now(), self.recent.range(self.recent.len() - samples.len()..).map(|spot| spot.unexpected));
         self.recent.drain(..self.recent.len().saturating_sub(KEPT_SAMPLES));
     }
 
     /// For a trigger site that has become hot, where there are no samples to go by. Returns whether it is a new one.
     pub fn note_trigger(&mut self, layouts: &Layouts, site: u64) -> bool {
         let is_new = layouts.way_in(site).is_none() && !self.tried_sites.contains(&site);
-        if is_new { self.drift.note_new_loop(); }
+        if is_new {
+            self.drift.note_new_loop();
+        }
         is_new
     }
-
 
     pub fn share_in_cache(&self) -> Option<f64> {
         let inside = self.recent.iter().filter(|spot| spot.in_cache).count();
@@ -107,7 +107,6 @@ fn copyable(target: &Target, at: u64) -> Option<u64> {
     let start = target.modules.function_at(at).ok()?.start;
     (!target.skipped.contains_key(&start)).then_some(start)
 }
-
 
 fn merged(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
     ranges.sort_unstable_by_key(|range| range.start);
@@ -124,7 +123,6 @@ fn merged(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
 
     #[test]
     fn blocks_that_touch_or_overlap_become_one_range() {

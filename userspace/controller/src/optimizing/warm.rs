@@ -7,17 +7,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-
 use reopt_profile::{Location, ModuleId, Profile, SiteKind};
 use reopt_rewrite::loops::{self, LoopCounts, PathCount};
 use reopt_rewrite::{BlockCount, FunctionCounts, Refusal, Sweep};
 
-use crate::target::modules::{Module, Modules};
 use crate::counting::profiler::Counts;
-use crate::target::controlled::Target;
 use crate::error::{Error, Result};
-use crate::optimizing::{heat};
+use crate::optimizing::heat;
+use crate::target::controlled::Target;
 use crate::target::images;
+use crate::target::modules::{Module, Modules};
 
 /// Counts are scaled down to this many bits, so that no sum of them overflows.
 const COUNT_BITS: u32 = 36;
@@ -88,7 +87,9 @@ pub(crate) fn counted_modules(modules: &Modules, profile: &Profile) -> Vec<u64> 
     let places = places(modules, profile, &mut Vec::new());
     let has_counts = |module: &&Module| {
         let mut theirs = places.iter().filter(|(_, bias)| **bias == module.bias).map(|(&id, _)| profile[id].blocks());
-        module.refusal.is_none() && module.selected.allows_any() && theirs.any(|all| all.values().any(|it| it.count > 0))
+        module.refusal.is_none()
+            && module.selected.allows_any()
+            && theirs.any(|all| all.values().any(|it| it.count > 0))
     };
     modules.iter().filter(has_counts).map(|module| module.extent.start).collect()
 }
@@ -217,4 +218,3 @@ impl Reader<'_> {
         counts
     }
 }
-

@@ -3,19 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-
 use reopt_profile::{Branch, Coverage, Kind, Location, ModuleId, Profile, Site, SiteKind, Switch, Tally};
 use reopt_rewrite::idioms::{self, JumpTable};
 use reopt_rewrite::instrument::{self, Observation};
 use reopt_rewrite::{BlockCount, Exit, Function, FunctionCounts, Refusal};
 use rustc_hash::FxHashMap;
 
-
 use super::thrown::{self, Flow};
-use crate::target::origins::Origins;
-use crate::target::modules::{Module, Modules};
 use crate::counting::profiler::{Counts, Observed};
 use crate::target::controlled::Target;
+use crate::target::modules::{Module, Modules};
+use crate::target::origins::Origins;
 
 /// A decoded function. It is kept because the target may have gone when the counts come in.
 pub(super) struct Shape {
@@ -43,8 +41,6 @@ impl Shape {
 pub(super) fn path(module: &Module) -> String {
     module.path.to_string_lossy().trim_end_matches(" (deleted)").to_owned()
 }
-
-
 
 pub(super) struct ProfileBuilder {
     pub profile: Profile,

@@ -12,8 +12,8 @@ use crate::counting::burst::{Burst, Bursts};
 use crate::counting::loops::{self, Judged, Loops};
 use crate::counting::profiler::{Counts, Profiler, Snapshot};
 use crate::counting::survey::{self, COVERED_EXIT_SHARE, Survey};
-use crate::error::{Result};
-use crate::optimizing::{heat};
+use crate::error::Result;
+use crate::optimizing::heat;
 
 const SURVEY_FREQUENCY: u64 = 4999;
 const STEADY_FREQUENCY: u64 = 499;
@@ -51,7 +51,11 @@ impl Session<'_> {
         let overhead = self.options.limits.overhead;
         let mut tally = Tally {
             survey: Survey::default(),
-            bursts: if overhead < 1.0 { Bursts::new(&self.target, overhead * BURST_SHARE) } else { Bursts::unlimited(&self.target) },
+            bursts: if overhead < 1.0 {
+                Bursts::new(&self.target, overhead * BURST_SHARE)
+            } else {
+                Bursts::unlimited(&self.target)
+            },
             shapes: Shapes::new(),
             decoded: BTreeMap::new(),
             early: None,
@@ -90,8 +94,7 @@ impl Session<'_> {
         loop {
             tally.loops.grant_turn(&self.target.process)?;
             let (began, open_before) = (Instant::now(), tally.bursts.open_time);
-            let mut burst =
-                tally.survey.burst(&mut self.target, &mut self.watch, &mut tally.bursts, BURST_TIME)?;
+            let mut burst = tally.survey.burst(&mut self.target, &mut self.watch, &mut tally.bursts, BURST_TIME)?;
             let (counted, before) = (tally.bursts.open_time - open_before, std::mem::take(&mut tally.latest.0));
             if let Err(error) = self.read_counters(tally) {
                 tally.latest.0 = before;

@@ -126,7 +126,7 @@ impl Session<'_> {
         }
         leaky.sort_unstable();
         let process = &self.target.process;
-match (!leaky.is_empty()).then(|| EntryProbes::new(process.pid())).transpose() {
+        match (!leaky.is_empty()).then(|| EntryProbes::new(process.pid())).transpose() {
             Ok(uprobes) => exact.uprobes = uprobes,
             Err(error) => (self.note)(format!("the counts of some small functions are lower bounds: {error}")),
         }
@@ -258,7 +258,9 @@ impl Exact {
 /// Lets in the threads whose stacks are `below` an address.
 fn refuel(process: &Process, controls: &[u64], below: u64) -> reopt_process::Result<()> {
     let words = [(control::FUEL, FUEL), (control::HIGH, below), (control::LOW, ALL_THREADS.start)];
-    controls.iter().try_for_each(|at| words.into_iter().try_for_each(|(word, value)| process.write(at + word, &value.to_le_bytes())))
+    controls.iter().try_for_each(|at| {
+        words.into_iter().try_for_each(|(word, value)| process.write(at + word, &value.to_le_bytes()))
+    })
 }
 
 /// The words on a thread's stack, among which are its return addresses.

@@ -15,13 +15,13 @@ use reopt_profile::{Kind, Profile};
 
 use self::builder::ProfileBuilder;
 use self::stacks::Stacks;
-use crate::target::modules::{Module, Modules};
-use crate::target::controlled::Target;
-use crate::target::origins::Origins;
-use crate::target::{hooks, restore};
 use crate::counting::watch::Watch;
 use crate::error::{Error, Result};
-use crate::options::{Limits};
+use crate::options::Limits;
+use crate::target::controlled::Target;
+use crate::target::modules::{Module, Modules};
+use crate::target::origins::Origins;
+use crate::target::{hooks, restore};
 
 const TICK: Duration = Duration::from_millis(50);
 
@@ -45,7 +45,7 @@ pub struct Options {
     /// Paths, file names or starts of build IDs. With none, `Exact` counts the main executable, and the others all.
     pub modules: Vec<String>,
     pub limits: Limits,
-pub tuning: reopt_policy::Tuning,
+    pub tuning: reopt_policy::Tuning,
 }
 
 pub enum Source<'a> {
@@ -86,13 +86,14 @@ pub fn record<'a>(
     if options.mode == Mode::SamplesOnly {
         return sample(source, options, &events);
     }
-    let mut target = Target::open_unpatched(source.pid(), options.limits, options.tuning).map_err(|error| match error {
-        Error::Unsupported { pid, why } => Error::NotRecorded { pid, why: format!("{why}; try --samples-only") },
-        other => other,
-    })?;
+    let mut target =
+        Target::open_unpatched(source.pid(), options.limits, options.tuning).map_err(|error| match error {
+            Error::Unsupported { pid, why } => Error::NotRecorded { pid, why: format!("{why}; try --samples-only") },
+            other => other,
+        })?;
     options.check_modules(source.pid(), &target.modules)?;
     target.remote.patience = options.tuning.idle_time;
-let origins = Origins::default();
+    let origins = Origins::default();
     target.cache.origins = Some(origins.clone());
     let (watch, builder) = (Watch::new(events, None), ProfileBuilder::new(Kind::Instrumented));
     let mut session =
@@ -149,9 +150,10 @@ fn sample(mut source: Source, options: &Options, events: &Events) -> Result<Reco
     let began = Instant::now();
     while options.duration.is_none_or(|duration| began.elapsed() < duration)
         && events.wait(&process, &[], TICK) == Wake::Continue
-        && target.is_alive()
+        && process.is_alive()
     {}
-    let mut builder = ProfileBuilder::new(if options.modules.is_empty() { Kind::Sampled } else { Kind::PartialSampled });
+    let mut builder =
+        ProfileBuilder::new(if options.modules.is_empty() { Kind::Sampled } else { Kind::PartialSampled });
     builder.profile.duration = Some(began.elapsed());
     builder.meet(&modules);
     let is_chosen = |module: &reopt_profile::Module| {

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use reopt_process::Sample;
 use reopt_profile::{Coverage, Function, Kind, Live, Location, Profile};
 
-use super::builder::{ ProfileBuilder, Shape, Shapes};
+use super::builder::{ProfileBuilder, Shape, Shapes};
 use crate::counting::profiler::Counts;
-use crate::target::controlled::Target;
-use crate::optimizing::layouts::Layouts;
 use crate::error::{Error, Result};
-use crate::{state_dir};
+use crate::optimizing::layouts::Layouts;
+use crate::state_dir;
+use crate::target::controlled::Target;
 
 /// This many functions bound the controller's memory while a round is written down.
 const DECODED_AT_ONCE: usize = 256;
@@ -75,7 +75,8 @@ impl Published {
         for at in samples.iter().filter_map(|sample| builder.locate(sample.ip)).collect::<Vec<_>>() {
             builder.profile.add_stack(&[at], 1);
         }
-        let located = copied.into_iter().filter_map(|range| Some((builder.locate(range.start)?, range.end - range.start)));
+        let located =
+            copied.into_iter().filter_map(|range| Some((builder.locate(range.start)?, range.end - range.start)));
         let located: Vec<_> =
             located.map(|(at, len)| (builder.profile[at.module].build_id().to_owned(), at.address, len)).collect();
         if self.profile.duration.is_none() {
@@ -134,10 +135,6 @@ impl Published {
 
     pub fn profile(&self) -> &Profile {
         &self.profile
-    }
-
-    pub fn take(&mut self) -> Profile {
-        std::mem::replace(&mut self.profile, Profile::new(Kind::Instrumented))
     }
 }
 

@@ -7,14 +7,14 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use reopt_image::{Frame, RETURN_ADDRESS, RSP, Registers};
-use reopt_process::{Backing, ProcessError, StackSample, StackSampler, Process};
+use reopt_process::{Backing, Process, ProcessError, StackSample, StackSampler};
 use reopt_profile::{Function, Kind, Location, Profile};
 use rustc_hash::FxHashMap;
 
-use crate::target::origins::Origins;
 use super::builder::ProfileBuilder;
-use crate::error::{Result};
+use crate::error::Result;
 use crate::target::modules::Modules;
+use crate::target::origins::Origins;
 
 const DRAIN_EVERY: Duration = Duration::from_millis(15);
 const LOOK_FOR_LIBRARIES_EVERY: Duration = Duration::from_millis(500);
@@ -64,14 +64,15 @@ struct Walker {
 
 impl Walker {
     fn new(pid: i32, frequency: u64, origins: Origins) -> Result<Self> {
-        let (process, mut modules, mut builder) = (Process::open(pid)?, Modules::default(), ProfileBuilder::new(Kind::Sampled));
+        let (process, mut modules, mut builder) =
+            (Process::open(pid)?, Modules::default(), ProfileBuilder::new(Kind::Sampled));
         modules.refresh(&process)?;
         builder.meet(&modules);
         let vdso = process.mappings()?.into_iter().filter(|m| m.backing == Backing::Kernel).map(|m| m.range).collect();
         let sampler = StackSampler::start(&process, frequency)?;
         builder.profile.sample_period = Some(Duration::from_nanos(1_000_000_000 / sampler.frequency().max(1)));
         Ok(Self {
-            target,
+            process,
             sampler,
             modules,
             origins,
@@ -92,7 +93,7 @@ impl Walker {
             };
             let patience = LOOK_FOR_LIBRARIES_EVERY / if samples.iter().any(is_new) { 10 } else { 1 };
             // Once the target has gone, the modules that we know are all that there is to know.
-            if self.refreshed.elapsed() > patience && self.modules.refresh(&self.target).is_ok() {
+            if self.refreshed.elapsed() > patience && self.modules.refresh(&self.process).is_ok() {
                 self.builder.meet(&self.modules);
                 self.refreshed = Instant::now();
             }

@@ -5,12 +5,11 @@
 
 use std::ops::Range;
 
-use reopt_process::{Backing, Errno, Mapping, PAGE, Syscall, Process};
+use reopt_process::{Backing, Errno, Mapping, PAGE, Process, Syscall};
 
-
+use crate::error::{Error, Result};
 use crate::target::placement::HUGE_PAGE;
 use crate::target::remote::Remote;
-use crate::error::{Error, Result};
 
 const MAGIC: [u8; 16] = *b"reopt code cache";
 const VERSION: u64 = 1;
@@ -43,10 +42,18 @@ impl Arena {
     }
 
     /// `None` if the target has mapped something there meanwhile.
-    pub fn create(process: &Process, remote: &mut Remote, start: u64, sizes: [u64; 3], huge_pages: bool) -> Result<Option<Self>> {
+    pub fn create(
+        process: &Process,
+        remote: &mut Remote,
+        start: u64,
+        sizes: [u64; 3],
+        huge_pages: bool,
+    ) -> Result<Option<Self>> {
         // The address space that an arena only reserves would be filled and locked too.
         if process.is_locked(remote.prepare(process)?) {
-            return Err(Error::CacheRefused("it locks all its memory (mlockall), and would lock the whole cache".into()));
+            return Err(Error::CacheRefused(
+                "it locks all its memory (mlockall), and would lock the whole cache".into(),
+            ));
         }
         let (mut regions, mut at) = ([[0; 3]; 4], start);
         for (index, len) in sizes.into_iter().enumerate() {
@@ -59,7 +66,7 @@ impl Arena {
                 return match outcome? {
                     Ok(_) | Err(Errno::EEXIST) => Ok(None),
                     Err(errno) => Err(Error::from_mmap(errno)),
-};
+                };
             }
             regions[index] = [at, at, at + len];
             at += len + HUGE_PAGE;

@@ -10,13 +10,13 @@ use reopt_rewrite::runtime::{Routine, entry};
 use reopt_rewrite::sites::{self, PATCH_LEN};
 use reopt_rewrite::{CodeMap, Fragment, Metadata};
 
+use crate::error::{Error, Result};
 use crate::target::arena::{Arena, Region};
 use crate::target::modules::Modules;
-use crate::target::text::Change;
-use crate::target::placement::{self, HUGE_PAGE};
 use crate::target::origins::Origins;
+use crate::target::placement::{self, HUGE_PAGE};
 use crate::target::remote::Remote;
-use crate::error::{Error, Result};
+use crate::target::text::Change;
 
 const DIRECTORY_ENTRIES: u64 = 16384;
 const MB: u64 = 1 << 20;
@@ -168,7 +168,14 @@ impl Cache {
     }
 
     /// An arena that reaches all of `code`, reserved now if need be. `None` if there is no room for one.
-    pub fn arena_for(&mut self, process: &Process, remote: &mut Remote, modules: &Modules, code: &Range<u64>, huge_pages: bool) -> Result<Option<usize>> {
+    pub fn arena_for(
+        &mut self,
+        process: &Process,
+        remote: &mut Remote,
+        modules: &Modules,
+        code: &Range<u64>,
+        huge_pages: bool,
+    ) -> Result<Option<usize>> {
         if let Some(index) = self.arena_reaching(code) {
             return Ok(Some(index));
         }
@@ -216,7 +223,6 @@ impl Cache {
         self.arenas[0].save(process).map(|()| directory)
     }
 
-
     /// The one way in which code gets into a cache. It is written and made known to unwinders; nothing leads into it yet.
     pub fn install(&mut self, process: &Process, code: Installable, placement: Placement) -> Result<Slot> {
         let (bytes, fragment) = match code {
@@ -247,23 +253,26 @@ impl Cache {
     }
 
     /// Takes the space for a fragment and its metadata.
-    fn claim(&mut self, process: &Process, arena: usize, region: Region, fragment: &Fragment) -> Result<(Slot, Metadata)> {
+    fn claim(
+        &mut self,
+        process: &Process,
+        arena: usize,
+        region: Region,
+        fragment: &Fragment,
+    ) -> Result<(Slot, Metadata)> {
         let at = self.take(process, arena, region, fragment.bytes.len() as u64)?;
         assert_eq!(at, fragment.base, "the region was used between emitting a fragment and claiming its space");
-        let metadata = fragment.metadata(self.arenas[arena].room(Region::Counting).start, region != Region::Counting)?;
+        let metadata =
+            fragment.metadata(self.arenas[arena].room(Region::Counting).start, region != Region::Counting)?;
         let tables = self.take(process, arena, Region::Counting, metadata.bytes.len() as u64)?;
         let (code, tables) = (at..at + fragment.bytes.len() as u64, tables..tables + metadata.bytes.len() as u64);
         Ok((Slot { arena, entry: self.entries.len(), code, metadata: tables }, metadata))
     }
 
-
-
     pub fn add_control(&mut self, process: &Process, control: u64, tables: Tables) -> Result<()> {
         let entry = Entry { role: Role::Control, code: control..control, spans: tables.pairs..tables.targets };
         self.write_entry(process, self.entries.len(), entry, 0)
     }
-
-
 
     fn write_entry(&mut self, process: &Process, index: usize, new: Entry, eh_frame_hdr: u64) -> Result<()> {
         // The last entry stays empty, to end every search.
@@ -317,8 +326,6 @@ impl Cache {
     pub fn known_retirement(&self, indices: &[usize]) -> impl Iterator<Item = Change> {
         indices.iter().filter_map(|index| self.retirements.get(index)).flatten().copied()
     }
-
-
 
     fn find_calls(&self, process: &Process, index: usize) -> Result<Vec<Change>> {
         let code = &self.entries[index].code;

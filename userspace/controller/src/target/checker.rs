@@ -3,10 +3,10 @@
 use reopt_check::{Candidate, Hint, HintKind, Source, Verified, World};
 use reopt_rewrite::{Fragment, Function, Program, Refusal, SpanKind};
 
+use crate::error::{Error, Result};
 use crate::target::arena::Region;
 use crate::target::code::Code;
 use crate::target::controlled::Target;
-use crate::error::{Error, Result};
 
 const MAX_INSTRUCTION_LEN: u64 = 15;
 
@@ -19,8 +19,8 @@ pub(crate) struct Links<'a> {
     /// Ways into checked code that it may take, sorted by the second address.
     pub exits: &'a [(u64, u64)],
     /// For stubs that stand in for one instruction: where each may go back to.
-pub detours: &'a [(u64, u64)],
-/// Where its slots are, and the original address behind each.
+    pub detours: &'a [(u64, u64)],
+    /// Where its slots are, and the original address behind each.
     pub slots_at: u64,
     pub slots: &'a [u64],
     /// Counters that have been handed out but not yet taken from the arena.
@@ -29,48 +29,47 @@ pub detours: &'a [(u64, u64)],
     pub observes: bool,
 }
 
-
-    /// `None` unless `fragment` is a true copy of `functions`, and then at least one of them has now `failed_check`.
-    pub(crate) fn check<'a>(
-        target: &mut Target,
-        arena: usize,
-        fragment: &Fragment,
-        functions: impl IntoIterator<Item = &'a Function>,
-        links: &Links,
-    ) -> Result<Option<Verified>> {
-        let sources: Vec<_> = functions.into_iter().map(|f| Source { frame: &f.frame, bytes: &f.bytes }).collect();
-        let data = target.cache.arenas[arena].used(Region::Data);
-        // The tables are made again for wherever they end up, and differ only in their own addresses.
-        let candidate = candidate(fragment, target.cache.arenas[arena].room(Region::Counting).start, links)?;
-        let faults = match reopt_check::check(&candidate, &sources, &mut Surroundings { code: target.code(), data, links }) {
+/// `None` unless `fragment` is a true copy of `functions`, and then at least one of them has now `failed_check`.
+pub(crate) fn check<'a>(
+    target: &mut Target,
+    arena: usize,
+    fragment: &Fragment,
+    functions: impl IntoIterator<Item = &'a Function>,
+    links: &Links,
+) -> Result<Option<Verified>> {
+    let sources: Vec<_> = functions.into_iter().map(|f| Source { frame: &f.frame, bytes: &f.bytes }).collect();
+    let data = target.cache.arenas[arena].used(Region::Data);
+    // The tables are made again for wherever they end up, and differ only in their own addresses.
+    let candidate = candidate(fragment, target.cache.arenas[arena].room(Region::Counting).start, links)?;
+    let faults = match reopt_check::check(&candidate, &sources, &mut Surroundings { code: target.code(), data, links })
+    {
         Ok(verified) => return Ok(Some(verified)),
         Err(faults) => faults,
     };
     // The checker reads slots and tables from the target, so nothing can be proved once that has gone.
-        if  !target.process.is_alive() {
-            return Err(reopt_process::ProcessError::Gone.into());
-        }
-        for fault in &faults {
-            let starts = sources.iter().map(|source| source.frame.range.start);
-            for start in starts.filter(|&start| fault.function.is_none_or(|blamed| blamed == start)) {
-                target.skipped.entry(start).or_insert((Refusal::FailedCheck, 0)).0 = Refusal::FailedCheck;
-            }
-        }
-        if let Some(fault) = faults.first() {
-            let module = fault.function.and_then(|start| Some((target.modules.at(start)?, start)));
-            let place = module.map_or("a batch of functions".to_owned(), |(module, start)| {
-                format!("{}+{:#x} (loaded at {start:#x})", module.name(), module.svma(start).0)
-            });
-            let others = if faults.len() > 1 { format!(" and {} more", faults.len() - 1) } else { String::new() };
-            target.notes.push(format!("this is a bug in reopt: leaving {place}{others} alone, because {fault}"));
-        }
-        // With no function to drop, another try would fail the same way.
-        match faults.first().filter(|_| sources.is_empty()) {
-            Some(fault) => Err(Error::FailedCheck(*fault)),
-            None => Ok(None),
+    if !target.process.is_alive() {
+        return Err(reopt_process::ProcessError::Gone.into());
+    }
+    for fault in &faults {
+        let starts = sources.iter().map(|source| source.frame.range.start);
+        for start in starts.filter(|&start| fault.function.is_none_or(|blamed| blamed == start)) {
+            target.skipped.entry(start).or_insert((Refusal::FailedCheck, 0)).0 = Refusal::FailedCheck;
         }
     }
-
+    if let Some(fault) = faults.first() {
+        let module = fault.function.and_then(|start| Some((target.modules.at(start)?, start)));
+        let place = module.map_or("a batch of functions".to_owned(), |(module, start)| {
+            format!("{}+{:#x} (loaded at {start:#x})", module.name(), module.svma(start).0)
+        });
+        let others = if faults.len() > 1 { format!(" and {} more", faults.len() - 1) } else { String::new() };
+        target.notes.push(format!("this is a bug in reopt: leaving {place}{others} alone, because {fault}"));
+    }
+    // With no function to drop, another try would fail the same way.
+    match faults.first().filter(|_| sources.is_empty()) {
+        Some(fault) => Err(Error::FailedCheck(*fault)),
+        None => Ok(None),
+    }
+}
 
 fn candidate(fragment: &Fragment, tables_at: u64, links: &Links) -> Result<Candidate> {
     let metadata = fragment.metadata(tables_at, false)?;
@@ -95,7 +94,7 @@ fn candidate(fragment: &Fragment, tables_at: u64, links: &Links) -> Result<Candi
         entries: links.entries.to_vec(),
         landings: links.landings.to_vec(),
         detours: links.detours.to_vec(),
-observes: links.observes,
+        observes: links.observes,
         tables: metadata.bytes,
         tables_at,
         eh_frame_hdr: metadata.eh_frame_hdr,

@@ -1,8 +1,8 @@
 //! Reading functions out of the target, and answering the decoder's questions about the rest of the process.
 
 use reopt_image::Row;
-use reopt_process::{ProcessError, Process};
-use reopt_rewrite::{Callee, Function, CalleeSummary, Program, Refusal, decode, stub_slot};
+use reopt_process::{Process, ProcessError};
+use reopt_rewrite::{Callee, CalleeSummary, Function, Program, Refusal, decode, stub_slot};
 use rustc_hash::FxHashMap;
 
 use crate::target::modules::{Module, Modules};
@@ -32,7 +32,7 @@ const LOOK_AT_CALLER: [&str; 12] = [
 pub(crate) type Callees = FxHashMap<u64, Callee>;
 
 pub(crate) struct Code<'a> {
-    pub target: &'a Process,
+    pub process: &'a Process,
     pub modules: &'a mut Modules,
     pub patcher: &'a Patcher,
     pub callees: &'a mut Callees,
@@ -47,7 +47,7 @@ impl Code<'_> {
         if module.trigger.is_some_and(|trigger| range.contains(&trigger)) {
             return Err(Refusal::Trigger);
         }
-        let sequences = module.restartable_sequences.get_or_init(|| rseq::sequences(self.target, module));
+        let sequences = module.restartable_sequences.get_or_init(|| rseq::sequences(self.process, module));
         if sequences.iter().any(|sequence| sequence.start < range.end && range.start < sequence.end) {
             return Err(Refusal::RestartableSequence);
         }

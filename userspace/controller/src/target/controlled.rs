@@ -65,15 +65,31 @@ impl Target {
         process.ensure_untraced()?;
         let (mut modules, mappings) = (Modules::default(), process.mappings()?);
         modules.refresh(&process)?;
-        let (mut remote, mut swapper) = (Remote::new(&process, &mappings, limits.pause), Swapper::adopt(&process, &mappings));
+        let (mut remote, mut swapper) =
+            (Remote::new(&process, &mappings, limits.pause), Swapper::adopt(&process, &mappings));
         let cache = Cache::adopt(&process, limits.memory_bytes)?;
         remote.padding = modules.paddings().next().map(|(_, at)| at);
         swapper.latch = Latch::find(&process, &modules, |at| cache.contains(at));
         let (call_free, opened) = (unwinders::obstacle(&process, &modules), Instant::now());
         let (patcher, callees, list_wrappers, skipped, swept, notes, guard) = Default::default();
         let target = Self {
-            process, limits, tuning, remote, swapper, modules, cache, patcher, callees, call_free, list_wrappers, skipped,
-            swept, notes, opened, guard, journal,
+            process,
+            limits,
+            tuning,
+            remote,
+            swapper,
+            modules,
+            cache,
+            patcher,
+            callees,
+            call_free,
+            list_wrappers,
+            skipped,
+            swept,
+            notes,
+            opened,
+            guard,
+            journal,
         };
         Ok((target, records))
     }
@@ -251,9 +267,14 @@ impl Target {
     pub fn rewrite(&mut self, changes: &[Change], is_removal: bool) -> Result<()> {
         for module in self.modules.iter() {
             for mapping in &module.text {
-                let changes: Vec<Change> = changes.iter().filter(|it| mapping.range.contains(&it.at)).copied().collect();
+                let changes: Vec<Change> =
+                    changes.iter().filter(|it| mapping.range.contains(&it.at)).copied().collect();
                 if !changes.is_empty() {
-                    self.swapper.edit(&self.process, &mut self.remote, &Edit { module, mapping, changes, is_removal })?;
+                    self.swapper.edit(
+                        &self.process,
+                        &mut self.remote,
+                        &Edit { module, mapping, changes, is_removal },
+                    )?;
                 }
             }
         }
@@ -263,14 +284,18 @@ impl Target {
 
     /// Writes tables in the caches that threads may be reading.
     pub fn write_tables(&mut self, writes: &[(u64, Vec<u8>)]) -> Result<()> {
-        let pages = writes.iter().flat_map(|(at, bytes)| (at / PAGE * PAGE..at + bytes.len() as u64).step_by(PAGE as usize));
+        let pages =
+            writes.iter().flat_map(|(at, bytes)| (at / PAGE * PAGE..at + bytes.len() as u64).step_by(PAGE as usize));
         self.edit_cache(&pages.collect(), false, |pages| writes.iter().for_each(|(at, bytes)| pages.write(*at, bytes)))
     }
 
     fn edit_cache(&mut self, pages: &BTreeSet<u64>, is_removal: bool, change: impl Fn(&mut Pages)) -> Result<()> {
         for arena in &self.cache.arenas {
             for region in [Region::Counting, Region::Optimized] {
-                let pages = (pages.range(arena.used(region)).copied().collect(), region == Region::Optimized && self.limits.huge_pages);
+                let pages = (
+                    pages.range(arena.used(region)).copied().collect(),
+                    region == Region::Optimized && self.limits.huge_pages,
+                );
                 self.swapper.edit_cache(&self.process, &mut self.remote, pages, is_removal, &change)?;
             }
         }
@@ -280,7 +305,8 @@ impl Target {
     /// Returns whether libraries that can be unloaded may be swapped.
     fn install_latch(&mut self) -> Result<bool> {
         let Some(Latch { word: None, site, .. }) = self.swapper.latch else { return Ok(true) };
-        let Some((site, Some(arena))) = site.map(|site| Ok::<_, Error>((site, self.arena_at(site)?))).transpose()? else {
+        let Some((site, Some(arena))) = site.map(|site| Ok::<_, Error>((site, self.arena_at(site)?))).transpose()?
+        else {
             return Ok(false);
         };
         let word = self.cache.take(&self.process, arena, Region::Data, 8)?;
@@ -301,7 +327,8 @@ impl Target {
         relocate: impl Fn(Position) -> Option<u64> + Sync,
     ) -> Result<()> {
         let Self { process, remote, modules, .. } = self;
-        let unloadable: Vec<_> = modules.iter().filter(|module| !module.permanent && is_copied(&module.extent)).collect();
+        let unloadable: Vec<_> =
+            modules.iter().filter(|module| !module.permanent && is_copied(&module.extent)).collect();
         for tid in remote.catcher.running(process)? {
             remote.catcher.meet(process, tid, &mut |stopped| match relocate(stopped.position()) {
                 Some(to) if unloadable.iter().all(|module| module.is_still_loaded(process)) => stopped.move_to(to),

@@ -16,7 +16,6 @@ use crate::error::Result;
 
 const CALLER_SENSITIVE: [&str; 4] = ["dlopen", "dlmopen", "dlsym", "dlvsym"];
 
-
 /// The module's functions that look up their caller's library. Before glibc 2.34 they were in libdl.
 fn caller_sensitive(module: &Module) -> impl Iterator<Item = (&'static str, u64)> {
     let is_glibc = matches!(module.image.soname.as_deref(), Some("libc.so.6" | "libdl.so.2"));

@@ -1,6 +1,5 @@
 //! Parsing each ELF file once, however many processes have it loaded.
 
-
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};

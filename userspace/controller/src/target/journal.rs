@@ -19,7 +19,7 @@ use reopt_process::Process;
 use rustc_hash::FxHashSet;
 
 use crate::error::{Error, Result};
-use crate::{state_dir};
+use crate::state_dir;
 
 const O_NOFOLLOW: i32 = 0o400_000;
 /// How many patches that are no longer in the process a journal may always hold.
@@ -37,7 +37,6 @@ pub(crate) struct Journal {
     started: bool,
     /// What this run has recorded in the file.
     patches: FxHashSet<Patch>,
-    
 }
 
 impl Journal {
@@ -48,11 +47,12 @@ impl Journal {
         let path = folder.join(format!("{}.journal", process.pid()));
         let failed = |source| Error::State { path: path.clone(), source };
         wait_for_guardian(&path);
-let mut file = lock(&path).map_err(failed)?.ok_or(Error::Controlled(process.pid()))?;
+        let mut file = lock(&path).map_err(failed)?.ok_or(Error::Controlled(process.pid()))?;
         let mut text = Vec::new();
         file.read_to_end(&mut text).map_err(failed)?;
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
-        let header = Record::Header { version: VERSION, boot_id, pid: target.pid(), start_ticks: target.start_ticks() };
+        let header =
+            Record::Header { version: VERSION, boot_id, pid: process.pid(), start_ticks: process.start_ticks() };
         let mut records = parse(&text).map_err(|version| Error::NewerJournal { path: path.clone(), version })?;
         // An earlier process may have had this ID.
         let started = records.first() == Some(&header);
@@ -66,7 +66,6 @@ let mut file = lock(&path).map_err(failed)?.ok_or(Error::Controlled(process.pid(
     pub fn exists(pid: i32) -> bool {
         state_dir::ensure().is_ok_and(|folder| folder.join(format!("{pid}.journal")).exists())
     }
-
 
     /// Records those of `new` that it does not hold yet. `applied` are all that may be in the process, and the others
     /// are dropped once they make up most of the file.
@@ -123,7 +122,9 @@ impl Drop for Journal {
         if !self.started {
             // A journal that stays behind describes nothing, and is removed by a later run.
             let _ = fs::remove_file(&self.path);
-            for beside in ["decisions", "decisions-draft"] { let _ = fs::remove_file(self.path.with_extension(beside)); }
+            for beside in ["decisions", "decisions-draft"] {
+                let _ = fs::remove_file(self.path.with_extension(beside));
+            }
         }
     }
 }
@@ -151,7 +152,8 @@ impl Drop for Claim {
 
 fn wait_for_guardian(journal: &Path) {
     let is_claimed = || {
-        File::open(journal.with_extension(CLAIM)).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+        File::open(journal.with_extension(CLAIM))
+            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
     };
     let began = Instant::now();
     while !IS_GUARDIAN.load(Ordering::Relaxed) && is_claimed() && began.elapsed() < GUARDIAN_PATIENCE {

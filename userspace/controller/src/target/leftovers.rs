@@ -12,45 +12,42 @@ use super::text::{Bytes, Change};
 use super::trigger_calls;
 use crate::error::Result;
 
-    /// The changes that would undo earlier runs' patches, in order. The journal lists them, but a forked child has
-    /// none and a journal can be damaged, so the code is also compared with its files.
-    pub(crate) fn find(process: &Process, modules: &Modules, cache: &Cache, records: &[Record]) -> Result<Vec<Change>> {
-        
-        let mut found = BTreeMap::new();
-        for record in records {
-            let Record::Patches { patches } = record else { continue };
-            for patch in patches {
-                // After an `exec` the journal describes another program.
-                let same_file = || {
-                    modules.at(patch.at)?.file_bytes(patch.at, PATCH_LEN).filter(|bytes| *bytes == patch.original)
-                };
-                if process.read_vec(patch.at, PATCH_LEN).is_ok_and(|bytes| bytes == patch.patched)
-                    && same_file().is_some()
-                {
-                    found.insert(patch.at, Change { at: patch.at, from: patch.patched, to: patch.original });
-                }
+/// The changes that would undo earlier runs' patches, in order. The journal lists them, but a forked child has
+/// none and a journal can be damaged, so the code is also compared with its files.
+pub(crate) fn find(process: &Process, modules: &Modules, cache: &Cache, records: &[Record]) -> Result<Vec<Change>> {
+    let mut found = BTreeMap::new();
+    for record in records {
+        let Record::Patches { patches } = record else { continue };
+        for patch in patches {
+            // After an `exec` the journal describes another program.
+            let same_file =
+                || modules.at(patch.at)?.file_bytes(patch.at, PATCH_LEN).filter(|bytes| *bytes == patch.original);
+            if process.read_vec(patch.at, PATCH_LEN).is_ok_and(|bytes| bytes == patch.patched) && same_file().is_some()
+            {
+                found.insert(patch.at, Change { at: patch.at, from: patch.patched, to: patch.original });
             }
         }
-        for module in modules.iter().filter(|module| !cache.arenas.is_empty() || module.trigger.is_some()) {
-            for mapping in &module.text {
-                for page in process.private_pages(mapping.range.clone())?.into_iter().filter(|&at| !module.lends(at)) {
-                    // A removed trigger call can reach into the next page.
-                    let len = (PAGE + PATCH_LEN as u64 - 1).min(mapping.range.end - page) as usize;
-                    let (Ok(memory), Some(file)) = (process.read_vec(page, len), module.file_bytes(page, len)) else {
-                        continue;
-                    };
-                    let is_patch = |at, from, to| {
-                        sites::jump_target(at, from).is_some_and(|to| cache.has_code_at(to))
-                            || trigger_calls::removal(module, at, to) == Some(from)
-                    };
-                    let listed: Vec<u64> = found.extract_if(page..page + PAGE, |_, _| true).map(|(at, _)| at).collect();
-                    let changes = undo_page(page, memory, &file, &listed, is_patch);
-                    found.extend(changes.into_iter().map(|change| (change.at, change)));
-                }
-            }
-        }
-        Ok(found.into_values().collect())
     }
+    for module in modules.iter().filter(|module| !cache.arenas.is_empty() || module.trigger.is_some()) {
+        for mapping in &module.text {
+            for page in process.private_pages(mapping.range.clone())?.into_iter().filter(|&at| !module.lends(at)) {
+                // A removed trigger call can reach into the next page.
+                let len = (PAGE + PATCH_LEN as u64 - 1).min(mapping.range.end - page) as usize;
+                let (Ok(memory), Some(file)) = (process.read_vec(page, len), module.file_bytes(page, len)) else {
+                    continue;
+                };
+                let is_patch = |at, from, to| {
+                    sites::jump_target(at, from).is_some_and(|to| cache.has_code_at(to))
+                        || trigger_calls::removal(module, at, to) == Some(from)
+                };
+                let listed: Vec<u64> = found.extract_if(page..page + PAGE, |_, _| true).map(|(at, _)| at).collect();
+                let changes = undo_page(page, memory, &file, &listed, is_patch);
+                found.extend(changes.into_iter().map(|change| (change.at, change)));
+            }
+        }
+    }
+    Ok(found.into_values().collect())
+}
 
 /// The changes, to be made in order, that undo the patches in one page: those at `listed`, and those that `is_patch`
 /// knows by their bytes in `memory` and in `file`.

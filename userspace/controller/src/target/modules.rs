@@ -5,16 +5,15 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-
 use reopt_image::{Image, Svma};
 use reopt_process::{Backing, Mapping, PAGE, Process, STUB_LEN};
 use reopt_rewrite::Refusal;
 
-use crate::error::{Result};
+use crate::error::Result;
 use crate::target::images;
 use crate::target::runtimes::Verdict;
-use crate::target::spare::Spare;
 use crate::target::selection::{Selected, Selection};
+use crate::target::spare::Spare;
 
 pub(crate) struct Module {
     /// Never reused within one run.
@@ -145,7 +144,7 @@ impl Module {
         };
         let text: Vec<Mapping> = mappings.iter().filter(is_text).cloned().collect();
         let (verdict, note) = images::recognise(&image, &path.file_name().unwrap_or_default().to_string_lossy());
-        
+
         let named_trigger = || image.symbol_named("llvm_first_trigger").map(|symbol| symbol.start);
         let space = note.as_ref().map(|note| note.cache_space.start.loaded(bias)..note.cache_space.end.loaded(bias));
         let is_mapped = |space: &Range<u64>| {
@@ -158,7 +157,7 @@ impl Module {
             hostile_runtime: if let Some(Verdict::Process(runtime)) = verdict { Some(runtime) } else { None },
             selected: Selected::default(),
             restartable_sequences: OnceLock::new(),
-            is_main: target.entry_point().is_some_and(|entry| extent.contains(&entry)),
+            is_main: process.entry_point().is_some_and(|entry| extent.contains(&entry)),
             permanent: false,
             trigger: note.map(|note| note.trigger).or_else(named_trigger).map(|trigger| trigger.loaded(bias)),
             cache_space: space.filter(is_mapped),
@@ -210,14 +209,19 @@ impl Modules {
         self.unreadable.retain(|mapping| mappings.contains(mapping));
         let known = self.next_id;
         for mapping in mappings.iter().filter(|m| m.executable && matches!(m.backing, Backing::File { .. })) {
-            if self.list.iter().any(|module| module.text.contains(mapping)) || self.unreadable.contains(mapping) || Spare::adopt(process, mapping, &mappings).is_some() {
+            if self.list.iter().any(|module| module.text.contains(mapping))
+                || self.unreadable.contains(mapping)
+                || Spare::adopt(process, mapping, &mappings).is_some()
+            {
                 continue;
             }
             let apart = |new: &Module| {
                 self.list.iter().all(|old| old.extent.end <= new.extent.start || new.extent.end <= old.extent.start)
             };
-            match Module::load(self.next_id, target, mapping, &mappings).filter(apart) {
-                Some(module) => self.list.push(Module { selected: self.selection.apply(&module.path, &module.image), ..module }),
+            match Module::load(self.next_id, process, mapping, &mappings).filter(apart) {
+                Some(module) => {
+                    self.list.push(Module { selected: self.selection.apply(&module.path, &module.image), ..module })
+                }
                 None => self.unreadable.push(mapping.clone()),
             }
             self.next_id += 1;
@@ -231,7 +235,7 @@ impl Modules {
 
     /// The main program, its preloads and all that they need. A name that two modules answer to proves nothing.
     fn mark_permanent(&mut self, process: &Process) {
-        let mut wanted: Vec<String> = target
+        let mut wanted: Vec<String> = process
             .preloads()
             .iter()
             .filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()))
@@ -263,10 +267,14 @@ impl Modules {
     pub fn text_as_now_mapped(&self, mappings: &[Mapping]) -> Vec<(&Module, Mapping)> {
         let is_part = |text: &Mapping, part: &Mapping| {
             let offset = part.range.start.wrapping_sub(text.range.start);
-            let is_within = text.range.contains(&part.range.start) && !part.shared && (part.executable || part.range.end <= text.range.end);
+            let is_within = text.range.contains(&part.range.start)
+                && !part.shared
+                && (part.executable || part.range.end <= text.range.end);
             text.backing == part.backing && is_within && part.file_offset == text.file_offset + offset
         };
-        let owner = |part: &Mapping| self.at(part.range.start + PAGE - 1).filter(|it| it.text.iter().any(|text| is_part(text, part)));
+        let owner = |part: &Mapping| {
+            self.at(part.range.start + PAGE - 1).filter(|it| it.text.iter().any(|text| is_part(text, part)))
+        };
         let mut found: Vec<_> = mappings.iter().filter_map(|part| Some((owner(part)?, part.clone()))).collect();
         found.sort_by_key(|(module, _)| module.is_loader());
         found

@@ -75,6 +75,9 @@ impl Patcher {
 /// byte, and when the uprobe goes it writes the file's first byte in front of whatever is there.
 pub(crate) fn undoing(patch: &Patch) -> [Change; 3] {
     let ([ours, a, b, c, d], [first, e, f, g, h]) = (patch.patched, patch.original);
-    [(ours, first), (BREAKPOINT, BREAKPOINT), (first, first)]
-        .map(|(now, then)| Change { at: patch.at, from: [now, a, b, c, d], to: [then, e, f, g, h] })
+    [(ours, first), (BREAKPOINT, BREAKPOINT), (first, first)].map(|(now, then)| Change {
+        at: patch.at,
+        from: [now, a, b, c, d],
+        to: [then, e, f, g, h],
+    })
 }

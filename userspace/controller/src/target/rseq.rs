@@ -21,7 +21,7 @@ pub(crate) fn sequences(process: &Process, module: &Module) -> Vec<Range<u64>> {
     let ranges = module.image.section("__rseq_cs").map(|range| module.loaded(range)).into_iter().chain(data);
     let chunks = ranges.flat_map(|range| {
         let starts = (range.start / DESCRIPTOR_BYTES * DESCRIPTOR_BYTES..range.end).step_by(CHUNK_BYTES as usize);
-        starts.map(move |at| target.read_vec(at, CHUNK_BYTES.min(range.end - at) as usize).unwrap_or_default())
+        starts.map(move |at| process.read_vec(at, CHUNK_BYTES.min(range.end - at) as usize).unwrap_or_default())
     });
     let mut found = Vec::new();
     for bytes in chunks.take(MAX_CHUNKS) {

@@ -7,8 +7,6 @@ use std::path::Path;
 use reopt_image::{Image, Svma};
 use wildmatch::WildMatch;
 
-
-
 /// Patterns for a module's path, file name or soname, for a function's symbol, or `MODULE+0xADDRESS`.
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
@@ -78,8 +76,9 @@ impl Selection {
     /// A warning for each pattern that names nothing in `modules`.
     pub(crate) fn warnings<'a>(&self, modules: impl Iterator<Item = (&'a Path, &'a Image)> + Clone) -> Vec<String> {
         let flagged = self.include.iter().map(|p| ("include", p)).chain(self.exclude.iter().map(|p| ("exclude", p)));
-        let is_idle =
-            |pattern| modules.clone().all(|(path, image)| Named::find(std::slice::from_ref(pattern), path, image).is_empty());
+        let is_idle = |pattern| {
+            modules.clone().all(|(path, image)| Named::find(std::slice::from_ref(pattern), path, image).is_empty())
+        };
         let idle = flagged.filter(|(_, pattern)| is_idle(*pattern));
         idle.map(|(flag, pattern)| format!("--{flag} {pattern} matches no module or symbol that is loaded now"))
             .collect()

@@ -4,15 +4,9 @@
 //! objects, so their own slots for `dl_iterate_phdr` are pointed at a wrapper. Neither changes any code, and both stay
 //! for as long as a frame could be in the cache: for good.
 
-
-
 use reopt_process::Process;
 
-
-
-
 use crate::target::modules::{Module, Modules};
-
 
 pub(crate) const FIND: &str = "_dl_find_object";
 const LIST: &str = "dl_iterate_phdr";
@@ -30,7 +24,8 @@ pub(crate) fn obstacle(process: &Process, modules: &Modules) -> Option<String> {
     if process.has_shadow_stack() {
         return Some("it has a shadow stack, so return addresses cannot be translated for dlsym".into());
     }
-    let Some(libc) = libc(modules) else { return Some("it does not use one shared glibc, through which unwinders would find the cache".into());
+    let Some(libc) = libc(modules) else {
+        return Some("it does not use one shared glibc, through which unwinders would find the cache".into());
     };
     match libc.symbol(FIND) {
         Some(function) if find_object_pointer(process, libc, function).is_none() => {
@@ -80,7 +75,11 @@ pub(crate) fn list_slots(process: &Process, modules: &Modules, module: &Module) 
         let value = process.read_u64(slot).unwrap_or(0);
         if module.has_code_at(value) {
             let mut definitions = modules.iter().filter_map(|module| module.symbol(LIST));
-            found.push(Slot { at: slot, value, function: definitions.next().filter(|_| definitions.next().is_none())? });
+            found.push(Slot {
+                at: slot,
+                value,
+                function: definitions.next().filter(|_| definitions.next().is_none())?,
+            });
         } else if modules.at(value).is_some_and(|module| module.has_code_at(value)) {
             found.push(Slot { at: slot, value, function: value });
         }
@@ -99,4 +98,3 @@ pub(crate) fn find_object_pointer(process: &Process, libc: &Module, function: u6
     let table = process.read_u64(next.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into())).ok()?;
     Some(table.wrapping_add_signed(i32::from_le_bytes([e, f, g, h]).into()))
 }
-

@@ -13,8 +13,8 @@ use reopt_process::Process;
 use reopt_rewrite::loops::{self, Limits, LoopCounts, MAX_PATH_BITS, PathCount, Rejection, record};
 
 use crate::counting::profiler::{Counts, Profiler};
-use crate::target::controlled::Target;
 use crate::error::{Error, Result};
+use crate::target::controlled::Target;
 
 const MAX_COPIES: usize = 64;
 const MAX_BLOCKS: usize = 2048;

@@ -4,7 +4,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{Profiler, Snapshot};
-use crate::error::{Result};
+use crate::error::Result;
 use crate::target::controlled::Target;
 
 /// The share of the target's time that the gates may cost at first. The true cost is some times higher, since a gate
@@ -123,7 +123,8 @@ impl Profiler {
         let Some(gate_budget) = &self.gate_budget else { return Vec::new() };
         let (ideal, mut found) = ((self.all_runs(now, gate_budget) / RARE_SPACING).max(1.0), Vec::new());
         for (&function, _) in gate_budget.outside.iter().filter(|(_, share)| **share >= least_share) {
-            let mut blocks: Vec<_> = self.runs(function, now, gate_budget).filter(|(_, runs)| *runs >= LEAST_RUNS).collect();
+            let mut blocks: Vec<_> =
+                self.runs(function, now, gate_budget).filter(|(_, runs)| *runs >= LEAST_RUNS).collect();
             let distance = |runs: u64| (runs as f64 / ideal).ln().abs();
             blocks.sort_unstable_by(|a, b| distance(a.1).total_cmp(&distance(b.1)));
             found.extend(blocks.iter().take(RARE_GATES).map(|(range, _)| range.start));

@@ -7,12 +7,12 @@ use reopt_rewrite::sites::{self, Site};
 use reopt_rewrite::{Function, Insn};
 
 use super::Profiler;
-use crate::error::{Result};
+use crate::error::Result;
 use crate::target::arena::Region;
 use crate::target::cache::{Installable, Placement};
 use crate::target::checker::{self, Links};
-use crate::target::patcher::Layer;
 use crate::target::controlled::Target;
+use crate::target::patcher::Layer;
 
 /// Each new gate costs its function another gate copy.
 const MAX_GATE_ENTRIES: usize = 24;
@@ -81,8 +81,7 @@ impl Profiler {
         if found.is_empty() {
             return Ok(());
         }
-        let mut counter =
-            self.take_counters(target, arena, found.iter().map(|(_, sites)| sites.len() as u64).sum())?;
+        let mut counter = self.take_counters(target, arena, found.iter().map(|(_, sites)| sites.len() as u64).sum())?;
         let mut copies = Vec::new();
         for (function, sites) in &found {
             let mut gates = Vec::new();
@@ -99,13 +98,22 @@ impl Profiler {
             }
             copies.push((function, gates));
         }
-        let emitted = instrument::emit_gate_copies(target.cache.arenas[arena].room(Region::Counting), &environment, &copies)?;
+        let emitted =
+            instrument::emit_gate_copies(target.cache.arenas[arena].room(Region::Counting), &environment, &copies)?;
         let gates = copies.iter().flat_map(|(_, gates)| gates);
         let mut exits: Vec<_> = gates.map(|gate| (gate.site.at, gate.instrumented)).collect();
         exits.sort_unstable_by_key(|&(_, copy)| copy);
         let links = Links { entries: &emitted.patches, exits: &exits, ..Links::default() };
-        let Some(verified) = checker::check(target, arena, &emitted.fragment, found.iter().map(|(function, _)| function), &links)? else { return self.add_gate_copies(target, arena, starts); };
-        target.cache.install(&target.process, Installable::Verified(&verified, &emitted.fragment), Placement::Support(arena))?;
+        let Some(verified) =
+            checker::check(target, arena, &emitted.fragment, found.iter().map(|(function, _)| function), &links)?
+        else {
+            return self.add_gate_copies(target, arena, starts);
+        };
+        target.cache.install(
+            &target.process,
+            Installable::Verified(&verified, &emitted.fragment),
+            Placement::Support(arena),
+        )?;
         self.gate_maps.push(emitted.fragment.map());
         self.gates.extend(emitted.patches);
         Ok(())

@@ -7,14 +7,14 @@ use reopt_rewrite::instrument::{self, Environment, Linker, MAX_SCOPE, MAX_SITES,
 use reopt_rewrite::{Block, Function, Program};
 use rustc_hash::FxHashMap;
 
-use super::{Bank, Profiler, Slots, Requests};
-use crate::error::{Result};
+use super::{Bank, Profiler, Requests, Slots};
+use crate::error::Result;
 use crate::target::arena::Region;
 use crate::target::cache::{Installable, Placement, Tables};
-use crate::target::restore;
 use crate::target::checker::{self, Links};
-use crate::target::modules::Modules;
 use crate::target::controlled::Target;
+use crate::target::modules::Modules;
+use crate::target::restore;
 
 /// The original code in one fragment, which bounds the controller's memory.
 const BATCH_BYTES: usize = 768 << 10;
@@ -46,8 +46,7 @@ impl Profiler {
                 if !batch.is_empty() && (bytes > BATCH_BYTES || index + 1 == wanted.len()) {
                     while !batch.is_empty() && !self.add(target, arena, &batch)? {
                         batch.retain(|function| !target.failed_check(function.start()));
-                        self.functions
-                            .retain(|&start, known| !(known.copies.is_empty() && target.failed_check(start)));
+                        self.functions.retain(|&start, known| !(known.copies.is_empty() && target.failed_check(start)));
                     }
                     (copied, bytes) = (copied + batch.len(), 0);
                     batch.clear();
@@ -169,12 +168,18 @@ impl Profiler {
             slots: &slots.links.iter().map(|&(original, _)| original).collect::<Vec<_>>(),
             new_counters: counters..next_counter,
             observes: self.observations.is_some(),
-..Links::default()
+            ..Links::default()
         };
-        let Some(verified) = checker::check(target, arena, &emitted.fragment, functions, &links)? else { return Ok(false) };
+        let Some(verified) = checker::check(target, arena, &emitted.fragment, functions, &links)? else {
+            return Ok(false);
+        };
         self.take_counters(target, arena, (next_counter - counters) / 8)?;
         target.process.write(slots.base, &slots.bytes())?;
-        target.cache.install(&target.process, Installable::Verified(&verified, &emitted.fragment), Placement::Support(arena))?;
+        target.cache.install(
+            &target.process,
+            Installable::Verified(&verified, &emitted.fragment),
+            Placement::Support(arena),
+        )?;
         self.slots.push(slots);
         self.maps.push(emitted.fragment.map());
         self.starts.extend(emitted.block_starts);
@@ -208,9 +213,9 @@ impl Profiler {
         }
         writes.extend(self.target_map.take_changes().into_iter().map(|(offset, page)| (targets + offset, page)));
         target.write_tables(&writes)
-}
+    }
 
-/// Follows a linker stub that the loader has bound since the code that calls it was copied.
+    /// Follows a linker stub that the loader has bound since the code that calls it was copied.
     pub(super) fn rebind(&mut self, target: &mut Target, stub: u64) -> u64 {
         let callee = target.code().callee(stub);
         if callee.address != stub && !callee.looks_at_caller {
@@ -233,7 +238,8 @@ fn empty_tables(target: &mut Target, arena: usize, exact: bool) -> Result<Tables
     let Some(tables) = target.cache.spare_tables.take_if(|_| !exact) else {
         let (process, cache) = (&target.process, &mut target.cache);
         // Whole pages, so that no entry of a table straddles two.
-        let mut pages = |region, len| cache.take(process, arena, region, len + PAGE).map(|at| at.next_multiple_of(PAGE));
+        let mut pages =
+            |region, len| cache.take(process, arena, region, len + PAGE).map(|at| at.next_multiple_of(PAGE));
         return Ok(Tables {
             pairs: pages(Region::Data, PAIRS_LEN)?,
             targets: pages(Region::Counting, TargetMap::LEN)?,
@@ -250,7 +256,7 @@ fn empty_tables(target: &mut Target, arena: usize, exact: bool) -> Result<Tables
     pairs.iter().try_for_each(|&at| target.process.write(at, &EMPTY))?;
     // A thread that is still in a search must not see half an entry.
     target.write_tables(&targets.into_iter().map(|at| (at, EMPTY.to_vec())).collect::<Vec<_>>())?;
-Ok(tables)
+    Ok(tables)
 }
 
 /// The addresses that a block may jump to, call or run into.

@@ -4,26 +4,26 @@
 //! copy once there is one. Few places in the original are patched: the copy keeps a thread once it has it.
 
 mod approach;
+mod gate_budget;
 mod gates;
 mod grow;
 mod observed;
 mod paths;
-mod gate_budget;
 mod tally;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub(crate) use approach::Approach;
-pub(crate) use observed::Observed;
 pub(crate) use gate_budget::GateBudget;
+pub(crate) use observed::Observed;
 use reopt_process::Process;
 use reopt_rewrite::CodeMap;
 use reopt_rewrite::instrument::{CountedFunction, Environment, TargetMap, control};
 use rustc_hash::FxHashMap;
 pub(crate) use tally::{Counts, Snapshot};
 
-use crate::error::{Result};
+use crate::error::Result;
 use crate::target::controlled::Target;
 
 /// Lasts from a twentieth of a second in the tightest loop to a few seconds in straight code.
@@ -132,7 +132,8 @@ impl Profiler {
     }
 
     /// Makes a copy that has been dismissed ready to grow again. No patch may lead to a gate yet.
-    pub fn recall(&self, target: &Target) -> Result<()> { self.close(&target.process)?;
+    pub fn recall(&self, target: &Target) -> Result<()> {
+        self.close(&target.process)?;
         self.set(&target.process, control::LEAVING, 0)
     }
 

@@ -7,7 +7,7 @@ use reopt_process::PAGE;
 use reopt_rewrite::instrument::{MAX_SITES, Observation, PAIRS_LEN};
 
 use super::{Profiler, Snapshot};
-use crate::error::{Result};
+use crate::error::Result;
 use crate::target::arena::Region;
 use crate::target::controlled::Target;
 

@@ -10,12 +10,12 @@ use reopt_rewrite::{Function, listing};
 
 use super::Profiler;
 use super::grow::{BatchLinker, onward};
-use crate::error::{Result};
+use crate::error::Result;
 use crate::target::arena;
-use crate::target::checker::{self, Links};
-use crate::target::text::Change;
 use crate::target::cache::{Installable, Placement};
+use crate::target::checker::{self, Links};
 use crate::target::controlled::Target;
+use crate::target::text::Change;
 
 /// A long run makes no more than this many.
 const MAX_PATH_COPIES: usize = 1024;
@@ -108,8 +108,16 @@ impl Profiler {
         let fragment = emitted?.fragment;
         let links =
             Links { entries: &entries, exits: &exits, observes: self.observations.is_some(), ..Links::default() };
-        let Some(verified) = checker::check(target, arena, &fragment, wanted.iter().map(|(function, ..)| *function), &links)? else { return Ok(false) };
-        target.cache.install(&target.process, Installable::Verified(&verified, &fragment), Placement::Support(arena))?;
+        let Some(verified) =
+            checker::check(target, arena, &fragment, wanted.iter().map(|(function, ..)| *function), &links)?
+        else {
+            return Ok(false);
+        };
+        target.cache.install(
+            &target.process,
+            Installable::Verified(&verified, &fragment),
+            Placement::Support(arena),
+        )?;
         self.maps.push(fragment.map());
         self.path_copies.extend(copies);
         Ok(true)

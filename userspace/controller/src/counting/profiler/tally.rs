@@ -9,7 +9,7 @@ use reopt_rewrite::{BlockCount, FunctionCounts, Refusal};
 use rustc_hash::FxHashMap;
 
 use super::{Profiler, Requests};
-use crate::error::{Result};
+use crate::error::Result;
 use crate::target::controlled::Target;
 
 /// Every counter at one time.
@@ -103,15 +103,15 @@ impl Profiler {
                 requests.gates.extend(calls.map(|call| call.end).filter(|_| target.call_free.is_none()));
             }
         }
-        for (&(site, target), &count) in &now.pairs {
+        for (&(site, to), &count) in &now.pairs {
             let Some(&(_, from)) = self.sites.get((site as usize).wrapping_sub(1)) else { continue };
-            if !self.landed.contains(&target) {
-                *exits.entry(target).or_default() +=
-                    count.saturating_sub(before.pairs.get(&(site, target)).copied().unwrap_or(0)) as f64;
+            if !self.landed.contains(&to) {
+                *exits.entry(to).or_default() +=
+                    count.saturating_sub(before.pairs.get(&(site, to)).copied().unwrap_or(0)) as f64;
             }
             // The target map does not lead into another library that can be unloaded.
-            if target.modules.at(target).is_some_and(|module| !module.permanent && !module.extent.contains(&from)) {
-                requests.gates.push(target);
+            if target.modules.at(to).is_some_and(|module| !module.permanent && !module.extent.contains(&from)) {
+                requests.gates.push(to);
             }
         }
         let mut missed = 0.0;

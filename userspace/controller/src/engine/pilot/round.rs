@@ -87,7 +87,8 @@ impl Rounds {
     /// Starts afresh if a library that has copies has gone, or if copies may no longer make calls.
     pub fn forget_stale_copies(&mut self, session: &mut Session) {
         let (target, call_free) = (&session.target, session.target.call_free.is_some());
-        let is_loaded = |(id, extent): &(usize, Range<u64>)| target.modules.at(extent.start).is_some_and(|m| m.id == *id);
+        let is_loaded =
+            |(id, extent): &(usize, Range<u64>)| target.modules.at(extent.start).is_some_and(|m| m.id == *id);
         if self.copies.is_spoiled || !self.copies.modules.iter().all(is_loaded) || self.copies.call_free != call_free {
             (self.survey, self.copies) = Default::default();
             session.layouts.forget();
@@ -104,7 +105,8 @@ impl Rounds {
     /// Counts with the instrumented copy of earlier rounds, adding to it what is new.
     pub fn count(&mut self, session: &mut Session) -> Result<()> {
         session.enter(Phase::Counting);
-        session.say(Progress::Counting { samples: self.hot.samples.len(), trigger_sites: self.hot.trigger_sites.len() });
+        session
+            .say(Progress::Counting { samples: self.hot.samples.len(), trigger_sites: self.hot.trigger_sites.len() });
         self.hook(session)?;
         self.forget_stale_copies(session);
         self.survey.steps = 0;

@@ -33,7 +33,13 @@ type Window = std::result::Result<Vec<Slice>, Broken>;
 impl Trials {
     /// Ends with the code on, unless it loses or this fails. `used_before` is the process's CPU time at the start of the
     /// round.
-    pub fn run(&mut self, session: &mut Session, is_rough: bool, adapts: bool, used_before: Duration) -> Result<Outcome> {
+    pub fn run(
+        &mut self,
+        session: &mut Session,
+        is_rough: bool,
+        adapts: bool,
+        used_before: Duration,
+    ) -> Result<Outcome> {
         session.enter(Phase::Measuring);
         let outcome = loop {
             if self.metric_command.is_none() && !self.put_in_meter(session)? {
@@ -69,7 +75,11 @@ impl Trials {
                 other => other?,
             };
         }
-        if self.meter.is_empty() { switch(session, true).map(|()| false) } else { self.meter.put_in(target).map(|()| true) }
+        if self.meter.is_empty() {
+            switch(session, true).map(|()| false)
+        } else {
+            self.meter.put_in(target).map(|()| true)
+        }
     }
 
     fn alternate(
@@ -98,14 +108,16 @@ impl Trials {
     /// Lasts until the process has used its CPU time, and for long enough that the stops of switching stay within the
     /// allowed overhead.
     fn window(&self, session: &mut Session, trial: &mut Trial, is_on: bool, adapts: bool) -> Result<Window> {
-        let (began, stopped, tuning) = (Instant::now(), session.target.remote.catcher.stops.total, session.options.tuning);
+        let (began, stopped, tuning) =
+            (Instant::now(), session.target.remote.catcher.stops.total, session.options.tuning);
         switch(session, is_on)?;
         let cost = session.target.remote.catcher.stops.total - stopped;
         let earliest_end = began + cost.div_f64(session.options.limits.overhead);
         if let Some(command) = &self.metric_command {
             return command_window(session, command, adapts, earliest_end);
         }
-        let (mut slices, mut left, mut warm_up) = (Vec::new(), trial.next_window().as_secs_f64(), tuning.trial_warm_up.as_secs_f64());
+        let (mut slices, mut left, mut warm_up) =
+            (Vec::new(), trial.next_window().as_secs_f64(), tuning.trial_warm_up.as_secs_f64());
         let mut before = self.meter.read(&session.target.process)?;
         while left > 0.0 || Instant::now() < earliest_end {
             let samples = session.observe(tuning.trial_slice, adapts)?;
@@ -117,7 +129,8 @@ impl Trials {
             }
             let now = self.meter.read(&session.target.process)?;
             let slice = now.since(&std::mem::replace(&mut before, now.clone()));
-            if !is_on && samples.iter().filter(|sample| session.layouts.contains(sample.ip)).count() * 4 > samples.len() {
+            if !is_on && samples.iter().filter(|sample| session.layouts.contains(sample.ip)).count() * 4 > samples.len()
+            {
                 // A frame has returned into a loop that makes no calls.
                 restore::move_out_of_retired(&mut session.target)?;
             } else if warm_up > 0.0 {

@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use reopt_process::{ProcessError, Sampler, Process, kernel};
+use reopt_process::{Process, ProcessError, Sampler, kernel};
 
 use super::Check;
-use crate::{state_dir};
+use crate::state_dir;
 
 const CAP_SYS_PTRACE: u32 = 19;
 const CAP_SYS_ADMIN: u32 = 21;
@@ -26,7 +26,7 @@ impl Host {
     pub fn read() -> Self {
         let text = |path: &str| fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
         let own = reopt_process::proc_file::status(std::process::id() as i32, std::process::id() as i32);
-Self {
+        Self {
             release: text("/proc/sys/kernel/osrelease").unwrap_or_default(),
             capabilities: own.as_ref().map_or(0, |status| status.capeff),
             ptrace_scope: text("/proc/sys/kernel/yama/ptrace_scope").and_then(|scope| scope.parse().ok()).unwrap_or(0),
@@ -52,7 +52,9 @@ Self {
         let (name, linux, (major, minor)) = ("kernel", format!("Linux {}", self.release), kernel::OLDEST_KERNEL);
         match kernel::is_supported(&self.release) {
             true => Check::ok(name, linux),
-            false => Check::problem(name, format!("{linux} is too old"), format!("boot Linux {major}.{minor} or later")),
+            false => {
+                Check::problem(name, format!("{linux} is too old"), format!("boot Linux {major}.{minor} or later"))
+            }
         }
     }
 

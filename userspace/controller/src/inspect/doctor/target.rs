@@ -2,12 +2,12 @@
 
 use reopt_process::{Events, ProcessError};
 
+use super::Check;
 use super::host::Host;
 use super::worth::{self, Worth};
-use super::Check;
-use crate::target::controlled::Target;
 use crate::error::{Error, Result};
-use crate::options::{Limits};
+use crate::options::Limits;
+use crate::target::controlled::Target;
 
 /// An address space limit below this may leave too little for the smallest cache.
 const ROOMY_BYTES: u64 = 4 << 30;
@@ -33,7 +33,7 @@ fn try_examine(pid: i32, host: &Host, checks: &mut Vec<Check>) -> Result<Worth> 
         let finding = format!("its address space is limited to {} MB, which may leave no room", limit >> 20);
         checks.push(Check::warning("memory", finding, format!("prlimit --pid {pid} --as=unlimited")));
     }
-    if process.entry_point().is_some_and(|entry| target.is_locked(entry)) {
+    if process.entry_point().is_some_and(|entry| process.is_locked(entry)) {
         let finding = "it locks its memory; if it locks future mappings too, an attach refuses it";
         checks.push(Check::warning("memory", finding, "turn off the program's option that calls mlockall"));
     }

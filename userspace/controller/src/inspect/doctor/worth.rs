@@ -7,10 +7,10 @@ use reopt_process::{Events, PAGE};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use crate::target::controlled::Target;
 use crate::counting::watch::Watch;
-use crate::error::{Result};
-use crate::report::{Skipped};
+use crate::error::Result;
+use crate::report::Skipped;
+use crate::target::controlled::Target;
 
 const FREQUENCY: u64 = 4999;
 /// Sampling ends after this much of the target's CPU time, or after `LONGEST_TIME`.
@@ -72,7 +72,7 @@ pub(super) fn estimate(target: &mut Target, events: Events) -> Result<Worth> {
     let copyable_share = pages.values().sum::<usize>() as f64 / samples.len().max(1) as f64;
     let (user_share, hot_pages) = (user / (user + system).max(1.0), hot_pages(pages.into_values().collect()));
     let (verdict, reason) = judge(cpus, user_share, copyable_share, hot_pages);
-    let skipped = target.describe_skipped( samples.len());
+    let skipped = target.describe_skipped(samples.len());
     Ok(Worth { verdict, reason, cpus, user_share, copyable_share, hot_pages, skipped })
 }
 

@@ -11,9 +11,9 @@ use reopt_rewrite::loops::{Lead, Limits};
 use serde::{Deserialize, Serialize};
 
 use crate::counting::loops::Judged;
-use crate::target::controlled::Target;
 use crate::error::{Error, Result};
-use crate::{state_dir};
+use crate::state_dir;
+use crate::target::controlled::Target;
 
 const EXTENSION: &str = "decisions";
 const VERSION: u64 = 1;
@@ -132,15 +132,13 @@ pub(crate) fn save(target: &Target, judged: &[Judged]) -> Result<()> {
     let mut skipped: Vec<_> = target.skipped.iter().collect();
     skipped.sort_unstable_by_key(|&(at, (_, samples))| (std::cmp::Reverse(samples), at));
     let left_alone = skipped.into_iter().map(|(&at, (why, _))| LeftAlone { at, reason: why.to_string() }).collect();
-    let decisions = Decisions { version: VERSION, start_ticks: target.start_ticks(), loops, left_alone };
+    let decisions = Decisions { version: VERSION, start_ticks: process.start_ticks(), loops, left_alone };
     let path = path(process)?;
     // A reader sees the old file or the new one, whole.
     let draft = path.with_extension("decisions-draft");
     let write = || fs::write(&draft, serde_json::to_vec(&decisions)?).and_then(|()| fs::rename(&draft, &path));
     write().map_err(|source| Error::State { path: path.clone(), source })
 }
-
-
 
 /// `None` if no controller has decided anything for this process.
 pub(crate) fn load(process: &Process) -> Result<Option<Decisions>> {

@@ -12,9 +12,9 @@ use reopt_process::Process;
 pub use reopt_rewrite::listing::Line;
 use reopt_rewrite::{CodeMap, listing};
 
+use crate::error::{Error, Result};
 use crate::target::cache::{Cache, Role};
 use crate::target::modules::Modules;
-use crate::error::{Error, Result};
 
 /// No block or piece of a copy is longer, unless the file or the target's tables are damaged.
 const MAX_LISTED_BYTES: u64 = 1 << 20;
@@ -45,7 +45,7 @@ pub struct Copied {
 
 impl Explanation {
     pub fn of(pid: i32) -> Result<Self> {
-        let target = Process::open(pid)?;
+        let process = Process::open(pid)?;
         let cache = Cache::adopt(&process, u64::MAX)?;
         // An `exec` leaves the file, but no cache.
         let found = decisions::load(&process)?.filter(|_| !cache.arenas.is_empty());
@@ -59,7 +59,7 @@ impl Explanation {
         decisions.loops.retain(is_loaded);
         let optimized = cache.entries.iter().filter(|entry| entry.role == Role::Optimized);
         let maps = optimized.filter_map(|entry| cache.map_at(&process, entry.code.start)).collect();
-        Ok(Self { decisions, target, modules, maps })
+        Ok(Self { decisions, process, modules, maps })
     }
 
     pub fn files(&self) -> Vec<LoadedFile> {

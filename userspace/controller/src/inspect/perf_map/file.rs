@@ -127,7 +127,7 @@ fn has_own_tmp(process: &Process) -> bool {
 }
 
 fn name(process: &Process) -> String {
-    format!("perf-{}.map", status_numbers(target, "NSpid:").last().copied().unwrap_or(process.pid() as u32))
+    format!("perf-{}.map", status_numbers(process, "NSpid:").last().copied().unwrap_or(process.pid() as u32))
 }
 
 fn status_numbers(process: &Process, key: &str) -> Vec<u32> {
@@ -143,7 +143,8 @@ fn open_modes(process: &Process, file: &Metadata) -> Vec<OFlag> {
         // Looking at the others could wait for a network file system.
         fs::read_link(entry.path()).ok().filter(|path| path.extension() == Some("map".as_ref()))?;
         fs::metadata(entry.path()).ok().filter(|open| (open.dev(), open.ino()) == (file.dev(), file.ino()))?;
-        let info = fs::read_to_string(format!("/proc/{}/fdinfo/{}", process.pid(), entry.file_name().display())).ok()?;
+        let info =
+            fs::read_to_string(format!("/proc/{}/fdinfo/{}", process.pid(), entry.file_name().display())).ok()?;
         let flags = info.lines().find_map(|line| line.strip_prefix("flags:"))?;
         i32::from_str_radix(flags.trim(), 8).ok().map(OFlag::from_bits_retain)
     };

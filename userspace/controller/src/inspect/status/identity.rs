@@ -1,7 +1,5 @@
 //! Telling a running program from a later one with the same process ID.
 
-
-
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

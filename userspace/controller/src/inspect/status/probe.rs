@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use reopt_process::{Sampler, Process};
+use reopt_process::{Process, Sampler};
 use reopt_rewrite::CodeMap;
 
 use super::{Heat, Identity, Phase, Status};
-use crate::error::{Result};
+use crate::error::Result;
 use crate::target::cache::{Cache, Role};
 use crate::target::modules::Modules;
 
@@ -15,7 +15,7 @@ const FREQUENCY: u64 = 499;
 /// It never stops or changes the process.
 pub struct Probe {
     pub process: Identity,
-    process: Process,
+    handle: Process,
     sampler: Sampler,
     modules: Modules,
     maps: Vec<CodeMap>,
@@ -28,9 +28,9 @@ impl Probe {
         if !Self::is_wanted(status) {
             return None;
         }
-        let target = Process::open(status.process.pid).ok()?;
-        let (sampler, (modules, maps, heat)) = (Sampler::start(&process, FREQUENCY).ok()?, Default::default());
-        Some(Self { process: status.process, target, sampler, modules, maps, heat })
+        let handle = Process::open(status.process.pid).ok()?;
+        let (sampler, (modules, maps, heat)) = (Sampler::start(&handle, FREQUENCY).ok()?, Default::default());
+        Some(Self { process: status.process, handle, sampler, modules, maps, heat })
     }
 
     pub fn is_wanted(status: &Status) -> bool {
@@ -50,12 +50,12 @@ impl Probe {
     }
 
     fn catch_up(&mut self) -> Result<()> {
-        let cache = Cache::adopt(&self.target, u64::MAX)?;
+        let cache = Cache::adopt(&self.handle, u64::MAX)?;
         let live = cache.entries.iter().filter(|entry| entry.role == Role::Optimized);
         let live: Vec<&Range<u64>> = live.map(|entry| &entry.code).collect();
         if !live.iter().copied().eq(self.maps.iter().map(|map| &map.range)) {
-            self.modules.refresh(&self.target)?;
-            self.maps = live.iter().filter_map(|code| cache.map_at(&self.target, code.start)).collect();
+            self.modules.refresh(&self.handle)?;
+            self.maps = live.iter().filter_map(|code| cache.map_at(&self.handle, code.start)).collect();
         }
         let origin = |at| self.maps.iter().find_map(|map| map.origin(at)).map(|(original, _)| original);
         self.heat.note(&self.modules, &self.sampler.drain(), origin);

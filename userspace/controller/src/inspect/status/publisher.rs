@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::{Identity, Phase, Status, Stored, VERSION};
+use crate::error::Result;
+use crate::state_dir;
 use crate::target::controlled::Target;
-use crate::error::{Result};
-use crate::{ state_dir};
 
 const PERIOD: Duration = Duration::from_secs(1);
 

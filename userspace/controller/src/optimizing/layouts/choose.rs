@@ -7,9 +7,9 @@ use reopt_rewrite::optimize::Options;
 
 use super::{LayoutId, Layouts};
 use crate::counting::profiler::Counts;
-use crate::target::controlled::Target;
-use crate::error::{Result};
+use crate::error::Result;
 use crate::optimizing::{heat, optimizer};
+use crate::target::controlled::Target;
 
 /// A full cache is refilled in this many pieces.
 const PIECES: u64 = 32;

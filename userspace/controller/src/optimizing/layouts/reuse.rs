@@ -10,7 +10,7 @@ use std::ops::Range;
 use reopt_process::{PAGE, Position, Process};
 
 use super::{LayoutId, Layouts};
-use crate::error::{Result};
+use crate::error::Result;
 use crate::target::cache::Slot;
 use crate::target::controlled::Target;
 
@@ -34,9 +34,13 @@ impl Layouts {
         // Nothing leads into an evicted layout, so a thread that has once been seen clear of it stays so.
         let Target { process, remote, cache, .. } = target;
         for tid in process.threads()? {
-            let words = |Position { ip, sp }| stack_words(process, sp).chain([ip]).filter(|&word| cache.contains(word)).collect::<Vec<_>>();
+            let words = |Position { ip, sp }| {
+                stack_words(process, sp).chain([ip]).filter(|&word| cache.contains(word)).collect::<Vec<_>>()
+            };
             match remote.catcher.look(process, tid, words)? {
-                Some(held) => unseen.retain(|(_, ranges)| !held.iter().any(|at| ranges.iter().any(|it| it.contains(at)))),
+                Some(held) => {
+                    unseen.retain(|(_, ranges)| !held.iter().any(|at| ranges.iter().any(|it| it.contains(at))))
+                }
                 None if process.has_user_thread(tid) => return Ok(()),
                 None => {}
             }
@@ -63,7 +67,7 @@ impl Layouts {
 
 fn stack_words(process: &Process, stack: u64) -> impl Iterator<Item = u64> {
     let pages = (0..STACK_PAGES).map(move |page| (stack / PAGE * PAGE).wrapping_add(page * PAGE));
-    let pages = pages.map_while(|at| target.read_vec(at, PAGE as usize).ok());
+    let pages = pages.map_while(|at| process.read_vec(at, PAGE as usize).ok());
     let words = |bytes: Vec<u8>| bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect::<Vec<_>>();
     pages.flat_map(words).skip((stack % PAGE / 8) as usize)
 }

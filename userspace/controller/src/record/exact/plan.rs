@@ -6,10 +6,10 @@ use std::ops::Range;
 use reopt_rewrite::idioms::References;
 use reopt_rewrite::{Function, Refusal};
 
-use crate::target::modules::Module;
 use crate::counting::profiler::{Profiler, Requests};
 use crate::record::builder::{Shape, Shapes};
 use crate::target::controlled::Target;
+use crate::target::modules::Module;
 
 /// A function and its `.cold` part reveal each other's entries; in practice that takes two rounds.
 const MAX_ROUNDS: usize = 8;

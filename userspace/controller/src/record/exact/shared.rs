@@ -10,10 +10,10 @@ use std::os::unix::fs::FileExt;
 
 use reopt_process::{PAGE, Syscall};
 
-use crate::target::arena::Region;
 use crate::counting::profiler::Profiler;
-use crate::target::controlled::Target;
 use crate::error::{Error, Result};
+use crate::target::arena::Region;
+use crate::target::controlled::Target;
 
 /// A block with its counters is seldom shorter than a counter is.
 const COUNTER_BYTES_PER_CODE_BYTE: u64 = 2;
@@ -57,8 +57,7 @@ impl Shared {
         }
         let mut parts = Vec::new();
         for (arena, range) in ranges {
-            let mapped =
-                target.remote.call(&target.process, Syscall::share(range.start, range.end - range.start))?;
+            let mapped = target.remote.call(&target.process, Syscall::share(range.start, range.end - range.start))?;
             mapped.map_err(Error::from_mmap)?;
             let path = format!("/proc/{pid}/map_files/{:x}-{:x}", range.start, range.end);
             parts.push((arena, range, File::open(&path).map_err(|error| refuse(format!("{path}: {error}")))?));
