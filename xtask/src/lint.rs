@@ -1,7 +1,9 @@
 //! `cargo xtask lint`: checks the code that `cargo fmt` and `cargo clippy` do not reach from the main workspace.
-//! `ebpf/` needs its own toolchain, so `build-ebpf --check` covers it.
+//! It also looks for import circles. `ebpf/` needs its own toolchain, so `build-ebpf --check` covers it.
 
-use std::path::PathBuf;
+mod imports;
+
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -10,12 +12,22 @@ use crate::{host, packages};
 
 /// Pinned, so that a new release of a linter never fails code that has not changed.
 const PYTHON_TOOLS: [&str; 3] = ["ruff==0.17.8", "mypy==2.5.0", "types-gdb==16.3.0.20260712"];
+/// The crates in `userspace/` whose files may form no import circle.
+const LAYERED_CRATES: [&str; 3] = ["policy", "controller", "process"];
 
-/// Lint the shell, C, C++, Python and JavaScript code, the playbooks, and the demo's Rust
+/// Lint the shell, C, C++, Python and JavaScript code, the playbooks and the demo's Rust, and find import circles
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Only look for import circles
+    #[arg(long)]
+    imports: bool,
+}
 
-pub fn run(sh: &Shell, _: &Args) -> Result<()> {
+pub fn run(sh: &Shell, args: &Args) -> Result<()> {
+    import_circles(sh)?;
+    if args.imports {
+        return Ok(());
+    }
     packages::install(sh, &["cppcheck", "gcc", "git", "libc6-dev", "shellcheck"])?;
     shell(sh)?;
     c_and_cxx(sh)?;
@@ -30,6 +42,16 @@ pub fn run(sh: &Shell, _: &Args) -> Result<()> {
 fn files(sh: &Shell, patterns: &[&str]) -> Result<Vec<String>> {
     let listing = cmd!(sh, "git ls-files -z --cached --others --exclude-standard -- {patterns...}").read()?;
     Ok(listing.split_terminator('\0').filter(|file| sh.path_exists(file)).map(str::to_owned).collect())
+}
+
+fn import_circles(sh: &Shell) -> Result<()> {
+    let mut circles = Vec::new();
+    for name in LAYERED_CRATES {
+        let root = Path::new("userspace").join(name).join("src/lib.rs");
+        circles.extend(imports::circles(&root, &|file| sh.read_file(file).ok())?.iter().map(|edges| edges.join("\n")));
+    }
+    anyhow::ensure!(circles.is_empty(), "these files import each other in circles:\n\n{}", circles.join("\n\n"));
+    Ok(())
 }
 
 fn shell(sh: &Shell) -> Result<()> {
