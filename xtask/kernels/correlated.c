@@ -1,4 +1,4 @@
-/* Loops for `cargo xtask loop-traces`. Each bills a table of orders, with six tests of an order's fields.
+/* Loops for `cargo xtask bench loops`. Each bills a table of orders, with six tests of an order's fields.
  *
  * The fields go together as they do in real records, which no compiler can know. -DORDER chooses the table. For each
  * line of input the program bills it ROUND times, and prints the number of orders and a digest of the totals.

@@ -1,4 +1,4 @@
-/* For `scripts/phase_benchmark.py`: three workloads that share no hot code. The command `phase N` moves to another.
+/* For `cargo xtask bench phases`: three workloads that share no hot code. The command `phase N` moves to another.
  *
  * Each is 64 functions whose checks jump over error handling that never runs, as in code built without a profile.
  */

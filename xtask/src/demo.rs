@@ -30,7 +30,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
         cmd!(sh, "{sudo} true").run()?;
     }
 
-    let mut shops = [Shop::start(&program)?, Shop::start(&program)?];
+    let mut shops = [Shop::start(&mut Command::new(&program))?, Shop::start(&mut Command::new(&program))?];
     let target = shops[1].pid();
     println!("\nSQLite, built with gcc -O2 and stripped, is taking orders as process {target}.");
     println!("An untouched twin takes turns with it, so that the machine's own drift shows in both.\n");

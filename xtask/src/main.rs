@@ -4,16 +4,13 @@ mod bench;
 mod build_ebpf;
 mod demo;
 mod dist;
-mod disturbance;
 mod host;
 mod job;
 mod lint;
-mod loop_traces;
 mod packages;
 mod shop;
 mod test;
 mod torture;
-mod trigger_cost;
 mod vm;
 
 use std::process::ExitCode;
@@ -29,12 +26,9 @@ enum Task {
     BuildEbpf(build_ebpf::Args),
     Demo(demo::Args),
     Dist(dist::Args),
-    Disturbance(disturbance::Args),
     Lint(lint::Args),
-    LoopTraces(loop_traces::Args),
     Test(test::Args),
     Torture(torture::Args),
-    TriggerCost(trigger_cost::Args),
 }
 
 fn run(task: Task) -> Result<()> {
@@ -44,12 +38,9 @@ fn run(task: Task) -> Result<()> {
         Task::BuildEbpf(args) => build_ebpf::run(sh, &args),
         Task::Demo(args) => demo::run(sh, &args),
         Task::Dist(args) => dist::run(sh, &args),
-        Task::Disturbance(args) => disturbance::run(sh, &args),
         Task::Lint(args) => lint::run(sh, &args),
-        Task::LoopTraces(args) => loop_traces::run(sh, &args),
         Task::Test(args) => test::run(sh, &args),
         Task::Torture(args) => torture::run(sh, &args),
-        Task::TriggerCost(args) => trigger_cost::run(sh, &args),
     }
 }
 

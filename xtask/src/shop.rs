@@ -1,7 +1,7 @@
 //! Builds and drives `xtask/shop`, an order-entry workload on SQLite.
 
 use std::io::{BufRead, BufReader, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::host;
-use crate::job::{Job, PATIENCE};
 
 /// Short, so that two shops that take turns meet the same drift in the machine's speed.
 const TURN: Duration = Duration::from_millis(100);
@@ -33,31 +32,13 @@ pub struct Shop {
 }
 
 impl Shop {
-    pub fn start(program: &Path) -> Result<Self> {
-        let child = Command::new(program).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
-        let mut child = child.with_context(|| format!("cannot start {}", program.display()))?;
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut child = child.with_context(|| format!("cannot start {command:?}"))?;
         let replies = BufReader::new(child.stdout.take().context("the shop has no output")?);
         let mut shop = Self { child, replies, digest: String::new() };
         shop.digest = shop.round()?.1;
         Ok(shop)
-    }
-
-    /// All that are started so run on one CPU, since a virtual machine's can differ in speed.
-    pub fn start_pinned(sh: &Shell, program: &Path) -> Result<Self> {
-        let shop = Self::start(program)?;
-        let pid = shop.pid().to_string();
-        cmd!(sh, "taskset --cpu-list --pid 0 {pid}").quiet().ignore_stdout().run()?;
-        Ok(shop)
-    }
-
-    /// Keeps it busy until `job` has said `text`.
-    pub fn work_until(&mut self, job: &mut Job, text: &str) -> Result<()> {
-        let began = Instant::now();
-        while !job.log().contains(text) {
-            ensure!(began.elapsed() < PATIENCE, "{text:?} was never said:\n{}", job.log());
-            job.ensure_alive().and_then(|()| self.round())?;
-        }
-        Ok(())
     }
 
     pub fn pid(&self) -> u32 {
@@ -66,12 +47,8 @@ impl Shop {
 
     /// Serves whole rounds for a turn or a little longer, and returns orders per second.
     pub fn throughput(&mut self) -> Result<f64> {
-        self.throughput_for(TURN)
-    }
-
-    pub fn throughput_for(&mut self, time: Duration) -> Result<f64> {
         let (start, mut total) = (Instant::now(), 0);
-        while start.elapsed() < time {
+        while start.elapsed() < TURN {
             let (orders, digest) = self.round()?;
             ensure!(digest == self.digest, "the shop's answers changed: digest {digest}, was {}", self.digest);
             total += orders;

@@ -7,15 +7,18 @@ use xshell::{Shell, cmd};
 
 use super::optimizer::Optimizer;
 use super::race::{self, Runner, geometric_mean, median};
+use super::rebuild;
+use super::section::{Bench, Report, Section, Table, cells};
 use super::workloads::{self, Workload};
-use super::{Bench, rebuild};
 use crate::packages;
 
+pub const SECTION: Section =
+    Section { name: "bolt", title: "Beside BOLT", prepare: |bench| build(bench).map(drop), measure };
 const BOLT: &str = "/usr/lib/llvm-22/bin/llvm-bolt";
 const LAYOUT: &str = "-reorder-blocks=ext-tsp -reorder-functions=cdsort -split-functions -split-all-cold -split-eh";
 /// BOLT is credited with the best of these, each added to `LAYOUT`, for each program.
 const EXTRAS: [(&str, &str); 3] = [
-    ("layout", ""),
+    ("BOLT's layout", ""),
     ("+ huge pages, PLT", "-hugify -plt=hot"),
     ("+ inlining, promotion", "-hugify -plt=hot -inline-small-functions -indirect-call-promotion=calls -peepholes=all"),
 ];
@@ -54,7 +57,8 @@ fn one_run(bench: &Bench, workload: Workload, program: &Path, bolted: &[PathBuf]
     race::measure(&mut runners, bench.time)
 }
 
-pub fn run(bench: &Bench) -> Result<()> {
+/// Each workload that can be rebuilt, with what BOLT makes of it and its plain build.
+fn build(bench: &Bench) -> Result<Vec<(Workload, Vec<PathBuf>, PathBuf)>> {
     packages::install(bench.sh, &["bolt-22", "libbolt-22-dev"])?;
     let mut prepared = Vec::new();
     for &workload in &bench.workloads {
@@ -66,24 +70,27 @@ pub fn run(bench: &Bench) -> Result<()> {
             prepared.push((workload, bolted(bench.sh, workload, &program)?, program));
         }
     }
+    Ok(prepared)
+}
+
+fn measure(bench: &Bench) -> Result<Report> {
     let names = EXTRAS.map(|(name, _)| name).join(" | ");
-    println!("| program | reopt | BOLT's best | {names} |\n|{}", "---|".repeat(EXTRAS.len() + 3));
-    let mut results = Vec::new();
-    for (workload, bolted, program) in prepared {
+    let (mut table, mut results) = (Table::new(&format!("Program | `reopt` | BOLT's best | {names}")), Vec::new());
+    for (workload, bolted, program) in build(bench)? {
         let runs =
             (0..bench.repeat).map(|_| one_run(bench, workload, &program, &bolted)).collect::<Result<Vec<_>>>()?;
         let medians: Vec<f64> = (0..=EXTRAS.len()).map(|column| median(runs.iter().map(|run| run[column]))).collect();
         let (ours, best) = (medians[0], medians[1..].iter().copied().fold(0.0, f64::max));
-        let each: String = medians[1..].iter().map(|speed_up| format!(" {speed_up:.2}x |")).collect();
-        println!("| {} | {ours:.2}x | {best:.2}x |{each}", workload.name());
+        table.row(format!("{} | {} | {}", workload.name(), cells([ours, best]), cells(medians[1..].iter().copied())));
         results.push((ours, best));
     }
     let (ours, best) =
         (geometric_mean(results.iter().map(|pair| pair.0)), geometric_mean(results.iter().map(|pair| pair.1)));
-    println!(
-        "| geometric mean | {ours:.3}x | {best:.3}x |{}\n\nreopt over BOLT: {:.3}",
-        " |".repeat(EXTRAS.len()),
-        ours / best
-    );
-    Ok(())
+    table.row(format!("Geometric mean | {}{}", cells([ours, best]), " |".repeat(EXTRAS.len())));
+    Ok(Report::new(
+        table,
+        "Each program is built by GCC at `-O2` from Debian's sources, at a fixed address and with its relocations. The \
+         plain build, the one that `attach --keep` has optimized and BOLT 22's take turns on one CPU, with the work of \
+         the [stock programs](#stock-programs). BOLT gets an instrumented profile of the same work.",
+    ))
 }

@@ -1,95 +1,142 @@
-//! `cargo xtask bench`: paired runs that require identical answers. Each suite prints a Markdown table.
+//! `cargo xtask bench`: paired runs that require identical answers. Each fills one section of the results page.
 
+mod agent;
 mod bolt;
-mod families;
+mod kills;
+mod loops;
+mod machine;
+mod mariadb;
 mod optimizer;
+mod overhead;
+mod page;
+mod passes;
+mod pgbench;
 mod pgo;
+mod phases;
 mod plot;
+mod postgres;
 mod race;
 mod rebuild;
-mod servers;
+mod section;
 mod stock;
+mod stops;
+mod triggers;
+mod warm_starts;
 mod workloads;
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use clap::builder::{PossibleValue, PossibleValuesParser};
 use xshell::Shell;
 
+use self::page::Page;
+use self::section::{Bench, Section};
 use self::workloads::Workload;
 use crate::host;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Suite {
-    /// reopt on Debian's binaries
-    Stock,
-    /// reopt beside BOLT, on rebuilds with relocations
-    Bolt,
-    /// pgbench and sysbench
-    Servers,
-    /// A whole PostgreSQL server, warm starts, and the agent's cost
-    Families,
-    /// The speed without each pass
-    Passes,
-    /// clang and BOLT on SQLite, with reopt's profiles and with their own
-    Pgo,
-}
+/// In the order of the page.
+const SECTIONS: [Section; 14] = [
+    stock::SECTION,
+    pgbench::SECTION,
+    stops::SECTION,
+    overhead::SECTION,
+    kills::SECTION,
+    mariadb::SECTION,
+    warm_starts::SECTION,
+    agent::SECTION,
+    phases::SECTION,
+    passes::SECTION,
+    loops::SECTION,
+    triggers::SECTION,
+    bolt::SECTION,
+    pgo::SECTION,
+];
+/// The one section that another command measures. Its text is entered by hand, and kept as any other's is.
+const TORTURE: (&str, &str) = ("Torture", "cargo xtask torture");
+const DEFAULT_SECONDS: u64 = 5;
 
-/// Measure speed-ups, as root on a quiet Debian 12 machine
+/// Measure sections of docs/results.md and keep the others, as root on a quiet Debian 12 machine
 #[derive(clap::Args)]
 pub struct Args {
-    /// [default: all]
-    suites: Vec<Suite>,
-    /// [default: all]
+    #[arg(
+        value_parser = PossibleValuesParser::new(SECTIONS.map(|section| PossibleValue::new(section.name).help(section.title))),
+        default_values = ["stock", "pgbench", "stops", "overhead", "kills"],
+    )]
+    sections: Vec<String>,
+    /// Only install and build what the sections need, which takes no quiet machine
+    #[arg(long)]
+    prepare: bool,
+    /// Of the sections stock, passes and bolt [default: all]
     #[arg(long, value_delimiter = ',')]
     workloads: Vec<Workload>,
-    /// Of the families suite [default: all]
-    #[arg(long, value_delimiter = ',')]
-    parts: Vec<families::Part>,
     /// How long each copy is measured
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, default_value_t = DEFAULT_SECONDS, value_parser = clap::value_parser!(u64).range(1..))]
     seconds: u64,
-    /// Fresh processes per figure; the median counts
+    /// Fresh processes for each figure of stock, overhead, mariadb, bolt and pgo; the median counts
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
-    /// Draw the stock suite's speed-ups in this SVG file
-    #[arg(long)]
-    plot: Option<PathBuf>,
+    /// The page to write, from the top of the checkout
+    #[arg(long, value_name = "FILE", default_value = "docs/results.md")]
+    page: PathBuf,
     /// Measure this binary instead of building one
-    #[arg(long)]
+    #[arg(long, value_name = "FILE")]
     reopt: Option<PathBuf>,
 }
 
-struct Bench<'a> {
-    sh: &'a Shell,
-    reopt: PathBuf,
-    workloads: Vec<Workload>,
-    time: Duration,
-    repeat: u32,
-    plot: Option<PathBuf>,
-}
-
-fn or_all<T: ValueEnum>(chosen: &[T]) -> Vec<T> {
-    if chosen.is_empty() { T::value_variants() } else { chosen }.to_vec()
+impl Args {
+    /// The command that measures `section` again in the same way.
+    fn command(&self, section: &Section) -> String {
+        let workloads: Vec<String> = self.workloads.iter().map(|workload| workload.name()).collect();
+        let flags = [
+            (!workloads.is_empty()).then(|| format!(" --workloads {}", workloads.join(","))),
+            (self.seconds != DEFAULT_SECONDS).then(|| format!(" --seconds {}", self.seconds)),
+            (self.repeat != 1).then(|| format!(" --repeat {}", self.repeat)),
+        ];
+        section.command() + &flags.into_iter().flatten().collect::<String>()
+    }
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     ensure!(host::sudo(sh)?.is_none(), "the benchmarks start servers as another user: run them as root");
-    let reopt = args.reopt.clone().map_or_else(|| host::build_reopt(sh), Ok)?;
-    let (workloads, time) = (or_all(&args.workloads), Duration::from_secs(args.seconds));
-    let bench = &Bench { sh, reopt, workloads, time, repeat: args.repeat, plot: args.plot.clone() };
-    for suite in or_all(&args.suites) {
-        match suite {
-            Suite::Stock => stock::run(bench),
-            Suite::Bolt => bolt::run(bench),
-            Suite::Servers => servers::run(bench),
-            Suite::Families => families::run(bench, &or_all(&args.parts)),
-            Suite::Passes => stock::passes(bench),
-            Suite::Pgo => pgo::run(bench),
-        }?;
-        println!();
+    let bench = &Bench {
+        sh,
+        reopt: args.reopt.as_ref().map_or_else(|| host::build_reopt(sh), |path| Ok(std::path::absolute(path)?))?,
+        workloads: if args.workloads.is_empty() { Workload::value_variants() } else { &args.workloads }.to_vec(),
+        time: Duration::from_secs(args.seconds),
+        repeat: args.repeat,
+        page: host::root().join(&args.page),
+    };
+    let chosen = || SECTIONS.iter().filter(|section| args.sections.iter().any(|name| name == section.name));
+    chosen().try_for_each(|section| (section.prepare)(bench))?;
+    let mut page = Page::new(machine::describe()?);
+    SECTIONS.iter().for_each(|section| page.declare(section.title, &section.command()));
+    page.declare(TORTURE.0, TORTURE.1);
+    if bench.page.exists() && !page.keep(&sh.read_file(&bench.page)?) {
+        eprintln!("xtask: {} is from another machine, so measuring replaces all of it", args.page.display());
     }
+    if args.prepare {
+        return Ok(());
+    }
+
+    // A quiet machine is dear, so one failure costs no other section.
+    let mut failures = Vec::new();
+    for section in chosen() {
+        let began = Instant::now();
+        match (section.measure)(bench) {
+            Ok(report) => {
+                let text = report.text(&args.command(section));
+                println!("## {}\n\n{text}\n", section.title);
+                page.set(section.title, text);
+                sh.write_file(&bench.page, page.render())?;
+                failures.extend(report.missed_goal.map(|goal| format!("{}: {goal}", section.name)));
+            }
+            Err(error) => failures.push(format!("{} keeps its old text: {error:#}", section.name)),
+        }
+        eprintln!("xtask: {} took {:.0} s", section.name, began.elapsed().as_secs_f64());
+    }
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
 }

@@ -1,76 +1,117 @@
-//! A running `reopt attach`, and what it costs.
+//! A running `reopt attach`: how far it has got, and what it costs.
 
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+use procfs::process::Process;
+use serde::Deserialize;
 
 use super::race::pinned;
+use crate::job::{Job, PATIENCE};
 
-/// After installing, `reopt` switches its code on and off for a while, and then says one of these.
-pub const VERDICTS: [&str; 3] = ["measured a speed-up", "too little progress", "rolled back"];
-const PATIENCE: Duration = Duration::from_secs(120);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Starting,
+    Sampling,
+    /// Until the optimized code is installed.
+    Counting,
+    Trial,
+    Settled,
+}
+
+impl Stage {
+    /// The furthest that the progress messages in `log` show.
+    pub fn of(log: &str) -> Self {
+        let messages = [
+            ("reopt: watching ", Self::Sampling),
+            ("reopt: counting ", Self::Counting),
+            ("reopt: optimized ", Self::Trial),
+            ("measured a speed-up", Self::Settled),
+            ("too little progress", Self::Settled),
+            ("rolled back", Self::Settled),
+        ];
+        messages.iter().rfind(|(message, _)| log.contains(message)).map_or(Self::Starting, |(_, stage)| *stage)
+    }
+}
+
+/// Of `attach --json`.
+#[derive(Deserialize)]
+pub struct Summary {
+    pub speedup: Option<Speedup>,
+    pub bytes_copied: u64,
+    pub memory_added_bytes: u64,
+    pub pauses: u64,
+    pub longest_pause_seconds: f64,
+}
+
+#[derive(Deserialize)]
+pub struct Speedup {
+    pub estimate: f64,
+}
 
 pub struct Optimizer {
-    child: Child,
-    log: PathBuf,
+    job: Job,
     began: Instant,
+    /// With `--keep` it exits once its code is in.
+    keeps: bool,
 }
 
 impl Optimizer {
+    /// It stays off the CPU that is measured.
     pub fn attach(reopt: &Path, pid: u32, flags: &[&str], scratch: &Path) -> Result<Self> {
-        let (log, mut command) = (scratch.join(format!("reopt-{pid}.log")), pinned(false));
+        let mut command = pinned(false);
         command.arg(reopt).args(["attach", "--json", "--wait", "-p", &pid.to_string()]).args(flags);
-        let child = command.stdout(Stdio::piped()).stderr(File::create(&log)?).spawn()?;
-        Ok(Self { child, log, began: Instant::now() })
+        let job = Job::start(&mut command, &scratch.join(format!("reopt-{pid}.log")), Signal::SIGKILL)?;
+        Ok(Self { job, began: Instant::now(), keeps: flags.contains(&"--keep") })
+    }
+
+    pub fn stage(&self) -> Stage {
+        Stage::of(&self.job.log())
+    }
+
+    /// Fails once that has taken too long.
+    pub fn has_reached(&mut self, stage: Stage) -> Result<bool> {
+        self.job.ensure_alive()?;
+        let has_reached = self.stage() >= stage;
+        ensure!(has_reached || self.began.elapsed() < PATIENCE, "reopt never reaches {stage:?}:\n{}", self.job.log());
+        Ok(has_reached)
     }
 
     /// Whether it has installed its code and finished with it. With `--keep`, whether it has left.
     pub fn is_settled(&mut self) -> Result<bool> {
-        let log = fs::read_to_string(&self.log)?;
-        if let Some(status) = self.child.try_wait()? {
-            ensure!(status.success(), "reopt ended with {status}:\n{log}");
-            return Ok(true);
+        match self.has_reached(Stage::Settled) {
+            Err(_) if self.keeps && self.job.ensure_alive().is_err() => self.job.wait_for_success().map(|()| true),
+            answer => answer,
         }
-        ensure!(self.began.elapsed() < PATIENCE, "reopt does not settle:\n{log}");
-        Ok(VERDICTS.iter().any(|verdict| log.contains(verdict)))
     }
 
-    pub fn cpu_seconds(&self) -> Result<f64> {
-        cpu_seconds(self.child.id())
+    pub fn pid(&self) -> u32 {
+        self.job.pid()
     }
 
-    pub fn peak_megabytes(&self) -> Result<f64> {
-        peak_megabytes(self.child.id())
+    /// `kill -9`, of `reopt`'s first process alone.
+    pub fn kill(&mut self) -> Result<()> {
+        ensure!(self.job.kill()?, "reopt had ended:\n{}", self.job.log());
+        Ok(())
     }
 
-    /// Ctrl-C. Returns its summary.
-    pub fn stop(mut self) -> Result<serde_json::Value> {
-        Command::new("sh").args(["-c", &format!("kill -INT {}", self.child.id())]).status()?;
-        let summary = self.child.stdout.take().map(serde_json::from_reader);
-        ensure!(self.child.wait()?.success(), "reopt failed:\n{}", fs::read_to_string(&self.log)?);
-        Ok(summary.context("reopt has no output")??)
-    }
-}
-
-impl Drop for Optimizer {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+    /// Ctrl-C.
+    pub fn stop(mut self) -> Result<Summary> {
+        self.job.signal(Signal::SIGINT)?;
+        self.job.wait_for_success()?;
+        let log = self.job.log();
+        let summary = &log[log.rfind("\n{").with_context(|| format!("reopt printed no summary:\n{log}"))?..];
+        Ok(Summary::deserialize(&mut serde_json::Deserializer::from_str(summary))?)
     }
 }
 
 pub fn cpu_seconds(pid: u32) -> Result<f64> {
-    const TICKS_PER_SECOND: f64 = 100.0;
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-    Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_PER_SECOND)
+    let stat = Process::new(pid as i32)?.stat()?;
+    Ok((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
 }
 
 pub fn peak_megabytes(pid: u32) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
-    Ok(kilobytes.context("reopt has ended")?.parse::<f64>()? / 1024.0)
+    Ok(Process::new(pid as i32)?.status()?.vmhwm.context("reopt has ended")? as f64 / 1024.0)
 }

@@ -10,9 +10,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use super::Bench;
+use super::section::{Bench, Report, Section, Table, cells};
 use crate::{host, packages};
 
+pub const SECTION: Section = Section { name: "pgo", title: "Profile-guided builds", prepare, measure };
 const SQLITE_CRATE: &str = "libsqlite3-sys = \"=0.41.0\"";
 const DRIVER: &str = include_str!("pgo_driver.c");
 const COMMON: [&str; 4] = ["-O2", "-gline-tables-only", "-DSQLITE_THREADSAFE=0", "-DSQLITE_OMIT_LOAD_EXTENSION"];
@@ -33,34 +34,42 @@ const GOALS: [(&str, &str, &str, f64); 3] = [
     ("BOLT", "reopt-bolt", "bolt", 0.95),
 ];
 
-pub fn run(bench: &Bench) -> Result<()> {
-    let (sh, folder) = (bench.sh, host::target_dir().join("pgo"));
+fn folder() -> PathBuf {
+    host::target_dir().join("pgo")
+}
+
+fn prepare(bench: &Bench) -> Result<()> {
+    let sh = bench.sh;
     let version = packages::install_clang(sh)?;
     packages::install(
         sh,
         &["bolt-@", "libbolt-@-dev", "libclang-rt-@-dev"].map(|name| name.replace('@', &version.to_string())),
     )?;
-    let reopt = sh.current_dir().join(&bench.reopt);
-    sh.create_dir(&folder)?;
-    let _in_folder = sh.push_dir(&folder);
-    Builder { sh, version: version.to_string(), reopt }.build_all()?;
+    let _in_folder = sh.push_dir(sh.create_dir(folder())?);
+    Builder { sh, version: version.to_string(), reopt: bench.reopt.clone() }.build_all()
+}
 
+fn measure(bench: &Bench) -> Result<Report> {
     let names = ["lines", "clang-pgo", "reopt-lines", "reopt-probes", "bolt", "reopt-bolt"];
-    let speed_ups = measure(&names.map(|name| folder.join(name)), bench.time * bench.repeat)?;
+    let speed_ups = take_turns(&names.map(|name| folder().join(name)), bench.time * bench.repeat)?;
     let gain =
         |name: &str| names.iter().zip(&speed_ups).find(|(found, _)| **found == name).map_or(0.0, |(_, s)| s - 1.0);
-    println!(
-        "| SQLite against `clang -O2` | From its own profile | From reopt's | Share of the gain | Goal |\n|---|---|---|---|---|"
-    );
+    let mut table =
+        Table::new("SQLite against `clang -O2` | From its own profile | From `reopt`'s | Share of the gain | Goal");
     let mut missed = Vec::new();
     for (label, ours, theirs, goal) in GOALS {
         let (ours, theirs) = (gain(ours), gain(theirs));
         let share = ours / theirs * 100.0;
-        println!("| {label} | {:.3} | {:.3} | {share:.0}% | {:.0}% |", 1.0 + theirs, 1.0 + ours, goal * 100.0);
+        table.row(format!("{label} | {} | {share:.0}% | {:.0}%", cells([1.0 + theirs, 1.0 + ours]), goal * 100.0));
         missed.extend((ours < theirs * goal).then_some(label));
     }
-    ensure!(missed.is_empty(), "below the goal: {}", missed.join("; "));
-    Ok(())
+    let method = "clang and BOLT each rebuild SQLite from their own instrumentation, and from `reopt record --exact`. The \
+         figures are medians of paired rounds on one CPU. Training and measuring use the same kind of SQL with \
+         different seeds. A share can differ by ten points between runs. The command fails below a goal, or on a \
+         checksum mismatch.";
+    let mut report = Report::new(table, method);
+    report.missed_goal = (!missed.is_empty()).then(|| format!("below the goal: {}", missed.join("; ")));
+    Ok(report)
 }
 
 struct Builder<'a> {
@@ -176,7 +185,7 @@ impl Runner {
 }
 
 /// The programs take turns on one CPU until the first has run for `time`. Returns each one's median speed over that.
-fn measure(programs: &[PathBuf], time: Duration) -> Result<Vec<f64>> {
+fn take_turns(programs: &[PathBuf], time: Duration) -> Result<Vec<f64>> {
     // Where a process's memory happens to lie changes its speed a little, so each is started anew now and then.
     const TURNS_PER_START: u32 = 10;
     let mut ratios = vec![Vec::new(); programs.len()];

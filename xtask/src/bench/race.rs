@@ -108,3 +108,13 @@ pub fn measure(runners: &mut [Runner], time: Duration) -> Result<Vec<f64>> {
     }
     Ok((0..runners.len() - 1).map(|index| median(laps.iter().map(|lap| lap[index]))).collect())
 }
+
+/// The median, over pairs of runs that alternate in order, of the second figure over the first.
+pub fn paired(pairs: u64, mut one: impl FnMut(bool) -> Result<f64>) -> Result<f64> {
+    let pair = |index: u64| {
+        let is_swapped = index % 2 == 1;
+        let (first, second) = (one(is_swapped)?, one(!is_swapped)?);
+        Ok(if is_swapped { first / second } else { second / first })
+    };
+    (0..pairs).map(pair).collect::<Result<Vec<f64>>>().map(median)
+}

@@ -1,107 +1,110 @@
-//! `reopt` on the distribution's binaries: the speed-up, what it costs, and each pass's share in it.
+//! `reopt` on the distribution's binaries: the speed-up, and what it costs.
 
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::optimizer::Optimizer;
+use super::optimizer::{self, Optimizer, Summary};
+use super::plot;
 use super::race::{self, Runner, geometric_mean, median};
+use super::section::{Bench, Report, Section, Table, cells};
 use super::workloads::Workload;
-use super::{Bench, plot};
 
-/// The gain has arrived once the median of this many laps shows it.
-const ARRIVAL_LAPS: usize = 7;
-const COLUMNS: &str = "| workload | speed-up | reopt's estimate | to 90% of the gain | longest pause | memory added \
-    | code copied | controller CPU | once settled | controller memory |";
+pub const SECTION: Section = Section { name: "stock", title: "Stock programs", prepare, measure };
+/// The net speed-up covers this many times `--seconds`, from the attach on.
+const NET_TIMES: u32 = 6;
+const CHART: &str = "speed-ups.svg";
 
-/// In the order of `COLUMNS`.
-fn one_run(bench: &Bench, workload: Workload, program: &Path) -> Result<[f64; 9]> {
+struct Run {
+    settled: f64,
+    net: f64,
+    /// Of the process's own working time.
+    seconds_to_install: f64,
+    cpu_seconds_to_settle: f64,
+    settled_cpu_share: f64,
+    peak_megabytes: f64,
+    summary: Summary,
+}
+
+pub fn prepare(bench: &Bench) -> Result<()> {
+    bench.workloads.iter().try_for_each(|workload| workload.stock(bench.sh).map(drop))
+}
+
+fn one_run(bench: &Bench, workload: Workload, program: &Path) -> Result<Run> {
     let scratch = bench.sh.create_temp_dir()?;
     let start = || Runner::start(workload.program(bench.sh, program, scratch.path())?);
     let mut pair = [start()?, start()?];
     race::lap(&mut pair)?;
-    let (mut optimizer, before) = (Optimizer::attach(&bench.reopt, pair[1].pid(), &[], scratch.path())?, pair[1].busy);
-    let mut warm_up = Vec::new();
-    while !optimizer.is_settled()? {
-        warm_up.push(((pair[1].busy - before).as_secs_f64(), race::lap(&mut pair)?[0]));
+    pair.iter_mut().for_each(|runner| runner.busy = Duration::ZERO);
+    let (attached, mut reopt) = (Instant::now(), Optimizer::attach(&bench.reopt, pair[1].pid(), &[], scratch.path())?);
+    let (mut net, mut seconds_to_install, mut cpu_seconds_to_settle) = (f64::NAN, 0.0, 0.0);
+    loop {
+        let (is_early, is_settled) = (attached.elapsed() < bench.time * NET_TIMES, reopt.is_settled()?);
+        if is_settled && !is_early {
+            break;
+        }
+        race::lap(&mut pair)?;
+        if is_early {
+            net = pair[0].busy.div_duration_f64(pair[1].busy);
+        }
+        if !is_settled {
+            cpu_seconds_to_settle = optimizer::cpu_seconds(reopt.pid())?;
+        }
+        if reopt.stage() < optimizer::Stage::Trial {
+            seconds_to_install = pair[1].busy.as_secs_f64();
+        }
     }
-    let (began, cpu) = (Instant::now(), optimizer.cpu_seconds()?);
-    let speed_up = race::measure(&mut pair, bench.time)?[0];
-    let settled = (optimizer.cpu_seconds()? - cpu) / began.elapsed().as_secs_f64();
-    let (peak, summary) = (optimizer.peak_megabytes()?, optimizer.stop()?);
+    let (began, cpu) = (Instant::now(), optimizer::cpu_seconds(reopt.pid())?);
+    let settled = race::measure(&mut pair, bench.time)?[0];
+    let settled_cpu_share = (optimizer::cpu_seconds(reopt.pid())? - cpu) / began.elapsed().as_secs_f64();
+    let (peak_megabytes, summary) = (optimizer::peak_megabytes(reopt.pid())?, reopt.stop()?);
     race::lap(&mut pair)?;
-    let has_arrived = |laps: &&[(f64, f64)]| median(laps.iter().map(|lap| lap.1)) >= 1.0 + 0.9 * (speed_up - 1.0);
-    let arrival = warm_up.windows(ARRIVAL_LAPS).find(has_arrived).map_or(f64::NAN, |laps| laps[ARRIVAL_LAPS / 2].0);
-    let field = |pointer: &str| summary.pointer(pointer).and_then(serde_json::Value::as_f64).unwrap_or(f64::NAN);
-    let (pause, added, copied) =
-        (field("/longest_pause_seconds"), field("/memory_added_bytes"), field("/bytes_copied"));
-    Ok([
-        speed_up,
-        field("/speedup/estimate"),
-        arrival,
-        pause * 1e3,
-        added / 1_048_576.0,
-        copied / 1024.0,
-        cpu,
-        settled * 100.0,
-        peak,
-    ])
+    Ok(Run { settled, net, seconds_to_install, cpu_seconds_to_settle, settled_cpu_share, peak_megabytes, summary })
 }
 
-pub fn run(bench: &Bench) -> Result<()> {
-    let mut results = Vec::new();
-    println!("{COLUMNS}\n|{}", "---|".repeat(10));
-    for &workload in &bench.workloads {
-        let program = workload.stock(bench.sh)?;
-        let runs = (0..bench.repeat).map(|_| one_run(bench, workload, &program)).collect::<Result<Vec<_>>>()?;
-        let [speed_up, estimate, arrival, _, added, copied, cpu, settled, peak] =
-            std::array::from_fn(|column| median(runs.iter().map(|run| run[column])));
-        let (name, pause) = (workload.name(), runs.iter().map(|run| run[3]).fold(0.0, f64::max));
-        println!(
-            "| {name} | {speed_up:.2}x | {estimate:.2}x | {arrival:.1} s | {pause:.1} ms | {added:.0} MB | {copied:.0} KB \
-             | {cpu:.1} s | {settled:.1}% | {peak:.0} MB |"
-        );
-        results.push((name, speed_up));
-    }
-    println!("| geometric mean | {:.3}x |{}", geometric_mean(results.iter().map(|result| result.1)), " |".repeat(8));
-    bench.plot.iter().try_for_each(|path| Ok(bench.sh.write_file(path, plot::bars(&results))?))
-}
-
-/// Each cell is the speed without one pass, over the speed with all.
-pub fn passes(bench: &Bench) -> Result<()> {
-    let (reopt, sh) = (&bench.reopt, bench.sh);
-    let help = xshell::cmd!(sh, "{reopt} attach --help").read()?;
-    let listed = help.split("[possible values: ").nth(1).and_then(|rest| rest.split(']').next()).unwrap_or_default();
-    let passes: Vec<&str> = listed.split(',').map(str::trim).collect();
-    println!("| without | {} |\n|{}", passes.join(" | "), "---|".repeat(passes.len() + 1));
-    let row = |name: &str, cells: &[f64]| {
-        println!("| {name} |{}", cells.iter().map(|cell| format!(" {cell:.2} |")).collect::<String>())
-    };
-    let mut rows = Vec::new();
-    for &workload in &bench.workloads {
-        let (program, scratch) = (workload.stock(sh)?, sh.create_temp_dir()?);
-        let start = |_| Runner::start(workload.program(sh, &program, scratch.path())?);
-        let mut runners = (0..=passes.len()).map(start).collect::<Result<Vec<_>>>()?;
-        let mut rounds = vec![0; runners.len()];
-        for (index, runner) in runners.iter_mut().enumerate() {
-            let without = index.checked_sub(1).map(|pass| format!("--disable-pass={}", passes[pass]));
-            let flags: Vec<&str> = ["--keep", "--max-overhead=100%"].into_iter().chain(without.as_deref()).collect();
-            let mut optimizer = Optimizer::attach(reopt, runner.pid(), &flags, scratch.path())?;
-            while !optimizer.is_settled()? {
-                rounds[index] += runner.round().map(|_| 1)?;
-            }
-        }
-        // Answers and heaps match only after equal numbers of rounds.
-        for (runner, done) in runners.iter_mut().zip(&rounds) {
-            (*done..rounds.iter().copied().fold(0, usize::max)).try_for_each(|_| runner.round().map(drop))?;
-        }
-        rows.push(race::measure(&mut runners, bench.time)?);
-        row(&workload.name(), &rows[rows.len() - 1]);
-    }
-    row(
-        "geometric mean",
-        &(0..passes.len()).map(|pass| geometric_mean(rows.iter().map(|row| row[pass]))).collect::<Vec<_>>(),
+fn measure(bench: &Bench) -> Result<Report> {
+    let net_seconds = (bench.time * NET_TIMES).as_secs();
+    let mut gains =
+        Table::new(&format!("Program | Its work | Settled | Net, first {net_seconds} s | `reopt`'s own estimate"));
+    let mut costs = Table::new(
+        "Program | Optimized after | Pauses | Longest pause | Code copied | Memory added \
+         | `reopt`'s CPU until settled | Once settled | Its peak memory",
     );
-    Ok(())
+    let (mut bars, mut nets) = (Vec::new(), Vec::new());
+    for &workload in &bench.workloads {
+        let (name, program) = (workload.name(), workload.stock(bench.sh)?);
+        let runs = (0..bench.repeat).map(|_| one_run(bench, workload, &program)).collect::<Result<Vec<_>>>()?;
+        let usual = |figure: fn(&Run) -> f64| median(runs.iter().map(figure));
+        let (settled, net) = (usual(|run| run.settled), usual(|run| run.net));
+        let estimate = median(runs.iter().filter_map(|run| Some(run.summary.speedup.as_ref()?.estimate)));
+        let estimate = if estimate.is_nan() { "none".to_owned() } else { cells([estimate]) };
+        gains.row(format!("{name} | {} | {} | {estimate}", workload.description(), cells([settled, net])));
+        costs.row(format!(
+            "{name} | {:.1} s | {} | {:.2} ms | {:.0} KB | {:.0} MB | {:.1} s | {:.1}% | {:.0} MB",
+            usual(|run| run.seconds_to_install),
+            usual(|run| run.summary.pauses as f64),
+            runs.iter().map(|run| run.summary.longest_pause_seconds * 1e3).fold(0.0, f64::max),
+            usual(|run| run.summary.bytes_copied as f64 / 1024.0),
+            usual(|run| run.summary.memory_added_bytes as f64 / 1_048_576.0),
+            usual(|run| run.cpu_seconds_to_settle),
+            usual(|run| run.settled_cpu_share * 100.0),
+            usual(|run| run.peak_megabytes),
+        ));
+        bars.push((name, settled));
+        nets.push(net);
+    }
+    let means = [geometric_mean(bars.iter().map(|bar| bar.1)), geometric_mean(nets.into_iter())];
+    gains.row(format!("Geometric mean | | {} |", cells(means)));
+    bench.sh.write_file(bench.page.with_file_name(CHART), plot::bars(&bars))?;
+    Ok(Report::new(
+        format!("![Settled speed-up by program]({CHART})\n\n{gains}\n\n{costs}"),
+        "The programs and libraries are the distribution's packages, and the Verilator model is built with `-O2`. A \
+         process and its twin take turns on one CPU, a round of work at a time, and every answer must be identical. \
+         `reopt` runs on the other CPUs. *Settled* is the median ratio of their times once the first trial is over. \
+         *Net* is the ratio of their total times from the attach on, so it pays for counting and the trial. *Optimized \
+         after* is in the process's own working time. Each program repeats one round, and gains less on a load that \
+         keeps changing. Fresh processes differ by several percent, so use `--repeat 3` before drawing a conclusion \
+         from a small difference.",
+    ))
 }

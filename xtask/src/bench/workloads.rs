@@ -42,9 +42,30 @@ pub fn build_dir(sh: &Shell) -> Result<PathBuf> {
     Ok(sh.create_dir(host::cache_dir()?.join("bench"))?)
 }
 
+/// Builds `xtask/kernels/NAME.c` with `-O2` and `flags`.
+pub fn kernel(sh: &Shell, name: &str, flags: &[&str]) -> Result<PathBuf> {
+    packages::install(sh, &["gcc", "libc6-dev"])?;
+    let source = host::root().join(format!("xtask/kernels/{name}.c"));
+    let program = sh.create_dir(host::target_dir().join("kernels").join(flags.concat()))?.join(name);
+    cmd!(sh, "gcc -O2 {flags...} {source} -o {program}").quiet().run()?;
+    Ok(program)
+}
+
 impl Workload {
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
+    }
+
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::Postgres => "PostgreSQL 15 in single-user mode: a read-mostly mix of statements",
+            Self::Sqlite => "The same statements, in memory",
+            Self::Llvm => "libLLVM 22 optimizes and compiles a C++ file",
+            Self::Verilator => "A Verilator model of 48 PicoRV32 cores",
+            Self::Php => "Routes, decodes, sorts and renders pages",
+            Self::Lua => "Builds, parses and sorts records",
+            Self::Python => "Parses, prints and compares source code",
+        }
     }
 
     /// The distribution's build of the program, installed or built now if need be.

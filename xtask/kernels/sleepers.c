@@ -1,15 +1,18 @@
-/* As many threads as the argument says: one computes all the time, and the others wake fifty times a second. For each
- * line of input it prints the longest that the first went without running since the last, in microseconds. */
+/* For `cargo xtask bench stops`: a thread named "busy" computes, and as many as the argument says sleep, the first among
+ * them. For each line of input it prints the longest that the busy one went without running since the last, in
+ * microseconds. */
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
 
+enum { STACK_BYTES = 1 << 16 };
+
 static atomic_long longest_gap;
-static _Thread_local volatile double result;
+static volatile double result;
 
 static long microseconds(void) {
     struct timespec now;
@@ -36,17 +39,21 @@ static void *compute(void *unused) {
 }
 
 static void *doze(void *unused) {
-    while (!usleep(20000))
-        work(microseconds());
+    pause();
     abort();
     return unused;
 }
 
 int main(int argc, char **argv) {
     pthread_t thread;
-    for (int i = 1; argc == 2 && i < atoi(argv[1]); i++)
-        if (pthread_create(&thread, NULL, i == 1 ? compute : doze, NULL))
+    pthread_attr_t small;
+    if (argc != 2 || pthread_attr_init(&small) || pthread_attr_setstacksize(&small, STACK_BYTES))
+        return 1;
+    for (int i = 1; i < atoi(argv[1]); i++)
+        if (pthread_create(&thread, &small, doze, NULL))
             return 1;
+    if (pthread_create(&thread, NULL, compute, NULL) || pthread_setname_np(thread, "busy"))
+        return 1;
     for (char line[8]; fgets(line, sizeof line, stdin); fflush(stdout))
         printf("%ld\n", atomic_exchange(&longest_gap, 0));
     return 0;

@@ -1,23 +1,22 @@
-//! Client and server: two clients take turns, each with a server process of its own, and one of those is optimized.
+//! Client and server: two sysbench clients take turns, each with a MariaDB of its own, and one of those is optimized.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use xshell::cmd;
 
-use super::Bench;
 use super::optimizer::Optimizer;
 use super::race::{median, pinned};
-use super::workloads::{self, POSTGRES_BIN, Workload, as_nobody};
+use super::section::{Bench, Report, Section, Table};
+use super::workloads::{self, as_nobody};
 use crate::packages;
 
-pub const POSTGRES_SETTINGS: [&str; 7] =
-    ["-F", "-c", "listen_addresses=", "-c", "autovacuum=off", "-c", "shared_buffers=256MB"];
+pub const SECTION: Section = Section { name: "mariadb", title: "MariaDB", prepare, measure };
 const TURN: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -57,17 +56,14 @@ impl Program {
 
     /// The throughput in each of a client's reports, which come once a second.
     fn reports(&mut self) -> Result<Vec<f64>> {
-        let rate = |line: &str| match line.split_once("tps: ") {
-            Some((_, after)) => after.split(' ').next()?.parse().ok(),
-            None => line.split_once(" tps,")?.0.rsplit(' ').next()?.parse().ok(),
-        };
+        let rate = |line: &str| line.split_once("tps: ")?.1.split(' ').next()?.parse().ok();
         Ok(self.log()?.lines().filter_map(rate).collect())
     }
 }
 
 impl Drop for Program {
     fn drop(&mut self) {
-        // Both servers shut down on this, and both clients die.
+        // A server shuts down on this, and a client dies.
         let _ = self.signal(Signal::SIGTERM).and_then(|()| self.signal(Signal::SIGCONT));
         let _ = self.child.wait();
     }
@@ -97,37 +93,12 @@ fn compare(bench: &Bench, clients: &mut [Program], server: u32, scratch: &Path) 
     ))
 }
 
-fn pgbench(bench: &Bench) -> Result<f64> {
-    let (sh, postgres) = (bench.sh, Workload::Postgres.stock(bench.sh)?);
-    let scratch = sh.create_temp_dir()?;
-    let data = workloads::cluster(sh, scratch.path())?;
-    let mut server = Program::start(scratch.path().join("server.log"), |command| {
-        command.args(as_nobody()).arg(postgres).args(POSTGRES_SETTINGS).args(["-c", "log_connections=on"]);
-        command.arg("-D").arg(&data).arg("-k").arg(&data)
-    })?;
-    server.wait_for(|log| log.contains("ready to accept connections").then_some(()))?;
-    let connection = &["-h", &data.to_string_lossy(), "-U", "nobody", "postgres"];
-    cmd!(sh, "{POSTGRES_BIN}/pgbench -i -s 5 {connection...}").quiet().output()?;
-    let mut clients = Vec::new();
-    for index in 0..2 {
-        let mut client = Program::start(scratch.path().join(format!("client{index}.log")), |command| {
-            command.arg(format!("{POSTGRES_BIN}/pgbench")).args(["-S", "-n", "-P", "1", "-T", "3600"]).args(connection)
-        })?;
-        client.wait_for(|log| log.contains(" tps,").then_some(()))?;
-        client.signal(Signal::SIGSTOP)?;
-        clients.push(client);
-    }
-    // The last to connect is the second client, and each line of the log has its process's ID in brackets.
-    let backend = |log: &str| {
-        log.lines().rfind(|line| line.contains("connection authorized"))?.split(['[', ']']).nth(1)?.parse().ok()
-    };
-    let backend = backend(&server.log()?).context("the server logged no connection")?;
-    compare(bench, &mut clients, backend, scratch.path())
+fn prepare(bench: &Bench) -> Result<()> {
+    packages::install(bench.sh, &["mariadb-server-core", "mariadb-client-core", "sysbench"])
 }
 
 fn sysbench(bench: &Bench) -> Result<f64> {
     let sh = bench.sh;
-    packages::install(sh, &["mariadb-server-core", "mariadb-client-core", "sysbench"])?;
     let scratch = sh.create_temp_dir()?;
     let (mut servers, mut clients) = (Vec::new(), Vec::new());
     for _ in 0..2 {
@@ -161,11 +132,16 @@ fn sysbench(bench: &Bench) -> Result<f64> {
     compare(bench, &mut clients, servers[1].child.id(), scratch.path())
 }
 
-pub fn run(bench: &Bench) -> Result<()> {
-    let repeated =
-        |one: fn(&Bench) -> Result<f64>| (0..bench.repeat).map(|_| one(bench)).collect::<Result<Vec<_>>>().map(median);
-    println!("| client and server | throughput |\n|---|---|");
-    println!("| select-only pgbench on PostgreSQL | {:.2}x |", repeated(pgbench)?);
-    println!("| read-only sysbench on MariaDB | {:.2}x |", repeated(sysbench)?);
-    Ok(())
+fn measure(bench: &Bench) -> Result<Report> {
+    let runs = (0..bench.repeat).map(|_| sysbench(bench)).collect::<Result<Vec<_>>>()?;
+    let mut table = Table::new("Load | Throughput");
+    table.row(format!("Read-only sysbench | {:.2}x", median(runs)));
+    Ok(Report::new(
+        table,
+        format!(
+            "Two single-connection clients take turns of {TURN:?}, each with a server of its own on a Unix socket, and \
+             `reopt` is attached to one of those. Clients and servers share one CPU, so the client's and the kernel's \
+             time are included."
+        ),
+    ))
 }

@@ -1,0 +1,85 @@
+//! A whole PostgreSQL server under pgbench. Nothing is pinned to a CPU.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
+
+use super::section::Bench;
+use super::workloads::{self, POSTGRES_BIN, Workload, as_nobody};
+use crate::job::{self, Job};
+use crate::torture::victim::Victim;
+
+pub const CLIENTS: &str = "16";
+const SETTINGS: [&str; 7] = ["-F", "-c", "listen_addresses=", "-c", "autovacuum=off", "-c", "shared_buffers=256MB"];
+
+pub fn install(bench: &Bench) -> Result<()> {
+    Workload::Postgres.stock(bench.sh).map(drop)
+}
+
+/// A server with pgbench's tables, whose processes have a name that no others have.
+pub struct Postgres {
+    pub server: Job,
+    pub name: String,
+    data: PathBuf,
+}
+
+impl Postgres {
+    pub fn start(bench: &Bench, scratch: &Path) -> Result<Self> {
+        let data = workloads::cluster(bench.sh, scratch)?;
+        let name = format!("pg{}-{}", std::process::id(), data.file_name().unwrap_or_default().display());
+        std::os::unix::fs::symlink(Workload::Postgres.stock(bench.sh)?, scratch.join(&name))?;
+        let mut command = Command::new("env");
+        command.args(as_nobody()).arg(scratch.join(&name)).args(SETTINGS).args(["-c", "max_connections=250"]);
+        command.arg("-D").arg(&data).arg("-k").arg(&data).current_dir("/");
+        let mut server = Job::start(&mut command, &data.with_extension("log"), Signal::SIGINT)?;
+        server.wait_for("it is ready", |job| job.log().contains("ready to accept connections").then_some(()))?;
+        let postgres = Self { server, name, data };
+        job::ask(postgres.pgbench(&["-i", "-s", "5"]), scratch)?;
+        Ok(postgres)
+    }
+
+    fn pgbench(&self, flags: &[&str]) -> Command {
+        let mut command = Command::new(format!("{POSTGRES_BIN}/pgbench"));
+        command.args(flags).arg("-h").arg(&self.data).args(["-U", "nobody", "postgres"]);
+        command
+    }
+
+    /// Select-only clients that go on until they are dropped.
+    pub fn load(&self, flags: &[&str]) -> Result<Job> {
+        let mut command = self.pgbench(&[&["-S", "-n", "-T", "3600"], flags].concat());
+        Job::start(&mut command, &self.data.with_extension("load"), Signal::SIGKILL)
+    }
+
+    /// Transactions per second, of clients that connect now.
+    pub fn throughput(&self, flags: &[&str]) -> Result<f64> {
+        let command = self.pgbench(&[&["-S", "-n", "-c", CLIENTS, "-j", "2"], flags].concat());
+        let output = job::ask(command, self.data.parent().unwrap_or(&self.data))?;
+        let tps = output.lines().find_map(|line| line.strip_prefix("tps = ")?.split(' ').next()?.parse().ok());
+        tps.with_context(|| format!("pgbench gave no rate:\n{output}"))
+    }
+
+    pub fn family(&self) -> Result<Vec<Victim>> {
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.server.pid()))?;
+        let children = children.split_whitespace().map(|pid| Ok(Victim(pid.parse()?)));
+        [Ok(Victim(self.server.pid()))].into_iter().chain(children).collect()
+    }
+
+    pub fn attach(&self, bench: &Bench, flags: &[&str]) -> Result<Job> {
+        let mut command = Command::new(&bench.reopt);
+        command.args(["attach", "--children", "-p", &self.server.pid().to_string()]).args(flags);
+        Job::start(&mut command, &self.data.with_extension("reopt"), Signal::SIGINT)
+    }
+
+    /// How many of its processes have code that differs from its file.
+    pub fn patched(&self) -> Result<usize> {
+        self.family()?.iter().map(|process| process.is_patched().map(usize::from)).sum()
+    }
+
+    pub fn ensure_restored(&self) -> Result<()> {
+        self.server.ensure_log_lacks(&["terminated by signal", "PANIC"])?;
+        self.family()?.iter().try_for_each(|process| process.ensure_restored())
+    }
+}
