@@ -8,10 +8,10 @@ use reopt_process::{Events, Process};
 use crate::error::Result;
 use crate::inspect::status;
 use crate::options::Limits;
+use crate::patching::journal::{Claim, Record};
+use crate::patching::target::Target;
+use crate::patching::{guardian, restore};
 use crate::record::published::Published;
-use crate::target::controlled::Target;
-use crate::target::journal::{Claim, Record};
-use crate::target::{guardian, restore};
 
 /// Undoes what `--keep` or a killed controller left. Returns the number of patches that it removed.
 pub fn detach(pid: i32) -> Result<usize> {

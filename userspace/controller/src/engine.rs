@@ -5,10 +5,12 @@
 mod build;
 mod dispatch;
 pub(crate) mod events;
+mod jobs;
 mod member;
 mod pilot;
 mod shared;
 mod worker;
 
+pub(crate) use self::dispatch::Engine;
 pub use self::dispatch::Wait;
-pub(crate) use self::dispatch::{Change, Engine, Ledger, Member};
+pub(crate) use self::member::{Change, Ledger, Member};

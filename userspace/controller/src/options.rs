@@ -8,7 +8,7 @@ use reopt_rewrite::loops::Limits as LoopLimits;
 use reopt_rewrite::optimize::Pass;
 
 use crate::error::{Error, Result, TUNING_VARIABLE};
-use crate::target::selection::Selection;
+use crate::patching::selection::Selection;
 
 #[derive(Clone, Debug)]
 pub struct Options {

@@ -10,8 +10,8 @@ use reopt_process::Sample;
 use crate::counting::profiler::Profiler;
 use crate::counting::watch::Watch;
 use crate::error::Result;
-use crate::target::controlled::Target;
-use crate::target::patcher::Layer;
+use crate::patching::patcher::Layer;
+use crate::patching::target::Target;
 
 /// Threads that count at once fight over the counters' cache lines, so no more than this many do.
 const MAX_THREADS: usize = 4;

@@ -12,8 +12,8 @@ use crate::counting::loops::{self, Judged, Loops};
 use crate::counting::profiler::{Counts, GateBudget, Profiler, Requests, Snapshot};
 use crate::counting::watch::Watch;
 use crate::error::{Error, Result};
-use crate::target::controlled::Target;
-use crate::target::libraries;
+use crate::patching::libraries;
+use crate::patching::target::Target;
 
 /// A process that uses less than this share of a CPU is idle.
 const IDLE_SHARE: f64 = 0.02;
@@ -30,7 +30,6 @@ const LEAKY_STEPS: usize = 6;
 /// A function with this share of a burst outside the copy may have a frame that seldom returns.
 const LONG_LIVED_SHARE: f64 = 0.02;
 /// The counts that choose the layout are taken in slices, for longer the more code there is.
-
 const FUNCTIONS_PER_SLICE: usize = 150;
 /// A program that takes long to come round needs more of them: while this share of its samples is in blocks that have
 /// not been seen to run, there can be so many more.

@@ -13,11 +13,11 @@ use reopt_rewrite::sites::PATCH_LEN;
 use rustc_hash::FxHashMap;
 
 use crate::error::Result;
-use crate::target::controlled::Target;
-use crate::target::modules::Module;
-use crate::target::patcher::Layer;
-use crate::target::text::Bytes;
-use crate::target::trigger_calls::{NOP, removal};
+use crate::patching::modules::Module;
+use crate::patching::patcher::Layer;
+use crate::patching::target::Target;
+use crate::patching::text::Bytes;
+use crate::patching::trigger_calls::{NOP, removal};
 
 /// The budget, in thresholds.
 const BUDGET: u64 = 8;

@@ -6,7 +6,7 @@ use reopt_process::{Events, ProcessError, Sample, Sampler, Wake};
 
 use crate::counting::triggers::Triggers;
 use crate::error::{Error, Result};
-use crate::target::controlled::Target;
+use crate::patching::target::Target;
 
 pub(crate) struct Watch {
     events: Events,

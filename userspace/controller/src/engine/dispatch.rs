@@ -12,72 +12,21 @@ use reopt_profile::Profile;
 use rustc_hash::FxHashSet;
 
 use super::build::Build;
-use super::events::{BuildOverview, Event, EventKind, Host, Overview};
-use super::member::{Custody, Findings, MemberJob};
+use super::events::{BuildOverview, EventKind, Host, Overview};
+use super::jobs::{Custody, Findings, MemberJob};
+use super::member::{Change, Ledger, Member, report};
 use super::worker::{Mailbox, Message, Product, Worker};
 use crate::error::{Error, Result};
 use crate::inspect::perf_map::Place;
 use crate::inspect::status::Phase;
 use crate::options::Options;
-use crate::report::{Progress, Summary};
+use crate::report::Progress;
 
 /// Waits for up to some time, or until a descriptor is readable. Returns whether it is time to leave.
 pub type Wait<'a> = &'a mut dyn FnMut(BorrowedFd, Duration) -> bool;
 
 /// How long a build's profile stays in memory after its last member, if a store has it too.
 const BUILD_LIFE: Duration = Duration::from_secs(300);
-
-/// What has become of a process's code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Change {
-    /// It is about to be changed.
-    Coming,
-    /// It runs code of ours.
-    Made,
-    /// It has had such code since it was forked.
-    Inherited,
-    Undone {
-        patches: usize,
-    },
-}
-
-/// Keeps track of which processes may hold patches.
-pub(crate) trait Ledger {
-    fn note(&mut self, _member: &Member, _change: Change, _host: &mut dyn Host) {}
-}
-
-impl Ledger for () {}
-
-pub(crate) struct Member {
-    pub facts: Facts,
-    pub process: Arc<Process>,
-    pub build_id: String,
-    pub mode: Mode,
-    /// Once it may have a perf map of ours.
-    pub map_place: Option<Place>,
-    /// Why its last job failed, and the failure that made the policy give up on it.
-    pub error: Option<Error>,
-    pub refusal: Option<Error>,
-    /// From its time as a pilot.
-    pub summary: Option<Summary>,
-    worker: Option<Worker>,
-    job: Option<Job>,
-    custody: Option<Custody>,
-    cpu_time: (Instant, Duration),
-    /// The last failure that was reported.
-    reported: Option<String>,
-    is_counted: bool,
-}
-
-impl Member {
-    fn tell(&self, host: &mut dyn Host, what: EventKind) {
-        host.hear(Event { pid: self.facts.pid, name: self.facts.name.clone(), build_id: self.build_id.clone(), what });
-    }
-
-    pub fn is_busy(&self) -> bool {
-        self.worker.is_some()
-    }
-}
 
 pub(crate) struct Engine {
     policy: Policy,
@@ -422,35 +371,5 @@ impl Engine {
 impl AsFd for Engine {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.mailbox.bell.as_fd()
-    }
-}
-
-/// Passes on what a member's job has done.
-fn report(
-    member: &mut Member,
-    build: &mut Build,
-    done: (Job, Outcome),
-    found: Findings,
-    host: &mut dyn Host,
-    ledger: &mut dyn Ledger,
-) {
-    match done {
-        (Job::Install, _) | (Job::Adopt, Outcome::Adopted(true)) => {
-            build.processes += usize::from(!std::mem::replace(&mut member.is_counted, true));
-            member.reported = None;
-            ledger.note(member, if done.0 == Job::Adopt { Change::Inherited } else { Change::Made }, host);
-        }
-        (Job::Restore, _) => ledger.note(member, Change::Undone { patches: found.patches_removed }, host),
-        _ => build.share_in_cache = found.share_in_cache.or(build.share_in_cache),
-    }
-    for note in found.notes.into_iter().filter(|note| build.notes.insert(note.clone())) {
-        member.tell(host, EventKind::Progress(Progress::Note(note)));
-    }
-    if let (Job::Install, Some(Custody { installed, .. })) = (done.0, &member.custody) {
-        let (functions, bytes, is_emitted) = (installed.functions, installed.bytes, found.is_emitted);
-        member.tell(host, EventKind::Optimized { functions, bytes, is_emitted });
-    }
-    if found.patches_removed > 0 {
-        member.tell(host, EventKind::Restored { patches: found.patches_removed });
     }
 }

@@ -1,195 +1,97 @@
-//! The jobs of a member that is no pilot. Between them it costs a few descriptors and nothing else.
+//! What the engine keeps for one process, and whom it tells of what becomes of it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use reopt_policy::{Job, Outcome, Speedup};
-use reopt_process::{Events, Facts, Process, ProcessError, Sample, Sampler, Stops, Wake};
-use reopt_rewrite::CodeMap;
+use reopt_policy::{Job, Mode, Outcome};
+use reopt_process::{Facts, Process};
 
-use super::shared::{Installed, SharedCode};
-use crate::detach;
-use crate::error::{Error, Result};
-use crate::inspect::perf_map::PerfMap;
-use crate::inspect::status::{Heat, Phase, Publisher};
-use crate::options::Options;
-use crate::target::cache::{Cache, Role};
-use crate::target::controlled::Target;
-use crate::target::journal::{Journal, Record};
-use crate::target::modules::Modules;
-use crate::target::{hooks, libraries, restore};
+use super::build::Build;
+use super::events::{Event, EventKind, Host};
+use super::jobs::{Custody, Findings};
+use super::worker::Worker;
+use crate::error::Error;
+use crate::inspect::perf_map::Place;
+use crate::report::{Progress, Summary};
 
-const INSPECTION_FREQUENCY: u64 = 499;
-const ENOUGH_SAMPLES: usize = 200;
-const FEWEST_SAMPLES: usize = 30;
-const LONGEST_INSPECTION: Duration = Duration::from_secs(5);
-/// A member that spends more than this share of its time in original code that could be copied deserves a pilot.
-const ILL_SERVED: f64 = 0.3;
-
-/// What we hold for a member while it has its build's code.
-pub(super) struct Custody {
-    pub installed: Arc<Installed>,
-    /// The size of its code when its libraries were last looked at.
-    pub code_size: Option<u64>,
-    perf_map: PerfMap,
-    pub status: Option<Publisher>,
-    /// Keeps other controllers away. Dropped after the status.
-    journal: Option<Journal>,
+/// What has become of a process's code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Change {
+    /// It is about to be changed.
+    Coming,
+    /// It runs code of ours.
+    Made,
+    /// It has had such code since it was forked.
+    Inherited,
+    Undone {
+        patches: usize,
+    },
 }
 
-impl Custody {
-    /// Removes the files of a process that has ended or started another program.
-    pub fn discard(mut self) {
-        self.journal.iter_mut().for_each(Journal::clear);
-    }
+/// Keeps track of which processes may hold patches.
+pub(crate) trait Ledger {
+    fn note(&mut self, _member: &Member, _change: Change, _host: &mut dyn Host) {}
 }
 
-/// What a job needs to know, and what it has found.
-pub(super) struct MemberJob {
+impl Ledger for () {}
+
+pub(crate) struct Member {
     pub facts: Facts,
     pub process: Arc<Process>,
     pub build_id: String,
-    pub code: Option<Arc<SharedCode>>,
-    pub speedup: Option<Speedup>,
-    pub options: Arc<Options>,
-    pub custody: Option<Custody>,
-    pub found: Findings,
+    pub mode: Mode,
+    /// Once it may have a perf map of ours.
+    pub map_place: Option<Place>,
+    /// Why its last job failed, and the failure that made the policy give up on it.
+    pub error: Option<Error>,
+    pub refusal: Option<Error>,
+    /// From its time as a pilot.
+    pub summary: Option<Summary>,
+    pub(super) worker: Option<Worker>,
+    pub(super) job: Option<Job>,
+    pub(super) custody: Option<Custody>,
+    pub(super) cpu_time: (Instant, Duration),
+    /// The last failure that was reported.
+    pub(super) reported: Option<String>,
+    pub(super) is_counted: bool,
 }
 
-#[derive(Default)]
-pub(super) struct Findings {
-    pub stops: Stops,
-    pub patches_removed: usize,
-    pub is_emitted: bool,
-    pub notes: Vec<String>,
-    pub share_in_cache: Option<f64>,
+impl Member {
+    pub(super) fn tell(&self, host: &mut dyn Host, what: EventKind) {
+        host.hear(Event { pid: self.facts.pid, name: self.facts.name.clone(), build_id: self.build_id.clone(), what });
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.worker.is_some()
+    }
 }
 
-impl MemberJob {
-    pub fn run(&mut self, job: Job, events: &Events) -> Result<Outcome> {
-        match job {
-            Job::Adopt => Ok(Outcome::Adopted(self.adopt().is_some())),
-            Job::Install => self.install().map(|()| Outcome::Finished),
-            Job::Recheck => self.recheck().inspect_err(|_| self.custody = None).map(|()| Outcome::Finished),
-            Job::Inspect => self.inspect(events).map(|is_ill_served| Outcome::Inspected { is_ill_served }),
-            _ => self.restore().map(|()| Outcome::Finished),
+/// Passes on what a member's job has done.
+pub(super) fn report(
+    member: &mut Member,
+    build: &mut Build,
+    done: (Job, Outcome),
+    found: Findings,
+    host: &mut dyn Host,
+    ledger: &mut dyn Ledger,
+) {
+    match done {
+        (Job::Install, _) | (Job::Adopt, Outcome::Adopted(true)) => {
+            build.processes += usize::from(!std::mem::replace(&mut member.is_counted, true));
+            member.reported = None;
+            ledger.note(member, if done.0 == Job::Adopt { Change::Inherited } else { Change::Made }, host);
         }
+        (Job::Restore, _) => ledger.note(member, Change::Undone { patches: found.patches_removed }, host),
+        _ => build.share_in_cache = found.share_in_cache.or(build.share_in_cache),
     }
-
-    /// No thread is stopped for this.
-    fn adopt(&mut self) -> Option<()> {
-        let installed = self.code.as_ref()?.inherited_by(&self.process, self.facts.lineage)?;
-        self.take_custody(Journal::open(&self.process).ok()?.0, installed);
-        Some(())
+    for note in found.notes.into_iter().filter(|note| build.notes.insert(note.clone())) {
+        member.tell(host, EventKind::Progress(Progress::Note(note)));
     }
-
-    fn open(&self) -> Result<(Target, Vec<Record>)> {
-        let opened = Target::open(self.facts.pid, self.options.limits, self.options.tuning)?;
-        // If the address space that we hold still exists, the one just opened is that one.
-        if self.process.is_alive() { Ok(opened) } else { Err(ProcessError::Gone.into()) }
+    if let (Job::Install, Some(Custody { installed, .. })) = (done.0, &member.custody) {
+        let (functions, bytes, is_emitted) = (installed.functions, installed.bytes, found.is_emitted);
+        member.tell(host, EventKind::Optimized { functions, bytes, is_emitted });
     }
-
-    pub fn restore(&mut self) -> Result<()> {
-        self.custody = None;
-        if Cache::adopt(&self.process, 0)?.arenas.is_empty() && !Journal::exists(self.facts.pid) {
-            return Ok(());
-        }
-        let (mut target, records) = self.open()?;
-        let removed = detach::undo(&mut target, &records);
-        self.found.stops = target.remote.catcher.stops;
-        removed.map(|patches| self.found.patches_removed = patches)
-    }
-
-    fn install(&mut self) -> Result<()> {
-        let Some(code) = self.code.clone() else { return Err(Error::Starting) };
-        reopt_process::kernel::check()?;
-        self.custody = None;
-        let (mut target, records) = self.open()?;
-        let outcome = detach::undo(&mut target, &records).and_then(|_| {
-            target.check_runtime()?;
-            if !libraries::are_relocated(&target)? {
-                return Err(Error::Starting);
-            }
-            code.install(&mut target, self.facts.lineage, &self.options)
-        });
-        if outcome.is_err() && !target.patcher.applied.is_empty() {
-            // The next job tries again.
-            let _ = restore::restore(&mut target);
-        }
-        self.found.stops = target.remote.catcher.stops;
-        let installed;
-        (installed, self.found.is_emitted) = outcome?;
-        self.found.notes = target.notes;
-        self.take_custody(target.journal, installed);
-        Ok(())
-    }
-
-    fn take_custody(&mut self, journal: Journal, installed: Arc<Installed>) {
-        let mut status = Publisher::new(self.facts.pid, self.facts.name.clone(), self.build_id.clone()).ok();
-        if let Some(publisher) = &mut status {
-            publisher.update(|status| {
-                (status.phase, status.speedup) = (Phase::Optimized, self.speedup);
-                (status.functions_copied, status.bytes_copied) = (installed.functions, installed.bytes);
-                (status.memory_added_bytes, status.skipped) = (installed.memory_added, installed.skipped.clone());
-                let Stops { count, longest, .. } = self.found.stops;
-                (status.pauses, status.longest_pause_seconds) = (count, longest.as_secs_f64());
-            });
-        }
-        let (code_size, perf_map, journal) = (installed.code_size, PerfMap::default(), Some(journal));
-        self.custody = Some(Custody { installed, code_size, perf_map, status, journal });
-    }
-
-    /// A library that it loads may bring an unwinder to hook, or a runtime that rules it out.
-    fn recheck(&mut self) -> Result<()> {
-        let size = self.process.code_size();
-        self.custody.iter_mut().for_each(|custody| custody.journal = None);
-        let (mut target, _) = self.open()?;
-        target.check_runtime()?;
-        let Some(custody) = &mut self.custody else { return Ok(()) };
-        let makes_calls = !custody.installed.is_call_free;
-        if makes_calls && (target.call_free.is_some() || hooks::hook_unwinders(&mut target)?.is_some()) {
-            return Err(Error::ModuleChanged);
-        }
-        self.found.stops = target.remote.catcher.stops;
-        // A library that is still being relocated has no slot to wrap yet.
-        custody.code_size = if libraries::are_relocated(&target)? { size } else { None };
-        custody.journal = Some(target.journal);
-        Ok(())
-    }
-
-    /// Returns whether it is ill served.
-    fn inspect(&mut self, events: &Events) -> Result<Option<bool>> {
-        let (began, mut samples) = (Instant::now(), Vec::new());
-        let mut sampler = Sampler::start(&self.process, INSPECTION_FREQUENCY)?;
-        while samples.len() < ENOUGH_SAMPLES && began.elapsed() < LONGEST_INSPECTION {
-            if events.wait(&self.process, &[], self.options.tuning.watch_tick) != Wake::Continue {
-                return Err(Error::Quit);
-            }
-            samples.append(&mut sampler.drain());
-        }
-        drop(sampler);
-        (samples.len() >= FEWEST_SAMPLES).then(|| self.judge(&samples)).transpose()
-    }
-
-    fn judge(&mut self, samples: &[Sample]) -> Result<bool> {
-        let (process, mut modules, mut heat) = (&self.process, Modules::default(), Heat::default());
-        modules.refresh(process)?;
-        let cache = Cache::adopt(process, 0)?;
-        let live = cache.entries.iter().filter(|entry| entry.role == Role::Optimized);
-        let code: Vec<CodeMap> = live.filter_map(|entry| cache.map_at(process, entry.code.start)).collect();
-        heat.note(&modules, samples, |at| code.iter().find_map(|map| map.origin(at)).map(|(original, _)| original));
-        let share = |holds: &dyn Fn(u64) -> bool| {
-            samples.iter().filter(|sample| holds(sample.ip)).count() as f64 / samples.len() as f64
-        };
-        let in_cache = Some(share(&|at| cache.contains(at)));
-        self.found.share_in_cache = in_cache;
-        if let Some(Custody { status, perf_map, .. }) = &mut self.custody {
-            if let Some(publisher) = status {
-                publisher.update(|status| (status.share_in_cache, status.hottest) = (in_cache, heat.hottest(&modules)));
-            }
-            // Only for those that a profiler would see, since a map is large and outlives its process.
-            let _ = perf_map.update(process, &modules, &cache);
-        }
-        Ok(share(&|at| modules.function_at(at).is_ok()) > ILL_SERVED)
+    if found.patches_removed > 0 {
+        member.tell(host, EventKind::Restored { patches: found.patches_removed });
     }
 }

@@ -19,9 +19,9 @@ use crate::error::{Error, Result};
 use crate::inspect::status::Phase;
 use crate::optimizing::warm;
 use crate::options::Options;
+use crate::patching::restore;
+use crate::patching::target::Target;
 use crate::report::{Ending, Progress, Summary};
-use crate::target::controlled::Target;
-use crate::target::restore;
 
 pub(super) struct Pilot {
     session: Session,

@@ -15,12 +15,12 @@ use crate::optimizing::layouts::Layouts;
 use crate::optimizing::optimizer::{self, Draft};
 use crate::optimizing::warm;
 use crate::options::Options;
+use crate::patching::arena::Region;
+use crate::patching::modules::Module;
+use crate::patching::target::Target;
+use crate::patching::text::Bytes;
+use crate::patching::{cache_space, hooks};
 use crate::report::Skipped;
-use crate::target::arena::Region;
-use crate::target::controlled::Target;
-use crate::target::modules::Module;
-use crate::target::text::Bytes;
-use crate::target::{cache_space, hooks};
 
 /// Forked siblings differ in little, so a few variants serve all.
 const MOST_VARIANTS: usize = 3;

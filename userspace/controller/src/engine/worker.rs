@@ -8,7 +8,7 @@ use reopt_policy::{Job, Outcome, Pid, Scope, Source};
 use reopt_process::{Bell, Events, ProcessError, Quitter};
 use reopt_profile::Profile;
 
-use super::member::MemberJob;
+use super::jobs::MemberJob;
 use super::pilot::Pilot;
 use crate::error::{Error, Result};
 use crate::options::Options;

@@ -13,8 +13,8 @@ use crate::engine::events::{Event, EventKind, Host, Overview};
 use crate::error::{Error, Result};
 use crate::optimizing::warm;
 use crate::options::Options;
+use crate::patching::journal::Journal;
 use crate::report::{Ending, Progress};
-use crate::target::journal::Journal;
 
 pub struct Outcome {
     pub ending: Ending,

@@ -17,7 +17,7 @@ use crate::engine::{Change, Engine, Ledger, Member};
 use crate::error::{Error, Result};
 use crate::optimizing::warm;
 use crate::options::Options;
-use crate::target::images::{self, FileKey};
+use crate::patching::images::{self, FileKey};
 
 /// A patched process can fork and end between a scan and our look at it, so one scan that finds nothing is too few.
 const CLEAN_SCANS: usize = 2;

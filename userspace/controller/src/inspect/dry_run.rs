@@ -9,8 +9,8 @@ use crate::counting::survey;
 use crate::counting::watch::Watch;
 use crate::error::{Error, Result};
 use crate::options::Options;
+use crate::patching::target::Target;
 use crate::report::{Progress, Skipped};
-use crate::target::controlled::Target;
 
 /// The sampled code. An attach would add the functions that it calls.
 #[derive(Clone, Debug, Default)]

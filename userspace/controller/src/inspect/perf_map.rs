@@ -10,16 +10,13 @@ use std::path::PathBuf;
 
 use reopt_process::Process;
 use reopt_rewrite::CodeMap;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
-use self::file::MapFile;
 pub(crate) use self::file::Place;
+use self::file::{MARK, MapFile};
 use crate::error::{Error, Result};
-use crate::target::cache::{Cache, Role};
-use crate::target::modules::Modules;
-
-/// Ends each of our lines, which tells them from a JIT's.
-const MARK: &str = " [reopt]";
+use crate::patching::cache::{Cache, Role};
+use crate::patching::modules::Modules;
 
 /// Writes the map of a process that need not be under our control. Returns its path, or `None` if there is no cache.
 pub fn write_perf_map(pid: i32) -> Result<Option<PathBuf>> {
@@ -80,10 +77,4 @@ fn describe(text: &mut String, map: &CodeMap, modules: &Modules) {
 fn line(text: &mut String, code: &Range<u64>, name: &str) {
     // Writing to a string cannot fail.
     let _ = writeln!(text, "{:x} {:x} {name}{MARK}", code.start, code.end.saturating_sub(code.start));
-}
-
-/// The lines of `wanted` that `present` lacks.
-fn missing(present: &str, wanted: &str) -> String {
-    let known: FxHashSet<&str> = present.lines().collect();
-    wanted.split_inclusive('\n').filter(|line| !known.contains(line.trim_end_matches('\n'))).collect()
 }

@@ -20,8 +20,8 @@ pub use self::identity::Identity;
 pub use self::probe::Probe;
 pub use self::publisher::Publisher;
 use crate::error::{Error, Result};
+use crate::patching::cache::{Cache, Role};
 use crate::state_dir;
-use crate::target::cache::{Cache, Role};
 
 const EXTENSION: &str = "status";
 const VERSION: u64 = 1;

@@ -6,9 +6,9 @@ use std::time::Duration;
 use reopt_rewrite::optimize::{Guess, GuessKind};
 
 use crate::error::Result;
+use crate::patching::target::Target;
 use crate::record::published::Published;
 use crate::report::Deoptimization;
-use crate::target::controlled::Target;
 
 /// Failures per CPU-second that cost less than a hundredth of it.
 const HARMLESS_RATE: f64 = 1_000_000.0;

@@ -18,12 +18,12 @@ use crate::counting::profiler::Counts;
 use crate::error::Result;
 use crate::optimizing::heat::Shape;
 use crate::optimizing::optimizer::Draft;
-use crate::target::arena::Region;
-use crate::target::cache::{Installable, Placement, Slot};
-use crate::target::controlled::Target;
-use crate::target::patcher::Layer;
-use crate::target::restore;
-use crate::target::text::Bytes;
+use crate::patching::arena::Region;
+use crate::patching::cache::{Installable, Placement, Slot};
+use crate::patching::patcher::Layer;
+use crate::patching::restore;
+use crate::patching::target::Target;
+use crate::patching::text::Bytes;
 
 type LayoutId = usize;
 

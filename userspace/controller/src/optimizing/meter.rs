@@ -12,12 +12,12 @@ use crate::counting::profiler::Counts;
 use crate::error::Result;
 use crate::optimizing::heat;
 use crate::optimizing::layouts::Layouts;
-use crate::target::arena::Region;
-use crate::target::cache::{Installable, Placement};
-use crate::target::checker::{self, Links};
-use crate::target::controlled::Target;
-use crate::target::patcher::Layer;
-use crate::target::text::{Bytes, Change};
+use crate::patching::arena::Region;
+use crate::patching::cache::{Installable, Placement};
+use crate::patching::checker::{self, Links};
+use crate::patching::patcher::Layer;
+use crate::patching::target::Target;
+use crate::patching::text::{Bytes, Change};
 use reopt_policy::Slice;
 
 /// The hot code is cut into this many parts that do equal work, and each part gets a counter.

@@ -11,11 +11,11 @@ use reopt_rewrite::optimize::{self, Optimized, Options, Unit};
 use crate::counting::profiler::Counts;
 use crate::error::Result;
 use crate::optimizing::heat;
-use crate::target::arena::Region;
-use crate::target::cache::Slot;
-use crate::target::cache_space;
-use crate::target::checker::{self, Links};
-use crate::target::controlled::Target;
+use crate::patching::arena::Region;
+use crate::patching::cache::Slot;
+use crate::patching::cache_space;
+use crate::patching::checker::{self, Links};
+use crate::patching::target::Target;
 
 /// Blocks that make up this many millionths of all that ran are hot; the others are only warm.
 const HOT_PERCENTILE: u32 = 999_900;

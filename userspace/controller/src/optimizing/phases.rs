@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 
 use crate::counting::survey::HotCode;
 use crate::optimizing::layouts::Layouts;
-use crate::target::controlled::Target;
+use crate::patching::target::Target;
 use reopt_policy::{Drift, Time};
 
 /// The share in the cache is of this many samples.

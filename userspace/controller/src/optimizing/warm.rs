@@ -14,9 +14,9 @@ use reopt_rewrite::{BlockCount, FunctionCounts, Refusal, Sweep};
 use crate::counting::profiler::Counts;
 use crate::error::{Error, Result};
 use crate::optimizing::heat;
-use crate::target::controlled::Target;
-use crate::target::images;
-use crate::target::modules::{Module, Modules};
+use crate::patching::images;
+use crate::patching::modules::{Module, Modules};
+use crate::patching::target::Target;
 
 /// Counts are scaled down to this many bits, so that no sum of them overflows.
 const COUNT_BITS: u32 = 36;

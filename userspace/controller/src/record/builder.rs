@@ -4,39 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use reopt_profile::{Branch, Coverage, Kind, Location, ModuleId, Profile, Site, SiteKind, Switch, Tally};
-use reopt_rewrite::idioms::{self, JumpTable};
 use reopt_rewrite::instrument::{self, Observation};
-use reopt_rewrite::{BlockCount, Exit, Function, FunctionCounts, Refusal};
+use reopt_rewrite::{BlockCount, Exit, FunctionCounts};
 use rustc_hash::FxHashMap;
 
+use super::shape::Shapes;
 use super::thrown::{self, Flow};
 use crate::counting::profiler::{Counts, Observed};
-use crate::target::controlled::Target;
-use crate::target::modules::{Module, Modules};
-use crate::target::origins::Origins;
-
-/// A decoded function. It is kept because the target may have gone when the counts come in.
-pub(super) struct Shape {
-    pub function: Function,
-    /// By the address of the jump.
-    pub tables: FxHashMap<u64, JumpTable>,
-    /// The blocks that end by calling something whose job is to throw.
-    pub throws: Vec<usize>,
-}
-
-pub(super) type Shapes = BTreeMap<u64, Shape>;
-
-impl Shape {
-    pub fn decode(target: &mut Target, start: u64, entries: &[u64]) -> Result<Self, Refusal> {
-        let function = target.code().copyable(start, entries)?;
-        let tables = idioms::jump_tables(&function, &mut target.code());
-        let is_throw = |index: &usize| match function.blocks[*index].exit {
-            Exit::Call(to) => thrown::is_thrower(&target.modules, to.address),
-            _ => false,
-        };
-        Ok(Self { throws: (0..function.blocks.len()).filter(is_throw).collect(), tables, function })
-    }
-}
+use crate::patching::modules::{Module, Modules};
+use crate::patching::origins::Origins;
+use crate::patching::target::Target;
 
 pub(super) fn path(module: &Module) -> String {
     module.path.to_string_lossy().trim_end_matches(" (deleted)").to_owned()

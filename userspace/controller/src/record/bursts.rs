@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use reopt_profile::Coverage;
 use reopt_rewrite::Refusal;
 
-use super::builder::{Shape, Shapes};
+use super::shape::{Shape, Shapes};
 use super::{Session, TICK};
 use crate::counting::burst::{Burst, Bursts};
 use crate::counting::loops::{self, Judged, Loops};
@@ -118,7 +118,7 @@ impl Session<'_> {
     /// Adds what has run outside the copy since `before`. Returns whether that was much, as when the program moves on.
     fn grow(&mut self, tally: &mut Tally, samples: &Burst, before: &Snapshot) -> Result<bool> {
         let Tally { survey, bursts, latest: (now, _), .. } = tally;
-        crate::target::libraries::refresh(&mut self.target, |range| survey.profiler.has_copies_in(range))?;
+        crate::patching::libraries::refresh(&mut self.target, |range| survey.profiler.has_copies_in(range))?;
         self.exclude_others();
         let (mut requests, known) = (survey.request_samples(&self.target, samples), survey.profiler.function_count());
         let exits = survey.profiler.request_exits(&mut self.target, now, before, &mut requests);

@@ -214,7 +214,7 @@ impl Session<'_> {
             }
             napped?;
             if refreshed.elapsed() > REFRESH_EVERY {
-                crate::target::libraries::refresh(&mut self.target, |range| exact.profiler.has_copies_in(range))?;
+                crate::patching::libraries::refresh(&mut self.target, |range| exact.profiler.has_copies_in(range))?;
                 self.builder.meet(&self.target.modules);
                 refreshed = Instant::now();
             }

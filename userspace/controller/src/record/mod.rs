@@ -5,6 +5,7 @@ mod bursts;
 mod exact;
 
 pub(crate) mod published;
+mod shape;
 mod stacks;
 mod thrown;
 
@@ -18,10 +19,10 @@ use self::stacks::Stacks;
 use crate::counting::watch::Watch;
 use crate::error::{Error, Result};
 use crate::options::Limits;
-use crate::target::controlled::Target;
-use crate::target::modules::{Module, Modules};
-use crate::target::origins::Origins;
-use crate::target::{hooks, restore};
+use crate::patching::modules::{Module, Modules};
+use crate::patching::origins::Origins;
+use crate::patching::target::Target;
+use crate::patching::{hooks, restore};
 
 const TICK: Duration = Duration::from_millis(50);
 

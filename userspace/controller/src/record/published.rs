@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use reopt_process::Sample;
 use reopt_profile::{Coverage, Function, Kind, Live, Location, Profile};
 
-use super::builder::{ProfileBuilder, Shape, Shapes};
+use super::builder::ProfileBuilder;
+use super::shape::{Shape, Shapes};
 use crate::counting::profiler::Counts;
 use crate::error::{Error, Result};
 use crate::optimizing::layouts::Layouts;
+use crate::patching::target::Target;
 use crate::state_dir;
-use crate::target::controlled::Target;
 
 /// This many functions bound the controller's memory while a round is written down.
 const DECODED_AT_ONCE: usize = 256;

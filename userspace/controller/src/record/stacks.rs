@@ -13,8 +13,8 @@ use rustc_hash::FxHashMap;
 
 use super::builder::ProfileBuilder;
 use crate::error::Result;
-use crate::target::modules::Modules;
-use crate::target::origins::Origins;
+use crate::patching::modules::Modules;
+use crate::patching::origins::Origins;
 
 const DRAIN_EVERY: Duration = Duration::from_millis(15);
 const LOOK_FOR_LIBRARIES_EVERY: Duration = Duration::from_millis(500);

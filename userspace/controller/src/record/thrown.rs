@@ -6,21 +6,10 @@
 
 use std::collections::BTreeMap;
 
-use reopt_rewrite::{Block, BlockCount, Exit, FunctionCounts, stub_slot};
+use reopt_rewrite::{Block, BlockCount, Exit, FunctionCounts};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::builder::Shape;
-use crate::target::modules::Modules;
-
-/// Whether the function or linker stub at `at` is one of the C++ runtime's that always throw.
-pub(super) fn is_thrower(modules: &Modules, at: u64) -> bool {
-    let Some(module) = modules.at(at) else { return false };
-    let slot = || stub_slot(&module.image.read(module.svma(at), 16)?, at);
-    let symbol = module.image.symbol_at(module.svma(at)).map(|symbol| &*symbol.name);
-    let name = symbol.or_else(|| module.image.loader_slot(module.svma(slot()?))).unwrap_or_default();
-    matches!(name, "__cxa_throw" | "__cxa_rethrow" | "__cxa_bad_cast" | "__cxa_bad_typeid")
-        || (name.starts_with("_ZSt") && name.contains("__throw_"))
-}
+use super::shape::Shape;
 
 /// A function's counts, by block.
 pub(super) struct Flow<'a> {

@@ -7,7 +7,7 @@ use reopt_rewrite::loops::{Flow, Lead, Region, RegionBlock};
 use reopt_rewrite::{BlockCount, Exit, Function, FunctionCounts};
 
 use crate::counting::profiler::Counts;
-use crate::target::controlled::Target;
+use crate::patching::target::Target;
 
 /// Without a trigger, a loop is hot if its iterations are this share of all the code that ran.
 const HOT_SHARE: f64 = 0.002;

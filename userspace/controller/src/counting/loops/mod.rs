@@ -14,7 +14,7 @@ use reopt_rewrite::loops::{self, Limits, LoopCounts, MAX_PATH_BITS, PathCount, R
 
 use crate::counting::profiler::{Counts, Profiler};
 use crate::error::{Error, Result};
-use crate::target::controlled::Target;
+use crate::patching::target::Target;
 
 const MAX_COPIES: usize = 64;
 const MAX_BLOCKS: usize = 2048;

@@ -11,7 +11,8 @@ use reopt_rewrite::{Exit, Function};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::gates::bypassed;
-use super::{Profiler, Snapshot};
+use super::snapshot::Snapshot;
+use super::state::Profiler;
 
 /// The paths from one place of arrival.
 #[derive(Default)]

@@ -3,9 +3,10 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Profiler, Snapshot};
+use super::snapshot::Snapshot;
+use super::state::{GateBudget, Profiler};
 use crate::error::Result;
-use crate::target::controlled::Target;
+use crate::patching::target::Target;
 
 /// The share of the target's time that the gates may cost at first. The true cost is some times higher, since a gate
 /// that is seldom met has left the processor's caches.
@@ -23,17 +24,6 @@ const RARE_GATES: usize = 3;
 const MEETINGS_PER_PASS: u64 = 50;
 /// Fewer runs than this say nothing about how often a block runs.
 const LEAST_RUNS: u64 = 4;
-
-pub(crate) struct GateBudget {
-    budget: f64,
-    /// By function: its share of the latest samples, for those that ran outside the copy.
-    pub outside: FxHashMap<u64, f64>,
-    /// Counts from before this are of another phase.
-    since: Snapshot,
-    chosen: Vec<u64>,
-    /// The chosen gates have served well, and stay as they are.
-    pub is_settled: bool,
-}
 
 impl GateBudget {
     pub fn new(outside: FxHashMap<u64, f64>, since: Snapshot) -> Self {

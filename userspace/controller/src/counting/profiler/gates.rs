@@ -6,13 +6,13 @@ use reopt_rewrite::instrument::{self, CountedFunction, Gate};
 use reopt_rewrite::sites::{self, Site};
 use reopt_rewrite::{Function, Insn};
 
-use super::Profiler;
+use super::state::Profiler;
 use crate::error::Result;
-use crate::target::arena::Region;
-use crate::target::cache::{Installable, Placement};
-use crate::target::checker::{self, Links};
-use crate::target::controlled::Target;
-use crate::target::patcher::Layer;
+use crate::patching::arena::Region;
+use crate::patching::cache::{Installable, Placement};
+use crate::patching::checker::{self, Links};
+use crate::patching::patcher::Layer;
+use crate::patching::target::Target;
 
 /// Each new gate costs its function another gate copy.
 const MAX_GATE_ENTRIES: usize = 24;

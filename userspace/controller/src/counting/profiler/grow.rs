@@ -7,14 +7,14 @@ use reopt_rewrite::instrument::{self, Environment, Linker, MAX_SCOPE, MAX_SITES,
 use reopt_rewrite::{Block, Function, Program};
 use rustc_hash::FxHashMap;
 
-use super::{Bank, Profiler, Requests, Slots};
+use super::state::{Bank, Profiler, Requests, Slots};
 use crate::error::Result;
-use crate::target::arena::Region;
-use crate::target::cache::{Installable, Placement, Tables};
-use crate::target::checker::{self, Links};
-use crate::target::controlled::Target;
-use crate::target::modules::Modules;
-use crate::target::restore;
+use crate::patching::arena::Region;
+use crate::patching::cache::{Installable, Placement, Tables};
+use crate::patching::checker::{self, Links};
+use crate::patching::modules::Modules;
+use crate::patching::restore;
+use crate::patching::target::Target;
 
 /// The original code in one fragment, which bounds the controller's memory.
 const BATCH_BYTES: usize = 768 << 10;

@@ -6,19 +6,14 @@ use std::ops::Range;
 use reopt_process::PAGE;
 use reopt_rewrite::instrument::{MAX_SITES, Observation, PAIRS_LEN};
 
-use super::{Profiler, Snapshot};
+use super::snapshot::Snapshot;
+use super::state::{Observations, Profiler};
 use crate::error::Result;
-use crate::target::arena::Region;
-use crate::target::controlled::Target;
+use crate::patching::arena::Region;
+use crate::patching::target::Target;
 
 /// For each observed transfer, how often each value was seen.
 pub(crate) type Observed = BTreeMap<(u64, Observation), BTreeMap<u64, u64>>;
-
-pub(super) struct Observations {
-    pub table: u64,
-    /// By number less one.
-    sites: Vec<(u64, Observation)>,
-}
 
 impl Observations {
     /// Zero once the numbers have run out.

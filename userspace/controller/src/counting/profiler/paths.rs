@@ -8,25 +8,17 @@ use reopt_rewrite::loops::{self, Region, Request, record};
 use reopt_rewrite::sites::{self, PATCH_LEN};
 use reopt_rewrite::{Function, listing};
 
-use super::Profiler;
 use super::grow::{BatchLinker, onward};
+use super::state::{PathCopy, Profiler};
 use crate::error::Result;
-use crate::target::arena;
-use crate::target::cache::{Installable, Placement};
-use crate::target::checker::{self, Links};
-use crate::target::controlled::Target;
-use crate::target::text::Change;
+use crate::patching::arena;
+use crate::patching::cache::{Installable, Placement};
+use crate::patching::checker::{self, Links};
+use crate::patching::target::Target;
+use crate::patching::text::Change;
 
 /// A long run makes no more than this many.
 const MAX_PATH_COPIES: usize = 1024;
-
-pub(super) struct PathCopy {
-    region: Region,
-    /// The header in the instrumented copy that it was made for.
-    header: CountedBlock,
-    record: u64,
-    entry: u64,
-}
 
 impl Profiler {
     /// Leads into a path copy of each region, all of them in one arena. Returns the address of each one's record, which

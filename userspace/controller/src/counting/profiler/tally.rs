@@ -8,31 +8,10 @@ use reopt_rewrite::instrument::{self, PAIRS_LEN};
 use reopt_rewrite::{BlockCount, FunctionCounts, Refusal};
 use rustc_hash::FxHashMap;
 
-use super::{Profiler, Requests};
+use super::snapshot::Snapshot;
+use super::state::{Profiler, Requests};
 use crate::error::Result;
-use crate::target::controlled::Target;
-
-/// Every counter at one time.
-#[derive(Clone, Default)]
-pub(crate) struct Snapshot {
-    /// Each bank's first address and values.
-    banks: Vec<(u64, Vec<u64>)>,
-    /// By site number and target.
-    pairs: FxHashMap<(u32, u64), u64>,
-    pub(super) observed: FxHashMap<(u32, u64), u64>,
-}
-
-impl Snapshot {
-    pub(super) fn word(&mut self, counter: u64) -> Option<&mut u64> {
-        self.banks.iter_mut().find_map(|(start, values)| values.get_mut((counter.checked_sub(*start)? / 8) as usize))
-    }
-
-    pub(super) fn get(&self, counter: u64) -> u64 {
-        let found =
-            self.banks.iter().find_map(|(start, values)| values.get((counter.checked_sub(*start)? / 8) as usize));
-        found.copied().unwrap_or(0)
-    }
-}
+use crate::patching::target::Target;
 
 /// What was counted in one function, and the entries that it must be decoded with.
 #[derive(Clone)]

@@ -17,9 +17,9 @@ use crate::inspect::explain::decisions;
 use crate::inspect::status::Phase;
 use crate::optimizing::phases::Finding;
 use crate::optimizing::{heat, optimizer, warm};
+use crate::patching::target::Target;
+use crate::patching::{hooks, libraries};
 use crate::report::Progress;
-use crate::target::controlled::Target;
-use crate::target::{hooks, libraries};
 
 const LOADER_POLL: Duration = Duration::from_millis(10);
 const LOADER_PATIENCE: Duration = Duration::from_secs(10);

@@ -14,10 +14,10 @@ use crate::optimizing::guesses::{self, Guesses};
 use crate::optimizing::layouts::Layouts;
 use crate::optimizing::phases::Phases;
 use crate::options::Options;
+use crate::patching::libraries;
+use crate::patching::target::Target;
 use crate::record::published::Published;
 use crate::report::{Progress, Summary};
-use crate::target::controlled::Target;
-use crate::target::libraries;
 
 const MOST_DEOPTIMIZATIONS: usize = 20;
 

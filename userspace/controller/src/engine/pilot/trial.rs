@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::inspect::status::Phase;
 use crate::optimizing::meter::Meter;
 use crate::optimizing::metric::Metric;
-use crate::target::restore;
+use crate::patching::restore;
 
 #[derive(Default)]
 pub(super) struct Trials {

@@ -7,7 +7,7 @@ use super::host::Host;
 use super::worth::{self, Worth};
 use crate::error::{Error, Result};
 use crate::options::Limits;
-use crate::target::controlled::Target;
+use crate::patching::target::Target;
 
 /// An address space limit below this may leave too little for the smallest cache.
 const ROOMY_BYTES: u64 = 4 << 30;

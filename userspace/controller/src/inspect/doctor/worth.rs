@@ -9,8 +9,8 @@ use serde::Serialize;
 
 use crate::counting::watch::Watch;
 use crate::error::Result;
+use crate::patching::target::Target;
 use crate::report::Skipped;
-use crate::target::controlled::Target;
 
 const FREQUENCY: u64 = 4999;
 /// Sampling ends after this much of the target's CPU time, or after `LONGEST_TIME`.

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::counting::loops::Judged;
 use crate::error::{Error, Result};
+use crate::patching::target::Target;
 use crate::state_dir;
-use crate::target::controlled::Target;
 
 const EXTENSION: &str = "decisions";
 const VERSION: u64 = 1;

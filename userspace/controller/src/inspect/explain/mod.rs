@@ -13,8 +13,8 @@ pub use reopt_rewrite::listing::Line;
 use reopt_rewrite::{CodeMap, listing};
 
 use crate::error::{Error, Result};
-use crate::target::cache::{Cache, Role};
-use crate::target::modules::Modules;
+use crate::patching::cache::{Cache, Role};
+use crate::patching::modules::Modules;
 
 /// No block or piece of a copy is longer, unless the file or the target's tables are damaged.
 const MAX_LISTED_BYTES: u64 = 1 << 20;

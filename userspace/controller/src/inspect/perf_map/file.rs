@@ -9,7 +9,10 @@ use std::path::PathBuf;
 use nix::fcntl::OFlag;
 use reopt_process::Process;
 
-use super::{MARK, missing};
+use rustc_hash::FxHashSet;
+
+/// Ends each of our lines, which tells them from a JIT's.
+pub(super) const MARK: &str = " [reopt]";
 
 /// A larger file is not read, and so is only added to.
 const MOST_READ: u64 = 64 << 20;
@@ -149,4 +152,10 @@ fn open_modes(process: &Process, file: &Metadata) -> Vec<OFlag> {
         i32::from_str_radix(flags.trim(), 8).ok().map(OFlag::from_bits_retain)
     };
     fs::read_dir(format!("/proc/{}/fd", process.pid())).into_iter().flatten().flatten().filter_map(mode).collect()
+}
+
+/// The lines of `wanted` that `present` lacks.
+fn missing(present: &str, wanted: &str) -> String {
+    let known: FxHashSet<&str> = present.lines().collect();
+    wanted.split_inclusive('\n').filter(|line| !known.contains(line.trim_end_matches('\n'))).collect()
 }

@@ -6,7 +6,7 @@ use reopt_process::Sample;
 use rustc_hash::FxHashMap;
 
 use super::HotTrace;
-use crate::target::modules::Modules;
+use crate::patching::modules::Modules;
 
 const RECENT_SAMPLES: usize = 2000;
 const LISTED: usize = 20;

@@ -7,8 +7,8 @@ use reopt_rewrite::CodeMap;
 
 use super::{Heat, Identity, Phase, Status};
 use crate::error::Result;
-use crate::target::cache::{Cache, Role};
-use crate::target::modules::Modules;
+use crate::patching::cache::{Cache, Role};
+use crate::patching::modules::Modules;
 
 const FREQUENCY: u64 = 499;
 

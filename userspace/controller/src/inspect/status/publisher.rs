@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::{Identity, Phase, Status, Stored, VERSION};
 use crate::error::Result;
+use crate::patching::target::Target;
 use crate::state_dir;
-use crate::target::controlled::Target;
 
 const PERIOD: Duration = Duration::from_secs(1);
 

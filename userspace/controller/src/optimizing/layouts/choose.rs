@@ -9,7 +9,7 @@ use super::{LayoutId, Layouts};
 use crate::counting::profiler::Counts;
 use crate::error::Result;
 use crate::optimizing::{heat, optimizer};
-use crate::target::controlled::Target;
+use crate::patching::target::Target;
 
 /// A full cache is refilled in this many pieces.
 const PIECES: u64 = 32;
@@ -44,7 +44,7 @@ impl Layouts {
 
     /// Once an unwinder has been loaded that cannot walk the layouts in the program's text, they are never used again.
     fn drop_those_in_text(&mut self, target: &Target) {
-        if crate::target::cache_space::is_text_stranded(target) {
+        if crate::patching::cache_space::is_text_stranded(target) {
             self.known.retain(|_, layout| layout.maps().all(|map| target.modules.at(map.range.start).is_none()));
             self.live.retain(|id| self.known.contains_key(id));
         }

@@ -11,8 +11,8 @@ use reopt_process::{PAGE, Position, Process};
 
 use super::{LayoutId, Layouts};
 use crate::error::Result;
-use crate::target::cache::Slot;
-use crate::target::controlled::Target;
+use crate::patching::cache::Slot;
+use crate::patching::target::Target;
 
 /// How far above its stack pointer a thread is searched.
 const STACK_PAGES: u64 = 16;

@@ -7,9 +7,9 @@ use reopt_rewrite::idioms::References;
 use reopt_rewrite::{Function, Refusal};
 
 use crate::counting::profiler::{Profiler, Requests};
-use crate::record::builder::{Shape, Shapes};
-use crate::target::controlled::Target;
-use crate::target::modules::Module;
+use crate::patching::modules::Module;
+use crate::patching::target::Target;
+use crate::record::shape::{Shape, Shapes};
 
 /// A function and its `.cold` part reveal each other's entries; in practice that takes two rounds.
 const MAX_ROUNDS: usize = 8;

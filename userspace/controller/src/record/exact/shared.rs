@@ -12,8 +12,8 @@ use reopt_process::{PAGE, Syscall};
 
 use crate::counting::profiler::Profiler;
 use crate::error::{Error, Result};
-use crate::target::arena::Region;
-use crate::target::controlled::Target;
+use crate::patching::arena::Region;
+use crate::patching::target::Target;
 
 /// A block with its counters is seldom shorter than a counter is.
 const COUNTER_BYTES_PER_CODE_BYTE: u64 = 2;

@@ -5,9 +5,9 @@ use reopt_process::{Process, ProcessError};
 use reopt_rewrite::{Callee, CalleeSummary, Function, Program, Refusal, decode, stub_slot};
 use rustc_hash::FxHashMap;
 
-use crate::target::modules::{Module, Modules};
-use crate::target::patcher::Patcher;
-use crate::target::rseq;
+use crate::patching::modules::{Module, Modules};
+use crate::patching::patcher::Patcher;
+use crate::patching::rseq;
 
 const MAX_FUNCTION_BYTES: u64 = 16 << 20;
 /// How far a chain of stubs or tail calls is followed.

@@ -4,9 +4,9 @@ use reopt_check::{Candidate, Hint, HintKind, Source, Verified, World};
 use reopt_rewrite::{Fragment, Function, Program, Refusal, SpanKind};
 
 use crate::error::{Error, Result};
-use crate::target::arena::Region;
-use crate::target::code::Code;
-use crate::target::controlled::Target;
+use crate::patching::arena::Region;
+use crate::patching::code::Code;
+use crate::patching::target::Target;
 
 const MAX_INSTRUCTION_LEN: u64 = 15;
 

@@ -8,7 +8,7 @@ use reopt_image::trigger_note::TriggerNote;
 use reopt_image::{Image, ImageError};
 use rustc_hash::FxHashMap;
 
-use crate::target::runtimes::{self, Verdict};
+use crate::patching::runtimes::{self, Verdict};
 
 const MOST_VERDICTS: usize = 4096;
 

@@ -8,9 +8,9 @@ use reopt_rewrite::{EmitError, sites};
 
 use super::arena::Region;
 use super::cache::{Installable, Placement};
-use super::controlled::Target;
 use super::modules::Module;
 use super::patcher::Layer;
+use super::target::Target;
 use super::unwinders::{self, FIND, Slot};
 use crate::error::Result;
 

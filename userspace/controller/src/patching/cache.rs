@@ -11,12 +11,12 @@ use reopt_rewrite::sites::{self, PATCH_LEN};
 use reopt_rewrite::{CodeMap, Fragment, Metadata};
 
 use crate::error::{Error, Result};
-use crate::target::arena::{Arena, Region};
-use crate::target::modules::Modules;
-use crate::target::origins::Origins;
-use crate::target::placement::{self, HUGE_PAGE};
-use crate::target::remote::Remote;
-use crate::target::text::Change;
+use crate::patching::arena::{Arena, Region};
+use crate::patching::modules::Modules;
+use crate::patching::origins::Origins;
+use crate::patching::placement::{self, HUGE_PAGE};
+use crate::patching::remote::Remote;
+use crate::patching::text::Change;
 
 const DIRECTORY_ENTRIES: u64 = 16384;
 const MB: u64 = 1 << 20;

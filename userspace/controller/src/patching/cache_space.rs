@@ -5,10 +5,10 @@
 
 use std::ops::Range;
 
-use crate::target::arena::Region;
-use crate::target::controlled::Target;
-use crate::target::modules::Module;
-use crate::target::{placement, unwinders};
+use crate::patching::arena::Region;
+use crate::patching::modules::Module;
+use crate::patching::target::Target;
+use crate::patching::{placement, unwinders};
 
 /// The free part of the space that an arena's optimized code can go in.
 pub(crate) fn room_in_text(target: &mut Target, arena: usize) -> Option<Range<u64>> {

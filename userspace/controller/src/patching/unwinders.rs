@@ -6,7 +6,7 @@
 
 use reopt_process::Process;
 
-use crate::target::modules::{Module, Modules};
+use crate::patching::modules::{Module, Modules};
 
 pub(crate) const FIND: &str = "_dl_find_object";
 const LIST: &str = "dl_iterate_phdr";

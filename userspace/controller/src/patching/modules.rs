@@ -10,10 +10,10 @@ use reopt_process::{Backing, Mapping, PAGE, Process, STUB_LEN};
 use reopt_rewrite::Refusal;
 
 use crate::error::Result;
-use crate::target::images;
-use crate::target::runtimes::Verdict;
-use crate::target::selection::{Selected, Selection};
-use crate::target::spare::Spare;
+use crate::patching::images;
+use crate::patching::runtimes::Verdict;
+use crate::patching::selection::{Selected, Selection};
+use crate::patching::spare::Spare;
 
 pub(crate) struct Module {
     /// Never reused within one run.

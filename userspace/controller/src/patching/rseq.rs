@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use reopt_process::Process;
 
-use crate::target::modules::Module;
+use crate::patching::modules::Module;
 
 const DESCRIPTOR_BYTES: u64 = 32;
 const CHUNK_BYTES: u64 = 1 << 20;

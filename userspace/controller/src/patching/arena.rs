@@ -8,8 +8,8 @@ use std::ops::Range;
 use reopt_process::{Backing, Errno, Mapping, PAGE, Process, Syscall};
 
 use crate::error::{Error, Result};
-use crate::target::placement::HUGE_PAGE;
-use crate::target::remote::Remote;
+use crate::patching::placement::HUGE_PAGE;
+use crate::patching::remote::Remote;
 
 const MAGIC: [u8; 16] = *b"reopt code cache";
 const VERSION: u64 = 1;

@@ -1,0 +1,195 @@
+//! The jobs of a member that is no pilot. Between them it costs a few descriptors and nothing else.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use reopt_policy::{Job, Outcome, Speedup};
+use reopt_process::{Events, Facts, Process, ProcessError, Sample, Sampler, Stops, Wake};
+use reopt_rewrite::CodeMap;
+
+use super::shared::{Installed, SharedCode};
+use crate::detach;
+use crate::error::{Error, Result};
+use crate::inspect::perf_map::PerfMap;
+use crate::inspect::status::{Heat, Phase, Publisher};
+use crate::options::Options;
+use crate::patching::cache::{Cache, Role};
+use crate::patching::journal::{Journal, Record};
+use crate::patching::modules::Modules;
+use crate::patching::target::Target;
+use crate::patching::{hooks, libraries, restore};
+
+const INSPECTION_FREQUENCY: u64 = 499;
+const ENOUGH_SAMPLES: usize = 200;
+const FEWEST_SAMPLES: usize = 30;
+const LONGEST_INSPECTION: Duration = Duration::from_secs(5);
+/// A member that spends more than this share of its time in original code that could be copied deserves a pilot.
+const ILL_SERVED: f64 = 0.3;
+
+/// What we hold for a member while it has its build's code.
+pub(super) struct Custody {
+    pub installed: Arc<Installed>,
+    /// The size of its code when its libraries were last looked at.
+    pub code_size: Option<u64>,
+    perf_map: PerfMap,
+    pub status: Option<Publisher>,
+    /// Keeps other controllers away. Dropped after the status.
+    journal: Option<Journal>,
+}
+
+impl Custody {
+    /// Removes the files of a process that has ended or started another program.
+    pub fn discard(mut self) {
+        self.journal.iter_mut().for_each(Journal::clear);
+    }
+}
+
+/// What a job needs to know, and what it has found.
+pub(super) struct MemberJob {
+    pub facts: Facts,
+    pub process: Arc<Process>,
+    pub build_id: String,
+    pub code: Option<Arc<SharedCode>>,
+    pub speedup: Option<Speedup>,
+    pub options: Arc<Options>,
+    pub custody: Option<Custody>,
+    pub found: Findings,
+}
+
+#[derive(Default)]
+pub(super) struct Findings {
+    pub stops: Stops,
+    pub patches_removed: usize,
+    pub is_emitted: bool,
+    pub notes: Vec<String>,
+    pub share_in_cache: Option<f64>,
+}
+
+impl MemberJob {
+    pub fn run(&mut self, job: Job, events: &Events) -> Result<Outcome> {
+        match job {
+            Job::Adopt => Ok(Outcome::Adopted(self.adopt().is_some())),
+            Job::Install => self.install().map(|()| Outcome::Finished),
+            Job::Recheck => self.recheck().inspect_err(|_| self.custody = None).map(|()| Outcome::Finished),
+            Job::Inspect => self.inspect(events).map(|is_ill_served| Outcome::Inspected { is_ill_served }),
+            _ => self.restore().map(|()| Outcome::Finished),
+        }
+    }
+
+    /// No thread is stopped for this.
+    fn adopt(&mut self) -> Option<()> {
+        let installed = self.code.as_ref()?.inherited_by(&self.process, self.facts.lineage)?;
+        self.take_custody(Journal::open(&self.process).ok()?.0, installed);
+        Some(())
+    }
+
+    fn open(&self) -> Result<(Target, Vec<Record>)> {
+        let opened = Target::open(self.facts.pid, self.options.limits, self.options.tuning)?;
+        // If the address space that we hold still exists, the one just opened is that one.
+        if self.process.is_alive() { Ok(opened) } else { Err(ProcessError::Gone.into()) }
+    }
+
+    pub fn restore(&mut self) -> Result<()> {
+        self.custody = None;
+        if Cache::adopt(&self.process, 0)?.arenas.is_empty() && !Journal::exists(self.facts.pid) {
+            return Ok(());
+        }
+        let (mut target, records) = self.open()?;
+        let removed = detach::undo(&mut target, &records);
+        self.found.stops = target.remote.catcher.stops;
+        removed.map(|patches| self.found.patches_removed = patches)
+    }
+
+    fn install(&mut self) -> Result<()> {
+        let Some(code) = self.code.clone() else { return Err(Error::Starting) };
+        reopt_process::kernel::check()?;
+        self.custody = None;
+        let (mut target, records) = self.open()?;
+        let outcome = detach::undo(&mut target, &records).and_then(|_| {
+            target.check_runtime()?;
+            if !libraries::are_relocated(&target)? {
+                return Err(Error::Starting);
+            }
+            code.install(&mut target, self.facts.lineage, &self.options)
+        });
+        if outcome.is_err() && !target.patcher.applied.is_empty() {
+            // The next job tries again.
+            let _ = restore::restore(&mut target);
+        }
+        self.found.stops = target.remote.catcher.stops;
+        let installed;
+        (installed, self.found.is_emitted) = outcome?;
+        self.found.notes = target.notes;
+        self.take_custody(target.journal, installed);
+        Ok(())
+    }
+
+    fn take_custody(&mut self, journal: Journal, installed: Arc<Installed>) {
+        let mut status = Publisher::new(self.facts.pid, self.facts.name.clone(), self.build_id.clone()).ok();
+        if let Some(publisher) = &mut status {
+            publisher.update(|status| {
+                (status.phase, status.speedup) = (Phase::Optimized, self.speedup);
+                (status.functions_copied, status.bytes_copied) = (installed.functions, installed.bytes);
+                (status.memory_added_bytes, status.skipped) = (installed.memory_added, installed.skipped.clone());
+                let Stops { count, longest, .. } = self.found.stops;
+                (status.pauses, status.longest_pause_seconds) = (count, longest.as_secs_f64());
+            });
+        }
+        let (code_size, perf_map, journal) = (installed.code_size, PerfMap::default(), Some(journal));
+        self.custody = Some(Custody { installed, code_size, perf_map, status, journal });
+    }
+
+    /// A library that it loads may bring an unwinder to hook, or a runtime that rules it out.
+    fn recheck(&mut self) -> Result<()> {
+        let size = self.process.code_size();
+        self.custody.iter_mut().for_each(|custody| custody.journal = None);
+        let (mut target, _) = self.open()?;
+        target.check_runtime()?;
+        let Some(custody) = &mut self.custody else { return Ok(()) };
+        let makes_calls = !custody.installed.is_call_free;
+        if makes_calls && (target.call_free.is_some() || hooks::hook_unwinders(&mut target)?.is_some()) {
+            return Err(Error::ModuleChanged);
+        }
+        self.found.stops = target.remote.catcher.stops;
+        // A library that is still being relocated has no slot to wrap yet.
+        custody.code_size = if libraries::are_relocated(&target)? { size } else { None };
+        custody.journal = Some(target.journal);
+        Ok(())
+    }
+
+    /// Returns whether it is ill served.
+    fn inspect(&mut self, events: &Events) -> Result<Option<bool>> {
+        let (began, mut samples) = (Instant::now(), Vec::new());
+        let mut sampler = Sampler::start(&self.process, INSPECTION_FREQUENCY)?;
+        while samples.len() < ENOUGH_SAMPLES && began.elapsed() < LONGEST_INSPECTION {
+            if events.wait(&self.process, &[], self.options.tuning.watch_tick) != Wake::Continue {
+                return Err(Error::Quit);
+            }
+            samples.append(&mut sampler.drain());
+        }
+        drop(sampler);
+        (samples.len() >= FEWEST_SAMPLES).then(|| self.judge(&samples)).transpose()
+    }
+
+    fn judge(&mut self, samples: &[Sample]) -> Result<bool> {
+        let (process, mut modules, mut heat) = (&self.process, Modules::default(), Heat::default());
+        modules.refresh(process)?;
+        let cache = Cache::adopt(process, 0)?;
+        let live = cache.entries.iter().filter(|entry| entry.role == Role::Optimized);
+        let code: Vec<CodeMap> = live.filter_map(|entry| cache.map_at(process, entry.code.start)).collect();
+        heat.note(&modules, samples, |at| code.iter().find_map(|map| map.origin(at)).map(|(original, _)| original));
+        let share = |holds: &dyn Fn(u64) -> bool| {
+            samples.iter().filter(|sample| holds(sample.ip)).count() as f64 / samples.len() as f64
+        };
+        let in_cache = Some(share(&|at| cache.contains(at)));
+        self.found.share_in_cache = in_cache;
+        if let Some(Custody { status, perf_map, .. }) = &mut self.custody {
+            if let Some(publisher) = status {
+                publisher.update(|status| (status.share_in_cache, status.hottest) = (in_cache, heat.hottest(&modules)));
+            }
+            // Only for those that a profiler would see, since a map is large and outlives its process.
+            let _ = perf_map.update(process, &modules, &cache);
+        }
+        Ok(share(&|at| modules.function_at(at).is_ok()) > ILL_SERVED)
+    }
+}

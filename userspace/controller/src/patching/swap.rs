@@ -1,0 +1,336 @@
+//! Changing code while threads run it.
+//!
+//! The new pages are prepared in a spare, and one `mremap` moves them over the live ones. Each change replaces one whole
+//! instruction or word, so a thread sees the old page or the new one, and both are right.
+//!
+//! A file's mapping is always swapped whole, which keeps it one mapping of its file. The new one carries whatever else
+//! has been written into the old, such as other tools' breakpoints.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::time::Duration;
+
+use reopt_process::{Mapping, PAGE, Process, ProcessError, Syscall};
+
+use super::latch::Latch;
+use super::modules::Module;
+use super::placement::HUGE_PAGE;
+use super::remote::Remote;
+use super::spare::{BREAKPOINT, FirstPage, Spare};
+use super::text::{Change, Pages};
+use crate::error::{Error, Result};
+
+/// A swap is given up if others have written to the mapping during this many attempts.
+const ATTEMPTS: usize = 8;
+/// The kernel maps this much of a file for each fault.
+const FAULT_AROUND: u64 = 64 << 10;
+/// How long a stop spends on a last look at the pages.
+const LAST_LOOK: Duration = Duration::from_micros(150);
+/// The page map of a mapping of up to this size is quick enough to read in a stop.
+const SMALL_MAPPING: u64 = 16 << 20;
+/// Pages of the cache that are this near each other are moved by one call.
+const NEAR: u64 = 1 << 20;
+
+#[derive(Default)]
+pub(crate) struct Swapper {
+    pub latch: Option<Latch>,
+    /// Each with the mapping that it doubles.
+    text_spares: Vec<(Mapping, Spare)>,
+    /// For small pages and for huge ones.
+    cache_spares: [Option<Spare>; 2],
+    /// Those of earlier runs, and those that have become too small.
+    useless: Vec<Spare>,
+    /// The mappings that the process had locked in memory, and how much it had locked in all, when we last looked.
+    locked: (Vec<Range<u64>>, Option<u64>),
+    /// There has been a swap since this was last taken.
+    pub is_in_use: bool,
+}
+
+/// Changes to one mapping of a module, to be made in order.
+pub(crate) struct Edit<'a> {
+    pub module: &'a Module,
+    pub mapping: &'a Mapping,
+    pub changes: Vec<Change>,
+    /// It only takes code of ours out of use, so it is right whatever the module is bound to.
+    pub is_removal: bool,
+}
+
+/// An edit, worked out against what the mapping held at one moment.
+struct Draft {
+    private: Vec<u64>,
+    old: Pages,
+    new: Pages,
+    written: Vec<bool>,
+    /// The pages that hold something that is neither the file's nor changed by the edit.
+    foreign: Vec<u64>,
+}
+
+impl Edit<'_> {
+    fn file_page(&self, at: u64) -> Option<Vec<u8>> {
+        self.module.file_bytes(at, PAGE as usize)
+    }
+
+    /// Leaves in `pages` only what others have written.
+    fn undo(&self, pages: &mut Pages) {
+        let is_undo =
+            |change: &&Change| self.module.file_bytes(change.at, change.to.len()).is_some_and(|it| it == change.to);
+        self.changes.iter().filter(is_undo).for_each(|change| _ = pages.apply(change));
+    }
+
+    fn first_page(&self, process: &Process) -> Result<FirstPage> {
+        let start = self.mapping.range.start;
+        let mut pages = Pages::read(process, (start..self.mapping.range.end).step_by(PAGE as usize).take(2))?;
+        self.undo(&mut pages);
+        let bytes = (start..).zip(&pages.0[&start]).zip(self.file_page(start).unwrap_or_default());
+        let foreign: Vec<(u64, u8)> =
+            bytes.filter(|((_, now), file)| *now != file).map(|((at, &b), _)| (at, b)).collect();
+        Ok(match foreign.iter().all(|&(_, byte)| byte == BREAKPOINT) {
+            true if foreign.is_empty() => FirstPage::Drop,
+            true => FirstPage::Breakpoints(foreign.into_iter().map(|(at, _)| at).collect()),
+            false => FirstPage::MoveBack,
+        })
+    }
+
+    fn draft(&self, process: &Process) -> Result<Draft> {
+        let private = process.private_pages(self.mapping.range.clone())?;
+        let changed = self.changes.iter().flat_map(Change::pages).filter(|at| self.mapping.range.contains(at));
+        let old = Pages::read(process, private.iter().copied().chain(changed))?;
+        let (mut new, mut undone) = (old.clone(), old.clone());
+        let written = self.changes.iter().map(|change| new.apply(change)).collect();
+        self.undo(&mut undone);
+        let is_foreign = |at: &u64| !self.module.lends(*at) && undone.0.get(at) != self.file_page(*at).as_ref();
+        Ok(Draft { foreign: private.iter().copied().filter(is_foreign).collect(), private, old, new, written })
+    }
+
+    fn fill(&self, process: &Process, spare: &Spare, draft: &Draft) -> Result<()> {
+        let in_spare = |at: u64| at - self.mapping.range.start + spare.range.start;
+        // An earlier attempt has left these, or the kernel has put a uprobe there.
+        let stale: BTreeSet<u64> = process.private_pages(spare.range.clone())?.into_iter().collect();
+        for at in stale.iter().map(|at| at - spare.range.start + self.mapping.range.start) {
+            process.write(in_spare(at), &self.file_page(at).ok_or(Error::ModuleChanged)?)?;
+        }
+        for (&at, page) in draft.new.0.iter().filter(|(at, page)| Some(*page) != self.file_page(**at).as_ref()) {
+            process.write(in_spare(at), page)?;
+        }
+        // Or the process would take these faults after the swap.
+        let resident = process.resident_pages(self.mapping.range.clone())?;
+        let mut in_use: Vec<u64> = resident.into_iter().map(|(at, _)| in_spare(at)).collect();
+        in_use.retain(|at| !draft.new.0.contains_key(&(at - spare.range.start + self.mapping.range.start)));
+        in_use.dedup_by_key(|at| *at / FAULT_AROUND);
+        in_use.into_iter().try_for_each(|at| Ok(process.read(at, &mut [0])?))
+    }
+
+    fn is_there(&self, process: &Process) -> bool {
+        process.still_maps(self.mapping)
+            && (self.is_removal || self.module.permanent || self.module.has_its_bindings(process))
+    }
+}
+
+impl Draft {
+    /// Whether the mapping still holds what it did, as far as can be seen while `has_time`.
+    fn is_current(&self, process: &Process, mapping: Option<&Mapping>, has_time: impl Fn() -> bool) -> bool {
+        let is_same = |at: &u64| process.read_vec(*at, PAGE as usize).ok().as_ref() == self.old.0.get(at);
+        mapping.is_none_or(|mapping| process.private_pages(mapping.range.clone()).is_ok_and(|now| now == self.private))
+            && self.foreign.iter().chain(&self.private).take_while(|_| has_time()).all(is_same)
+    }
+}
+
+impl Swapper {
+    pub fn adopt(process: &Process, mappings: &[Mapping]) -> Self {
+        let useless = mappings.iter().filter_map(|mapping| Spare::adopt(process, mapping, mappings)).collect();
+        Self { useless, ..Self::default() }
+    }
+
+    /// Makes one mapping's changes in one step. Returns which of them took effect.
+    pub fn edit(&mut self, process: &Process, remote: &mut Remote, edit: &Edit) -> Result<Vec<bool>> {
+        self.is_in_use = true;
+        for _ in 0..ATTEMPTS {
+            match self.attempt(process, remote, edit) {
+                Ok(None) => {}
+                Ok(Some(written)) => return Ok(written),
+                Err(error) if edit.is_removal && !error.is_gone() && edit.is_there(process) => {
+                    let draft = edit.draft(process)?;
+                    return write_in_place(process, remote, &draft.new, &draft.old, error).map(|()| draft.written);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Err(ProcessError::Busy("something else keeps changing its code").into())
+    }
+
+    /// `None` if the mapping has changed meanwhile.
+    fn attempt(&mut self, process: &Process, remote: &mut Remote, edit: &Edit) -> Result<Option<Vec<bool>>> {
+        let mut draft = edit.draft(process)?;
+        if draft.new == draft.old {
+            return Ok(Some(draft.written));
+        }
+        remote.prepare(process)?;
+        let (live, latch) = (&edit.mapping.range, self.latch.filter(|_| !edit.module.permanent));
+        let is_locked = self.is_locked(process, live);
+        let while_there = |work: &mut dyn FnMut() -> reopt_process::Result<()>| {
+            Latch::hold(latch, process, || if edit.is_there(process) { work() } else { Ok(()) })
+        };
+        let spare = match self.text_spares.iter().find(|(mapping, _)| mapping == edit.mapping) {
+            Some((_, spare)) => spare.clone(),
+            None => {
+                let first_page = edit.first_page(process)?;
+                let spare = Spare::for_text(process, remote, live, &first_page, &while_there)?;
+                self.text_spares.push((edit.mapping.clone(), spare.clone()));
+                draft = edit.draft(process)?;
+                spare
+            }
+        };
+        edit.fill(process, &spare, &draft)?;
+        // Text that is made writable no longer counts as code.
+        let code_size = process.code_size().filter(|_| edit.module.permanent);
+        if !process.mappings()?.iter().any(|mapping| mapping == edit.mapping) {
+            return Err(Error::ModuleChanged);
+        }
+        if !draft.is_current(process, Some(edit.mapping), || true) {
+            return Ok(None);
+        }
+        let (len, mut outcome) = (live.end - live.start, Ok(None));
+        remote.each(process, &[()], |detour, ()| {
+            outcome = Ok(None);
+            let small = Some(edit.mapping).filter(|_| len <= SMALL_MAPPING);
+            if draft.is_current(process, small, || detour.stopped().elapsed() < LAST_LOOK)
+                && (code_size.is_none() || process.code_size() >= code_size)
+            {
+                outcome = Err(Error::ModuleChanged);
+                while_there(&mut || {
+                    let returned = detour.call(&Syscall::move_pages(spare.range.start, len, live.start))?;
+                    outcome = returned.map(Some).map_err(Error::from_mremap);
+                    Ok(())
+                })?;
+            }
+            Ok(true)
+        })?;
+        if is_locked {
+            // It was allowed this much a moment ago.
+            let _ = remote.call(process, Syscall::lock(live.start, len));
+        }
+        Ok(outcome?.map(|_| draft.written))
+    }
+
+    /// A mapping that takes the place of a locked one is not locked.
+    fn is_locked(&mut self, process: &Process, live: &Range<u64>) -> bool {
+        let total = process.status().and_then(|status| status.vmlck).filter(|&kilobytes| kilobytes > 0);
+        if total != self.locked.1 {
+            self.locked = (if total.is_some() { process.locked_ranges() } else { Vec::new() }, total);
+        }
+        self.locked.0.iter().any(|range| range.contains(&live.start))
+    }
+
+    /// Gives pages of the cache new contents: `change` gets those that hold `addresses`. They must lie in one region.
+    pub fn edit_cache(
+        &mut self,
+        process: &Process,
+        remote: &mut Remote,
+        (addresses, huge_pages): (BTreeSet<u64>, bool),
+        is_removal: bool,
+        change: impl FnOnce(&mut Pages),
+    ) -> Result<()> {
+        let old = Pages::read(process, addresses)?;
+        let mut new = old.clone();
+        change(&mut new);
+        let granule = if huge_pages { HUGE_PAGE } else { PAGE };
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        for start in new.differences(&old).map(|(at, _)| at / granule * granule) {
+            match runs.last_mut() {
+                Some(run) if start <= run.end + NEAR => run.end = start + granule,
+                _ => runs.push(start..start + granule),
+            }
+        }
+        match self.move_runs(process, remote, &runs, &new, huge_pages) {
+            Err(error) if is_removal && !error.is_gone() => write_in_place(process, remote, &new, &old, error),
+            outcome => outcome,
+        }
+    }
+
+    fn move_runs(
+        &mut self,
+        process: &Process,
+        remote: &mut Remote,
+        runs: &[Range<u64>],
+        new: &Pages,
+        huge_pages: bool,
+    ) -> Result<()> {
+        let total: u64 = runs.iter().map(|run| run.end - run.start).sum();
+        if total == 0 {
+            return Ok(());
+        }
+        remote.prepare(process)?;
+        self.is_in_use = true;
+        // It is put back only once it is empty again.
+        let kept = self.cache_spares[usize::from(huge_pages)].take();
+        let (roomy, small): (Vec<_>, Vec<_>) = kept.into_iter().partition(|it| it.range.end - it.range.start >= total);
+        self.useless.extend(small);
+        let spare = match roomy.into_iter().next() {
+            Some(spare) => spare,
+            None => Spare::for_cache(process, remote, total.next_power_of_two().max(HUGE_PAGE), huge_pages)?,
+        };
+        self.useless.push(spare.clone());
+        let (mut calls, mut next) = (Vec::new(), spare.range.start);
+        for run in runs {
+            let mut bytes = vec![0; (run.end - run.start) as usize];
+            let resident = process.resident_pages(run.clone())?;
+            for pages in resident.chunk_by(|a, b| a.0 + PAGE == b.0) {
+                let offset = (pages[0].0 - run.start) as usize;
+                process.read(pages[0].0, &mut bytes[offset..offset + pages.len() * PAGE as usize])?;
+            }
+            for (at, page) in (run.start..).step_by(PAGE as usize).zip(bytes.chunks(PAGE as usize)) {
+                let page = new.0.get(&at).map_or(page, Vec::as_slice);
+                if page != [0; PAGE as usize] {
+                    process.write(next + (at - run.start), page)?;
+                }
+            }
+            calls.push(Syscall::move_pages(next, run.end - run.start, run.start));
+            next += run.end - run.start;
+        }
+        let mut returned = Ok(0);
+        remote.each(process, &calls, |detour, call| {
+            detour.call(call).map(|value| returned = value).map(|()| returned.is_ok())
+        })?;
+        returned.map_err(Error::from_mremap)?;
+        self.cache_spares[usize::from(huge_pages)] = self.useless.pop();
+        Ok(())
+    }
+
+    /// Unmaps the spares.
+    pub fn release(&mut self, process: &Process, remote: &mut Remote) -> Result<()> {
+        self.useless.extend(self.text_spares.drain(..).map(|(_, spare)| spare));
+        self.useless.extend(self.cache_spares.iter_mut().filter_map(Option::take));
+        let (calls, mut done) = (self.useless.iter().map(Spare::release).collect::<Vec<_>>(), 0);
+        let outcome = remote.each(process, &calls, |detour, call| detour.call(call).map(|_| done += 1).map(|()| true));
+        self.useless.drain(..done);
+        outcome
+    }
+}
+
+/// For taking our changes out of a process that cannot swap, because it is stopped, frozen or asleep, or has forbidden
+/// itself the call. Each page is written just after its threads are seen not to run. Fails with `cause` if they do.
+fn write_in_place(process: &Process, remote: &mut Remote, new: &Pages, old: &Pages, cause: Error) -> Result<()> {
+    let differences: Vec<(u64, &[u8])> = new.differences(old).collect();
+    let mut rest = &differences[..];
+    let mut write = |held: Option<i32>| {
+        let stillness = process.stillness(held);
+        while let [(at, bytes), later @ ..] = rest
+            && stillness.as_ref().is_some_and(|stillness| stillness.lasts())
+        {
+            process.write(*at, bytes)?;
+            rest = later;
+        }
+        reopt_process::Result::Ok(rest.is_empty())
+    };
+    if !matches!(cause, Error::Process(ProcessError::Traced { .. })) && write(None)? {
+        return Ok(());
+    }
+    let is_forbidden = matches!(cause, Error::CacheRefused(_) | Error::Process(ProcessError::Seccomp(_)));
+    let busy = || ProcessError::Busy("it forbids mremap, and several of its threads run");
+    match is_forbidden {
+        true => {
+            Ok(remote.catcher.any(process, |stopped| write(Some(stopped.tid()))?.then_some(()).ok_or_else(busy))?)
+        }
+        false => Err(cause),
+    }
+}

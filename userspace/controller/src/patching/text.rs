@@ -1,0 +1,94 @@
+//! What a mapping of code is to hold once some instructions in it have changed, worked out beside the process.
+
+use std::collections::BTreeMap;
+
+use reopt_process::{PAGE, Process};
+use reopt_rewrite::sites::PATCH_LEN;
+
+use crate::error::Result;
+
+pub(crate) type Bytes = [u8; PATCH_LEN];
+
+/// Write `to` at `at`, if `from` is there.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Change {
+    pub at: u64,
+    pub from: Bytes,
+    pub to: Bytes,
+}
+
+impl Change {
+    pub fn reversed(self) -> Self {
+        Self { at: self.at, from: self.to, to: self.from }
+    }
+
+    /// One page, or two for the rare instruction that crosses.
+    pub fn pages(&self) -> [u64; 2] {
+        [self.at, self.at + PATCH_LEN as u64 - 1].map(|at| at / PAGE * PAGE)
+    }
+}
+
+/// Whole pages, by address.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Pages(pub BTreeMap<u64, Vec<u8>>);
+
+impl Pages {
+    pub fn read(process: &Process, addresses: impl IntoIterator<Item = u64>) -> Result<Self> {
+        let mut pages = BTreeMap::new();
+        for at in addresses {
+            if let std::collections::btree_map::Entry::Vacant(entry) = pages.entry(at) {
+                entry.insert(process.read_vec(at, PAGE as usize)?);
+            }
+        }
+        Ok(Self(pages))
+    }
+
+    fn byte(&mut self, at: u64) -> Option<&mut u8> {
+        self.0.get_mut(&(at / PAGE * PAGE))?.get_mut((at % PAGE) as usize)
+    }
+
+    /// Returns whether the change's bytes were there.
+    pub fn apply(&mut self, change: &Change) -> bool {
+        let is_there = (change.at..).zip(change.from).all(|(at, byte)| self.byte(at).is_some_and(|it| *it == byte));
+        if is_there {
+            self.write(change.at, &change.to);
+        }
+        is_there
+    }
+
+    /// What lies on no page that it has is left out.
+    pub fn write(&mut self, start: u64, bytes: &[u8]) {
+        let end = start + bytes.len() as u64;
+        for (&at, page) in self.0.range_mut(start / PAGE * PAGE..end) {
+            let (from, to) = (start.max(at), end.min(at + PAGE));
+            page[(from - at) as usize..(to - at) as usize]
+                .copy_from_slice(&bytes[(from - start) as usize..(to - start) as usize]);
+        }
+    }
+
+    /// The stretch of each page in which it differs from `earlier`.
+    pub fn differences<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = (u64, &'a [u8])> {
+        self.0.iter().filter_map(|(&at, page)| {
+            let old = earlier.0.get(&at).filter(|old| *old != page)?;
+            let differs = |index: &usize| page[*index] != old[*index];
+            let (first, last) = ((0..page.len()).find(differs)?, (0..page.len()).rfind(differs)?);
+            Some((at + first as u64, &page[first..=last]))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_across_two_pages_is_made_whole_or_not_at_all() {
+        let blank = Pages([PAGE, 2 * PAGE].map(|at| (at, vec![0; PAGE as usize])).into());
+        let (mut pages, change) = (blank.clone(), Change { at: 2 * PAGE - 2, from: [0; 5], to: [0, 1, 2, 0, 3] });
+        assert!(pages.apply(&change) && !pages.apply(&change));
+        assert!(!pages.apply(&Change { at: 3 * PAGE - 2, ..change }));
+        let differences: Vec<_> = pages.differences(&blank).collect();
+        assert_eq!(differences, [(2 * PAGE - 1, &[1][..]), (2 * PAGE, &[2, 0, 3])]);
+        assert!(pages.apply(&change.reversed()) && pages == blank);
+    }
+}
