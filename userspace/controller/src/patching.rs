@@ -7,6 +7,7 @@ pub mod cache;
 pub mod cache_space;
 pub mod checker;
 pub mod code;
+pub mod edit;
 pub mod guardian;
 pub mod hooks;
 pub mod images;

@@ -51,7 +51,9 @@ pub(crate) fn catch<T: Send>(
     work: &mut (dyn FnMut(&mut Stopped) -> Result<T> + Send),
 ) -> Result<Option<Caught<T>>> {
     let _no_job_control = signals::NoJobControl::new();
+    let mut tracer_id = None;
     let tracer = || {
+        tracer_id = Some(gettid());
         let stopped = match method {
             Method::Running(patience) => in_user_code(process, Pid::from_raw(tid), patience)?,
             Method::Sleeping(call) => in_call(process, Pid::from_raw(tid), call)?,
@@ -63,11 +65,19 @@ pub(crate) fn catch<T: Send>(
             (stopped.elapsed(), result)
         }))
     };
-    std::thread::scope(|scope| {
+    let outcome = std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, tracer);
         let thread = thread.map_err(|error| ProcessError::system("starting a thread", error))?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+    });
+    // A thread can be joined a moment before the kernel lets go of its tracee.
+    let (began, is_there) =
+        (Instant::now(), |id: Pid| std::fs::exists(format!("/proc/self/task/{id}")).unwrap_or(false));
+    while !matches!(outcome, Ok(Some(_))) && tracer_id.is_some_and(is_there) && began.elapsed() < Duration::from_secs(1)
+    {
+        stopped::nap(began);
+    }
+    outcome
 }
 
 fn in_user_code(process: &Process, tid: Pid, patience: Duration) -> Result<Option<Stopped<'_>>> {

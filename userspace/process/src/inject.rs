@@ -82,6 +82,10 @@ impl<'a> Detour<'a, '_> {
             return Err(interrupted);
         }
         let [a, b, c, d, e, f] = call.arguments;
+        // The kernel unmaps the destination before it finds that the limit on address space has been reached.
+        if call.number == libc::SYS_mremap && !self.stopped.process.may_grow_by(c) {
+            return Ok(Err(Errno::ENOMEM));
+        }
         let rip = self.stub_at - if call.stores { STORE.len() as u64 } else { 0 };
         let arguments = user_regs_struct { rdi: a, rsi: b, rdx: c, r10: d, r8: e, r9: f, ..self.stopped.registers };
         let registers = user_regs_struct { rip, rax: call.number as u64, orig_rax: u64::MAX, ..arguments };

@@ -285,6 +285,14 @@ impl Process {
         (value(limits.max_stack_size.soft_limit), value(limits.max_address_space.soft_limit))
     }
 
+    /// Whether its limit on address space allows for this much more.
+    pub(crate) fn may_grow_by(&self, bytes: u64) -> bool {
+        let limit = self.stack_and_address_limits().1;
+        limit.is_none_or(|limit| {
+            self.status().and_then(|it| it.vmsize).is_some_and(|kilobytes| kilobytes * 1024 + bytes <= limit)
+        })
+    }
+
     /// The CPU time of all its threads, past and present.
     pub fn cpu_time(&self) -> Result<Duration> {
         let time = nix::time::clock_getcpuclockid(Pid::from_raw(self.pid)).and_then(nix::time::clock_gettime);

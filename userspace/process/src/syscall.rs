@@ -54,6 +54,11 @@ impl Syscall {
         Self::mmap(0, len, libc::PROT_NONE, PRIVATE)
     }
 
+    /// Makes a mapping of ours part of its reservation again.
+    pub fn reserve_over(at: u64, len: u64) -> Self {
+        Self::mmap(at, len, libc::PROT_NONE, PRIVATE | libc::MAP_FIXED)
+    }
+
     pub fn unmap(at: u64, len: u64) -> Self {
         Self::new("munmap", libc::SYS_munmap, [at, len])
     }
@@ -74,6 +79,14 @@ impl Syscall {
 
     pub fn lock(at: u64, len: u64) -> Self {
         Self::new("mlock", libc::SYS_mlock, [at, len])
+    }
+
+    pub fn unlock(at: u64, len: u64) -> Self {
+        Self::new("munlock", libc::SYS_munlock, [at, len])
+    }
+
+    pub fn make_executable(at: u64, len: u64) -> Self {
+        Self::new("mprotect", libc::SYS_mprotect, [at, len, EXECUTABLE as u64])
     }
 
     /// Sets the protection of the page of data that holds `at`.

@@ -10,9 +10,6 @@ use crate::process::Process;
 /// The kernel's own threads within a process: io_uring's and vhost's workers. They never run user code.
 const KERNEL_WORKER: u32 = 0x10 | 0x4000;
 
-/// A process with more threads and none to borrow is stopped or frozen, and then they all go on together.
-const WATCHED_THREADS: usize = 16;
-
 /// A thread's instruction and stack pointers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Position {
@@ -83,7 +80,10 @@ impl Process {
         threads.retain(|&tid| Some(tid) != held);
         let mut stillness = Stillness { process: self, threads };
         stillness.lasts().then(|| {
-            stillness.threads.truncate(WATCHED_THREADS);
+            // The threads of a stopped process all go on together.
+            if self.user_thread(self.pid()).is_some_and(|stat| stat.state == 'T') {
+                stillness.threads.truncate(1);
+            }
             stillness
         })
     }

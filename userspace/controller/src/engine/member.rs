@@ -61,6 +61,13 @@ impl Member {
         host.hear(Event { pid: self.facts.pid, name: self.facts.name.clone(), build_id: self.build_id.clone(), what });
     }
 
+    /// Whether it has ended or runs another program, and has no job. Reading its memory would tell at once, but waits for
+    /// a lock that the process may hold.
+    pub fn is_gone(&self) -> bool {
+        let is_other = || Facts::of(self.facts.pid).is_some_and(|now| now.has_program && !now.is_same(&self.facts));
+        !self.is_busy() && (self.error.as_ref().is_some_and(Error::is_gone) || self.process.has_ended() || is_other())
+    }
+
     pub fn is_busy(&self) -> bool {
         self.worker.is_some()
     }

@@ -131,8 +131,8 @@ impl Family {
 
     /// Catches up, and starts what is due. It never waits for a process.
     pub fn step(&mut self, host: &mut dyn Host) {
-        self.notice_deaths(host);
         if self.scanned.is_none_or(|at| at.elapsed() >= self.period() / 2) {
+            self.notice_deaths(host);
             self.scanned = Some(Instant::now());
             self.records.census.scan(false);
             self.follow_rules();
@@ -162,7 +162,7 @@ impl Family {
 
     fn notice_deaths(&mut self, host: &mut dyn Host) {
         let Records { census, deaths, .. } = &mut self.records;
-        let dead = self.engine.members.iter().filter(|(_, member)| !member.is_busy() && !member.process.is_alive());
+        let dead = self.engine.members.iter().filter(|(_, member)| member.is_gone());
         for pid in dead.map(|(&pid, _)| pid).collect::<Vec<_>>() {
             census.look_again(pid);
             self.engine.remove(pid).into_iter().for_each(|member| deaths.note_gone(member, self.life_events.is_some()));
@@ -253,8 +253,8 @@ impl Family {
     /// Steps until no job is running or wanted, or for `time`. Returns whether it got there.
     fn settle(&mut self, host: &mut dyn Host, time: Duration) -> bool {
         let began = Instant::now();
+        self.notice_deaths(host);
         loop {
-            self.notice_deaths(host);
             self.engine.step(host, &mut self.records);
             let is_settled = self.engine.policy().is_settled();
             if is_settled || began.elapsed() > time {

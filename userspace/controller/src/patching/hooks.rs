@@ -70,7 +70,7 @@ pub(crate) fn hook_unwinders(target: &mut Target) -> Result<Option<String>> {
         && !target.cache.contains(previous)
     {
         let hook = add_routine(target, arena, |room| runtime::find_object_hook(room, directory, previous, anchor))?;
-        target.remote.store(&target.process, pointer, previous, hook)?;
+        target.remote.store(&target.process, None, pointer, (previous, hook))?;
     }
     let listers = target.modules.iter().filter(|module| unwinders::lists_objects(module));
     let slots = listers.filter_map(|module| unwinders::list_slots(&target.process, &target.modules, module));
@@ -80,7 +80,11 @@ pub(crate) fn hook_unwinders(target: &mut Target) -> Result<Option<String>> {
             None => add_routine(target, arena, |room| runtime::list_objects_hook(room, directory, function))?,
         };
         target.list_wrappers.get_or_insert_default().insert(function, wrapper);
-        target.remote.store(&target.process, at, value, wrapper)?;
+        let may_go = !target.modules.is_permanent(at);
+        if may_go && !target.install_latch()? {
+            return Ok(Some("its loader cannot be kept from unloading an unwinder while that is hooked".into()));
+        }
+        target.remote.store(&target.process, target.swapper.latch.filter(|_| may_go), at, (value, wrapper))?;
     }
     target.list_wrappers.get_or_insert_default();
     Ok(None)

@@ -8,9 +8,12 @@ use reopt_rewrite::sites::{self, PATCH_LEN};
 use super::cache::Cache;
 use super::journal::Record;
 use super::modules::Modules;
-use super::text::{Bytes, Change};
+
+use super::text::{BREAKPOINT, Bytes, Change};
 use super::trigger_calls;
 use crate::error::Result;
+
+const JUMP: u8 = 0xe9;
 
 /// The changes that would undo earlier runs' patches, in order. The journal lists them, but a forked child has
 /// none and a journal can be damaged, so the code is also compared with its files.
@@ -36,7 +39,11 @@ pub(crate) fn find(process: &Process, modules: &Modules, cache: &Cache, records:
                 let (Ok(memory), Some(file)) = (process.read_vec(page, len), module.file_bytes(page, len)) else {
                     continue;
                 };
-                let is_patch = |at, from, to| {
+                let is_patch = |at, mut from: Bytes, to: Bytes| {
+                    // Another tool may have put a uprobe on it.
+                    if from[0] == BREAKPOINT && from[1..] != to[1..] {
+                        from[0] = JUMP;
+                    }
                     sites::jump_target(at, from).is_some_and(|to| cache.has_code_at(to))
                         || trigger_calls::removal(module, at, to) == Some(from)
                 };

@@ -6,8 +6,8 @@ use reopt_rewrite::sites::PATCH_LEN;
 
 use super::journal::Patch;
 use super::modules::Modules;
-use super::spare::BREAKPOINT;
-use super::text::{Bytes, Change};
+
+use super::text::{BREAKPOINT, Bytes, Change};
 
 /// Where two layers want one instruction, the later wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -20,14 +20,15 @@ pub(crate) struct Spare {
     reservation: Range<u64>,
 }
 
-/// What becomes of the live mapping's first page, which is moved aside in order to make its spare.
-pub(crate) enum FirstPage {
-    /// It holds nothing that the next swap does not put back.
-    Drop,
-    /// It holds another tool's breakpoints at these addresses, which are written again. On Linux 6.1, moving a page with
-    /// a uprobe back among its neighbours leaks it.
-    Breakpoints(Vec<u64>),
-    MoveBack,
+/// The page that is moved aside and extended, in order to make a spare. The file's page takes its place.
+pub(crate) enum Seed {
+    /// The live mapping's first page, with these bytes: nothing that the next swap does not put back.
+    First(Vec<u8>),
+    /// An untouched page of read-only data, that is this far before the live mapping in their file.
+    Data { at: u64, distance: u64 },
+    /// The first page with these bytes, some of them another tool's or the program's. They are written again at once.
+    /// Moving the page back would be quicker, but on Linux 6.1 that leaks it if it has a uprobe.
+    Changed { bytes: Vec<u8>, foreign: Vec<(u64, Vec<u8>)> },
 }
 
 /// Runs some work, in a stop, only if the live mapping is still there, and keeps it there meanwhile.
@@ -52,9 +53,10 @@ impl Spare {
 
     /// Anonymous memory, for pages of the cache.
     pub fn for_cache(process: &Process, remote: &mut Remote, len: u64, huge_pages: bool) -> Result<Self> {
-        let spare = Self::reserve(process, remote, 0, len, 0)?;
+        let spare = Self::reserve(process, remote, &(0..len), 0, 0)?;
         if let Err(error) = remote.call(process, Syscall::map_code_over(spare.range.start, len)).and_then(mapped) {
-            return spare.abandon(process, remote, error);
+            spare.abandon(process, remote);
+            return Err(error);
         }
         if huge_pages {
             // Small pages serve too, so neither the kernel's refusal nor seccomp's matters.
@@ -63,64 +65,81 @@ impl Spare {
         Ok(spare)
     }
 
-    /// A second private mapping of what `live` maps. No descriptor is needed: `live`'s first page is moved aside, which
-    /// leaves the file's page in its place, and that one-page mapping is extended.
+    /// A second private mapping of what `live` maps, made with no descriptor. `None` if the seed has changed meanwhile.
     pub fn for_text(
         process: &Process,
         remote: &mut Remote,
         live: &Range<u64>,
-        first_page: &FirstPage,
+        seed: &Seed,
         while_there: WhileThere,
-    ) -> Result<Self> {
+    ) -> Result<Option<Self>> {
         let len = live.end - live.start;
-        let spare = Self::reserve(process, remote, live.start, len, 2 * PAGE)?;
+        let (from, distance, expected) = match seed {
+            Seed::First(bytes) | Seed::Changed { bytes, .. } => (live.start, 0, Some(bytes)),
+            Seed::Data { at, distance } => (*at, *distance, None),
+        };
+        let spare = Self::reserve(process, remote, live, distance, 2 * PAGE)?;
         // The page leaves a hole where it has been, so that place is outside what the spare will unmap.
-        let seed = spare.reservation.end - PAGE;
-        write_marker(process, seed, &spare.reservation)?;
-        let extended = Self { reservation: spare.reservation.start..seed, ..spare.clone() };
+        let aside = spare.reservation.end - PAGE;
+        let extended = Self { reservation: spare.reservation.start..aside, ..spare.clone() };
+        write_marker(process, aside, &spare.reservation)?;
         write_marker(process, spare.range.start, &extended.reservation)?;
-        let mut calls = vec![Syscall::move_pages(live.start, PAGE, seed)];
-        calls.extend(matches!(first_page, FirstPage::MoveBack).then(|| Syscall::move_pages(seed, PAGE, live.start)));
-        calls.push(Syscall::extend_page(seed, len, spare.range.start));
-        let (mut rest, mut returned) = (&calls[..], Ok(0));
+        let start = spare.range.start - distance;
+        let mut calls =
+            vec![Syscall::move_pages(from, PAGE, aside), Syscall::extend_page(aside, distance + len, start)];
+        calls.extend((distance > 0).then(|| Syscall::reserve_over(start, distance)));
+        calls.extend(expected.is_none().then(|| Syscall::make_executable(spare.range.start, len)));
+        let (mut done, mut returned) = (0, Ok(0));
         let outcome = remote.each(process, &[()], |detour, ()| {
             calls.iter().try_for_each(|call| detour.permits(call))?;
             while_there(&mut || {
-                while let ([call, later @ ..], Ok(_)) = (rest, returned) {
+                let is_same =
+                    || expected.is_none_or(|bytes| process.read_vec(from, bytes.len()).is_ok_and(|now| now == *bytes));
+                while let Some(call) = calls.get(done).filter(|_| returned.is_ok() && (done > 0 || is_same())) {
                     returned = detour.call(call)?;
-                    if let FirstPage::Breakpoints(addresses) = first_page
-                        && rest.len() == calls.len()
-                    {
-                        addresses.iter().try_for_each(|&at| process.write(at, &[BREAKPOINT]))?;
+                    done += usize::from(returned.is_ok());
+                    match (done, seed) {
+                        (1, Seed::Changed { foreign, .. }) => {
+                            foreign.iter().try_for_each(|(at, bytes)| process.write(*at, bytes))?
+                        }
+                        (3, _) => write_marker(process, spare.range.start, &extended.reservation)?,
+                        _ => {}
                     }
-                    rest = later;
                 }
                 Ok(())
             })?;
             Ok(true)
         });
-        match outcome.and(returned.map_err(Error::from_mremap)) {
-            Ok(_) if rest.is_empty() => Ok(extended),
-            Ok(_) => spare.abandon(process, remote, Error::ModuleChanged),
-            // With the first page still aside, the whole reservation is ours.
-            Err(error) => spare.abandon(process, remote, error),
+        let (spare, outcome) =
+            (if done < 2 { spare } else { extended }, outcome.and(returned.map_err(Error::from_mremap)));
+        if outcome.is_ok() && done == calls.len() {
+            return Ok(Some(spare));
         }
+        spare.abandon(process, remote);
+        outcome.map(|_| None)
     }
 
     /// A large spare lies as `live` does within a huge page, so that whole page tables can be moved.
-    fn reserve(process: &Process, remote: &mut Remote, live: u64, len: u64, extra: u64) -> Result<Self> {
+    fn reserve(process: &Process, remote: &mut Remote, live: &Range<u64>, before: u64, after: u64) -> Result<Self> {
+        let len = live.end - live.start;
         let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
-        let total = alignment + len + extra;
+        let total = before + alignment + len + after;
         let start = remote.call(process, Syscall::reserve(total)).and_then(mapped)?;
-        let at = start + PAGE + live.wrapping_sub(start + PAGE) % alignment;
+        let lowest = start + before + PAGE;
+        let at = lowest + live.start.wrapping_sub(lowest) % alignment;
         let spare = Self { range: at..at + len, reservation: start..start + total };
-        write_marker(process, at, &spare.reservation).map(|()| spare)
+        write_marker(process, at, &spare.reservation)?;
+        Ok(spare)
     }
 
-    fn abandon(self, process: &Process, remote: &mut Remote, error: Error) -> Result<Self> {
+    fn abandon(self, process: &Process, remote: &mut Remote) {
         // Unused address space is all that a failure here leaves behind.
         let _ = remote.call(process, self.release());
-        Err(error)
+    }
+
+    /// False once a call of a killed controller has given it back.
+    pub fn is_there(&self, process: &Process) -> bool {
+        process.read_vec(self.range.start - MARKER_LEN, MAGIC.len()).is_ok_and(|bytes| bytes == MAGIC)
     }
 
     /// The call that gives it back.
@@ -129,13 +148,11 @@ impl Spare {
     }
 }
 
-pub(crate) const BREAKPOINT: u8 = 0xcc;
-
 fn mapped(returned: reopt_process::Returned) -> Result<u64> {
     returned.map_err(Error::from_mmap)
 }
 
-fn write_marker(process: &Process, before: u64, reservation: &Range<u64>) -> Result<()> {
+fn write_marker(process: &Process, before: u64, reservation: &Range<u64>) -> reopt_process::Result<()> {
     let marker = [&MAGIC[..], &reservation.start.to_le_bytes(), &reservation.end.to_le_bytes()].concat();
-    Ok(process.write(before - MARKER_LEN, &marker)?)
+    process.write(before - MARKER_LEN, &marker)
 }

@@ -8,24 +8,24 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use reopt_process::{Mapping, PAGE, Process, ProcessError, Syscall};
 
+use super::edit::{Draft, Edit};
 use super::latch::Latch;
-use super::modules::Module;
 use super::placement::HUGE_PAGE;
 use super::remote::Remote;
-use super::spare::{BREAKPOINT, FirstPage, Spare};
-use super::text::{Change, Pages};
+use super::spare::Spare;
+use super::text::Pages;
 use crate::error::{Error, Result};
 
 /// A swap is given up if others have written to the mapping during this many attempts.
 const ATTEMPTS: usize = 8;
-/// The kernel maps this much of a file for each fault.
-const FAULT_AROUND: u64 = 64 << 10;
-/// How long a stop spends on a last look at the pages.
-const LAST_LOOK: Duration = Duration::from_micros(150);
+/// How long a stop spends on a last look at the pages, if all were compared less than `FRESH` ago, and if not.
+const LAST_LOOK: Duration = Duration::from_micros(80);
+const LATE_LOOK: Duration = Duration::from_micros(400);
+const FRESH: Duration = Duration::from_millis(2);
 /// The page map of a mapping of up to this size is quick enough to read in a stop.
 const SMALL_MAPPING: u64 = 16 << 20;
 /// Pages of the cache that are this near each other are moved by one call.
@@ -44,95 +44,6 @@ pub(crate) struct Swapper {
     locked: (Vec<Range<u64>>, Option<u64>),
     /// There has been a swap since this was last taken.
     pub is_in_use: bool,
-}
-
-/// Changes to one mapping of a module, to be made in order.
-pub(crate) struct Edit<'a> {
-    pub module: &'a Module,
-    pub mapping: &'a Mapping,
-    pub changes: Vec<Change>,
-    /// It only takes code of ours out of use, so it is right whatever the module is bound to.
-    pub is_removal: bool,
-}
-
-/// An edit, worked out against what the mapping held at one moment.
-struct Draft {
-    private: Vec<u64>,
-    old: Pages,
-    new: Pages,
-    written: Vec<bool>,
-    /// The pages that hold something that is neither the file's nor changed by the edit.
-    foreign: Vec<u64>,
-}
-
-impl Edit<'_> {
-    fn file_page(&self, at: u64) -> Option<Vec<u8>> {
-        self.module.file_bytes(at, PAGE as usize)
-    }
-
-    /// Leaves in `pages` only what others have written.
-    fn undo(&self, pages: &mut Pages) {
-        let is_undo =
-            |change: &&Change| self.module.file_bytes(change.at, change.to.len()).is_some_and(|it| it == change.to);
-        self.changes.iter().filter(is_undo).for_each(|change| _ = pages.apply(change));
-    }
-
-    fn first_page(&self, process: &Process) -> Result<FirstPage> {
-        let start = self.mapping.range.start;
-        let mut pages = Pages::read(process, (start..self.mapping.range.end).step_by(PAGE as usize).take(2))?;
-        self.undo(&mut pages);
-        let bytes = (start..).zip(&pages.0[&start]).zip(self.file_page(start).unwrap_or_default());
-        let foreign: Vec<(u64, u8)> =
-            bytes.filter(|((_, now), file)| *now != file).map(|((at, &b), _)| (at, b)).collect();
-        Ok(match foreign.iter().all(|&(_, byte)| byte == BREAKPOINT) {
-            true if foreign.is_empty() => FirstPage::Drop,
-            true => FirstPage::Breakpoints(foreign.into_iter().map(|(at, _)| at).collect()),
-            false => FirstPage::MoveBack,
-        })
-    }
-
-    fn draft(&self, process: &Process) -> Result<Draft> {
-        let private = process.private_pages(self.mapping.range.clone())?;
-        let changed = self.changes.iter().flat_map(Change::pages).filter(|at| self.mapping.range.contains(at));
-        let old = Pages::read(process, private.iter().copied().chain(changed))?;
-        let (mut new, mut undone) = (old.clone(), old.clone());
-        let written = self.changes.iter().map(|change| new.apply(change)).collect();
-        self.undo(&mut undone);
-        let is_foreign = |at: &u64| !self.module.lends(*at) && undone.0.get(at) != self.file_page(*at).as_ref();
-        Ok(Draft { foreign: private.iter().copied().filter(is_foreign).collect(), private, old, new, written })
-    }
-
-    fn fill(&self, process: &Process, spare: &Spare, draft: &Draft) -> Result<()> {
-        let in_spare = |at: u64| at - self.mapping.range.start + spare.range.start;
-        // An earlier attempt has left these, or the kernel has put a uprobe there.
-        let stale: BTreeSet<u64> = process.private_pages(spare.range.clone())?.into_iter().collect();
-        for at in stale.iter().map(|at| at - spare.range.start + self.mapping.range.start) {
-            process.write(in_spare(at), &self.file_page(at).ok_or(Error::ModuleChanged)?)?;
-        }
-        for (&at, page) in draft.new.0.iter().filter(|(at, page)| Some(*page) != self.file_page(**at).as_ref()) {
-            process.write(in_spare(at), page)?;
-        }
-        // Or the process would take these faults after the swap.
-        let resident = process.resident_pages(self.mapping.range.clone())?;
-        let mut in_use: Vec<u64> = resident.into_iter().map(|(at, _)| in_spare(at)).collect();
-        in_use.retain(|at| !draft.new.0.contains_key(&(at - spare.range.start + self.mapping.range.start)));
-        in_use.dedup_by_key(|at| *at / FAULT_AROUND);
-        in_use.into_iter().try_for_each(|at| Ok(process.read(at, &mut [0])?))
-    }
-
-    fn is_there(&self, process: &Process) -> bool {
-        process.still_maps(self.mapping)
-            && (self.is_removal || self.module.permanent || self.module.has_its_bindings(process))
-    }
-}
-
-impl Draft {
-    /// Whether the mapping still holds what it did, as far as can be seen while `has_time`.
-    fn is_current(&self, process: &Process, mapping: Option<&Mapping>, has_time: impl Fn() -> bool) -> bool {
-        let is_same = |at: &u64| process.read_vec(*at, PAGE as usize).ok().as_ref() == self.old.0.get(at);
-        mapping.is_none_or(|mapping| process.private_pages(mapping.range.clone()).is_ok_and(|now| now == self.private))
-            && self.foreign.iter().chain(&self.private).take_while(|_| has_time()).all(is_same)
-    }
 }
 
 impl Swapper {
@@ -160,21 +71,49 @@ impl Swapper {
 
     /// `None` if the mapping has changed meanwhile.
     fn attempt(&mut self, process: &Process, remote: &mut Remote, edit: &Edit) -> Result<Option<Vec<bool>>> {
-        let mut draft = edit.draft(process)?;
+        let draft = edit.draft(process)?;
         if draft.new == draft.old {
             return Ok(Some(draft.written));
         }
         remote.prepare(process)?;
+        let (live, is_locked) = (&edit.mapping.range, self.is_locked(process, &edit.mapping.range));
+        // The kernel would count a locked page twice once it is moved.
+        if is_locked {
+            let _ = remote.call(process, Syscall::unlock(live.start, live.end - live.start))?;
+        }
+        let outcome = self.swap(process, remote, edit, draft, is_locked);
+        if is_locked {
+            // It was allowed this much a moment ago.
+            let _ = remote.call(process, Syscall::lock(live.start, live.end - live.start));
+        }
+        outcome
+    }
+
+    fn swap(
+        &mut self,
+        process: &Process,
+        remote: &mut Remote,
+        edit: &Edit,
+        mut draft: Draft,
+        is_locked: bool,
+    ) -> Result<Option<Vec<bool>>> {
         let (live, latch) = (&edit.mapping.range, self.latch.filter(|_| !edit.module.permanent));
-        let is_locked = self.is_locked(process, live);
         let while_there = |work: &mut dyn FnMut() -> reopt_process::Result<()>| {
             Latch::hold(latch, process, || if edit.is_there(process) { work() } else { Ok(()) })
         };
         let spare = match self.text_spares.iter().find(|(mapping, _)| mapping == edit.mapping) {
             Some((_, spare)) => spare.clone(),
             None => {
-                let first_page = edit.first_page(process)?;
-                let spare = Spare::for_text(process, remote, live, &first_page, &while_there)?;
+                let mut made = Ok(None);
+                for seed in edit.seeds(process, is_locked)? {
+                    made = Spare::for_text(process, remote, live, &seed, &while_there);
+                    if !made.as_ref().is_err_and(is_forbidden) {
+                        break;
+                    }
+                }
+                let Some(spare) = made? else {
+                    return if edit.is_there(process) { Ok(None) } else { Err(Error::ModuleChanged) };
+                };
                 self.text_spares.push((edit.mapping.clone(), spare.clone()));
                 draft = edit.draft(process)?;
                 spare
@@ -186,14 +125,15 @@ impl Swapper {
         if !process.mappings()?.iter().any(|mapping| mapping == edit.mapping) {
             return Err(Error::ModuleChanged);
         }
-        if !draft.is_current(process, Some(edit.mapping), || true) {
+        if !draft.is_current(process, Some(edit.mapping), Duration::MAX) {
             return Ok(None);
         }
-        let (len, mut outcome) = (live.end - live.start, Ok(None));
+        let (len, compared, mut outcome) = (live.end - live.start, Instant::now(), Ok(None));
         remote.each(process, &[()], |detour, ()| {
             outcome = Ok(None);
-            let small = Some(edit.mapping).filter(|_| len <= SMALL_MAPPING);
-            if draft.is_current(process, small, || detour.stopped().elapsed() < LAST_LOOK)
+            let is_fresh = compared.elapsed() < FRESH;
+            let listed = Some(edit.mapping).filter(|_| len <= SMALL_MAPPING || !is_fresh);
+            if draft.is_current(process, listed, if is_fresh { LAST_LOOK } else { LATE_LOOK })
                 && (code_size.is_none() || process.code_size() >= code_size)
             {
                 outcome = Err(Error::ModuleChanged);
@@ -205,10 +145,6 @@ impl Swapper {
             }
             Ok(true)
         })?;
-        if is_locked {
-            // It was allowed this much a moment ago.
-            let _ = remote.call(process, Syscall::lock(live.start, len));
-        }
         Ok(outcome?.map(|_| draft.written))
     }
 
@@ -300,6 +236,8 @@ impl Swapper {
     pub fn release(&mut self, process: &Process, remote: &mut Remote) -> Result<()> {
         self.useless.extend(self.text_spares.drain(..).map(|(_, spare)| spare));
         self.useless.extend(self.cache_spares.iter_mut().filter_map(Option::take));
+        remote.settle(process)?;
+        self.useless.retain(|spare| spare.is_there(process));
         let (calls, mut done) = (self.useless.iter().map(Spare::release).collect::<Vec<_>>(), 0);
         let outcome = remote.each(process, &calls, |detour, call| detour.call(call).map(|_| done += 1).map(|()| true));
         self.useless.drain(..done);
@@ -310,6 +248,7 @@ impl Swapper {
 /// For taking our changes out of a process that cannot swap, because it is stopped, frozen or asleep, or has forbidden
 /// itself the call. Each page is written just after its threads are seen not to run. Fails with `cause` if they do.
 fn write_in_place(process: &Process, remote: &mut Remote, new: &Pages, old: &Pages, cause: Error) -> Result<()> {
+    remote.settle(process)?;
     let differences: Vec<(u64, &[u8])> = new.differences(old).collect();
     let mut rest = &differences[..];
     let mut write = |held: Option<i32>| {
@@ -325,12 +264,16 @@ fn write_in_place(process: &Process, remote: &mut Remote, new: &Pages, old: &Pag
     if !matches!(cause, Error::Process(ProcessError::Traced { .. })) && write(None)? {
         return Ok(());
     }
-    let is_forbidden = matches!(cause, Error::CacheRefused(_) | Error::Process(ProcessError::Seccomp(_)));
+
     let busy = || ProcessError::Busy("it forbids mremap, and several of its threads run");
-    match is_forbidden {
+    match is_forbidden(&cause) {
         true => {
             Ok(remote.catcher.any(process, |stopped| write(Some(stopped.tid()))?.then_some(()).ok_or_else(busy))?)
         }
         false => Err(cause),
     }
+}
+
+fn is_forbidden(error: &Error) -> bool {
+    matches!(error, Error::CacheRefused(_) | Error::Process(ProcessError::Seccomp(_)))
 }

@@ -13,13 +13,14 @@ use rustc_hash::FxHashMap;
 use super::arena::Region;
 use super::cache::{Cache, Installable, Placement};
 use super::code::{Callees, Code};
+use super::edit::Edit;
 use super::guardian::Guard;
 use super::journal::{Journal, Patch, Record};
 use super::latch::Latch;
 use super::modules::Modules;
 use super::patcher::{self, Layer, Patcher, Patches};
 use super::remote::Remote;
-use super::swap::{Edit, Swapper};
+use super::swap::Swapper;
 use super::text::{Change, Pages};
 use super::{images, leftovers, unwinders};
 use crate::error::{Error, Result};
@@ -97,19 +98,22 @@ impl Target {
     /// Like `open`, for a process that must be fit to change and free of earlier patches.
     pub fn open_unpatched(pid: i32, limits: Limits, tuning: Tuning) -> Result<Self> {
         reopt_process::kernel::check()?;
-        let mut target = Self::open_to_read(pid, limits, tuning)?;
+        let (mut target, records) = Self::open(pid, limits, tuning)?;
         target.erase_stubs()?;
-        Ok(target)
+        target.if_unpatched(&records)
     }
 
     /// Makes the checks of `open_unpatched`, and changes nothing in the process.
     pub fn open_to_read(pid: i32, limits: Limits, tuning: Tuning) -> Result<Self> {
-        let (target, records) = Self::open(pid, limits, tuning)?;
-        target.check_runtime()?;
-        if !leftovers::find(&target.process, &target.modules, &target.cache, &records)?.is_empty() {
-            return Err(Error::AlreadyOptimized(pid));
+        Self::open(pid, limits, tuning).and_then(|(target, records)| target.if_unpatched(&records))
+    }
+
+    fn if_unpatched(self, records: &[Record]) -> Result<Self> {
+        self.check_runtime()?;
+        match leftovers::find(&self.process, &self.modules, &self.cache, records)?.is_empty() {
+            true => Ok(self),
+            false => Err(Error::AlreadyOptimized(self.process.pid())),
         }
-        Ok(target)
     }
 
     pub fn check_runtime(&self) -> Result<()> {
@@ -303,7 +307,7 @@ impl Target {
     }
 
     /// Returns whether libraries that can be unloaded may be swapped.
-    fn install_latch(&mut self) -> Result<bool> {
+    pub fn install_latch(&mut self) -> Result<bool> {
         let Some(Latch { word: None, site, .. }) = self.swapper.latch else { return Ok(true) };
         let Some((site, Some(arena))) = site.map(|site| Ok::<_, Error>((site, self.arena_at(site)?))).transpose()?
         else {
@@ -338,9 +342,10 @@ impl Target {
         Ok(())
     }
 
-    /// Clears the padding that a controller killed in the middle of a system call left its stub in. A stub is known by
+    /// Makes sure that no call of a killed controller is still to come, and clears the padding that a controller killed in the middle of a system call left its stub in. A stub is known by
     /// its shape, so that a damaged journal or a `fork` loses none.
     pub fn erase_stubs(&mut self) -> Result<()> {
+        self.remote.settle(&self.process)?;
         for (module, at) in self.modules.paddings() {
             if let Some(original) = module.file_bytes(at, STUB_LEN) {
                 self.remote.erase_stub(&self.process, at, &original)?;

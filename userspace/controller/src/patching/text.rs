@@ -7,6 +7,8 @@ use reopt_rewrite::sites::PATCH_LEN;
 
 use crate::error::Result;
 
+pub(crate) const BREAKPOINT: u8 = 0xcc;
+
 pub(crate) type Bytes = [u8; PATCH_LEN];
 
 /// Write `to` at `at`, if `from` is there.
