@@ -22,6 +22,7 @@ put 644 "$here/reopt-agent.service" lib/systemd/system/reopt-agent.service
 put 644 "$here/../userspace/cli/src/gdb/reopt_gdb.py" usr/share/reopt/reopt_gdb.py
 put 644 "$here/../scripts/prometheus/alerts.yml" usr/share/reopt/alerts.yml
 put 644 "$here/../README.md" usr/share/doc/reopt/README.md
+put 644 "$here/../CHANGELOG.md" usr/share/doc/reopt/CHANGELOG.md
 cp -R "$here/../docs" "$root/usr/share/doc/reopt/"
 cat "$here/deb/copyright" "$here/../LICENSE-MIT" >"$root/usr/share/doc/reopt/copyright"
 
