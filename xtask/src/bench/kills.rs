@@ -97,7 +97,8 @@ fn measure(bench: &Bench) -> Result<Report> {
             "For each kill a fresh [stock SQLite](#stock-programs) and its twin take turns on one CPU, with identical \
              answers throughout. `reopt` gets SIGKILL, and nobody runs `reopt detach`. The speed is the median ratio \
              over {:.1?}, from {GRACE:?} after the kill. Before the attach the pairs' ratios were {:.2}x to {:.2}x, \
-             and the last column divides each speed by its own pair's.",
+             and the last column divides each speed by its own pair's. *Left patched* counts any changed byte of code, \
+             which [can be](disturbance.md#if-reopt-is-killed) optimized code or only the hooks on `dlopen`.",
             bench.time / 3 * 2,
             worst(before()),
             before().fold(0.0, f64::max),

@@ -83,7 +83,7 @@ fn measure(bench: &Bench) -> Result<Report> {
     let (before, stolen_before) = (process.switches()?, stolen_milliseconds()?);
     let reopt = Optimizer::attach(&bench.reopt, process.child.id(), &[], scratch.path())?;
     sleep(time);
-    ensure!(reopt.stage() >= Stage::Trial, "reopt installed no code");
+    ensure!(reopt.stage() >= Stage::Trial, "reopt has installed no code, and is at {:?}", reopt.stage());
     let summary = reopt.stop()?;
     let (after, stolen) = (process.switches()?, stolen_milliseconds()? - stolen_before);
     let gap = process.longest_gap_milliseconds()?;
