@@ -2,21 +2,10 @@
 
 use std::process::Command;
 
-use crate::support::{Build, Child, REOPT, Reopt, Target};
+use crate::support::{Build, Child, Reopt, STEADY_METRIC, Target, Tuning};
 
 fn phases() -> Target {
     Target::start(Build::new("adapting/phases.c").program())
-}
-
-/// Unlike the usual attach, this one measures what it installs.
-fn command(target: &Target, flags: &str) -> Command {
-    let mut command = Command::new(REOPT);
-    command.args(Reopt::attach_arguments(target.pid(), flags).split_whitespace());
-    command
-}
-
-fn start(command: &mut Command) -> Reopt {
-    Reopt(Child::spawn(command))
 }
 
 /// The next line that ends a round.
@@ -38,7 +27,7 @@ fn change(target: &mut Target, reopt: &mut Reopt, command: &str) -> String {
 #[test]
 fn the_cache_follows_three_phases_and_remembers_the_first() {
     let mut target = phases();
-    let mut reopt = Reopt::optimize(target.pid(), "--json");
+    let mut reopt = Reopt::settle(target.pid(), "--json");
     for command in ["phase 1", "phase 2"] {
         assert!(change(&mut target, &mut reopt, command).starts_with("reopt: optimized "));
     }
@@ -52,7 +41,7 @@ fn the_cache_follows_three_phases_and_remembers_the_first() {
 fn flipped_branches_get_a_new_layout_and_flipping_back_revives_the_old() {
     let mut target = phases();
     target.ask("phase 3");
-    let mut reopt = Reopt::attach(target.pid(), "");
+    let mut reopt = Reopt::attach_steady(target.pid(), "");
     let first = reopt.wait_until_optimized();
     let second = change(&mut target, &mut reopt, "flip");
     assert!(second.starts_with("reopt: optimized ") && second != first, "{second}");
@@ -67,7 +56,7 @@ fn flipped_branches_get_a_new_layout_and_flipping_back_revives_the_old() {
 fn a_small_cache_survives_a_thousand_evictions_with_coroutines_parked_in_its_traces() {
     let mut target = Target::start(Build::new("adapting/evictions.c").flags("-pthread").program());
     let mut reopt =
-        start(command(&target, "--cache-size 4K --json").envs([("REOPT_HURRY", "1"), ("REOPT_NO_TRIALS", "1")]));
+        Reopt::spawn(Tuning::Restless.attach_command(target.pid(), "--cache-size 4K --json").args(STEADY_METRIC));
     for _ in 0..36 {
         reopt.wait_until_optimized();
         target.ask("next");
@@ -83,11 +72,11 @@ fn a_small_cache_survives_a_thousand_evictions_with_coroutines_parked_in_its_tra
 #[test]
 fn at_the_memory_cap_what_is_installed_stays() {
     let mut target = phases();
-    let needed = Reopt::optimize(target.pid(), "--json").interrupt().json()["memory_added_bytes"].as_u64().unwrap();
+    let needed = Reopt::settle(target.pid(), "--json").interrupt().json()["memory_added_bytes"].as_u64().unwrap();
     target = phases();
     // More to spare than two attaches differ by, and less than the other phases need.
     let cap = needed + (24 << 10);
-    let mut reopt = Reopt::optimize(target.pid(), &format!("--max-memory {cap} --json"));
+    let mut reopt = Reopt::settle(target.pid(), &format!("--max-memory {cap} --json"));
     let meets_cap = |phase: u32| {
         target.ask(&format!("phase {phase}"));
         let ends_round = |line: &String| line.contains("keeping what is") || line.starts_with("reopt: optimized ");
@@ -104,19 +93,35 @@ fn at_the_memory_cap_what_is_installed_stays() {
 #[test]
 fn time_in_code_that_cannot_be_copied_starts_no_round() {
     let mut target = phases();
-    let mut reopt = Reopt::optimize(target.pid(), "");
+    let mut reopt = Reopt::settle(target.pid(), "");
     target.ask("vdso");
-    // A second and a half of its time, which is three times what a change takes to be noticed.
+    // A second and a half of its time, which is several times what a change takes to be noticed.
     target.process().samples(3000);
     change(&mut target, &mut reopt, "phase 1");
     assert_eq!(reopt.interrupt().stderr.matches("moved on").count(), 1);
 }
 
 #[test]
-fn a_good_layout_is_measured_and_stays_with_no_counter_in_it() {
-    let target = phases();
-    let mut reopt = start(&mut command(&target, "--json"));
-    reopt.progress("measured a speed-up of ");
+fn a_good_layout_takes_few_of_the_jumps_that_the_original_takes() {
+    let mut target = phases();
+    assert_eq!(target.ask("jumps"), "96");
+    Reopt::keep(target.pid(), "");
+    // The way in comes after the first few.
+    let jumps = target.ask_numbers("jumps")[0];
+    assert!(jumps <= 8, "{jumps}");
+    target.assert_same_output_as_untouched();
+}
+
+/// It runs several times as fast outside the code that `wastes_in` names.
+fn lopsided(wastes_in: &str) -> Target {
+    Target::start_command(Command::new(Build::new("adapting/lopsided.c").program()).arg(wastes_in))
+}
+
+#[test]
+fn faster_code_is_measured_as_such_and_stays_with_no_counter_in_it() {
+    let target = lopsided("original");
+    let mut reopt = Reopt::attach(target.pid(), "--json");
+    reopt.wait_until_measured();
     target.process().assert_runs_from_cache();
     let counters = || {
         let data = target.process().mappings().into_iter().filter(|mapping| mapping.writable);
@@ -130,56 +135,65 @@ fn a_good_layout_is_measured_and_stays_with_no_counter_in_it() {
     assert!(before == counters(), "something still counts");
     let summary = reopt.interrupt().json();
     let [low, estimate, high] = ["low", "estimate", "high"].map(|key| summary["speedup"][key].as_f64().unwrap());
-    assert!(low < estimate && estimate < high && summary["rollbacks"] == 0, "{summary}");
-    target.process().assert_text_is_original();
+    assert!(1.0 < low && low < estimate && estimate < high && estimate > 1.5, "{summary}");
+    assert_eq!(summary["rollbacks"], 0);
+    target.process().assert_restored();
     target.assert_same_output_as_untouched();
 }
 
 #[test]
-fn a_bad_layout_is_rolled_back_and_not_kept() {
-    let target = phases();
-    let mut reopt = start(command(&target, "--keep -d 1h --json").env("REOPT_BAD_LAYOUT", "1"));
-    reopt.wait_until_optimized();
+fn slower_code_is_rolled_back_and_not_kept() {
+    let target = lopsided("copy");
+    let mut reopt = Tuning::Default.optimize(target.pid(), "--keep -d 1h --json");
     let line = reopt.progress("95% interval");
     assert!(line.contains("rolled back") && line.contains("trying again in 1m"), "{line}");
     target.process().assert_leaves_cache();
     let summary = reopt.interrupt().json();
     assert!(summary["ending"] == "restored" && summary["rollbacks"] == 1, "{summary}");
-    target.process().assert_text_is_original();
+    target.process().assert_restored();
     target.assert_same_output_as_untouched();
 }
 
-/// A command that prints `on` while the optimized code is in use, and `off` otherwise. It sees that from the patches.
-fn metric(target: &Target, on: u32, off: u32) -> String {
-    let reopt = Reopt::optimize(target.pid(), "");
-    let changed = target.process().changed_text();
-    let at = changed.iter().find(|(_, place)| place.contains("phases")).unwrap().0;
-    reopt.interrupt();
-    let (pid, original) = (target.pid(), target.process().read(at, 1)[0]);
-    let byte = format!("$(dd if=/proc/{pid}/mem bs=1 skip={at} count=1 2>/dev/null | od -An -tu1)");
-    format!("[ {byte} = {original} ] && echo {off} || echo {on}")
+/// An attach whose metric is `on` while the program's code is patched, and 100 otherwise.
+fn attach_with_metric(target: &Target, on: u32) -> Reopt {
+    let text = target.process().executable_text();
+    let (pid, start, len) = (target.pid(), text.range.start, text.len());
+    let checksum = format!("dd if=/proc/{pid}/mem iflag=skip_bytes skip={start} bs={len} count=1 status=none | cksum");
+    let original = Child::spawn(Command::new("sh").args(["-c", &checksum])).finish().success().stdout;
+    let metric = format!("[ \"$({checksum})\" = '{}' ] && echo 100 || echo {on}", original.trim());
+    Reopt::spawn(Tuning::Short.attach_command(pid, "--json --metric-command").arg(metric))
 }
 
 #[test]
 fn the_metric_command_has_the_last_word() {
-    let target = phases();
-    for (on, verdict) in
-        [(150, "measured a speed-up of 1.50x"), (80, "rolled back the optimized code, which ran at 0.80x")]
-    {
-        let metric = metric(&target, on, 100);
-        let mut reopt = start(command(&target, "--metric-command").arg(metric));
+    for (wastes_in, on, verdict) in [
+        ("copy", 150, "measured a speed-up of 1.50x"),
+        ("original", 80, "rolled back the optimized code, which ran at 0.80x"),
+    ] {
+        let target = lopsided(wastes_in);
+        let mut reopt = attach_with_metric(&target, on);
         let line = reopt.progress("95% interval");
         assert!(line.contains(verdict), "{line}");
-        reopt.interrupt();
+        target.finish_unharmed(reopt);
     }
-    target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn code_that_has_lost_is_tried_again_after_a_longer_time_each() {
+    let target = phases();
+    let mut reopt = attach_with_metric(&target, 50);
+    for back_off in ["200ms", "400ms", "400ms"] {
+        let line = reopt.progress("95% interval");
+        assert!(line.contains("rolled back") && line.ends_with(&format!("trying again in {back_off}")), "{line}");
+    }
+    assert!(target.finish_unharmed(reopt).json()["rollbacks"].as_u64() >= Some(3));
 }
 
 #[test]
 fn a_broken_metric_command_is_named_and_counters_take_over() {
-    let target = phases();
-    let mut reopt = start(command(&target, "--metric-command").arg("echo many"));
+    let target = lopsided("original");
+    let mut reopt = Reopt::spawn(Tuning::Short.attach_command(target.pid(), "--metric-command").arg("echo many"));
     reopt.progress("the metric command printed \"many\", not one number");
-    reopt.progress("measured a speed-up of ");
+    reopt.wait_until_measured();
     reopt.interrupt();
 }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{Process, Reopt, Server, Signal, wait_until};
+use crate::support::{Held, Process, Reopt, Server, Signal, wait_until};
 
 struct Site(TempDir);
 
@@ -28,12 +28,12 @@ impl Site {
         self.0.path().join(name)
     }
 
-    /// `rules` start on line 8.
+    /// `rules` start on line 6.
     fn write(&self, mode: &str, rules: &str) {
         let (switch, store) = (self.path("disabled"), self.path("store"));
         let text = format!(
             "version = 1\nmode = {mode:?}\nkill_switch = {switch:?}\nmetrics.listen = '127.0.0.1:0'\n\
-             store.path = {store:?}\nlimits.max_pause = '2s'\nlimits.max_overhead = '100%'\n{rules}"
+             store.path = {store:?}\n{rules}"
         );
         fs::write(self.path("agent.toml"), text).unwrap();
     }
@@ -113,9 +113,9 @@ fn it_follows_reloads_and_the_kill_switch_and_outlives_a_bad_file() {
     wait_until("a share in the cache", || agent.metric("reopt_cache_share_ratio{build_id=") > Some(0.5));
 
     site.write("off", "[[match]]\nnmae = 'x'\n");
-    site.launch("--check").finish().failure("line 9: unknown field `nmae`");
+    site.launch("--check").finish().failure("line 7: unknown field `nmae`");
     agent.reopt.signal(Signal::SIGHUP);
-    assert!(agent.event("config_invalid")["message"].as_str().unwrap().contains("line 9"));
+    assert!(agent.event("config_invalid")["message"].as_str().unwrap().contains("line 7"));
     agent.wait_for_metric("reopt_config_valid", 0.0);
 
     assert!(agent.metric("reopt_changed_processes") >= Some(2.0));
@@ -133,6 +133,24 @@ fn it_follows_reloads_and_the_kill_switch_and_outlives_a_bad_file() {
 
     agent.stop();
     family.iter().chain([&heir]).for_each(|process| process.assert_text_is_original());
+    server.finish();
+}
+
+#[test]
+fn stopped_and_frozen_processes_do_not_hold_up_the_kill_switch() {
+    let mut server = Server::start();
+    let family = [server.parent(), server.child("busy"), server.child("idle"), server.child("busy")];
+    let site = Site::new("optimize", &rule(&server));
+    let mut agent = site.start();
+    agent.wait_for_metric(OPTIMIZED, 4.0);
+    let held = Held::new([family[2], family[3]]);
+    held.assert_not_waited_for(|| {
+        fs::write(site.path("disabled"), "").unwrap();
+        agent.event("all_restored");
+    });
+    family.into_iter().for_each(Process::assert_text_is_original);
+    agent.stop();
+    held.release();
     server.finish();
 }
 
@@ -176,7 +194,7 @@ fn an_agent_that_cannot_start_restores_what_the_last_one_left() {
     agent.reopt.finish();
     assert!(parent.is_patched());
     site.write("optimize", "nonsense");
-    site.assert_start_fails("line 8");
+    site.assert_start_fails("line 6");
     [parent, busy].into_iter().for_each(Process::assert_text_is_original);
     server.finish();
 }

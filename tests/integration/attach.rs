@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{Build, Child, REOPT, Reopt, Signal, Target, wait_until};
+use crate::support::{Build, Child, REOPT, Reopt, Signal, Target, Tuning, wait_until};
 
 pub fn words() -> Target {
     Target::start(Build::new("attach/words.c").program())
@@ -11,7 +11,7 @@ pub fn words() -> Target {
 /// Returns the names of the files that were patched.
 #[track_caller]
 fn optimize_and_compare(target: Target, flags: &str) -> Vec<String> {
-    let reopt = Reopt::optimize(target.pid(), flags);
+    let reopt = Reopt::settle(target.pid(), flags);
     target.process().assert_runs_from_cache();
     let patched = target.process().patched_files();
     target.process().assert_no_writable_code();
@@ -51,9 +51,9 @@ fn stripped_program_found_through_its_triggers_alone() {
 #[test]
 fn without_bpf_rights_samples_serve() {
     let target = Target::start(Build::new("attach/words.c").with_triggers().program());
-    let mut command = Command::new("setpriv");
+    let mut command = Tuning::Short.command("setpriv");
     command.args(["--bounding-set=-bpf,-sys_admin", REOPT]);
-    let mut reopt = Reopt(Child::spawn(command.args(Reopt::attach_arguments(target.pid(), "").split_whitespace())));
+    let mut reopt = Reopt::spawn(command.args(Tuning::Short.attach_arguments(target.pid(), "").split_whitespace()));
     assert!(reopt.progress("not using the program's triggers, only samples").contains("CAP_BPF"));
     reopt.wait_until_optimized();
     target.process().assert_runs_from_cache();
@@ -93,7 +93,7 @@ fn a_thread_that_starts_after_the_attach_is_found() {
 #[test]
 fn sigterm_restores_and_summarizes() {
     let target = words();
-    let mut reopt = Reopt::optimize(target.pid(), "--json");
+    let mut reopt = Reopt::settle(target.pid(), "--json");
     target.process().assert_runs_from_cache();
     target.process().samples(1000);
     reopt.signal(Signal::SIGTERM);
@@ -116,7 +116,7 @@ fn a_duration_restores_at_whatever_stage_it_ends() {
         target.process().assert_text_is_original();
         outcome.stderr.contains("reopt: optimized ")
     };
-    assert!((0..8).any(|step| optimized_within(750 << step)));
+    assert!((0..10).any(|step| optimized_within(250 << step)));
     target.assert_same_output_as_untouched();
 }
 
@@ -148,11 +148,11 @@ fn the_targets_exit_ends_reopt() {
 }
 
 #[test]
-fn a_debugger_can_attach_between_pauses_and_reopt_waits_for_it() {
+fn a_debugger_can_attach_between_stops_and_reopt_waits_for_it() {
     let target = words();
     let mut reopt = Reopt::optimize(target.pid(), "");
     let mut gdb = Child::spawn(Command::new("gdb").args(["-q", "-nx", "--readnever"]));
-    // It can run into one of reopt's pauses.
+    // It can run into one of reopt's stops.
     wait_until("gdb to attach", || {
         gdb.send(&format!("attach {}\necho tried\\n", target.pid()));
         gdb.stdout_line("tried");

@@ -1,4 +1,4 @@
-//! The controller dies, or its disk fills up, at each step that touches the target or the journal. The target must run
+//! The controller dies, or its disk fills up, at the steps that touch the target or the journal. The target must run
 //! on correctly, `reopt detach` must restore every byte, and a new attach must work.
 
 use std::fs;
@@ -6,32 +6,26 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::support::{Build, Child, Outcome, REOPT, Reopt, Target};
+use crate::support::{Build, Outcome, Reopt, Target, Tuning, wait_for, wait_until};
 
 fn worker(main_thread: &str) -> Target {
     Target::start_command(Command::new(Build::new("death/worker.c").program()).arg(main_thread))
 }
 
-fn hurried(arguments: &str) -> Command {
-    let mut command = Command::new(REOPT);
-    command.args(arguments.split_whitespace()).env("REOPT_HURRY", "1");
-    command
-}
-
 fn keep_arguments(target: &Target) -> String {
-    Reopt::attach_arguments(target.pid(), "--keep")
+    Tuning::Restless.attach_arguments(target.pid(), "--keep")
 }
 
 #[track_caller]
 fn optimize_and_keep(target: &Target) {
-    Child::spawn(&mut hurried(&keep_arguments(target))).finish().success();
+    Tuning::Restless.start(&keep_arguments(target)).finish().success();
     assert!(!target.process().changed_text().is_empty(), "nothing was installed");
 }
 
 #[track_caller]
 fn detach(target: &Target) {
-    Reopt::run(&format!("detach -p {}", target.pid())).success();
-    target.process().assert_text_is_original();
+    Reopt::detach(target.pid()).success();
+    target.process().assert_restored();
 }
 
 fn journal(target: &Target) -> PathBuf {
@@ -40,8 +34,9 @@ fn journal(target: &Target) -> PathBuf {
 
 /// `None` if `reopt` took fewer such steps. `tests/programs/death/sabotage.c` lists the kinds.
 fn sabotaged(arguments: &str, kind: &str, step: u32) -> Option<Outcome> {
-    let (mut command, library) = (hurried(arguments), Build::new("death/sabotage.c").library("sabotage.so"));
-    let outcome = Child::spawn(command.env("LD_PRELOAD", library).env("SABOTAGE", format!("{kind} {step}"))).finish();
+    let (mut command, library) =
+        (Tuning::Restless.reopt(arguments), Build::new("death/sabotage.c").library("sabotage.so"));
+    let outcome = Reopt::spawn(command.env("LD_PRELOAD", library).env("SABOTAGE", format!("{kind} {step}"))).finish();
     if !outcome.stderr.contains("sabotaged") {
         outcome.success();
         return None;
@@ -53,11 +48,9 @@ fn sabotaged(arguments: &str, kind: &str, step: u32) -> Option<Outcome> {
 
 #[track_caller]
 fn assert_works_on(target: &mut Target) {
-    for thread in fs::read_dir(format!("/proc/{}/task", target.pid())).unwrap() {
-        let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
-        assert!(status.contains("TracerPid:\t0\n") && !status.contains("stop"), "{status}");
-    }
-    assert_ne!(target.ask("rounds"), target.ask("rounds"));
+    // The guardian may be restoring it.
+    wait_until("its threads to be let go", || target.process().runs_free());
+    target.assert_works_on();
 }
 
 #[track_caller]
@@ -71,15 +64,60 @@ fn assert_recovers(mut target: Target) {
     target.assert_same_output_as_untouched();
 }
 
-/// Each step has a fresh target, since only a first attach injects system calls.
+/// Each of the first steps, which hold every kind of request, and ever fewer of the later ones, which repeat them.
+fn steps() -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(1), |&step| Some(step + if step < 24 { 1 } else { step / 4 + 1 }))
+}
+
+/// Each step has a fresh target, since a first attach has more to set up.
 fn kill_attach_at_each(kind: &str, main_thread: &str, at_least: u32) {
-    for step in 1.. {
+    for step in steps() {
         let target = worker(main_thread);
         if sabotaged(&keep_arguments(&target), kind, step).is_none() {
             return assert!(step > at_least, "only {step} steps were seen");
         }
         assert_recovers(target);
     }
+}
+
+/// Kills an attach when `reach_stage` returns, again until that is before it has said `too_late`. With no detach, the
+/// process must then run its own code again.
+fn a_kill_undoes(reach_stage: impl Fn(&Target, &mut Reopt), too_late: &str) {
+    let mut target = wait_for("a kill in time", || {
+        let target = worker("compute");
+        let mut reopt = Tuning::Default.attach(target.pid(), "--wait");
+        reach_stage(&target, &mut reopt);
+        (!reopt.kill().stderr.contains(too_late)).then_some(target)
+    });
+    target.process().wait_until_restored();
+    target.process().assert_leaves_cache();
+    assert_works_on(&mut target);
+    optimize_and_keep(&target);
+    assert_recovers(target);
+}
+
+#[test]
+fn killed_while_counting_it_leaves_no_patch() {
+    a_kill_undoes(|target, _| target.process().wait_until_patched(), "reopt: counted ");
+}
+
+#[test]
+fn killed_in_a_trial_it_leaves_no_patch() {
+    let in_trial = |target: &Target, reopt: &mut Reopt| {
+        reopt.wait_until_optimized();
+        target.process().wait_for_swaps(3);
+    };
+    a_kill_undoes(in_trial, "95% interval");
+}
+
+#[test]
+fn killed_with_only_optimized_code_in_it_leaves_that_until_detach() {
+    let mut target = worker("compute");
+    Reopt::settle(target.pid(), "").kill();
+    assert_works_on(&mut target);
+    target.process().assert_runs_from_cache();
+    assert!(target.process().is_patched());
+    assert_recovers(target);
 }
 
 #[test]
@@ -106,7 +144,7 @@ fn killed_in_each_journal_write() {
 #[test]
 fn killed_at_each_step_of_a_detach() {
     for kind in ["ptrace", "memory"] {
-        for step in 1.. {
+        for step in steps() {
             let target = worker("compute");
             optimize_and_keep(&target);
             if sabotaged(&format!("detach -p {}", target.pid()), kind, step).is_none() {
@@ -120,7 +158,7 @@ fn killed_at_each_step_of_a_detach() {
 
 #[test]
 fn a_full_disk_ends_the_attach_and_leaves_nothing_behind() {
-    for step in 1.. {
+    for step in steps() {
         let target = worker("compute");
         let Some(outcome) = sabotaged(&keep_arguments(&target), "disk", step) else {
             return assert!(step > 4, "only {step} steps were seen");
@@ -160,9 +198,7 @@ fn a_system_call_stub_is_erased_with_no_journal_and_by_a_new_attach() {
         assert!(!target.process().changed_text().is_empty());
         fs::remove_file(journal(&target)).unwrap();
         if attach_first {
-            let mut reopt = Reopt(Child::spawn(&mut hurried(&Reopt::attach_arguments(target.pid(), ""))));
-            reopt.wait_until_optimized();
-            reopt.interrupt();
+            Tuning::Restless.optimize(target.pid(), "").interrupt();
             target.process().assert_text_is_original();
         }
         assert_recovers(target);

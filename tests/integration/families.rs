@@ -1,22 +1,15 @@
 //! `attach` and `detach` with `--children`, `--name`, `--cgroup` and `--unit`.
 
-use std::fs;
-use std::path::PathBuf;
 use std::process::Command;
 
-use nix::sys::signal::kill;
-use nix::unistd::Pid;
-
-use crate::support::{Outcome, Process, Reopt, Server, Signal, wait_for, wait_until};
+use crate::support::{Cgroup, Outcome, Process, Reopt, Server, Signal, wait_until};
 
 fn attach(selectors: &str) -> Reopt {
-    Reopt::start(&format!("attach {selectors} --max-overhead 100% --max-pause 2s"))
+    Reopt::start(&format!("attach {selectors}"))
 }
 
-/// Again for as long as the machine is too loaded to stop a process within the default limit.
 fn detach(selectors: &str) -> Outcome {
-    let attempt = || Some(Reopt::run(&format!("detach {selectors}")));
-    wait_for("a pause", || attempt().filter(|outcome| !outcome.stderr.contains("did not stop in time"))).success()
+    Reopt::run(&format!("detach {selectors}")).success()
 }
 
 /// Waits until each of `processes` has been given the family's code, in any order. Returns what was said of them.
@@ -87,16 +80,14 @@ fn detach_after_a_kill_overtakes_a_family_that_keeps_forking() {
     let mut reopt = attach(&selectors);
     installed(&mut reopt, &[parent, breeder]);
     attach(&selectors).finish().failure("another reopt");
-    reopt.signal(Signal::SIGKILL);
-    reopt.finish();
+    reopt.kill();
     assert!(parent.is_patched());
 
     detach(&selectors);
     // Frozen, its children stay to be looked at. Those that end first are zombies.
-    kill(Pid::from_raw(breeder.0), Signal::SIGSTOP).unwrap();
-    wait_until("the breeder to stop", || breeder.status("State").starts_with('T'));
+    breeder.stop();
     let brood = breeder.children();
-    brood.iter().for_each(|child| kill(Pid::from_raw(child.0), Signal::SIGSTOP).unwrap());
+    brood.iter().for_each(|child| child.signal(Signal::SIGSTOP));
     for process in brood.iter().chain(&[parent, busy]) {
         wait_until("a child to stop", || !brood.iter().any(|child| child.status("State").starts_with(['R', 'S', 'D'])));
         if !process.status("State").starts_with('Z') {
@@ -104,25 +95,14 @@ fn detach_after_a_kill_overtakes_a_family_that_keeps_forking() {
         }
     }
     breeder.assert_text_is_original();
-    brood.iter().chain([&breeder]).for_each(|child| kill(Pid::from_raw(child.0), Signal::SIGCONT).unwrap());
+    brood.iter().chain([&breeder]).for_each(|child| child.signal(Signal::SIGCONT));
     server.finish();
-}
-
-struct Cgroup(PathBuf);
-
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        wait_until("the control group to empty", || fs::remove_dir(&self.0).is_ok() || std::thread::panicking());
-    }
 }
 
 #[test]
 fn a_container_is_optimized_from_the_host_by_its_cgroup_and_restored_by_its_unit() {
-    let mounts = fs::read_to_string("/proc/mounts").unwrap();
-    let mount = mounts.lines().find(|line| line.contains(" cgroup2 ")).expect("cgroup2 is mounted");
     let unit = Server::unique_name();
-    let cgroup = Cgroup(PathBuf::from(mount.split(' ').nth(1).unwrap()).join(format!("{unit}.service")));
-    fs::create_dir(&cgroup.0).unwrap();
+    let cgroup = Cgroup::new(&format!("{unit}.service"));
     // Its program is in a file system that only it can see, and its process IDs are its own.
     let folder = tempfile::tempdir().unwrap();
     let inner = r#"mount -t tmpfs none "$1" && cp "$0" "$1/app" && exec "$1/app" "$2""#;

@@ -14,9 +14,6 @@ use crate::support::{Build, Child, Outcome, REOPT, Target, wait_until};
 const CONFIG: &str = r#"version = 1
 [metrics]
 listen = "127.0.0.1:19464"
-[limits]
-max_pause = "2s"
-max_overhead = "100%"
 [[match]]
 name = "service"
 "#;
@@ -90,8 +87,7 @@ fn install_profile_roll_out_and_roll_back() {
 }
 
 fn profile(network: &Network, [common, newer]: [String; 2]) {
-    let variables =
-        json!({"reopt_name": "service", "reopt_seconds": 2, "reopt_max_pause": "2s", "reopt_local_program": REOPT});
+    let variables = json!({"reopt_name": "service", "reopt_seconds": 2, "reopt_local_program": REOPT});
     assert_only_the_down_host_is_missed(&network.play("profile.yml", variables));
     let read = |name: &str| fs::read_to_string(network.folder.path().join("reopt-profiles").join(name)).unwrap();
     let summary = read("summary.txt");

@@ -76,7 +76,7 @@ impl Loop {
 fn loops(arguments: &str, flags: &str) -> Vec<Loop> {
     let program = Build::new("loops/known.c").unstripped().program();
     let target = Target::start_command(Command::new(program).args(arguments.split(' ')));
-    let reopt = Reopt::optimize(target.pid(), flags);
+    let reopt = Reopt::settle(target.pid(), flags);
     let loops = Loop::all(target.pid(), arguments.split(' ').next().unwrap());
     target.process().assert_runs_from_cache();
     reopt.interrupt();
@@ -191,8 +191,7 @@ fn profiles_have_the_paths_and_edges_are_counted_in_a_path_copy_too() {
     let mut seconds = 1;
     let recorded = wait_for("a recording that is long enough", || {
         seconds *= 2;
-        let limits = "--max-overhead 100% --max-pause 2s";
-        Reopt::run(&format!("record -p {} -d {seconds} {limits} -o {}", target.pid(), file.display())).success();
+        Reopt::run(&format!("record -p {} -d {seconds} -o {}", target.pid(), file.display())).success();
         main_module().loops().values().find(|found| found.iterations == 4000).cloned()
     });
     let paths: Vec<_> = recorded.paths.iter().map(|(blocks, path)| (blocks.len(), path.value, path.count)).collect();
@@ -213,7 +212,7 @@ fn profiles_have_the_paths_and_edges_are_counted_in_a_path_copy_too() {
 #[test]
 fn threads_signals_recursion_and_exceptions_share_a_path_copy() {
     let mut target = Target::start(Build::new("loops/contested.cpp").unstripped().program());
-    let reopt = Reopt::optimize(target.pid(), "--path-iterations 1000000000");
+    let reopt = Reopt::settle(target.pid(), "--path-iterations 1000000000");
     let found = Loop::all(target.pid(), "contested");
     assert!(found.iter().any(|found| found.counted().0 > 4000 && found.paths().len() > 1), "{found:?}");
     target.process().assert_runs_from_cache();
@@ -225,7 +224,7 @@ fn threads_signals_recursion_and_exceptions_share_a_path_copy() {
 #[test]
 fn a_trigger_finds_a_loop_and_explain_shows_its_lines_and_llvm_blocks() {
     let target = Target::start(Build::new("loops/source.c").with_triggers().unstripped().flags("-g").program());
-    let reopt = Reopt::optimize(target.pid(), "--freq 0");
+    let reopt = Reopt::settle(target.pid(), "--freq 0");
     let [found] = Loop::all(target.pid(), "alternate").try_into().unwrap();
     assert!(found.field("hot").contains("its trigger at") && found.0.contains("<BB"), "{}", found.0);
     // Which iteration of a call counts as its exit depends on how clang has rotated the loop.

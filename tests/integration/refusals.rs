@@ -15,8 +15,8 @@ fn no_such_process() {
 #[test]
 fn a_thread_instead_of_a_process() {
     let target = Target::start(Build::new("hazards/held_lock.c").program());
-    let threads = reopt_process::Target::open(target.pid()).unwrap().threads().unwrap();
-    let thread = threads.into_iter().find(|&tid| tid != target.pid()).unwrap();
+    let threads = target.process().threads();
+    let thread = threads.into_keys().find(|&tid| tid != target.pid()).unwrap();
     Reopt::attach(thread, "").finish().failure(&format!("is a thread of process {}", target.pid()));
     target.process().assert_untouched();
 }
@@ -33,9 +33,10 @@ fn no_permission() {
 #[test]
 fn already_traced() {
     let target = words();
-    let held = reopt_process::Target::open(target.pid()).unwrap();
-    let (outcome, _) = held.pause(crate::support::PATIENCE, |_| Ok(Reopt::attach(held.pid(), "").finish()));
-    outcome.unwrap().failure("is already traced by process");
+    let tracer =
+        Target::start_command(Command::new(Build::new("attach/tracer.c").program()).arg(target.pid().to_string()));
+    Reopt::attach(target.pid(), "").finish().failure(&format!("is already traced by process {}", tracer.pid()));
+    drop(tracer);
     target.process().assert_untouched();
     target.assert_same_output_as_untouched();
 }

@@ -10,9 +10,9 @@ const LEFT_OUT: &str = "left out by --include or --exclude";
 #[test]
 fn excluding_a_module_leaves_its_text_alone() {
     let target = words();
-    let mut reopt = Reopt::attach(target.pid(), "--exclude wor?s --exclude libnothing*");
+    let mut reopt = Reopt::attach_steady(target.pid(), "--exclude wor?s --exclude libnothing*");
     reopt.progress("--exclude libnothing* matches no module or symbol");
-    reopt.wait_until_optimized();
+    reopt.wait_until_measured();
     assert_eq!(target.process().patched_files(), ["libc.so.6"]);
     assert!(target.finish_unharmed(reopt).stdout.contains(LEFT_OUT));
 }
@@ -24,7 +24,7 @@ fn functions_are_chosen_by_symbol_or_address_and_exclusion_wins() {
     let address = image.symbol_named("count_words").unwrap().start.0 + 9;
     let target = Target::start(&program);
     let flags = format!("--include ins* --include consume --include words+{address:#x} --exclude consume");
-    let reopt = Reopt::optimize(target.pid(), &flags);
+    let reopt = Reopt::settle(target.pid(), &flags);
     let changed = target.process().changed_text().into_iter().filter(|(_, file)| file == "words");
     let mut patched: Vec<&str> =
         changed.map(|(at, _)| &*image.symbol_at(reopt_image::Svma(at)).unwrap().name).collect();

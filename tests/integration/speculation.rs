@@ -1,6 +1,6 @@
 //! The passes that go beyond layout, and what happens when their guesses stop being true.
 
-use crate::support::{Build, Reopt, Target, wait_until};
+use crate::support::{Build, Reopt, Target};
 
 /// Optimizes the interpreter with `flags`, then makes it run code that was left out. Returns the final dump.
 #[track_caller]
@@ -8,10 +8,8 @@ fn dump_and_surprise(build_flags: &str, flags: &str) -> String {
     let mut target = Target::start(Build::new("speculation/interpreter.c").flags(build_flags).program());
     let attached = Reopt::attach(target.pid(), &format!("--keep --dump-pass align {flags}")).0.finish().success();
     target.process().assert_runs_from_cache();
-    let rounds = |target: &mut Target| target.ask("rounds").parse::<u64>().unwrap();
     target.ask("rare");
-    let before = rounds(&mut target);
-    wait_until("a round with every seed", || rounds(&mut target) > before + 8);
+    target.assert_works_on();
     target.assert_same_output_as_untouched();
     attached.stderr
 }
@@ -50,7 +48,7 @@ fn huge_pages_are_asked_for_unless_they_are_switched_off() {
 #[test]
 fn a_call_whose_target_keeps_moving_is_guessed_again_and_then_left_alone() {
     let mut target = Target::start(Build::new("speculation/moving_target.c").unstripped().program());
-    let mut reopt = Reopt::optimize(target.pid(), "--json --dump-pass promote");
+    let mut reopt = Reopt::settle(target.pid(), "--json --dump-pass promote");
     for (next, is_guessed_again) in [("1", true), ("2", false)] {
         target.ask(next);
         reopt.progress("the guess about a call target in apply_steps keeps failing");

@@ -35,9 +35,7 @@ impl Target {
     }
 
     fn trigger_in_file(&self) -> (PathBuf, u64) {
-        let map = Process(self.pid()).mappings().into_iter().find(|map| map.range.contains(&self.trigger)).unwrap();
-        let path = format!("/proc/{}/map_files/{:x}-{:x}", self.pid(), map.range.start, map.range.end);
-        (path.into(), self.trigger - map.range.start + map.file_offset)
+        Process(self.pid()).place_in_file(self.trigger)
     }
 
     fn feed(&self, threshold: u64, budget: u64) -> TriggerFeed {

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use reopt_profile::{Branch, Kind, Profile, Site, SiteKind};
 
-use crate::support::{Build, Child, Process, REOPT, Reopt, Server, Signal, Target, wait_for};
+use crate::support::{Build, Child, Process, REOPT, Reopt, Server, Signal, Target, Tuning, wait_for};
 
 /// The profile of a busy child of the server, taken once.
 fn profile() -> &'static Path {
@@ -21,8 +21,8 @@ fn profile() -> &'static Path {
 }
 
 fn run(flags: &str, command: &[&str]) -> Command {
-    let mut reopt = Command::new(REOPT);
-    reopt.arg("run").args(flags.split_whitespace()).args(["--max-pause", "2s", "--"]).args(command);
+    let mut reopt = Tuning::Short.command(REOPT);
+    reopt.arg("run").args(flags.split_whitespace()).arg("--").args(command);
     reopt
 }
 
@@ -86,7 +86,7 @@ fn a_forged_profile_cannot_make_a_program_wrong() {
             (Target::start(Build::new(&format!("{source}.c")).program()), tempfile::NamedTempFile::new().unwrap());
         forged(target.process(), file.path());
         let reopt = Reopt::optimize(target.pid(), &format!("--profile {}", file.path().display()));
-        assert!(target.process().is_patched());
+        target.process().wait_until_patched();
         let goal = target.ask_numbers("rounds")[0] + 32;
         crate::support::wait_until("more rounds", || target.ask_numbers("rounds")[0] > goal);
         let outcome = target.finish_unharmed(reopt);
@@ -123,7 +123,7 @@ fn run_with_children_finds_the_profiled_program_behind_a_shell() {
 #[test]
 fn run_without_a_profile_makes_one_even_across_an_exec() {
     let (program, saved) = (Build::new("attach/words.c").program(), tempfile::NamedTempFile::new().unwrap());
-    let flags = format!("-v --max-overhead 100% --save {}", saved.path().display());
+    let flags = format!("-v --save {}", saved.path().display());
     let mut reopt = Child::spawn(&mut run(&flags, &["sh", "-c", r#"read line; exec "$0""#, program.to_str().unwrap()]));
     reopt.stderr_line("watching sh");
     reopt.send("");
@@ -185,7 +185,7 @@ fn a_large_profile_is_read_while_the_command_runs() {
 fn an_attach_that_has_counted_nothing_leaves_the_saved_profile_alone() {
     let (server, file) = (Server::start(), tempfile::NamedTempFile::new().unwrap());
     fs::write(&file, "precious").unwrap();
-    let flags = format!("--wait -d 100ms --save {}", file.path().display());
+    let flags = format!("-d 100ms --save {}", file.path().display());
     assert!(Reopt::attach(server.parent().0, &flags).finish().success().stderr.contains("not writing"));
     assert_eq!(fs::read_to_string(&file).unwrap(), "precious");
     server.finish();

@@ -1,6 +1,9 @@
 //! Recording a process that is already running, and the profile of a live attach.
 
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -12,6 +15,24 @@ use crate::support::{Scratch, marked};
 struct Busy {
     scratch: Scratch,
     child: Child,
+    text: Vec<Range<u64>>,
+}
+
+/// The stretches of executable memory whose mappings have such a name.
+fn executable_ranges(pid: u32, is_wanted: fn(&str) -> bool) -> Vec<Range<u64>> {
+    let mut ranges: Vec<Range<u64>> = Vec::new();
+    for line in fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().lines() {
+        let words: Vec<&str> = line.split_whitespace().collect();
+        if words[1].contains('x') && is_wanted(words.get(5).unwrap_or(&"")) {
+            let [start, end] = <[&str; 2]>::from(words[0].split_once('-').unwrap());
+            let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).unwrap());
+            match ranges.last_mut() {
+                Some(last) if last.end == start => last.end = end,
+                _ => ranges.push(start..end),
+            }
+        }
+    }
+    ranges
 }
 
 impl Busy {
@@ -21,22 +42,27 @@ impl Busy {
         let mut child =
             Command::new(scratch.path("program")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
-        Busy { scratch, child }
+        Busy { scratch, text: executable_ranges(child.id(), |name| name.starts_with('/')), child }
     }
 
     fn reopt(&self, arguments: &str) -> String {
         format!("exec reopt {arguments} -p {}", self.child.id())
     }
 
-    /// The bytes of every executable file mapping.
+    /// The bytes of the executable file mappings that it started with.
     fn code(&self) -> Vec<u8> {
-        let target = reopt_process::Target::open(self.child.id() as i32).unwrap();
-        let files = target
-            .mappings()
-            .unwrap()
-            .into_iter()
-            .filter(|m| m.executable && matches!(m.backing, reopt_process::Backing::File { .. }));
-        files.flat_map(|m| target.read_vec(m.range.start, (m.range.end - m.range.start) as usize).unwrap()).collect()
+        let memory = File::open(format!("/proc/{}/mem", self.child.id())).unwrap();
+        let read = |range: &Range<u64>| {
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            memory.read_exact_at(&mut bytes, range.start).unwrap();
+            bytes
+        };
+        self.text.iter().map(read).collect::<Vec<_>>().concat()
+    }
+
+    fn cpu_time(&self) -> Duration {
+        let times = fs::read_to_string(format!("/proc/{}/schedstat", self.child.id())).unwrap();
+        Duration::from_nanos(times.split(' ').next().unwrap().parse().unwrap())
     }
 
     /// The share of its executions in which the branch that is taken one time in four went the rarer way.
@@ -67,9 +93,8 @@ fn bursts_count_the_hot_code_and_leave_it_as_it_was() {
     let mut recorder = busy.scratch.command(&busy.reopt("record --max-overhead 30% -o p")).spawn().unwrap();
     // The recorder goes by the work that the target does, so a loaded machine needs longer.
     eventually("nothing was patched", || busy.code() != before);
-    let target = reopt_process::Target::open(busy.child.id() as i32).unwrap();
-    let enough = target.cpu_time().unwrap() + Duration::from_secs(2);
-    eventually("the target got no CPU", || target.cpu_time().unwrap() > enough);
+    let enough = busy.cpu_time() + Duration::from_secs(2);
+    eventually("the target got no CPU", || busy.cpu_time() > enough);
     busy.scratch.run(&format!("kill -INT {}", recorder.id()));
     assert!(recorder.wait().unwrap().success());
     assert!(busy.code() == before);
@@ -87,7 +112,7 @@ fn exact_counts_of_a_running_process_add_up() {
     let busy = Busy::start();
     let before = busy.code();
     // The second recording adopts the cache of the first.
-    let mut caches: Vec<Vec<String>> = Vec::new();
+    let mut caches: Vec<Vec<Range<u64>>> = Vec::new();
     for _ in 0..2 {
         busy.scratch.run(&busy.reopt("record --exact -d 500ms -o p"));
         assert!(busy.code() == before);
@@ -96,25 +121,25 @@ fn exact_counts_of_a_running_process_add_up() {
         assert!(heavy > 10 && heavy.abs_diff(light) <= 2 && mix.abs_diff(heavy * 250) <= 500, "{heavy} {light} {mix}");
         let main = &busy.scratch.json("reopt query --json p main")[0]["function"];
         assert!(main["coverage"] == "partial" && main["entries"].is_null(), "{main}");
-        let maps = std::fs::read_to_string(format!("/proc/{}/maps", busy.child.id())).unwrap();
-        // The routine that finishes interrupted transfers has a page of its own, outside the caches.
-        let is_cache = |line: &&str| line.contains("00000 r-xp 00000000 00:00 0") && !line.contains('[');
-        caches.push(maps.lines().filter(|line| is_cache(line) && line.contains("00000-")).map(str::to_owned).collect());
+        // The code that makes system calls has a page of its own, outside the caches.
+        let mut anonymous = executable_ranges(busy.child.id(), str::is_empty);
+        anonymous.retain(|range| range.end - range.start > 4096);
+        caches.push(anonymous);
     }
     assert!(!caches[0].is_empty() && caches[0] == caches[1], "{caches:#?}");
     busy.finish();
 }
 
 #[test]
-fn a_killed_recorder_leaves_a_process_that_runs_on_and_can_be_restored() {
+fn a_killed_recorder_leaves_a_process_that_runs_its_own_code_again() {
     let busy = Busy::start();
     let before = busy.code();
     let mut recorder = busy.scratch.command(&busy.reopt("record --exact -o p")).spawn().unwrap();
     eventually("nothing was patched", || busy.code() != before);
     std::thread::sleep(Duration::from_millis(300));
     recorder.kill().and_then(|()| recorder.wait()).unwrap();
-    busy.scratch.run(&busy.reopt("detach"));
     eventually("the code was not restored", || busy.code() == before);
+    busy.scratch.run(&busy.reopt("detach"));
     assert!(!busy.scratch.path("p").exists());
     busy.finish();
 }
@@ -134,7 +159,7 @@ fn a_forked_child_outlives_the_recording() {
 fn samples_only_touches_nothing_and_ctrl_c_saves() {
     let busy = Busy::start();
     let state =
-        || ["maps", "status"].map(|file| std::fs::read_to_string(format!("/proc/{}/{file}", busy.child.id())).unwrap());
+        || ["maps", "status"].map(|file| fs::read_to_string(format!("/proc/{}/{file}", busy.child.id())).unwrap());
     let stops = |status: &str| status.lines().find(|line| line.starts_with("voluntary_ctxt")).unwrap().to_owned();
     let [maps, status] = state();
     let record = busy
@@ -151,8 +176,7 @@ fn samples_only_touches_nothing_and_ctrl_c_saves() {
 fn an_attach_can_be_queried_and_saved() {
     let busy = Busy::start();
     let pid = busy.child.id();
-    let mut attach =
-        busy.scratch.command(&busy.reopt("attach --max-overhead 50% --save p")).stdout(Stdio::null()).spawn().unwrap();
+    let mut attach = busy.scratch.command(&busy.reopt("attach --save p")).stdout(Stdio::null()).spawn().unwrap();
     eventually("no live profile", || Live::open(pid).is_ok());
     let mut live = Live::open(pid).unwrap();
     eventually("nothing was counted", || live.profile().unwrap().summary().total > 0);

@@ -54,6 +54,7 @@ impl Scratch {
         let mut command = Command::new("sh");
         command.args(["-c", line]).current_dir(self.0.path()).env_remove("DEBUGINFOD_URLS");
         command.env("PATH", format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()));
+        command.env("REOPT_TUNING", Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/tuning/short.toml"));
         command
     }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::support::{Child, Outcome, Target};
+use crate::support::{Child, Outcome, Target, Tuning};
 
 pub fn checkout() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
@@ -50,7 +50,7 @@ impl Network {
     pub fn add_host(&mut self, name: &str, variables: &str, files: &[&Path]) -> Target {
         let mut command = Command::new("unshare");
         command.arg("--net").arg(checkout().join("packaging/sandbox.sh")).current_dir(&self.folder);
-        command.args(["key", "key.pub"]).arg(unpacked("openssh-server")).args(files);
+        command.args(["key", "key.pub"]).arg(unpacked("openssh-server")).args(Tuning::Short.file()).args(files);
         command.arg(checkout().join("tests/programs/fleet/host.sh")).args(["--", "./host.sh"]);
         let (mut host, subnet) = (Target::start_command(&mut command), format!("10.0.{}", self.inventory.len()));
         let up = |device: &str, number| {

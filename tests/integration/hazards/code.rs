@@ -1,7 +1,7 @@
 //! Code that breaks careless decoders, probes and patches.
 
-use super::{build, meet, survives};
-use crate::support::{Reopt, Target, wait_until};
+use super::{build, meet, survives, survives_on_defaults};
+use crate::support::{REOPT, Reopt, Target, Tuning};
 
 /// The bytes are watched through every stage, since gates and entries are chosen separately.
 #[track_caller]
@@ -30,8 +30,8 @@ fn data_in_text() {
 }
 
 #[test]
-fn red_zone_and_flags() {
-    survives(build("red_zone_and_flags"));
+fn red_zone_and_flags_on_defaults() {
+    survives_on_defaults(build("red_zone_and_flags"));
 }
 
 #[test]
@@ -60,21 +60,42 @@ fn hidden_edges() {
     }
 }
 
-/// A process with a shadow stack gets call-free copies. So does a static one, which needs no such processor.
+/// Optimizes a process whose status is made to say that it has a shadow stack, as it would on a processor and kernel
+/// that have them. Only this `reopt` sees that. The program keeps the shadow stack itself.
+fn keep_as_if_with_a_shadow_stack(pid: i32) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"grep -v ^x86_Thread_features: /proc/$1/status >$0 && printf 'x86_Thread_features:\tshstk \n' >>$0 &&
+        mount --bind $0 /proc/$1/status && mount --bind $0 /proc/$1/task/$1/status && shift && exec "$@""#;
+    let mut command = Tuning::Short.command("unshare");
+    command.args(["--mount", "sh", "-c", script]).arg(folder.path().join("status")).args([&pid.to_string(), REOPT]);
+    Reopt::spawn(command.args(Tuning::Short.attach_arguments(pid, "--keep").split_whitespace()))
+        .finish()
+        .success()
+        .stderr
+}
+
 #[test]
 fn shadow_stack() {
     const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
-    let mut target = Target::start(build("shadow_stack").flags("-fcf-protection=full -static").program());
-    let process = target.process();
-    let text = process.mappings().into_iter().find(|map| map.executable).unwrap().range;
+    let program = build("shadow_stack").flags("-fcf-protection=full").program();
+    let mut without = Target::start(&program);
+    assert_eq!(without.ask_numbers("step"), [0, 0]);
+    Reopt::keep(without.pid(), "");
+    assert!(without.ask_numbers("step")[1] > 0, "the usual optimized code would suit a shadow stack too");
+    drop(without);
+
+    let mut target = Target::start(&program);
+    let (process, text) = (target.process(), target.process().executable_text());
     let landings = || {
-        let bytes = process.read(text.start, (text.end - text.start) as usize);
+        let bytes = process.read(text.range.start, text.len());
         (0..bytes.len()).filter(|&at| bytes[at..].starts_with(&ENDBR64)).collect::<Vec<_>>()
     };
     let before = landings();
     assert!(before.len() > 3);
-    let reopt = Reopt::optimize(target.pid(), "");
+    let said = keep_as_if_with_a_shadow_stack(target.pid());
+    assert!(said.contains("it has a shadow stack"), "{said}");
     assert_eq!(landings(), before);
-    wait_until("returns to be checked in the cache", || target.ask("step") != "0");
-    target.finish_unharmed(reopt);
+    let [checked_in_cache, faults] = target.ask_numbers("step")[..] else { panic!() };
+    assert!(checked_in_cache > 0 && faults == 0, "{checked_in_cache} {faults}");
+    target.assert_same_output_as_untouched();
 }

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use super::{build, meet};
-use crate::support::{Build, Process, Reopt, Target, wait_until};
+use super::{build, meet, meet_with};
+use crate::support::{Build, Process, Reopt, Target, Tuning, wait_until};
 
 #[test]
 fn evicted_code() {
@@ -24,7 +24,7 @@ fn another_library_at_the_same_address() {
     let address = target.ask(first.to_str().unwrap());
     let mut reopt = Reopt::optimize(target.pid(), "");
     target.assert_met_both_caches();
-    assert!(target.process().patched_files().contains(&"plugin.so".into()));
+    wait_until("a patch in the library", || target.process().patched_files().contains(&"plugin.so".into()));
     assert_eq!(target.ask(second.to_str().unwrap()), address);
     reopt.wait_until_optimized();
     target.process().assert_runs_from_cache();
@@ -55,8 +55,9 @@ fn a_child_forked_while_counting_stops_counting_and_can_be_restored() {
 }
 
 #[test]
-fn exec_leaves_no_stale_patch() {
-    let (mut target, mut reopt) = meet(build("fork_and_exec").flags("-no-pie -fno-pie").program());
+fn exec_leaves_no_stale_patch_on_defaults() {
+    let (mut target, mut reopt) =
+        meet_with(Tuning::Default, build("fork_and_exec").flags("-no-pie -fno-pie").program());
     target.send("exec");
     target.stdout_line("ready");
     assert!(reopt.finish().success().stdout.contains("started another program"));
@@ -86,7 +87,7 @@ fn replaced_binary_in_a_container() {
     std::fs::copy(build("held_lock").program(), &path).unwrap();
     let reopt = Reopt::optimize(inside.0, "");
     inside.assert_runs_from_cache();
-    assert!(inside.patched_files().contains(&"words (deleted)".into()));
+    wait_until("a patch in the program", || inside.patched_files().contains(&"words (deleted)".into()));
     reopt.interrupt();
     inside.assert_text_is_original();
     target.assert_same_output_as_untouched();

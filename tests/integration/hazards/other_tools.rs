@@ -1,24 +1,14 @@
 //! Breakpoints and uprobes in the code, ours and others'.
 
-use reopt_process::trigger::TriggerFeed;
-
-use super::build;
-use crate::support::{Reopt, Target};
-
-/// Another tool's uprobe.
-fn uprobe(target: &Target, at: u64) -> TriggerFeed {
-    let process = reopt_process::Target::open(target.pid()).unwrap();
-    let map = process.mappings().unwrap().into_iter().find(|map| map.range.contains(&at)).unwrap();
-    let (path, offset) = (process.mapped_path(&map), at - map.range.start + map.file_offset);
-    TriggerFeed::attach(target.pid(), &path, offset, 1, 1).unwrap()
-}
+use super::{build, uprobe};
+use crate::support::{Reopt, Target, Tuning};
 
 #[test]
-fn code_with_a_foreign_breakpoint_is_left_alone() {
+fn code_with_a_foreign_breakpoint_is_left_alone_on_defaults() {
     let mut target = Target::start(build("foreign_breakpoint").program());
     let spare = target.ask_numbers("locate")[1];
-    reopt_process::Target::open(target.pid()).unwrap().write(spare, &[0xcc]).unwrap();
-    let reopt = Reopt::optimize(target.pid(), "");
+    target.process().write(spare, &[0xcc]);
+    let reopt = Tuning::Default.optimize(target.pid(), "");
     assert!(reopt.interrupt().stdout.contains("a breakpoint or another tool's patch"));
     assert_eq!(target.process().changed_text(), [(spare, "foreign_breakpoint".into())]);
     target.assert_same_output_as_untouched();
@@ -29,7 +19,7 @@ fn code_with_a_foreign_breakpoint_is_left_alone() {
 fn foreign_uprobes_can_come_and_go() {
     let mut target = Target::start(build("foreign_breakpoint").program());
     let [start, _, end] = target.ask_numbers("locate")[..] else { panic!() };
-    let reopt = Reopt::optimize(target.pid(), "");
+    let reopt = Reopt::settle(target.pid(), "");
     let patch = target.process().changed_text().into_iter().map(|(at, _)| at).find(|at| (start..end).contains(at));
     let on_entry = uprobe(&target, start);
     assert_eq!(target.process().read(start, 1), [0xcc]);

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use super::{build, meet, survives};
+use super::{build, meet, survives, survives_on_defaults};
 use crate::support::{Reopt, Target};
 
 #[test]
@@ -15,8 +15,8 @@ fn seccomp_that_kills_for_the_cache_is_refused() {
 }
 
 #[test]
-fn seccomp_that_kills_for_other_calls_is_obeyed() {
-    survives(build("seccomp"));
+fn seccomp_that_kills_for_other_calls_is_obeyed_on_defaults() {
+    survives_on_defaults(build("seccomp"));
 }
 
 #[test]

@@ -5,8 +5,8 @@ use std::process::Command;
 
 use reopt_image::Image;
 
-use super::{build, meet};
-use crate::support::{Reopt, Target, wait_until};
+use super::{build, meet, meet_with};
+use crate::support::{Reopt, Target, Tuning, wait_until};
 
 #[track_caller]
 fn skips(target: Target, reopt: Reopt, reason: &str) {
@@ -24,8 +24,8 @@ fn restartable_sequence() {
 }
 
 #[test]
-fn own_program_counters_in_generated_code() {
-    let (target, reopt) = meet(build("own_program_counters").program());
+fn own_program_counters_in_generated_code_on_defaults() {
+    let (target, reopt) = meet_with(Tuning::Default, build("own_program_counters").program());
     skips(target, reopt, "not in a mapped file");
 }
 

@@ -1,69 +1,195 @@
-//! What being stopped, and being made to run a system call, must not change.
+//! What having one thread stopped, and made to run system calls, must not change in a process that is at work.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
-
-use reopt_process::Syscall;
+use std::process::Command;
 
 use super::{build, meet, survives};
-use crate::support::{PATIENCE, Reopt, Signal, Target, wait_until};
+use crate::support::{Reopt, Signal, Target, Tuning, wait_until};
 
-struct SetOnDrop<'a>(&'a AtomicBool);
+/// A way to profile or optimize a process, with many stops, and leave it again.
+#[derive(Clone, Copy)]
+enum Visit {
+    Attach,
+    Record,
+}
 
-impl Drop for SetOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
+impl Visit {
+    #[track_caller]
+    fn pay(self, target: &mut Target) {
+        let (pid, process) = (target.pid(), target.process());
+        match self {
+            Self::Attach => {
+                let reopt = Tuning::Restless.optimize(pid, "");
+                target.assert_met_both_caches();
+                process.wait_for_swaps(20);
+                reopt.interrupt();
+                process.assert_restored();
+                Tuning::Restless.attach(pid, "--keep").finish().success();
+                assert!(Reopt::detach(pid).success().stdout.starts_with("Restored"));
+            }
+            Self::Record => {
+                let file = tempfile::NamedTempFile::new().unwrap();
+                for flags in ["", "--exact"] {
+                    let before = target.ask_numbers("met")[0];
+                    let reopt =
+                        Tuning::Restless.start(&format!("record -p {pid} {flags} -o {}", file.path().display()));
+                    wait_until("it to be counted", || target.ask_numbers("met")[0] > before + 100);
+                    reopt.interrupt();
+                }
+            }
+        }
+        process.assert_restored();
     }
 }
 
-/// Each call must time out although it is stopped, and made to map a page, far more often than its timeout.
-#[track_caller]
-fn waits_survive_stops(calls: &[&str]) {
-    let mut target = Target::start(build("interrupted_wait").program());
-    let (padding, done) = (target.ask_numbers("padding")[0], AtomicBool::new(false));
-    let process = reopt_process::Target::open(target.pid()).unwrap();
-    std::thread::scope(|scope| {
-        let stopper = scope.spawn(|| {
-            let mut pages = 0;
-            while !done.load(Relaxed) {
-                let (mapped, _) = process.pause(PATIENCE, |paused| paused.syscall(padding, &Syscall::map_code_page()));
-                pages += usize::from(matches!(mapped, Ok(Ok(_))));
-                std::thread::sleep(Duration::from_millis(10));
-            }
-            pages
-        });
-        let stop = SetOnDrop(&done);
-        for call in calls {
-            assert_eq!(target.ask(call), "timed out", "{call}");
-        }
-        drop(stop);
-        assert!(stopper.join().unwrap() > calls.len());
-    });
-    target.process().assert_text_is_original();
-    target.finish().success();
+fn start(name: &str, arguments: &[&str]) -> Target {
+    Target::start_command(Command::new(build(name).program()).args(arguments))
 }
 
-#[test]
-fn interrupted_wait_that_the_kernel_does_not_restart() {
-    waits_survive_stops(&["epoll_wait", "epoll_pwait2", "sigtimedwait", "io_getevents", "semtimedop", "recv", "send"]);
-}
-
-#[test]
-fn interrupted_wait_that_the_kernel_restarts() {
-    waits_survive_stops(&["read", "nanosleep", "futex", "poll", "select"]);
-}
-
-#[test]
-fn short_transfer() {
-    let (mut target, reopt) = meet(build("short_transfer").flags("-fexceptions").program());
-    target.ask("sip");
-    reopt.interrupt();
-    target.ask("sip");
-    Reopt::attach(target.pid(), "--keep").finish().success();
-    target.ask("sip");
-    Reopt::detach(target.pid()).success();
-    assert_eq!(target.ask("finish"), "write 4194304 send 4194304 recv 4194304 epoll_wait 1 cleaned 1");
+fn no_sleeper_wakes(count: usize, visit: impl FnOnce(&mut Target)) {
+    let mut target = start("sleepers", &[&count.to_string()]);
+    let sleepers = target.process().sleepers("asleep", count);
+    visit(&mut target);
+    sleepers.assert_none_woke();
     target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn none_of_two_thousand_sleepers_wakes_on_defaults() {
+    no_sleeper_wakes(2000, |target| {
+        let mut reopt = Tuning::Default.optimize(target.pid(), "--json");
+        target.assert_met_both_caches();
+        reopt.progress("95% interval");
+        assert!(reopt.interrupt().json()["pauses"].as_u64() > Some(0));
+        target.process().assert_restored();
+    });
+}
+
+#[test]
+fn sleepers_under_attach() {
+    no_sleeper_wakes(50, |target| Visit::Attach.pay(target));
+}
+
+#[test]
+fn sleepers_under_record() {
+    no_sleeper_wakes(2000, |target| Visit::Record.pay(target));
+}
+
+/// A wait that is never woken cannot have been restarted either, so its timeout is exact.
+fn blocking_calls(visit: Visit) {
+    let mut target = start("blocking_calls", &[]);
+    let calls = target.ask_numbers("count")[0];
+    let sleepers = target.process().sleepers("long ", calls as usize);
+    visit.pay(&mut target);
+    let timeouts = target.ask_numbers("count")[1];
+    wait_until("each call to time out again", || target.ask_numbers("count")[1] > timeouts + 1);
+    sleepers.assert_none_woke();
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn blocking_calls_under_attach() {
+    blocking_calls(Visit::Attach);
+}
+
+#[test]
+fn blocking_calls_under_record() {
+    blocking_calls(Visit::Record);
+}
+
+/// `tests/programs/hazards/transfers.c` lists the ways.
+fn transfers(way: &str, visit: Visit) {
+    let mut target = start("transfers", &[way]);
+    let before = target.ask_numbers("count")[0];
+    visit.pay(&mut target);
+    wait_until("more transfers of each kind", || target.ask_numbers("count")[0] > before + 2);
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn transfers_of_other_threads_under_attach() {
+    transfers("aside", Visit::Attach);
+}
+
+#[test]
+fn transfers_of_other_threads_under_record() {
+    transfers("aside", Visit::Record);
+}
+
+#[test]
+fn transfers_of_the_busy_thread_under_attach() {
+    transfers("busy", Visit::Attach);
+}
+
+#[test]
+fn transfers_of_the_busy_thread_under_record() {
+    transfers("busy", Visit::Record);
+}
+
+#[test]
+fn workers_that_block_every_signal_under_attach() {
+    transfers("masked", Visit::Attach);
+}
+
+#[test]
+fn workers_that_block_every_signal_under_record() {
+    transfers("masked", Visit::Record);
+}
+
+#[test]
+fn handlers_for_sigurg_and_sigwinch_under_attach() {
+    transfers("handled", Visit::Attach);
+}
+
+#[test]
+fn handlers_for_sigurg_and_sigwinch_under_record() {
+    transfers("handled", Visit::Record);
+}
+
+fn uring_worker(visit: Visit) {
+    let mut target = start("uring_worker", &[]);
+    let worker = target.process().sleepers("iou-wrk-", 1);
+    visit.pay(&mut target);
+    worker.assert_none_woke();
+    assert_eq!(target.ask("seven b"), "7");
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn uring_worker_under_attach() {
+    uring_worker(Visit::Attach);
+}
+
+#[test]
+fn uring_worker_under_record() {
+    uring_worker(Visit::Record);
+}
+
+/// A tracer that waits for the wrong thread deadlocks with an exec, which waits for it to reap the others.
+/// Starts `reopt` again for as long as it ends before the program has seen it often enough.
+fn exec_in_thread(sightings: &[u32], arguments: &str) {
+    for (who, sighting) in sightings.iter().flat_map(|sighting| [("self", sighting), ("other", sighting)]) {
+        let mut target = start("exec_in_thread", &[who, &sighting.to_string()]);
+        wait_until("the program to start anew", || {
+            Tuning::Restless.start(&format!("{arguments} -p {}", target.pid())).finish().success();
+            target.stdout_line_so_far("ready").is_some()
+        });
+        target.assert_works_on();
+        assert!(target.process().runs_free());
+        assert!(Reopt::detach(target.pid()).success().stdout.contains("no patches"));
+        target.process().assert_restored();
+        assert_eq!(target.finish().success().stderr, "");
+    }
+}
+
+#[test]
+fn exec_in_thread_under_attach() {
+    exec_in_thread(&[1, 2, 5, 12], "attach --wait -d 5s");
+}
+
+#[test]
+fn exec_in_thread_under_record() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    exec_in_thread(&[1, 3], &format!("record -d 1s -o {}", file.path().display()));
 }
 
 #[test]
@@ -73,37 +199,32 @@ fn held_lock() {
 
 #[test]
 fn signals_and_threads_during_stops() {
-    let (mut target, reopt) = meet(build("signals_during_stop").program());
-    reopt.interrupt();
+    let mut target = start("signals_during_stop", &[]);
+    Visit::Attach.pay(&mut target);
     assert_eq!(target.ask("signals"), "all came");
     target.assert_same_output_as_untouched();
 }
 
 #[test]
-fn a_stopped_process_stays_stopped() {
+fn a_stopped_process_is_restored_and_stays_stopped() {
     let (mut target, reopt) = meet(build("signals_during_stop").program());
     let process = target.process();
-    target.signal(Signal::SIGSTOP);
-    wait_until("it to stop", || process.status("State").starts_with('T'));
+    process.stop();
     reopt.interrupt();
     process.assert_text_is_original();
-    // On its way from our stop back to its own it is briefly runnable.
-    wait_until("it to be stopped still", || process.status("State").starts_with('T'));
+    // A thread that was held just then is briefly runnable on its way back to its own stop.
+    wait_until("it to be stopped still", || process.threads().values().all(|thread| thread.state == 'T'));
     target.signal(Signal::SIGCONT);
     assert_eq!(target.ask("signals"), "all came");
     target.assert_same_output_as_untouched();
 }
 
 #[test]
-fn a_thread_that_will_not_stop_times_the_pause_out() {
-    let mut target = Target::start(build("signals_during_stop").program());
+fn a_thread_that_cannot_stop_holds_nothing_up() {
+    let mut target = start("signals_during_stop", &[]);
     assert_eq!(target.ask("stick"), "stuck");
-    let mut reopt = Reopt::attach(target.pid(), "--max-pause 200ms");
-    reopt.progress("a thread did not stop in time");
-    target.process().assert_untouched();
+    Visit::Attach.pay(&mut target);
     target.send("unstick");
-    reopt.wait_until_optimized();
-    target.assert_met_both_caches();
     assert_eq!(target.ask("signals"), "all came");
-    target.finish_unharmed(reopt);
+    target.assert_same_output_as_untouched();
 }

@@ -1,7 +1,7 @@
 //! Exceptions, panics, cancellation and backtraces: in instrumented code, in optimized code, and after `reopt` has left.
 
-use super::meet;
-use crate::support::{Build, Reopt, Target};
+use super::meet_with;
+use crate::support::{Build, Reopt, Target, Tuning};
 
 fn cxx(flags: &str) -> Build {
     Build::new("hazards/unwinding.cpp").flags(flags)
@@ -10,7 +10,12 @@ fn cxx(flags: &str) -> Build {
 /// The program sleeps in a cache's frame while `reopt` leaves, and then unwinds in the way that `command` names.
 #[track_caller]
 fn unwinds_everywhere(program: Build, command: &str) {
-    let (mut target, reopt) = meet(program.program());
+    unwinds_with(Tuning::Short, program, command);
+}
+
+#[track_caller]
+fn unwinds_with(tuning: Tuning, program: Build, command: &str) {
+    let (mut target, reopt) = meet_with(tuning, program.program());
     assert_eq!(target.ask(command), "parked");
     assert!(!reopt.interrupt().stderr.contains("only code that makes no calls"));
     target.process().assert_text_is_original();
@@ -19,8 +24,8 @@ fn unwinds_everywhere(program: Build, command: &str) {
 }
 
 #[test]
-fn exceptions_with_shared_libgcc() {
-    unwinds_everywhere(cxx("-DTHREADS"), "2");
+fn exceptions_with_shared_libgcc_on_defaults() {
+    unwinds_with(Tuning::Default, cxx("-DTHREADS"), "2");
 }
 
 #[test]
@@ -67,7 +72,7 @@ fn a_static_program_gets_call_free_copies() {
 /// Optimizes a build with triggers. Also returns the share of its time that goes to its own cache space.
 fn optimize_with_space(flags: &str) -> (Target, Reopt, f64) {
     let target = Target::start(cxx(flags).with_triggers().program());
-    let reopt = Reopt::optimize(target.pid(), "");
+    let reopt = Reopt::settle(target.pid(), "");
     crate::support::wait_until("samples in the cache", || target.process().share_in_cache() > 0.0);
     let (samples, [space]) = (target.process().samples(1000), target.process().cache_spaces().try_into().unwrap());
     let share = samples.iter().filter(|at| space.contains(at)).count() as f64 / samples.len() as f64;

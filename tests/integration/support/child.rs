@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -38,7 +38,11 @@ impl Stream {
     }
 
     fn find(&mut self, wanted: impl Fn(&str) -> bool) -> Result<String, RecvTimeoutError> {
-        let deadline = Instant::now() + PATIENCE;
+        self.find_within(PATIENCE, wanted)
+    }
+
+    fn find_within(&mut self, time: Duration, wanted: impl Fn(&str) -> bool) -> Result<String, RecvTimeoutError> {
+        let deadline = Instant::now() + time;
         loop {
             let line = self.lines.recv_timeout(deadline.saturating_duration_since(Instant::now()))?;
             self.seen.extend([&line, "\n"]);
@@ -92,6 +96,11 @@ impl Child {
         }
     }
 
+    /// Like [`Self::stdout_line`], if there is one already.
+    pub fn stdout_line_so_far(&mut self, text: &str) -> Option<String> {
+        self.stdout.find_within(Duration::ZERO, |line| line.contains(text)).ok()
+    }
+
     /// The next line of standard error that contains `text`.
     #[track_caller]
     pub fn stderr_line(&mut self, text: &str) -> String {
@@ -99,6 +108,13 @@ impl Child {
             Ok(line) => line,
             Err(error) => panic!("{} said no {text:?}: {error}", self.name),
         }
+    }
+
+    /// Sends SIGKILL, and waits for its end.
+    #[track_caller]
+    pub fn kill(&mut self) -> Outcome {
+        self.signal(Signal::SIGKILL);
+        self.finish()
     }
 
     /// Closes its input and waits for its end. The outcome holds all its output, the lines already read too.

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::{Build, Process, Target, wait_until};
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+
+use super::{Build, Process, Signal, Target, wait_until};
 
 pub struct Server {
     pub name: String,
@@ -64,6 +67,18 @@ impl Process {
     #[track_caller]
     pub fn wait_until_restored(self) {
         wait_until("a process to be restored", || self.changed_text().is_empty());
+    }
+
+    #[track_caller]
+    pub fn signal(self, signal: Signal) {
+        kill(Pid::from_raw(self.0), signal).unwrap();
+    }
+
+    /// Sends SIGSTOP, and waits until it has taken effect.
+    #[track_caller]
+    pub fn stop(self) {
+        self.signal(Signal::SIGSTOP);
+        wait_until("a process to stop", || self.status("State").starts_with('T'));
     }
 
     /// Its children that are alive just now.

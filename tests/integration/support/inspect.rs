@@ -1,32 +1,35 @@
 //! A process seen from outside, through `/proc` and perf, without trusting anything that `reopt` says.
 
 use std::fs::{self, File};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
 
 use reopt_image::trigger_note::TriggerNote;
-use reopt_process::{Backing, Mapping, Sampler};
+use reopt_process::Sampler;
 
-use super::wait_until;
+use super::{Mapping, PATIENCE, wait_for, wait_until};
 
 /// A process that the test started, or a descendant of one.
 #[derive(Clone, Copy, Debug)]
 pub struct Process(pub i32);
 
 impl Process {
-    #[track_caller]
-    fn open(self) -> reopt_process::Target {
-        reopt_process::Target::open(self.0).unwrap()
-    }
-
-    #[track_caller]
-    pub fn mappings(self) -> Vec<Mapping> {
-        self.open().mappings().unwrap()
+    fn try_read(self, at: u64, len: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        File::open(format!("/proc/{}/mem", self.0))?.read_exact_at(&mut bytes, at).map(|()| bytes)
     }
 
     #[track_caller]
     pub fn read(self, at: u64, len: usize) -> Vec<u8> {
-        self.open().read_vec(at, len).unwrap()
+        self.try_read(at, len).unwrap()
+    }
+
+    /// As a debugger writes.
+    #[track_caller]
+    pub fn write(self, at: u64, bytes: &[u8]) {
+        File::options().write(true).open(format!("/proc/{}/mem", self.0)).unwrap().write_all_at(bytes, at).unwrap();
     }
 
     /// The text after `key:` in its status file.
@@ -36,46 +39,52 @@ impl Process {
         status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')).unwrap().trim().to_owned()
     }
 
-    /// Its anonymous executable mappings, which are code caches unless the program makes code itself.
-    #[track_caller]
-    pub fn caches(self) -> Vec<Range<u64>> {
-        let caches = self.mappings().into_iter().filter(|map| map.executable && map.backing == Backing::Anonymous);
-        caches.map(|map| map.range).collect()
-    }
-
     /// The `reopt_cache_space` of each file that `reopt cc` linked.
     #[track_caller]
     pub fn cache_spaces(self) -> Vec<Range<u64>> {
-        let (target, mappings) = (self.open(), self.mappings());
         let space = |map: &Mapping| {
-            let note = TriggerNote::from_file(&target.open_mapped(map).ok()?).ok()??;
+            let note = TriggerNote::from_file(&File::open(self.file_of(map)).ok()?).ok()??;
             let trigger = map.range.start + note.trigger_file_offset.checked_sub(map.file_offset)?;
             let bias = trigger.wrapping_sub(note.trigger.0);
             Some(note.cache_space.start.loaded(bias)..note.cache_space.end.loaded(bias))
         };
-        mappings.iter().filter(|map| map.executable).filter_map(space).collect()
+        self.text().iter().filter_map(space).collect()
     }
 
     /// The address of each byte of code that differs from its file, with the file's name. Cache spaces hold no code of
     /// the program's.
     #[track_caller]
     pub fn changed_text(self) -> Vec<(u64, String)> {
-        let (target, mut changed) = (self.open(), Vec::new());
-        for map in target.mappings().unwrap().into_iter().filter(|map| map.executable) {
-            let Backing::File { path, .. } = &map.backing else { continue };
-            let file = File::open(target.mapped_path(&map)).unwrap();
-            let len = (map.range.end - map.range.start).min(file.metadata().unwrap().len() - map.file_offset);
-            let (memory, mut stored) = (target.read_vec(map.range.start, len as usize).unwrap(), vec![0; len as usize]);
-            file.read_exact_at(&mut stored, map.file_offset).unwrap();
-            if memory != stored {
-                let name = path.file_name().unwrap().to_string_lossy().into_owned();
-                let differing = map.range.zip(memory.iter().zip(&stored)).filter(|(_, (now, was))| now != was);
-                changed.extend(differing.map(|(at, _)| (at, name.clone())));
-            }
-        }
+        let changes = || self.text().iter().map(|map| self.changes_in(map)).collect::<io::Result<Vec<_>>>().ok();
+        let mut changed = wait_for("its mappings to stand still", changes).concat();
         let spaces = self.cache_spaces();
         changed.retain(|(at, _)| !spaces.iter().any(|space| space.contains(at)));
         changed
+    }
+
+    fn changes_in(self, map: &Mapping) -> io::Result<Vec<(u64, String)>> {
+        let file = File::open(self.file_of(map))?;
+        let len = map.len().min((file.metadata()?.len() - map.file_offset) as usize);
+        let (memory, mut stored) = (self.try_read(map.range.start, len)?, vec![0; len]);
+        file.read_exact_at(&mut stored, map.file_offset)?;
+        let pages = map.range.clone().step_by(4096).zip(memory.chunks(4096).zip(stored.chunks(4096)));
+        let bytes =
+            pages.filter(|(_, (now, was))| now != was).flat_map(|(at, (now, was))| (at..).zip(now.iter().zip(was)));
+        Ok(bytes.filter(|(_, (now, was))| now != was).map(|(at, _)| (at, map.file_name().to_owned())).collect())
+    }
+
+    /// Waits until the code of its executable has been seen to change `count` times.
+    #[track_caller]
+    pub fn wait_for_swaps(self, count: usize) {
+        let (began, text) = (Instant::now(), self.executable_text());
+        let (mut last, mut seen) = (self.read(text.range.start, text.len()), 0);
+        while seen < count {
+            assert!(began.elapsed() < PATIENCE, "its code changed {seen} times, not {count}");
+            std::thread::sleep(Duration::from_millis(2));
+            let now = self.read(text.range.start, text.len());
+            seen += usize::from(now != last);
+            last = now;
+        }
     }
 
     /// The names of the files whose code is changed, sorted.
@@ -91,10 +100,17 @@ impl Process {
         assert!(changed.is_empty(), "{} bytes of text differ from their files, first {:x?}", changed.len(), changed[0]);
     }
 
+    /// Nor is a second mapping of any text left.
+    #[track_caller]
+    pub fn assert_restored(self) {
+        self.assert_text_is_original();
+        assert_eq!(self.spares(), []);
+    }
+
     /// Not even a cache has been mapped.
     #[track_caller]
     pub fn assert_untouched(self) {
-        self.assert_text_is_original();
+        self.assert_restored();
         assert_eq!(self.caches(), []);
     }
 
@@ -106,7 +122,7 @@ impl Process {
     /// Where its threads are, at `count` or more moments of their time in user code.
     #[track_caller]
     pub fn samples(self, count: usize) -> Vec<u64> {
-        let (target, mut addresses) = (self.open(), Vec::new());
+        let (target, mut addresses) = (reopt_process::Target::open(self.0).unwrap(), Vec::new());
         let mut sampler = Sampler::start(&target, 1999).unwrap();
         wait_until("samples", || {
             assert!(target.is_alive(), "process {} has ended", self.0);

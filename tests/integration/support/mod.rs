@@ -5,23 +5,32 @@
 #![allow(dead_code)]
 
 mod build;
+mod cgroup;
 mod child;
 mod family;
+mod held;
 mod inspect;
+mod maps;
 mod reopt;
 mod target;
+mod threads;
+mod tuning;
 
 use std::time::{Duration, Instant};
 
 pub use build::Build;
 #[allow(unused_imports)]
 pub use {
+    cgroup::Cgroup,
     child::{Child, Outcome},
     family::Server,
+    held::Held,
     inspect::Process,
+    maps::Mapping,
     nix::sys::signal::Signal,
-    reopt::{REOPT, Reopt},
+    reopt::{REOPT, Reopt, STEADY_METRIC},
     target::Target,
+    tuning::Tuning,
 };
 
 /// Enough for an emulated processor on a loaded machine.

@@ -1,19 +1,25 @@
-//! Runs the `reopt` binary.
+//! Runs the `reopt` binary, with [`Tuning::Short`].
 
 use std::ops::{Deref, DerefMut};
 use std::process::Command;
 
-use super::{Child, Outcome, Signal};
+use super::{Child, Outcome, Signal, Tuning};
 
 pub const REOPT: &str = env!("CARGO_BIN_EXE_reopt");
+pub const STEADY_METRIC: [&str; 2] = ["--metric-command", "echo 100"];
 
 pub struct Reopt(pub Child);
 
 impl Reopt {
-    /// Spaces separate the arguments. No trial switches the optimized code off while a test looks at it.
+    #[track_caller]
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(Child::spawn(command))
+    }
+
+    /// Spaces separate the arguments.
     #[track_caller]
     pub fn start(arguments: &str) -> Self {
-        Self(Child::spawn(Command::new(REOPT).env("REOPT_NO_TRIALS", "1").args(arguments.split_whitespace())))
+        Tuning::Short.start(arguments)
     }
 
     #[track_caller]
@@ -21,32 +27,40 @@ impl Reopt {
         Self::start(arguments).finish()
     }
 
-    /// The arguments of an attach that profiles without rests, and that outwaits a machine too loaded to run the
-    /// target or to stop it promptly. `flags` override them.
-    pub fn attach_arguments(pid: i32, flags: &str) -> String {
-        let defaults = ["--wait", "--max-overhead 100%", "--max-pause 2s"].into_iter();
-        let defaults = defaults.filter(|default| !flags.contains(default.split(' ').next().unwrap()));
-        format!("attach -p {pid} {} {flags}", defaults.collect::<Vec<_>>().join(" "))
-    }
-
     #[track_caller]
     pub fn attach(pid: i32, flags: &str) -> Self {
-        Self::start(&Self::attach_arguments(pid, flags))
+        Tuning::Short.attach(pid, flags)
     }
 
-    /// Attaches, and returns once optimized code is installed.
+    /// See [`Tuning::optimize`].
     #[track_caller]
     pub fn optimize(pid: i32, flags: &str) -> Self {
-        let mut reopt = Self::attach(pid, flags);
-        reopt.wait_until_optimized();
+        Tuning::Short.optimize(pid, flags)
+    }
+
+    /// Attaches with a metric by which every trial is a draw, so that nothing is rolled back on any machine.
+    #[track_caller]
+    pub fn attach_steady(pid: i32, flags: &str) -> Self {
+        Self::spawn(Tuning::Short.attach_command(pid, flags).args(STEADY_METRIC))
+    }
+
+    /// Returns after the first trial of [`Self::attach_steady`]. The code then stays on until the program moves on.
+    #[track_caller]
+    pub fn settle(pid: i32, flags: &str) -> Self {
+        let mut reopt = Self::attach_steady(pid, flags);
+        reopt.wait_until_measured();
         reopt
     }
 
-    /// `reopt detach`, again for as long as the machine is too loaded to stop the target within the default limit.
+    /// Installs optimized code and leaves it on, with no trial.
+    #[track_caller]
+    pub fn keep(pid: i32, flags: &str) -> Outcome {
+        Self::attach(pid, &format!("--keep {flags}")).finish().success()
+    }
+
     #[track_caller]
     pub fn detach(pid: i32) -> Outcome {
-        let attempt = || Some(Self::run(&format!("detach -p {pid}")));
-        super::wait_for("a pause", || attempt().filter(|outcome| !outcome.stderr.contains("did not stop in time")))
+        Self::run(&format!("detach -p {pid}"))
     }
 
     /// The next line of progress that contains `text`.
@@ -58,6 +72,11 @@ impl Reopt {
     #[track_caller]
     pub fn wait_until_optimized(&mut self) -> String {
         self.progress("reopt: optimized ")
+    }
+
+    #[track_caller]
+    pub fn wait_until_measured(&mut self) -> String {
+        self.progress("measured a speed-up of ")
     }
 
     /// Ctrl-C, which must end it with status 0.

@@ -6,6 +6,8 @@ use std::process::Command;
 
 use super::{Child, Outcome, Process, Reopt, wait_until};
 
+const SEEDS: u64 = 8;
+
 pub struct Target {
     child: Child,
     command: Command,
@@ -42,7 +44,14 @@ impl Target {
         self.ask(command).split(' ').map(|number| number.parse().unwrap()).collect()
     }
 
-    /// Waits until the program's hazard has met both instrumented and optimized code, which have separate mappings.
+    /// Waits until it has run a round with every seed.
+    #[track_caller]
+    pub fn assert_works_on(&mut self) {
+        let goal = self.ask_numbers("rounds")[0] + SEEDS;
+        wait_until("a round with every seed", || self.ask_numbers("rounds")[0] > goal);
+    }
+
+    /// Waits until the program's hazard has met both instrumented and optimized code, which lie apart.
     #[track_caller]
     pub fn assert_met_both_caches(&mut self) {
         wait_until("the hazard to meet both kinds of copy", || {
@@ -55,7 +64,7 @@ impl Target {
     #[track_caller]
     pub fn finish_unharmed(self, reopt: Reopt) -> Outcome {
         let outcome = reopt.interrupt();
-        self.process().assert_text_is_original();
+        self.process().assert_restored();
         self.assert_same_output_as_untouched();
         outcome
     }

@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::nested;
-use crate::support::{Child, REOPT, Reopt, Signal, Target, wait_for, wait_until};
+use crate::support::{Reopt, Target, wait_for, wait_until};
 
 fn status(pid: i32) -> Value {
     Reopt::run(&format!("status -p {pid} --json")).success().json()
@@ -21,7 +21,7 @@ fn follows_an_attach_from_start_to_end() {
     let target = Target::start(nested());
     let (pid, command) = (target.pid(), format!("status -p {}", target.pid()));
     Reopt::run(&command).failure("is not optimized");
-    let reopt = Reopt::optimize(pid, "");
+    let reopt = Reopt::settle(pid, "");
     let seen = wait_for("a busy cache", || {
         Some(status(pid))
             .filter(|now| now["hottest"][0]["function"] == "inner" && now["share_in_cache"].as_f64() > Some(0.5))
@@ -43,11 +43,7 @@ fn follows_an_attach_from_start_to_end() {
 #[test]
 fn shows_the_speed_up_that_was_measured() {
     let target = Target::start(nested());
-    let arguments = Reopt::attach_arguments(target.pid(), "--json");
-    // A steady metric gives the same answer on any machine.
-    let mut reopt = Command::new(REOPT);
-    let mut reopt =
-        Reopt(Child::spawn(reopt.args(arguments.split_whitespace()).args(["--metric-command", "echo 100"])));
+    let mut reopt = Reopt::attach_steady(target.pid(), "--json");
     reopt.progress("measured a speed-up of 1.00x");
     let speedup = wait_for("the figure", || status(target.pid())["speedup"]["estimate"].as_f64());
     assert!((speedup - 1.0).abs() < 0.01, "{speedup}");
@@ -64,9 +60,8 @@ fn knows_kept_code_and_a_dead_controller_until_detach() {
     Reopt::detach(pid).success();
     assert_eq!(listed(pid), None);
 
-    let mut reopt = Reopt::optimize(pid, "");
-    reopt.signal(Signal::SIGKILL);
-    reopt.finish();
+    let mut reopt = Reopt::settle(pid, "");
+    reopt.kill();
     assert_eq!(status(pid)["phase"], "abandoned");
     assert!(Reopt::run(&format!("status -p {pid}")).stdout.contains(&format!("reopt detach -p {pid}")));
     drop(target);

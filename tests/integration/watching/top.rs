@@ -56,7 +56,7 @@ fn shows_a_process_live_and_gives_the_terminal_back() {
     let target = Target::start(program);
     terminal.top(&format!("-p {}", target.pid()));
     terminal.wait_for(&["0 of 0 optimized", "attached to no process"]);
-    let reopt = Reopt::optimize(target.pid(), "");
+    let reopt = Reopt::settle(target.pid(), "");
     let title = format!(r"a\u{{1b}}[31mb (process {})", target.pid());
     let details = ["speed-up", "time in the cache", "pauses", "deoptimizations", "skipped", "%  inner", "q: quit"];
     terminal.wait_for(&[&["1 of 1 optimized", &title, "hottest traces"], &details[..]].concat());

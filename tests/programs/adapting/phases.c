@@ -3,10 +3,13 @@
  *   phase N   run workload N from now on
  *   flip      reverse the branches
  *   vdso      spend the time in code that cannot be copied
+ *   jumps     how many jumps one step of the first workload takes, found by single-stepping it
  *
  * Every round checks its result against the one from before `ready`.
  */
+#include <signal.h>
 #include <time.h>
+#include <ucontext.h>
 
 #include "../rounds.h"
 
@@ -56,7 +59,34 @@ static uint64_t one_round(uint64_t seed) {
     return seed;
 }
 
+static const unsigned char *last_instruction;
+static volatile int jumps;
+
+static void on_step(int number, siginfo_t *info, void *context) {
+    const unsigned char *last = last_instruction;
+    last_instruction = (const unsigned char *)((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
+    if (last && (last[0] == 0xeb || (last[0] & 0xf0) == 0x70))
+        jumps += last_instruction != last + 2;
+    else if (last && last[0] == 0x0f && (last[1] & 0xf0) == 0x80)
+        jumps += last_instruction != last + 6;
+    else if (last)
+        jumps += last[0] == 0xe9;
+}
+
+OPAQUE static void count_jumps(void) {
+    last_instruction = NULL, jumps = 0;
+    sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = on_step, .sa_flags = SA_SIGINFO}, NULL);
+    __asm__ volatile("pushf; orl $0x100, (%%rsp); popf; nop" : : : "memory");
+    first_step(1);
+    __asm__ volatile("pushf; andl $~0x100, (%%rsp); popf" : : : "memory");
+    answer("%d", jumps);
+}
+
 static void command(const char *line) {
+    if (!strcmp(line, "jumps")) {
+        count_jumps();
+        return;
+    }
     in_vdso = !strcmp(line, "vdso");
     if (!strcmp(line, "flip"))
         flipped = !flipped;

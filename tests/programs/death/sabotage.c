@@ -5,7 +5,7 @@
  *   journal   killed halfway through that write to the journal
  *   disk      the disk fills up halfway through that write to the journal, and stays full
  *
- * It says "sabotaged" on standard error when the step is reached.
+ * It says "sabotaged" on standard error when the step is reached. Processes that reopt starts are left alone.
  */
 #include <errno.h>
 #include <signal.h>
@@ -18,15 +18,20 @@
 
 static char chosen_kind[16];
 static long chosen_step, steps;
+static pid_t chosen_process;
 
 __attribute__((constructor)) static void choose(void) {
     const char *plan = getenv("SABOTAGE");
     if (!plan || sscanf(plan, "%15s %ld", chosen_kind, &chosen_step) != 2)
         abort();
+    chosen_process = getpid();
+    unsetenv("LD_PRELOAD");
 }
 
 static int is_due(const char *kind) {
-    if (strcmp(kind, chosen_kind) || __atomic_add_fetch(&steps, 1, __ATOMIC_SEQ_CST) != chosen_step)
+    if (getpid() != chosen_process || strcmp(kind, chosen_kind))
+        return 0;
+    if (__atomic_add_fetch(&steps, 1, __ATOMIC_SEQ_CST) != chosen_step)
         return 0;
     syscall(SYS_write, 2, "sabotaged\n", 10);
     return 1;

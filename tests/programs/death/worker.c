@@ -1,5 +1,5 @@
-/* One thread computes and one sleeps in a read that must never end early. The argument says which is the main thread,
- * which is the one that system calls are injected into. */
+/* One thread computes and one sleeps in a read that must never end early. The argument says which is the main
+ * thread. */
 #include <pthread.h>
 
 #include "rounds.h"

@@ -13,7 +13,7 @@ HostKey $PWD/key
 AuthorizedKeysFile $PWD/key.pub
 PasswordAuthentication no
 StrictModes no
-SetEnv REOPT_NO_TRIALS=1
+SetEnv REOPT_TUNING=$PWD/short.toml
 Subsystem sftp internal-sftp
 END
 ip link set lo up

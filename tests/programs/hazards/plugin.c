@@ -1,4 +1,4 @@
-/* A library for unloading.c. Variants differ in one constant, so that each can take another's address. */
+/* A library for unloading.c and reloading.c. Variants differ in one constant, so that each can take another's address. */
 #include <stdint.h>
 
 const uint64_t constant = CONSTANT;

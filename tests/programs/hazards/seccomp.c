@@ -1,5 +1,5 @@
-/* Dies if it maps executable memory, with the argument "mmap", or if it calls madvise or restart_syscall. A thread
- * sleeps, so that a stop would make the kernel use the latter. */
+/* Dies if it calls madvise or restart_syscall, or the call that its argument names: mremap, munmap, or mmap for
+ * executable memory. A thread sleeps, so that a stop would make the kernel use restart_syscall. */
 #include "filter.h"
 #include <pthread.h>
 #include <sys/mman.h>
@@ -11,8 +11,13 @@ static void *sleeper(void *unused) {
 
 int main(int count, char **arguments) {
     pthread_t thread;
-    if (count > 1 && !strcmp(arguments[1], "mmap"))
+    const char *denied = count > 1 ? arguments[1] : "";
+    if (!strcmp(denied, "mmap"))
         filter(SYS_mmap, PROT_EXEC, SECCOMP_RET_KILL_PROCESS);
+    if (!strcmp(denied, "mremap"))
+        filter(SYS_mremap, 0, SECCOMP_RET_KILL_PROCESS);
+    if (!strcmp(denied, "munmap"))
+        filter(SYS_munmap, 0, SECCOMP_RET_KILL_PROCESS);
     filter(SYS_madvise, 0, SECCOMP_RET_KILL_PROCESS);
     filter(SYS_restart_syscall, 0, SECCOMP_RET_KILL_PROCESS);
     CHECK(pthread_create(&thread, NULL, sleeper, NULL) == 0);

@@ -1,11 +1,12 @@
 /* On command, single-steps itself through a round and keeps a shadow stack as the processor would. Answers with the
- * number of returns that it checked in a cache. Built with -fcf-protection. */
+ * number of returns that it checked in a cache, and of all returns for which the processor would have faulted. Built
+ * with -fcf-protection. */
 #include "rounds.h"
 #include <signal.h>
 #include <ucontext.h>
 
 static uint64_t shadow[64], last_ip, last_sp;
-static int depth, checked;
+static int depth, checked, faults;
 
 static void on_step(int number, siginfo_t *info, void *context) {
     const greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
@@ -17,7 +18,7 @@ static void on_step(int number, siginfo_t *info, void *context) {
         CHECK(depth < 64 && sp == last_sp - 8);
         shadow[depth++] = *(const uint64_t *)sp;
     } else if (last && (last[0] == 0xc3 || last[0] == 0xc2)) {
-        CHECK(depth > 0 && shadow[--depth] == ip);
+        faults += depth == 0 || shadow[--depth] != ip;
         checked += is_copy(last);
     }
     last_ip = ip;
@@ -45,13 +46,12 @@ static uint64_t one_round(uint64_t seed) {
 }
 
 OPAQUE static void step_through(const char *line) {
-    last_ip = depth = checked = 0;
+    last_ip = depth = checked = faults = 0;
     __asm__ volatile("pushf; orl $0x100, (%%rsp); popf; nop" : : : "memory");
     outer(1, 8, 0);
     outer(1, 8, 1);
     __asm__ volatile("pushf; andl $~0x100, (%%rsp); popf" : : : "memory");
-    CHECK(depth == 0);
-    answer("%d", checked);
+    answer("%d %d", checked, faults + depth);
 }
 
 int main(void) {

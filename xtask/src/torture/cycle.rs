@@ -10,8 +10,11 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 
 use super::victim::Victim;
+use crate::host;
 use crate::job::Job;
 
+/// The shipped logic with very short time constants.
+const TUNING: &str = "tests/tuning/restless.toml";
 /// After this many visits in a row that installed nothing, the torture would prove nothing.
 const MAX_IN_VAIN: u32 = 100;
 
@@ -24,7 +27,7 @@ pub struct Tally {
     /// Visits that ended before they had installed any.
     cut_short: u32,
     pub kills: u32,
-    /// Kills that left patches behind.
+    /// Kills just after which there were patches.
     patched: u32,
     refused: u32,
     pub starts: u32,
@@ -87,7 +90,7 @@ impl Attacker {
             dir: dir.into(),
             random: fastrand::Rng::with_seed(seed),
             tally: Tally::default(),
-            attach_time: Duration::from_millis(100),
+            attach_time: Duration::from_millis(500),
             detach_time: Duration::from_millis(10),
             in_vain: 0,
         }
@@ -131,7 +134,7 @@ impl Attacker {
         sleep(delay.mul_f64(self.random.f64()));
         let killed = job.kill()?;
         let log = if killed { job.log() } else { finish(job)? };
-        victim.ensure_running().with_context(|| format!("after:\n{log}"))?;
+        victim.ensure_let_go().with_context(|| format!("after:\n{log}"))?;
         let patched = victim.is_patched()?;
         sleep(self.attach_time.mul_f64(self.random.f64() / 2.0));
         self.detach(victim)?;
@@ -168,13 +171,11 @@ impl Attacker {
     /// With no `duration`, it exits as soon as it has installed optimized code, and leaves that running.
     fn attach(&mut self, victim: Victim, duration: Option<Duration>) -> Result<Job> {
         let ending = duration.map_or("--keep".into(), |duration| format!("--duration={}us", duration.as_micros()));
-        // A short limit makes for batches and for pauses that time out, but takes long on a busy machine.
-        let pause = if self.random.u32(..8) == 0 { "--max-pause=5ms" } else { "--max-pause=1s" };
         let pid = victim.0.to_string();
         // More samples lead to more copied code, and to a slower cycle.
         let freq = if self.random.u32(..8) == 0 { "--freq=19997" } else { "--freq=1999" };
         let cache = format!("--cache-size={}K", 4 << self.random.u32(..8));
-        self.start(&["attach", "-p", &pid, "--wait", freq, "--max-overhead=100%", pause, &cache, &ending])
+        self.start(&["attach", "-p", &pid, "--wait", freq, &cache, &ending])
     }
 
     fn detach(&mut self, victim: Victim) -> Result<()> {
@@ -186,7 +187,8 @@ impl Attacker {
 
     fn start(&self, arguments: &[&str]) -> Result<Job> {
         let mut command = Command::new(&self.reopt);
-        Job::start(command.args(arguments).env("REOPT_HURRY", "1"), &self.dir.join("reopt.log"), Signal::SIGKILL)
+        command.args(arguments).env("REOPT_TUNING", host::root().join(TUNING));
+        Job::start(&mut command, &self.dir.join("reopt.log"), Signal::SIGKILL)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -33,6 +33,17 @@ impl Victim {
             ensure!(!state.starts_with(['T', 't', 'Z']) && tracer == "0", "a thread is {state}, with tracer {tracer}");
         }
         Ok(())
+    }
+
+    /// Allows the guardian of a killed `reopt` some seconds to finish with it.
+    pub fn ensure_let_go(self) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            match self.ensure_running() {
+                Err(_) if began.elapsed() < Duration::from_secs(5) => std::thread::sleep(Duration::from_millis(1)),
+                outcome => return outcome,
+            }
+        }
     }
 
     pub fn ensure_restored(self) -> Result<()> {

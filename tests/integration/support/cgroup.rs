@@ -1,0 +1,45 @@
+//! A control group of a test's own.
+
+use std::fs;
+use std::path::PathBuf;
+
+use super::{Process, wait_until};
+
+pub struct Cgroup(pub PathBuf);
+
+impl Cgroup {
+    #[track_caller]
+    pub fn new(name: &str) -> Self {
+        let mounts = fs::read_to_string("/proc/mounts").unwrap();
+        let mount = mounts.lines().find(|line| line.contains(" cgroup2 ")).expect("cgroup2 is mounted");
+        let path = PathBuf::from(mount.split(' ').nth(1).unwrap()).join(name);
+        fs::create_dir(&path).unwrap();
+        Self(path)
+    }
+
+    /// Moves a process in, and freezes it as `docker pause` does.
+    #[track_caller]
+    pub fn freeze(&self, process: Process) {
+        fs::write(self.0.join("cgroup.procs"), process.0.to_string()).unwrap();
+        fs::write(self.0.join("cgroup.freeze"), "1").unwrap();
+        self.wait_until_frozen();
+    }
+
+    #[track_caller]
+    pub fn wait_until_frozen(&self) {
+        wait_until("a frozen group", || fs::read_to_string(self.0.join("cgroup.events")).unwrap().contains("frozen 1"));
+    }
+
+    pub fn thaw(&self) {
+        fs::write(self.0.join("cgroup.freeze"), "0").unwrap();
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let _ = fs::write(self.0.join("cgroup.kill"), "1");
+        }
+        wait_until("the control group to empty", || fs::remove_dir(&self.0).is_ok());
+    }
+}

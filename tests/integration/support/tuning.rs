@@ -1,0 +1,70 @@
+//! The time constants with which a test runs `reopt`. Its logic and its limits are always those that users get.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::{Child, REOPT, Reopt};
+
+const VARIABLE: &str = "REOPT_TUNING";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tuning {
+    /// No file.
+    Default,
+    /// `tests/tuning/short.toml`
+    Short,
+    /// `tests/tuning/restless.toml`
+    Restless,
+}
+
+impl Tuning {
+    pub fn file(self) -> Option<PathBuf> {
+        let name = match self {
+            Self::Default => return None,
+            Self::Short => "short.toml",
+            Self::Restless => "restless.toml",
+        };
+        Some(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/tuning").join(name))
+    }
+
+    /// A command for `reopt`, or for a program that starts it.
+    pub fn command(self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.env_remove(VARIABLE).envs(self.file().map(|file| (VARIABLE, file)));
+        command
+    }
+
+    /// Spaces separate the arguments.
+    pub fn reopt(self, arguments: &str) -> Command {
+        let mut command = self.command(REOPT);
+        command.args(arguments.split_whitespace());
+        command
+    }
+
+    #[track_caller]
+    pub fn start(self, arguments: &str) -> Reopt {
+        Reopt(Child::spawn(&mut self.reopt(arguments)))
+    }
+
+    /// In a shorter time, a loaded machine can starve a busy process until it looks idle. Hence `--wait`.
+    pub fn attach_arguments(self, pid: i32, flags: &str) -> String {
+        format!("attach -p {pid} {} {flags}", if self == Self::Default { "" } else { "--wait" })
+    }
+
+    pub fn attach_command(self, pid: i32, flags: &str) -> Command {
+        self.reopt(&self.attach_arguments(pid, flags))
+    }
+
+    #[track_caller]
+    pub fn attach(self, pid: i32, flags: &str) -> Reopt {
+        self.start(&self.attach_arguments(pid, flags))
+    }
+
+    /// Attaches, and returns once optimized code is installed. Trials then switch it on and off, and may roll it back.
+    #[track_caller]
+    pub fn optimize(self, pid: i32, flags: &str) -> Reopt {
+        let mut reopt = self.attach(pid, flags);
+        reopt.wait_until_optimized();
+        reopt
+    }
+}
