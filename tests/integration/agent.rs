@@ -139,10 +139,12 @@ fn it_follows_reloads_and_the_kill_switch_and_outlives_a_bad_file() {
 #[test]
 fn stopped_and_frozen_processes_do_not_hold_up_the_kill_switch() {
     let mut server = Server::start();
+    let held_from_the_start = Held::new([server.child("busy"), server.child("busy")]);
     let family = [server.parent(), server.child("busy"), server.child("idle"), server.child("busy")];
     let site = Site::new("optimize", &rule(&server));
     let mut agent = site.start();
-    agent.wait_for_metric(OPTIMIZED, 4.0);
+    family[0].wait_until_patched();
+    held_from_the_start.assert_not_waited_for(|| agent.wait_for_metric(OPTIMIZED, 4.0));
     let held = Held::new([family[2], family[3]]);
     held.assert_not_waited_for(|| {
         fs::write(site.path("disabled"), "").unwrap();
@@ -151,6 +153,7 @@ fn stopped_and_frozen_processes_do_not_hold_up_the_kill_switch() {
     family.into_iter().for_each(Process::assert_text_is_original);
     agent.stop();
     held.release();
+    held_from_the_start.release();
     server.finish();
 }
 

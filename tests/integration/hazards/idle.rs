@@ -108,6 +108,8 @@ fn members_that_are_stopped_or_frozen_from_the_start_are_passed_over() {
     let reopt = Reopt::start(&format!("attach -p {} --children", parent.0));
     parent.wait_until_patched();
     busy.assert_runs_from_cache();
+    // By its turn, all that are older have had theirs.
+    held.assert_not_waited_for(|| server.child("exec").wait_until_patched());
     [stopped, frozen].into_iter().for_each(Process::assert_untouched);
     held.assert_not_waited_for(|| reopt.interrupt());
     [parent, busy].into_iter().for_each(Process::assert_restored);

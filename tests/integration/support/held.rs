@@ -11,7 +11,7 @@ pub struct Held {
 }
 
 impl Held {
-    /// Leaving takes milliseconds. One that waits for such a member takes longer than this.
+    /// Work on a small process takes a moment, unless it waits for one of these.
     const HELD_UP: Duration = Duration::from_secs(8);
 
     pub fn new([stopped, frozen]: [Process; 2]) -> Self {
@@ -22,8 +22,8 @@ impl Held {
     }
 
     #[track_caller]
-    pub fn assert_not_waited_for<T>(&self, leave: impl FnOnce() -> T) -> T {
-        let (began, outcome) = (Instant::now(), leave());
+    pub fn assert_not_waited_for<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (began, outcome) = (Instant::now(), work());
         assert!(began.elapsed() < Self::HELD_UP, "it was held up for {:?}", began.elapsed());
         wait_until("it to be stopped still", || self.stopped.status("State").starts_with('T'));
         self.group.wait_until_frozen();
