@@ -3,35 +3,45 @@
 use std::process::Command;
 
 use super::{build, meet, survives};
-use crate::support::{Reopt, Signal, Target, Tuning, wait_until};
+use crate::support::{REOPT, Reopt, Signal, Target, Tuning, wait_until};
 
 /// A way to profile or optimize a process, with many stops, and leave it again.
 #[derive(Clone, Copy)]
 enum Visit {
     Attach,
+    /// With no right to run in real time, `reopt` cannot preempt a thread, and has a signal sent to it instead.
+    AttachBySignal,
     Record,
 }
 
 impl Visit {
     #[track_caller]
+    fn start(self, arguments: &str) -> Reopt {
+        let Self::AttachBySignal = self else { return Tuning::Restless.start(arguments) };
+        let mut command = Tuning::Restless.command("prlimit");
+        command.args(["--rtprio=0", "setpriv", "--bounding-set=-sys_nice", REOPT]);
+        Reopt::spawn(command.args(arguments.split_whitespace()))
+    }
+
+    #[track_caller]
     fn pay(self, target: &mut Target) {
         let (pid, process) = (target.pid(), target.process());
         match self {
-            Self::Attach => {
-                let reopt = Tuning::Restless.optimize(pid, "");
+            Self::Attach | Self::AttachBySignal => {
+                let mut reopt = self.start(&Tuning::Restless.attach_arguments(pid, ""));
+                reopt.wait_until_optimized();
                 target.assert_met_both_caches();
                 process.wait_for_swaps(20);
                 reopt.interrupt();
                 process.assert_restored();
-                Tuning::Restless.attach(pid, "--keep").finish().success();
+                self.start(&Tuning::Restless.attach_arguments(pid, "--keep")).finish().success();
                 assert!(Reopt::detach(pid).success().stdout.starts_with("Restored"));
             }
             Self::Record => {
                 let file = tempfile::NamedTempFile::new().unwrap();
                 for flags in ["", "--exact"] {
                     let before = target.ask_numbers("met")[0];
-                    let reopt =
-                        Tuning::Restless.start(&format!("record -p {pid} {flags} -o {}", file.path().display()));
+                    let reopt = self.start(&format!("record -p {pid} {flags} -o {}", file.path().display()));
                     wait_until("it to be counted", || target.ask_numbers("met")[0] > before + 100);
                     reopt.interrupt();
                 }
@@ -70,6 +80,11 @@ fn sleepers_under_attach() {
 }
 
 #[test]
+fn sleepers_under_attach_by_signal() {
+    no_sleeper_wakes(50, |target| Visit::AttachBySignal.pay(target));
+}
+
+#[test]
 fn sleepers_under_record() {
     no_sleeper_wakes(2000, |target| Visit::Record.pay(target));
 }
@@ -89,6 +104,11 @@ fn blocking_calls(visit: Visit) {
 #[test]
 fn blocking_calls_under_attach() {
     blocking_calls(Visit::Attach);
+}
+
+#[test]
+fn blocking_calls_under_attach_by_signal() {
+    blocking_calls(Visit::AttachBySignal);
 }
 
 #[test]
@@ -121,6 +141,11 @@ fn transfers_of_the_busy_thread_under_attach() {
 }
 
 #[test]
+fn transfers_of_the_busy_thread_under_attach_by_signal() {
+    transfers("busy", Visit::AttachBySignal);
+}
+
+#[test]
 fn transfers_of_the_busy_thread_under_record() {
     transfers("busy", Visit::Record);
 }
@@ -145,6 +170,21 @@ fn handlers_for_sigurg_and_sigwinch_under_record() {
     transfers("handled", Visit::Record);
 }
 
+/// No signal can serve, so `reopt` may well get nowhere. It must not use one all the same.
+#[test]
+fn blocked_and_handled_signals_are_not_sent() {
+    for way in ["masked", "handled"] {
+        let mut target = start("transfers", &[way]);
+        let mut reopt = Visit::AttachBySignal.start(&Tuning::Restless.attach_arguments(target.pid(), ""));
+        reopt.progress("counting the code");
+        target.process().samples(1000);
+        target.ask("count");
+        reopt.interrupt();
+        target.process().assert_text_is_original();
+        target.assert_same_output_as_untouched();
+    }
+}
+
 fn uring_worker(visit: Visit) {
     let mut target = start("uring_worker", &[]);
     let worker = target.process().sleepers("iou-wrk-", 1);
@@ -166,11 +206,11 @@ fn uring_worker_under_record() {
 
 /// A tracer that waits for the wrong thread deadlocks with an exec, which waits for it to reap the others.
 /// Starts `reopt` again for as long as it ends before the program has seen it often enough.
-fn exec_in_thread(sightings: &[u32], arguments: &str) {
-    for (who, sighting) in sightings.iter().flat_map(|sighting| [("self", sighting), ("other", sighting)]) {
+fn exec_in_thread(visit: Visit, who: &str, arguments: &str) {
+    for sighting in [1, 2, 5] {
         let mut target = start("exec_in_thread", &[who, &sighting.to_string()]);
         wait_until("the program to start anew", || {
-            Tuning::Restless.start(&format!("{arguments} -p {}", target.pid())).finish().success();
+            visit.start(&format!("{arguments} -p {}", target.pid())).finish().success();
             target.stdout_line_so_far("ready").is_some()
         });
         target.assert_works_on();
@@ -183,13 +223,21 @@ fn exec_in_thread(sightings: &[u32], arguments: &str) {
 
 #[test]
 fn exec_in_thread_under_attach() {
-    exec_in_thread(&[1, 2, 5, 12], "attach --wait -d 5s");
+    exec_in_thread(Visit::Attach, "other", "attach --wait -d 5s");
+}
+
+/// Only here does a thread run on while it is traced.
+#[test]
+fn exec_in_thread_under_attach_by_signal() {
+    for who in ["self", "other"] {
+        exec_in_thread(Visit::AttachBySignal, who, "attach --wait -d 5s");
+    }
 }
 
 #[test]
 fn exec_in_thread_under_record() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    exec_in_thread(&[1, 3], &format!("record -d 1s -o {}", file.path().display()));
+    exec_in_thread(Visit::Record, "other", &format!("record -d 1s -o {}", file.path().display()));
 }
 
 #[test]

@@ -122,7 +122,7 @@ impl Process {
     /// Where its threads are, at `count` or more moments of their time in user code.
     #[track_caller]
     pub fn samples(self, count: usize) -> Vec<u64> {
-        let (target, mut addresses) = (reopt_process::Target::open(self.0).unwrap(), Vec::new());
+        let (target, mut addresses) = (reopt_process::Process::open(self.0).unwrap(), Vec::new());
         let mut sampler = Sampler::start(&target, 1999).unwrap();
         wait_until("samples", || {
             assert!(target.is_alive(), "process {} has ended", self.0);
