@@ -4,7 +4,7 @@ use std::fs;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use super::Process;
+use super::{Process, wait_for};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
@@ -42,9 +42,11 @@ impl Mapping {
 }
 
 impl Process {
+    /// A reading can miss a mapping that is being replaced just then, so two must agree.
     #[track_caller]
     pub fn mappings(self) -> Vec<Mapping> {
-        let maps = fs::read_to_string(format!("/proc/{}/maps", self.0)).unwrap();
+        let read = || fs::read_to_string(format!("/proc/{}/maps", self.0)).unwrap();
+        let maps = wait_for("its mappings to stand still", || Some(read()).filter(|first| *first == read()));
         maps.lines().map(|line| Mapping::parse(line).unwrap_or_else(|| panic!("{line:?}"))).collect()
     }
 
