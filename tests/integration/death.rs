@@ -18,8 +18,8 @@ fn keep_arguments(target: &Target) -> String {
 
 #[track_caller]
 fn optimize_and_keep(target: &Target) {
-    Tuning::Restless.start(&keep_arguments(target)).finish().success();
-    assert!(!target.process().changed_text().is_empty(), "nothing was installed");
+    let outcome = Tuning::Restless.start(&keep_arguments(target)).finish().success();
+    assert!(!target.process().changed_text().is_empty(), "nothing was installed: {outcome:#?}");
 }
 
 #[track_caller]
