@@ -8,7 +8,7 @@ use crate::units;
 
 #[derive(clap::Args)]
 pub struct LimitArguments {
-    /// The longest that a process is stopped at a time
+    /// The longest that a thread is stopped at a time
     #[arg(long, value_name = "DURATION", default_value = "5ms", value_parser = pause)]
     max_pause: Duration,
     /// The share of any five seconds that profiling may cost

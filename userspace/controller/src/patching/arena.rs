@@ -13,6 +13,8 @@ use crate::patching::remote::Remote;
 
 const MAGIC: [u8; 16] = *b"reopt code cache";
 const VERSION: u64 = 1;
+/// How many places in one mapping are searched for a header.
+const MOST_STARTS: usize = 256;
 const CACHE_LINE: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,12 +83,16 @@ impl Arena {
         Ok(Some(arena))
     }
 
-    /// The arena that starts at `mapping`, if its header is ours and agrees with the process's mappings.
-    pub fn adopt(process: &Process, mapping: &Mapping, mappings: &[Mapping]) -> Option<Self> {
-        if mapping.backing != Backing::Anonymous || !mapping.executable || mapping.writable {
-            return None;
-        }
-        let header = process.read_vec(mapping.range.start, MAGIC.len() + 14 * 8).ok()?;
+    /// The arenas that start in `mapping`. The kernel may have joined one to the mapping before it.
+    pub fn adopt_all(process: &Process, mapping: &Mapping, mappings: &[Mapping]) -> impl Iterator<Item = Self> {
+        let is_code = mapping.backing == Backing::Anonymous && mapping.executable && !mapping.writable;
+        let starts = (mapping.range.start.next_multiple_of(HUGE_PAGE)..mapping.range.end).step_by(HUGE_PAGE as usize);
+        starts.take(if is_code { MOST_STARTS } else { 0 }).filter_map(|start| Self::adopt(process, start, mappings))
+    }
+
+    /// The arena at `start`, if its header is ours and agrees with the process's mappings.
+    fn adopt(process: &Process, start: u64, mappings: &[Mapping]) -> Option<Self> {
+        let header = process.read_vec(start, MAGIC.len() + 14 * 8).ok()?;
         let words: Vec<u64> =
             header.strip_prefix(&MAGIC)?.as_chunks().0.iter().map(|w| u64::from_le_bytes(*w)).collect();
         let [VERSION, directory, ref regions @ ..] = words[..] else { return None };
@@ -104,8 +110,8 @@ impl Arena {
             && own.as_flattened().is_sorted()
             && in_text.is_sorted()
             && (last == 0 || mappings.iter().any(is_text));
-        let in_use = |at: u64| (mapping.range.start..arena.regions[0][1]).contains(&at);
-        (sound && arena.range().start == mapping.range.start && arena.directory.is_none_or(in_use)).then_some(arena)
+        let in_use = |at: u64| (start..arena.regions[0][1]).contains(&at);
+        (sound && arena.range().start == start && arena.directory.is_none_or(in_use)).then_some(arena)
     }
 
     pub fn range(&self) -> Range<u64> {

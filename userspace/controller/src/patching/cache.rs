@@ -108,7 +108,7 @@ impl Cache {
     /// Finds what earlier runs left in the process, or in the one that it was forked from.
     pub fn adopt(process: &Process, limit_bytes: u64) -> Result<Self> {
         let mappings = process.mappings()?;
-        let arenas = mappings.iter().filter_map(|mapping| Arena::adopt(process, mapping, &mappings)).collect();
+        let arenas = mappings.iter().flat_map(|mapping| Arena::adopt_all(process, mapping, &mappings)).collect();
         let mut cache = Self {
             spare_tables: None,
             arenas,

@@ -64,8 +64,10 @@ impl Remote {
         if self.slots.is_empty() {
             let no_room = || Error::CacheRefused("its code has no padding from which to make a system call".into());
             let mapped = self.stop(process, self.padding.ok_or_else(no_room)?, |detour| {
-                // Without this nothing could be patched, so the page would be of no use.
-                detour.permits(&Syscall::move_pages(PAGE, PAGE, PAGE))?;
+                // Without these nothing could be patched, so the page would be of no use.
+                let needed =
+                    [Syscall::map_code_page(), Syscall::move_pages(PAGE, PAGE, PAGE), Syscall::unmap(PAGE, PAGE)];
+                needed.iter().try_for_each(|call| detour.permits(call))?;
                 detour.call(&Syscall::map_code_page())
             })?;
             let page = mapped.map_err(Error::from_mmap)?;

@@ -53,7 +53,8 @@ impl Spare {
 
     /// Anonymous memory, for pages of the cache.
     pub fn for_cache(process: &Process, remote: &mut Remote, len: u64, huge_pages: bool) -> Result<Self> {
-        let spare = Self::reserve(process, remote, &(0..len), 0, 0)?;
+        // The page after it keeps the kernel from joining it to a neighbour.
+        let spare = Self::reserve(process, remote, &(0..len), 0, PAGE)?;
         if let Err(error) = remote.call(process, Syscall::map_code_over(spare.range.start, len)).and_then(mapped) {
             spare.abandon(process, remote);
             return Err(error);
