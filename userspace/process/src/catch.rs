@@ -51,6 +51,7 @@ pub(crate) fn catch<T: Send>(
     work: &mut (dyn FnMut(&mut Stopped) -> Result<T> + Send),
 ) -> Result<Option<Caught<T>>> {
     let _no_job_control = signals::NoJobControl::new();
+    let was_unconfined = proc_file::status(process.pid(), tid).is_some_and(|status| status.seccomp == Some(0));
     let mut tracer_id = None;
     let tracer = || {
         tracer_id = Some(gettid());
@@ -59,6 +60,7 @@ pub(crate) fn catch<T: Send>(
             Method::Sleeping(call) => in_call(process, Pid::from_raw(tid), call)?,
         };
         Ok(stopped.map(|mut stopped| {
+            stopped.was_unconfined = was_unconfined;
             // The thread's ID may have passed to another process before we seized it.
             let is_ours = process.is_alive() && process.has_thread(tid);
             let result = (is_ours && stopped.is_at_safe_point()).then(|| work(&mut stopped));
@@ -170,7 +172,7 @@ fn in_call(process: &Process, tid: Pid, call: Call) -> Result<Option<Stopped<'_>
     let resume = Syscall::new("restart_syscall", libc::SYS_restart_syscall, call.1);
     if stopped.is_in_system_call()
         && registers.rax as i64 == RESTART_WITH_BLOCK
-        && seccomp::Filters::of(process, tid.as_raw()).and_then(|all| all.check(&resume, registers.rip)).is_err()
+        && seccomp::Filters::of(process, tid.as_raw(), false).and_then(|all| all.check(&resume, registers.rip)).is_err()
     {
         stopped.set_registers(user_regs_struct { rax: RESTART_NO_HANDLER as u64, ..registers })?;
     }

@@ -48,7 +48,7 @@ impl<'a> Stopped<'a> {
         if dispatches_system_calls(self.tid()) {
             return Err(ProcessError::Dispatches);
         }
-        let (process, filters) = (self.process, Filters::of(self.process, self.tid())?);
+        let (process, filters) = (self.process, Filters::of(self.process, self.tid(), self.was_unconfined)?);
         let before = process.read_vec(stub_at, STUB_LEN)?;
         if is_stub(&before) {
             return Err(ProcessError::Busy("a thread may still be in a system call stub"));

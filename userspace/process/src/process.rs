@@ -287,7 +287,14 @@ impl Process {
 
     /// Whether its limit on address space allows for this much more.
     pub(crate) fn may_grow_by(&self, bytes: u64) -> bool {
-        let limit = self.stack_and_address_limits().1;
+        let mut quick = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: the kernel writes only to `quick`. This is many times faster than `/proc`, but needs more rights.
+        let is_known = unsafe { libc::prlimit(self.pid, libc::RLIMIT_AS, std::ptr::null(), &raw mut quick) } == 0;
+        let limit = if is_known {
+            Some(quick.rlim_cur).filter(|&limit| limit != libc::RLIM_INFINITY)
+        } else {
+            self.stack_and_address_limits().1
+        };
         limit.is_none_or(|limit| {
             self.status().and_then(|it| it.vmsize).is_some_and(|kilobytes| kilobytes * 1024 + bytes <= limit)
         })

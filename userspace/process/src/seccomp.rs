@@ -16,9 +16,14 @@ const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 pub(crate) struct Filters(Vec<Vec<libc::sock_filter>>);
 
 impl Filters {
-    /// The thread must be stopped.
-    pub fn of(process: &Process, tid: i32) -> Result<Self> {
+    /// The thread must be stopped. If it `had_none` a moment ago, a quick question is enough to see that it still has none.
+    pub fn of(process: &Process, tid: i32, had_none: bool) -> Result<Self> {
         let mut programs = Vec::new();
+        // SAFETY: with a null pointer the kernel writes nothing.
+        let first = Errno::result(unsafe { libc::syscall(libc::SYS_ptrace, GET_FILTER, tid, 0usize, 0usize) });
+        if had_none && first == Err(Errno::EINVAL) {
+            return Ok(Self(programs));
+        }
         match proc_file::status(process.pid(), tid).ok_or(ProcessError::Busy("a thread has ended"))?.seccomp {
             None | Some(0) => return Ok(Self(programs)),
             Some(2) => {}

@@ -38,13 +38,15 @@ pub struct Stopped<'a> {
     pub(crate) stop: Stop,
     /// Those with which it is to go on.
     pub(crate) registers: user_regs_struct,
+    /// Just before the stop, it was under no seccomp policy.
+    pub(crate) was_unconfined: bool,
     began: Instant,
 }
 
 impl<'a> Stopped<'a> {
     /// For a thread that has been in this stop since `began` at the earliest.
     pub(crate) fn new(process: &'a Process, tid: Pid, stop: Stop, began: Instant) -> Option<Self> {
-        Some(Self { process, tid, stop, registers: ptrace::getregs(tid).ok()?, began })
+        Some(Self { process, tid, stop, registers: ptrace::getregs(tid).ok()?, was_unconfined: false, began })
     }
 
     pub fn process(&self) -> &'a Process {
