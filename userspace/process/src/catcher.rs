@@ -52,7 +52,8 @@ impl Catcher {
         process: &Process,
         mut work: impl FnMut(&mut Stopped) -> Result<T> + Send,
     ) -> Result<T> {
-        let (began, mut patience, mut why) = (Instant::now(), PATIENCE.start, "no thread could be met in user code");
+        let (began, mut patience) = (Instant::now(), PATIENCE.start);
+        let mut why = ProcessError::Busy("no thread could be met in user code");
         while began.elapsed() < GIVE_UP_TIME {
             let running = self.running(process)?;
             let is_idle = running.is_empty() && self.is_idle(process)?;
@@ -73,13 +74,18 @@ impl Catcher {
             match outcome {
                 Ok(Some(value)) => return Ok(value),
                 Ok(None) => patience = PATIENCE.end.min(patience * 2),
-                Err(ProcessError::Busy(reason)) => why = reason,
+                Err(error @ ProcessError::Busy(_)) => why = error,
+                // A sleeping thread can be borrowed without that right.
+                Err(error @ ProcessError::SamplingDenied { .. }) => {
+                    why = error;
+                    std::thread::sleep(PATIENCE.start);
+                }
                 Err(error) => return Err(error),
             }
             self.turn += 1;
             std::thread::sleep(Duration::from_micros(200));
         }
-        Err(if process.is_alive() { ProcessError::Busy(why) } else { ProcessError::Gone })
+        Err(if process.is_alive() { why } else { ProcessError::Gone })
     }
 
     /// Gives `look` a thread's position, while the thread is there. It is stopped only if it runs. `None` if it has ended,
@@ -104,7 +110,7 @@ impl Catcher {
         let mut patience = PATIENCE.start;
         while patience <= PATIENCE.end && process.is_runnable(tid) {
             match self.stop(process, tid, Method::Running(patience), work) {
-                Ok(None) | Err(ProcessError::Busy(_)) => patience *= 2,
+                Ok(None) | Err(ProcessError::Busy(_) | ProcessError::SamplingDenied { .. }) => patience *= 2,
                 outcome => return outcome,
             }
         }
@@ -167,6 +173,7 @@ fn find_sleeper(process: &Process) -> Result<Option<(i32, Method)>> {
         if let Some(Activity::Still(_, call)) = process.activity(tid)
             && let Some(restart) = restart_of(process, tid, call)
             && best.is_none_or(|(known, ..)| restart < known)
+            && !process.is_frozen(tid)
         {
             best = Some((restart, tid, Method::Sleeping(call)));
             if restart == Restart::Plain {

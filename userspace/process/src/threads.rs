@@ -55,6 +55,12 @@ impl Process {
         self.user_thread(tid).is_some_and(|stat| stat.state == 'S')
     }
 
+    /// Whether it sleeps in the freezer, where the kernel has names for its functions. It would make no call for us.
+    pub(crate) fn is_frozen(&self, tid: i32) -> bool {
+        let place = fs::read_to_string(format!("/proc/{}/task/{tid}/wchan", self.pid()));
+        place.is_ok_and(|place| ["do_freezer_trap", "get_signal"].iter().any(|name| place.starts_with(name)))
+    }
+
     pub(crate) fn has_thread(&self, tid: i32) -> bool {
         fs::exists(format!("/proc/{}/task/{tid}", self.pid())).unwrap_or(false)
     }
