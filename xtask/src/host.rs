@@ -53,8 +53,8 @@ pub fn run_again_as_root(sh: &Shell, built: &[(&str, PathBuf)]) -> Result<()> {
     Ok(cmd!(sh, "env {sudo...} env {variables...} {xtask} {arguments...} {flags...}").quiet().run()?)
 }
 
-/// Builds the `reopt` of the tests, which can hurry or make a bad layout and checks for overflows. Returns its path.
-pub fn build_rigged(sh: &Shell) -> Result<PathBuf> {
+/// Builds the `reopt` of the tests, which checks for overflows. Returns its path.
+pub fn build_with_checks(sh: &Shell) -> Result<PathBuf> {
     cmd!(sh, "cargo test --locked --workspace --test integration --no-run").run()?;
     Ok(target_dir().join("debug/reopt"))
 }
