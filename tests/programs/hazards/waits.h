@@ -56,8 +56,11 @@ static inline void prepare_wait(struct wait *wait, const char *call, long millis
         CHECK((wait->ring = syscall(SYS_io_uring_setup, 1, &(struct io_uring_params){0})) >= 0);
 
     CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, wait->empty) == 0 && socketpair(AF_UNIX, SOCK_STREAM, 0, wait->full) == 0);
-    while (send(wait->full[0], bytes, sizeof bytes, MSG_DONTWAIT) > 0) {
+    /* Some kernels let sendfile add to a socket that is full for send. */
+    CHECK(fcntl(wait->full[0], F_SETFL, O_NONBLOCK) == 0);
+    while (send(wait->full[0], bytes, sizeof bytes, 0) > 0 || sendfile(wait->full[0], wait->file, &(off_t){0}, 4096) > 0) {
     }
+    CHECK(fcntl(wait->full[0], F_SETFL, 0) == 0);
     /* An address with no name has the kernel choose one. */
     wait->listener = socket(AF_UNIX, SOCK_STREAM, 0);
     CHECK(bind(wait->listener, &(struct sockaddr){AF_UNIX}, sizeof(sa_family_t)) == 0 && listen(wait->listener, 1) == 0);
