@@ -55,8 +55,9 @@ fn flipped_branches_get_a_new_layout_and_flipping_back_revives_the_old() {
 #[test]
 fn a_small_cache_survives_a_thousand_evictions_with_coroutines_parked_in_its_traces() {
     let mut target = Target::start(Build::new("adapting/evictions.c").flags("-pthread").program());
-    let mut reopt =
-        Reopt::spawn(Tuning::Restless.attach_command(target.pid(), "--cache-size 4K --json").args(STEADY_METRIC));
+    // At the default overhead, most of the time would go to resting between bursts.
+    let flags = "--cache-size 4K --max-overhead 50% --json";
+    let mut reopt = Reopt::spawn(Tuning::Restless.attach_command(target.pid(), flags).args(STEADY_METRIC));
     for _ in 0..36 {
         reopt.wait_until_optimized();
         target.ask("next");

@@ -122,7 +122,9 @@ impl Name {
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
-    let Some(reopt) = &args.reopt else { return host::run_again_as_root(sh, &[("--reopt", host::build_with_checks(sh)?)]) };
+    let Some(reopt) = &args.reopt else {
+        return host::run_again_as_root(sh, &[("--reopt", host::build_with_checks(sh)?)]);
+    };
     let seed = args.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
     let names = if args.workloads.is_empty() { Name::value_variants() } else { &args.workloads };
     let shares = names.iter().map(|name| name.share()).sum::<u32>().max(1);

@@ -171,7 +171,7 @@ fn parse(bytes: &[u8]) -> std::result::Result<Decisions, String> {
 mod tests {
     use super::*;
 
-    const SAMPLE: &str = include_str!("../../samples/v1.decisions");
+    const SAMPLE: &str = include_str!("../../../samples/v1.decisions");
 
     #[test]
     fn the_version_1_sample_opens_whole() {
