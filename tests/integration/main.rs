@@ -10,6 +10,7 @@ mod fleet;
 mod hazards;
 mod loops;
 mod refusals;
+mod runtimes;
 mod selection;
 mod speculation;
 mod support;

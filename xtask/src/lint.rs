@@ -34,6 +34,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     python(sh)?;
     playbooks(sh)?;
     torture_programs(sh)?;
+    go(sh)?;
     javascript(sh)?;
     shop(sh)
 }
@@ -113,15 +114,24 @@ fn install_python_tools(sh: &Shell) -> Result<PathBuf> {
 
 /// The one in Java is compiled with all of javac's lints.
 fn torture_programs(sh: &Shell) -> Result<()> {
-    packages::install(sh, &["golang-go", "nodejs"])?;
+    packages::install(sh, &["nodejs"])?;
     let _in_programs = sh.push_dir("xtask/src/torture/programs");
     let scratch = host::target_dir().join("panics.rmeta");
     cmd!(sh, "rustfmt --edition=2024 --check panics.rs").run()?;
     cmd!(sh, "clippy-driver --edition=2024 -Dwarnings --emit=metadata -o {scratch} panics.rs").run()?;
     cmd!(sh, "node --check trees.js").run()?;
-    let unformatted = cmd!(sh, "gofmt -d trees.go").read()?;
-    anyhow::ensure!(unformatted.is_empty(), "gofmt disagrees:\n{unformatted}");
-    Ok(cmd!(sh, "go vet trees.go").run()?)
+    Ok(())
+}
+
+/// The tests compile their D, Ada and Objective-C with every warning as an error.
+fn go(sh: &Shell) -> Result<()> {
+    packages::install(sh, &["golang-go"])?;
+    for file in files(sh, &["*.go"])? {
+        let unformatted = cmd!(sh, "gofmt -d {file}").read()?;
+        anyhow::ensure!(unformatted.is_empty(), "gofmt disagrees:\n{unformatted}");
+        cmd!(sh, "go vet {file}").run()?;
+    }
+    Ok(())
 }
 
 fn shop(sh: &Shell) -> Result<()> {

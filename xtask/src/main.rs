@@ -10,6 +10,7 @@ mod lint;
 mod packages;
 mod shop;
 mod test;
+mod toolchains;
 mod torture;
 mod vm;
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{host, packages, vm};
+use crate::{host, packages, toolchains, vm};
 
 /// The packages that tests use, besides clang and LLVM. One a line, sorted.
 #[rustfmt::skip]
@@ -56,6 +56,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     packages::install(sh, PACKAGES)?;
     packages::install_clang(sh)?;
     SERVERS.iter().try_for_each(|server| packages::unpack_program(sh, server).map(drop))?;
+    toolchains::prepare(sh)?;
     if !args.vm_only {
         run_on_host(sh, &args.cargo_args)?;
     }

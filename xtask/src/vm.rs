@@ -20,7 +20,8 @@ use qemu::Qemu;
 /// Debian 12's packages for Linux 6.1 and 6.12.
 const KERNELS: [&str; 2] = ["linux-image-cloud-amd64", "linux-image-6.12-cloud-amd64"];
 /// Tests for which emulation takes minutes: those that mostly run compilers or other tools, or that attach hundreds of times.
-const HOST_ONLY: &[&str] = &["families::a_container", "cc::", "death::killed_at_each", "fleet::", "watching::"];
+const HOST_ONLY: &[&str] =
+    &["families::a_container", "cc::", "death::killed_at_each", "fleet::", "runtimes::", "watching::"];
 
 /// Runs the tests whose names contain one of `filters`, or all of them if there is none.
 pub fn run(sh: &Shell, filters: &[String]) -> Result<()> {

@@ -1,5 +1,6 @@
 //! A control machine and hosts, each in a network namespace of its own. Hosts have their own files and processes too.
 
+pub use crate::support::unpacked;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,14 +9,6 @@ use crate::support::{Child, Outcome, Target, Tuning};
 
 pub fn checkout() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
-}
-
-/// The files of a Debian package that `cargo xtask test` has unpacked.
-pub fn unpacked(package: &str) -> PathBuf {
-    let cache = std::env::var_os("XDG_CACHE_HOME").map_or(std::env::home_dir().unwrap().join(".cache"), PathBuf::from);
-    let folder = cache.join("reopt-xtask").join(package);
-    assert!(folder.exists(), "{} is missing: run `cargo xtask test`", folder.display());
-    folder
 }
 
 #[track_caller]

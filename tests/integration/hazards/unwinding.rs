@@ -1,4 +1,5 @@
 //! Exceptions, panics, cancellation and backtraces: in instrumented code, in optimized code, and after `reopt` has left.
+//! `runtimes::matrix` has the other C libraries and unwinders.
 
 use super::meet_with;
 use crate::support::{Build, Reopt, Target, Tuning};
@@ -7,66 +8,15 @@ fn cxx(flags: &str) -> Build {
     Build::new("hazards/unwinding.cpp").flags(flags)
 }
 
-/// The program sleeps in a cache's frame while `reopt` leaves, and then unwinds in the way that `command` names.
-#[track_caller]
-fn unwinds_everywhere(program: Build, command: &str) {
-    unwinds_with(Tuning::Short, program, command);
-}
-
-#[track_caller]
-fn unwinds_with(tuning: Tuning, program: Build, command: &str) {
-    let (mut target, reopt) = meet_with(tuning, program.program());
-    assert_eq!(target.ask(command), "parked");
-    assert!(!reopt.interrupt().stderr.contains("only code that makes no calls"));
+#[test]
+fn exceptions_with_shared_libgcc_on_defaults() {
+    let (mut target, reopt) = meet_with(Tuning::Default, cxx("-DTHREADS").program());
+    // It sleeps in a cache's frame while `reopt` leaves, and then throws.
+    assert_eq!(target.ask("2"), "parked");
+    reopt.interrupt();
     target.process().assert_text_is_original();
     target.send("resume");
     target.assert_same_output_as_untouched();
-}
-
-#[test]
-fn exceptions_with_shared_libgcc_on_defaults() {
-    unwinds_with(Tuning::Default, cxx("-DTHREADS"), "2");
-}
-
-#[test]
-fn backtraces() {
-    unwinds_everywhere(cxx("-DTHREADS"), "3");
-}
-
-#[test]
-fn cancellation() {
-    unwinds_everywhere(cxx("-DTHREADS"), "5");
-}
-
-#[test]
-fn exceptions_with_static_libgcc() {
-    unwinds_everywhere(cxx("-static-libgcc -static-libstdc++"), "1");
-}
-
-#[test]
-fn exceptions_with_llvm_libunwind() {
-    unwinds_everywhere(cxx("-l:libunwind.so.1"), "2");
-}
-
-#[test]
-fn exceptions_with_nongnu_libunwind() {
-    unwinds_everywhere(cxx("-l:libunwind.so.8"), "2");
-}
-
-#[test]
-fn rust_panics() {
-    unwinds_everywhere(Build::new("attach/panics.rs"), "park");
-}
-
-#[test]
-fn a_static_program_gets_call_free_copies() {
-    let mut target = Target::start(cxx("-static").program());
-    let mut reopt = Reopt::attach(target.pid(), "");
-    reopt.progress("copying only code that makes no calls");
-    reopt.wait_until_optimized();
-    crate::support::wait_until("samples in the cache", || target.process().share_in_cache() > 0.0);
-    assert_eq!(target.ask("met"), "0");
-    target.finish_unharmed(reopt);
 }
 
 /// Optimizes a build with triggers. Also returns the share of its time that goes to its own cache space.
@@ -99,8 +49,8 @@ fn exceptions_in_the_programs_own_cache_space() {
 }
 
 #[test]
-fn the_cache_space_is_not_used_with_an_unwinder_that_would_take_it_for_the_programs() {
+fn an_unwinder_that_lists_objects_does_not_take_the_cache_space_for_the_programs() {
     let (target, reopt, share) = optimize_with_space("-l:libunwind.so.1");
-    assert_eq!(share, 0.0);
+    assert!(share > 0.0);
     target.finish_unharmed(reopt);
 }

@@ -18,14 +18,25 @@ fn programs() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/programs")
 }
 
+/// The files of a Debian package that `cargo xtask test` has unpacked.
+pub fn unpacked(package: &str) -> PathBuf {
+    let cache = std::env::var_os("XDG_CACHE_HOME").map_or(std::env::home_dir().unwrap().join(".cache"), PathBuf::from);
+    let folder = cache.join("reopt-xtask").join(package);
+    assert!(folder.exists(), "{} is missing: run `cargo xtask test`", folder.display());
+    folder
+}
+
 impl Build {
-    /// `source` is relative to `tests/programs`, and its extension picks gcc, g++ or rustc. The program is optimized
+    /// `source` is relative to `tests/programs`, and its extension picks the compiler. The program is optimized
     /// and stripped, as a distribution's would be.
     pub fn new(source: &str) -> Self {
         let source = programs().join(source);
         let include = format!("-I{}", programs().display());
         let (compiler, flags) = match source.extension().and_then(|extension| extension.to_str()) {
             Some("rs") => ("rustc", vec!["--edition=2024", "-O", "-Cstrip=symbols", "-Dwarnings"]),
+            Some("d") => ("ldc2", vec!["-O2", "-w", "-de", "-L-s"]),
+            Some("adb") => ("gnatmake", vec!["-q", "-O2", "-gnatwae", "-gnatyy"]),
+            Some("go") => ("gccgo", vec!["-O2", "-s"]),
             Some("cpp") => ("g++", vec!["-O2", "-s", "-pthread", "-Wall", "-Werror", &include]),
             _ => ("gcc", vec!["-O2", "-s", "-pthread", "-Wall", "-Werror", "-D_GNU_SOURCE", &include]),
         };
@@ -37,6 +48,16 @@ impl Build {
     pub fn flags(mut self, flags: &str) -> Self {
         self.flags.extend(flags.split_whitespace().map(String::from));
         self
+    }
+
+    pub fn compiler(self, name: &str) -> Self {
+        Self { compiler: vec![name.into()], ..self }
+    }
+
+    /// Builds an object file, for another `Build` to link.
+    pub fn object(mut self) -> PathBuf {
+        self.output += ".o";
+        self.flags("-c -fPIC").program()
     }
 
     pub fn unstripped(mut self) -> Self {
@@ -70,7 +91,8 @@ impl Build {
             let scratch = tempfile::tempdir_in(&root).unwrap();
             let fresh = scratch.path().join(&self.output);
             let mut command = Command::new(&self.compiler[0]);
-            command.args(&self.compiler[1..]).arg(&self.source).args(&self.flags).arg("-o").arg(&fresh);
+            command.args(&self.compiler[1..]).arg(&self.source).args(&self.flags).current_dir(&scratch);
+            command.arg(if self.compiler == ["ldc2"] { "-of" } else { "-o" }).arg(&fresh);
             // Not the user's own cache, where `reopt cc` would leave root's files.
             command.env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
             let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));

@@ -18,7 +18,7 @@ mod tuning;
 
 use std::time::{Duration, Instant};
 
-pub use build::Build;
+pub use build::{Build, unpacked};
 #[allow(unused_imports)]
 pub use {
     cgroup::Cgroup,

@@ -8,9 +8,21 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, mpsc};
 use std::{panic, thread};
 
+// It reads its return address in a way that `reopt` does not see, and its system call keeps it from being inlined.
+std::arch::global_asm!(
+    "caller: .cfi_startproc",
+    "mov rax, rsp; test rax, rax; jnz 2f; syscall",
+    "2: mov rax, [rax]; ret; .cfi_endproc",
+);
+
+type Visitor = extern "C" fn(*mut c_void, &mut u64) -> i32;
+
 unsafe extern "C" {
-    fn backtrace(frames: *mut usize, len: i32) -> i32;
-    fn dladdr(address: usize, info: *mut [*mut c_void; 4]) -> i32;
+    safe fn caller() -> usize;
+    safe fn _Unwind_Backtrace(visitor: Visitor, hash: &mut u64) -> i32;
+    fn _Unwind_GetIP(context: *mut c_void) -> usize;
+    static __executable_start: u8;
+    static etext: u8;
 }
 
 static MET: AtomicU64 = AtomicU64::new(0);
@@ -25,19 +37,29 @@ impl Drop for Guard<'_> {
     }
 }
 
-/// Returns the depth of the stack, and whether it has a frame in no loaded file.
-#[inline(never)]
+/// Its place in the program, if it is there.
+fn offset(address: usize) -> Option<usize> {
+    (&raw const __executable_start as usize..&raw const etext as usize)
+        .contains(&address)
+        .then(|| address - &raw const __executable_start as usize)
+}
+
+extern "C" fn visit(context: *mut c_void, hash: &mut u64) -> i32 {
+    // SAFETY: the unwinder has passed this context.
+    *hash = hash.rotate_left(9) ^ offset(unsafe { _Unwind_GetIP(context) }).unwrap_or(1) as u64;
+    0
+}
+
+/// Returns a hash of the backtrace, taken as the standard library takes it, and whether the caller is a copy.
+#[inline(always)]
 fn look_at_stack() -> (u64, bool) {
-    let (mut frames, mut info) = ([0; 64], [std::ptr::null_mut(); 4]);
-    // SAFETY: the buffer holds 64 addresses.
-    let depth = unsafe { backtrace(frames.as_mut_ptr(), 64) } as usize;
-    // SAFETY: `info` has the layout of a Dl_info.
-    let copy = frames[..depth].iter().find(|&&frame| unsafe { dladdr(frame, &mut info) } == 0);
-    if let Some(&copy) = copy {
+    let (mut hash, here) = (0, caller());
+    _Unwind_Backtrace(visit, &mut hash);
+    if offset(here).is_none() {
         MET.fetch_add(1, Relaxed);
-        PLACES.lock().unwrap().insert(copy >> 21, copy);
+        PLACES.lock().unwrap().insert(here >> 21, here);
     }
-    (depth as u64, copy.is_some())
+    (hash, offset(here).is_none())
 }
 
 #[inline(never)]

@@ -1,9 +1,10 @@
 // Exceptions, backtraces and, with THREADS, cancellation, all through hot frames. On command it sleeps in the deepest
 // of them before it unwinds.
 #include "rounds.h"
+#if __has_include(<execinfo.h>)
 #include <execinfo.h>
+#endif
 #include <pthread.h>
-#include <stdexcept>
 #include <unwind.h>
 
 enum Ending { RETURN, THROW_NUMBER, THROW_ERROR, TRACE, EXIT_THREAD, CANCEL_THREAD, ENDINGS };
@@ -16,9 +17,33 @@ struct Cleanup {
     ~Cleanup() { trail = mix(trail, mark); }
 };
 
-static _Unwind_Reason_Code count_frame(_Unwind_Context *, void *) {
-    trail++;
+struct Mistake {
+    const char *text;
+};
+struct Overrun : Mistake {};
+
+// The program's own frames count by their place in it. A copy's address would count as a library's.
+static void note_frame(const void *address) {
+    trail = mix(trail, is_copy(address) ? 1 : static_cast<const char *>(address) - __executable_start);
+}
+
+static _Unwind_Reason_Code walk_frame(_Unwind_Context *context, void *) {
+    note_frame(reinterpret_cast<void *>(_Unwind_GetIP(context)));
     return _URC_NO_REASON;
+}
+
+// Arrays that are too short, and some that are long enough, on either side of what a wrapper keeps on its stack.
+OPAQUE static void fill_arrays(int depth) {
+#if __has_include(<execinfo.h>)
+    static const int sizes[] = {0, 1, 3, 64, 65, 200};
+    void *frames[200];
+    if (depth > 0)
+        fill_arrays(depth - 1);
+    for (int size : sizes)
+        for (int count = depth % 60 == 0 ? backtrace(frames, size) : 0; count > 0;)
+            note_frame(frames[--count]);
+#endif
+    trail += depth;
 }
 
 // Part of its callers, so that samples find them.
@@ -37,13 +62,12 @@ OPAQUE static void end(Ending ending, uint64_t value) {
     if (ending == THROW_NUMBER)
         throw value;
     if (ending == THROW_ERROR)
-        throw std::out_of_range("too far");
-    if (ending == TRACE)
-        _Unwind_Backtrace(count_frame, nullptr);
+        throw Overrun{{"too far"}};
+    if (ending == TRACE) {
+        _Unwind_Backtrace(walk_frame, nullptr);
+        fill_arrays(60);
+    }
 #ifdef THREADS
-    void *frames[64];
-    if (ending == TRACE)
-        trail += backtrace(frames, 64);
     if (ending == EXIT_THREAD)
         pthread_exit(nullptr);
     if (ending == CANCEL_THREAD) {
@@ -65,8 +89,8 @@ OPAQUE static uint64_t descend(int depth, Ending ending, uint64_t value) {
         return relay(ending, value) * 3;
     try {
         return descend(depth - 1, ending, value) + depth;
-    } catch (const std::logic_error &error) {
-        trail = mix(trail, error.what()[depth]);
+    } catch (const Mistake &error) {
+        trail = mix(trail, error.text[depth]);
         if (depth < 3)
             throw;
         return value;

@@ -23,7 +23,8 @@
 //! - An index into a jump table of ours must be bounded on the path, and each of its values is walked.
 //! - A cycle of cuts on which the original stands still would be a hang, and is rejected.
 //! - At every instruction reached, the emitted unwind row and call-site record, found as an unwinder finds them, must
-//!   be the original's, allowing for how far the copy has moved the stack pointer.
+//!   be the original's, allowing for how far the copy has moved the stack pointer. A landing stub must move it back, and
+//!   jump to the original's landing pad.
 //! - A constant that serves only as the destination of a jump or call may later be replaced by a way in that has been
 //!   proved for its value: the state there is the original's. From such a way in the original must move on before the
 //!   next of those constants is used, so that linking cannot make a cycle on which it stands still.

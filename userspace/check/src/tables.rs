@@ -6,7 +6,7 @@ use gimli::{
     BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EhFrameOffset, EndianSlice, LittleEndian, Pointer, Reader,
     RegisterRule, UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow, constants as dw,
 };
-use reopt_image::{CallSite, Cfa, Personality, RETURN_ADDRESS, Row, Rule};
+use reopt_image::{CallSite, Cfa, Personality, RETURN_ADDRESS, Row, Rule, Types};
 use rustc_hash::FxHashMap;
 
 use crate::{Candidate, Flaw};
@@ -14,11 +14,42 @@ use crate::{Candidate, Flaw};
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
 pub(crate) struct ExceptionTable<'a> {
-    pub landing_base: u64,
-    pub types: Option<(u8, u64)>,
+    at: u64,
+    /// From its start to the end of all tables.
+    bytes: &'a [u8],
+    /// The encoding of the type table, and the offset of its base in `bytes`.
+    types: Option<(u8, usize)>,
     pub call_sites: Vec<CallSite>,
     /// Nothing says where these end.
     pub actions: &'a [u8],
+}
+
+impl ExceptionTable<'_> {
+    /// Whether a personality routine would find these types in it.
+    pub fn has_types(&self, expected: Option<&Types>) -> bool {
+        let (Some((encoding, base)), Some(expected)) = (self.types, expected) else {
+            return self.types.is_none() && expected.is_none();
+        };
+        let entry = |index: usize| {
+            let format = dw::DwEhPe(encoding).format();
+            let is_short = matches!(format, dw::DW_EH_PE_udata4 | dw::DW_EH_PE_sdata4);
+            let offset = base.checked_sub(index * if is_short { 4 } else { 8 })?;
+            let mut input = Slice::new(self.bytes.get(offset..)?, LittleEndian);
+            let value = match format {
+                dw::DW_EH_PE_udata4 => input.read_u32().ok()?.into(),
+                dw::DW_EH_PE_sdata4 => i64::from(input.read_i32().ok()?) as u64,
+                _ => input.read_u64().ok()?,
+            };
+            match dw::DwEhPe(encoding).application() {
+                dw::DW_EH_PE_pcrel if value != 0 => Some(value.wrapping_add(self.at + offset as u64)),
+                dw::DW_EH_PE_pcrel | dw::DW_EH_PE_absptr => Some(value),
+                _ => None,
+            }
+        };
+        encoding == expected.encoding
+            && self.bytes.get(base..).is_some_and(|lists| lists.starts_with(&expected.lists))
+            && (1..).zip(&expected.entries).all(|(index, &address)| entry(index) == Some(address))
+    }
 }
 
 pub(crate) struct Entry<'a> {
@@ -36,6 +67,8 @@ pub(crate) struct Placed {
 
 #[derive(Default)]
 pub(crate) struct Tables<'a> {
+    /// The candidate's address and code, for its landing stubs.
+    pub code: (u64, &'a [u8]),
     pub entries: Vec<Entry<'a>>,
     /// Each different row once.
     pub rows: Vec<Row>,
@@ -66,6 +99,7 @@ impl<'a> Tables<'a> {
         section.cie_from_offset(&bases, EhFrameOffset(0)).ok()?;
 
         let (mut tables, mut context, mut numbers) = (Self::default(), UnwindContext::new(), FxHashMap::default());
+        tables.code = (candidate.base, candidate.bytes.get(..candidate.code_len as usize)?);
         let (search, mut scratch) = (header.table()?, Row::at_entry());
         let mut listed = search.iter(&bases);
         while let Some((start, pointer)) = listed.next().ok()? {
@@ -132,18 +166,13 @@ fn convert(row: &UnwindTableRow<usize>, section: &EhFrame<Slice>, into: &mut Row
 
 fn exception_table(bytes: &[u8], at: u64, function: u64) -> Option<ExceptionTable<'_>> {
     let mut input = Slice::new(bytes, LittleEndian);
-    let landing_base = match dw::DwEhPe(input.read_u8().ok()?) {
-        dw::DW_EH_PE_omit => function,
-        dw::DW_EH_PE_absptr => input.read_u64().ok()?,
-        _ => return None,
-    };
+    // Not every runtime understands an explicit base for landing pads.
+    (input.read_u8().ok()? == dw::DW_EH_PE_omit.0).then_some(())?;
     let types = match dw::DwEhPe(input.read_u8().ok()?) {
         dw::DW_EH_PE_omit => None,
-        // Entries that count from the function's start mean something else in a copy.
-        encoding if encoding.application() == dw::DW_EH_PE_funcrel => return None,
         encoding => {
-            let offset = input.read_uleb128().ok()?;
-            Some((encoding.0, at.wrapping_add((bytes.len() - input.len()) as u64).wrapping_add(offset)))
+            let offset = usize::try_from(input.read_uleb128().ok()?).ok()?;
+            Some((encoding.0, (bytes.len() - input.len()).checked_add(offset)?))
         }
     };
     (input.read_u8().ok()? == dw::DW_EH_PE_uleb128.0).then_some(())?;
@@ -156,5 +185,5 @@ fn exception_table(bytes: &[u8], at: u64, function: u64) -> Option<ExceptionTabl
         call_sites.last().is_none_or(|last| last.range.end <= start).then_some(())?;
         call_sites.push(CallSite { range, landing_offset: number()?, action: number()? });
     }
-    Some(ExceptionTable { landing_base, types, call_sites, actions: input.slice() })
+    Some(ExceptionTable { at, bytes, types, call_sites, actions: input.slice() })
 }

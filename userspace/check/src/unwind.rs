@@ -59,15 +59,32 @@ impl<'a> Unwind<'a> {
             return Err(Flaw::Handler(original));
         }
         self.equal_entries = entries;
-        match (&entry.exceptions, &frame.handlers) {
-            (Some(ours), Some(theirs))
-                if handler(&ours.call_sites, ours.landing_base, at)
-                    != handler(&theirs.call_sites, theirs.landing_base, original) =>
-            {
-                Err(Flaw::Handler(original))
+        let (Some(ours), Some(theirs)) = (&entry.exceptions, &frame.handlers) else { return Ok(()) };
+        let is_same = match (
+            handler(&ours.call_sites, entry.range.start, at),
+            handler(&theirs.call_sites, theirs.landing_base, original),
+        ) {
+            // A landing pad starts with the stack pointer of the instruction that threw.
+            (Some((Some(stub), action)), Some((Some(pad), expected))) => {
+                action == expected && self.landing(stub) == Some((skew.depth, pad))
             }
-            _ => Ok(()),
-        }
+            (ours, theirs) => ours == theirs,
+        };
+        is_same.then_some(()).ok_or(Flaw::Handler(original))
+    }
+
+    /// How much a landing stub adds to the stack pointer, and where it then jumps. It may do nothing else.
+    fn landing(&self, stub: u64) -> Option<(i64, u64)> {
+        let (base, code) = self.tables.code;
+        let (added, rest) = match *code.get(usize::try_from(stub.checked_sub(base)?).ok()?..)? {
+            // lea rsp, [rsp + added]
+            [0x48, 0x8d, 0x64, 0x24, added, ref rest @ ..] => (i64::from(added as i8), rest),
+            [0x48, 0x8d, 0xa4, 0x24, a, b, c, d, ref rest @ ..] => (i32::from_le_bytes([a, b, c, d]).into(), rest),
+            ref rest => (0, rest),
+        };
+        let [0xe9, a, b, c, d, ref after @ ..] = *rest else { return None };
+        let next = base + (code.len() - after.len()) as u64;
+        Some((added, next.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into())))
     }
 
     /// For a routine of our own that has pushed `depth` bytes and handles no exception.
@@ -127,7 +144,9 @@ fn inputs(row: &Row) -> Places {
 
 fn entry_matches(entry: &Entry, frame: &Frame) -> bool {
     let same_table = match (&entry.exceptions, &frame.handlers) {
-        (Some(ours), Some(theirs)) => ours.types == theirs.types && ours.actions.starts_with(&theirs.actions),
+        (Some(ours), Some(theirs)) => {
+            ours.has_types(theirs.types.as_ref()) && ours.actions.starts_with(&theirs.actions)
+        }
         (ours, theirs) => ours.is_none() && theirs.is_none(),
     };
     same_table && entry.personality == frame.personality && !frame.is_signal_trampoline

@@ -2,6 +2,7 @@
 
 pub mod burst;
 pub mod loops;
+pub(crate) mod outlook;
 pub mod profiler;
 pub mod survey;
 pub mod triggers;

@@ -1,13 +1,14 @@
 //! What the loader sees in an ELF file: segments, dependencies, symbols and the slots that it fills.
 
 use std::fs::File;
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
 use object::read::elf::{ElfFile64, FileHeader, ProgramHeader, Rela, SectionHeader};
 use object::{LittleEndian as LE, Object, ObjectSection, ObjectSymbol, ReadCache, SymbolKind, elf};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use crate::frames::{Frame, FrameIndex};
 use crate::{ImageError, Svma};
@@ -48,6 +49,8 @@ pub struct Image {
     pub debug_state: Option<Svma>,
     functions: Vec<Symbol>,
     imports: FxHashSet<Box<str>>,
+    /// Each function that it exports: the hash of its name, its address, and the word of its symbol that holds that.
+    exports: Vec<(u64, Svma, Svma)>,
     slots: FxHashMap<Svma, Box<str>>,
     eh_frame_hdr: Option<Range<Svma>>,
     frames: OnceLock<Option<FrameIndex>>,
@@ -111,6 +114,7 @@ impl Image {
                 .map(|it| Svma(it.address())),
             functions: function_symbols(&elf),
             imports: undefined.filter_map(|symbol| symbol.name().ok().map(Box::from)).collect(),
+            exports: exports(&elf),
             slots: loader_slots(&elf)?,
             frames: OnceLock::new(),
             file: file.try_clone().map_err(|_| ImageError::Unsupported("too many open files"))?,
@@ -169,6 +173,17 @@ impl Image {
         self.imports.contains(name)
     }
 
+    pub fn all_imports(&self) -> impl Iterator<Item = &str> {
+        self.imports.iter().map(|name| &**name)
+    }
+
+    /// For each version of a function that it exports: its address, and the word from which the loader learns that.
+    pub fn exports<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (Svma, Svma)> + 'a {
+        let wanted = FxBuildHasher.hash_one(name);
+        let is_named = move |start: Svma| self.functions.iter().any(|it| it.start == start && &*it.name == name);
+        self.exports.iter().filter(move |it| it.0 == wanted && is_named(it.1)).map(|&(_, start, word)| (start, word))
+    }
+
     /// If only the loader writes the pointer at `at`, the symbol that it stands for (empty for an `IRELATIVE` slot).
     pub fn loader_slot(&self, at: Svma) -> Option<&str> {
         self.slots.get(&at).map(|name| &**name)
@@ -209,6 +224,21 @@ fn function_symbols(elf: &Elf) -> Vec<Symbol> {
     symbols.sort_unstable_by(|a, b| (a.start, b.name.len(), &a.name).cmp(&(b.start, a.name.len(), &b.name)));
     symbols.dedup_by(|a, b| a.start == b.start && a.name == b.name);
     symbols
+}
+
+fn exports(elf: &Elf) -> Vec<(u64, Svma, Svma)> {
+    let Some(table) = elf.section_by_name(".dynsym").map(|section| section.address()) else { return Vec::new() };
+    let word = |index: usize| index * size_of::<elf::Sym64<LE>>() + std::mem::offset_of!(elf::Sym64<LE>, st_value);
+    let functions = elf.dynamic_symbols().filter(|s| s.is_definition() && s.kind() == SymbolKind::Text);
+    functions
+        .filter_map(|s| {
+            Some((
+                FxBuildHasher.hash_one(s.name().ok()?),
+                Svma(s.address()),
+                Svma(table.checked_add(word(s.index().0) as u64)?),
+            ))
+        })
+        .collect()
 }
 
 fn loader_slots(elf: &Elf) -> Result<FxHashMap<Svma, Box<str>>, ImageError> {

@@ -12,7 +12,7 @@ mod walk;
 
 pub use elf::{Image, Segment, Symbol};
 pub use frames::{Cfa, Frame, Personality, RBP, RETURN_ADDRESS, RSP, Row, Rule};
-pub use lsda::{CallSite, Handlers};
+pub use lsda::{CallSite, Handlers, Types};
 pub use walk::Registers;
 
 /// An address as the ELF file states it. The address in a process is this plus the module's load bias.

@@ -11,6 +11,7 @@ const MAX_HEADER: u64 = 40;
 const MAX_CALL_SITE_BYTES: u64 = 16 << 20;
 /// How far past the last action that a call site names its chain may go.
 const ACTION_SLACK: u64 = 1024;
+const MAX_TYPES: u64 = 1 << 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CallSite {
@@ -24,12 +25,69 @@ pub struct CallSite {
 #[derive(Clone, Debug)]
 pub struct Handlers {
     pub landing_base: u64,
-    /// The encoding and base address of the type table.
-    pub types: Option<(u8, u64)>,
+    pub types: Option<Types>,
     /// In address order. An exception from an instruction that none covers ends the program.
     pub call_sites: Vec<CallSite>,
     /// Position-independent, so a copy serves.
     pub actions: Vec<u8>,
+}
+
+/// As much of the type table as the actions use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Types {
+    /// Of four or eight bytes, and absolute or relative to the entry.
+    pub encoding: u8,
+    /// For the filters 1, 2 and so on: the loaded address that the entry gives, or zero for one that catches everything.
+    pub entries: Vec<u64>,
+    /// The lists of exception specifications, which negative filters index.
+    pub lists: Vec<u8>,
+}
+
+impl Types {
+    pub fn entry_len(&self) -> usize {
+        if matches!(DwEhPe(self.encoding).format(), constants::DW_EH_PE_udata4 | constants::DW_EH_PE_sdata4) {
+            4
+        } else {
+            8
+        }
+    }
+
+    pub fn is_relative(&self) -> bool {
+        DwEhPe(self.encoding).application() == constants::DW_EH_PE_pcrel
+    }
+
+    fn parse(image: &Image, encoding: DwEhPe, base: u64, filters: &[i64], bias: u64) -> Result<Self, ImageError> {
+        let unusual = || ImageError::Unsupported("unusual type table");
+        let mut types = Self { encoding: encoding.0, entries: Vec::new(), lists: Vec::new() };
+        // The loader would have changed absolute entries, if the file is not where it says.
+        let is_known = types.is_relative() || (encoding.application() == constants::DW_EH_PE_absptr && bias == 0);
+        if !is_known || encoding.format() == constants::DW_EH_PE_uleb128 {
+            return Err(unusual());
+        }
+        let mut count = filters.iter().copied().max().unwrap_or(0).max(0) as u64;
+        for start in filters.iter().filter(|filter| **filter < 0).map(|filter| !filter as u64) {
+            let lists = image.read(Svma(base), start.min(MAX_TYPES) + ACTION_SLACK).ok_or_else(unusual)?;
+            let mut input = Slice::new(lists.get(start as usize..).ok_or_else(unusual)?, LittleEndian);
+            while let index @ 1.. = input.read_uleb128()? {
+                count = count.max(index);
+            }
+            if lists.len() - input.len() > types.lists.len() {
+                types.lists = lists[..lists.len() - input.len()].to_vec();
+            }
+        }
+        if count > MAX_TYPES {
+            return Err(unusual());
+        }
+        let len = types.entry_len() as u64;
+        for at in (1..=count).map(|index| base.wrapping_sub(index * len)) {
+            let bytes = image.read(Svma(at), len).ok_or_else(unusual)?;
+            types.entries.push(match number(&mut Slice::new(&bytes, LittleEndian), encoding.format())? {
+                distance @ 1.. if types.is_relative() => Svma(at.wrapping_add(distance)).loaded(bias),
+                address => address,
+            });
+        }
+        Ok(types)
+    }
 }
 
 impl Handlers {
@@ -51,7 +109,7 @@ impl Handlers {
             constants::DW_EH_PE_omit => None,
             encoding => {
                 let offset = input.read_uleb128()?;
-                Some((encoding.0, Svma(here(&input).wrapping_add(offset)).loaded(bias)))
+                Some((encoding, here(&input).wrapping_add(offset)))
             }
         };
         let encoding = DwEhPe(input.read_u8()?);
@@ -61,14 +119,16 @@ impl Handlers {
         }
         let table = if table_len == 0 { Vec::new() } else { read(here(&input), table_len)? };
         let call_sites = call_sites(&table, encoding, function)?;
+        let mut filters = Vec::new();
         let actions = match call_sites.iter().map(|site| site.action).max() {
             None | Some(0) => Vec::new(),
             Some(last) => {
                 let mut actions = read(here(&input).wrapping_add(table_len), last.saturating_add(ACTION_SLACK))?;
-                actions.truncate(actions_len(&actions, &call_sites)?);
+                actions.truncate(actions_len(&actions, &call_sites, &mut filters)?);
                 actions
             }
         };
+        let types = types.map(|(encoding, base)| Types::parse(image, encoding, base, &filters, bias)).transpose()?;
         Ok(Self { landing_base, types, call_sites, actions })
     }
 
@@ -103,8 +163,8 @@ fn call_sites(table: &[u8], encoding: DwEhPe, function: &Range<u64>) -> Result<V
     Ok(sites)
 }
 
-/// The number of bytes that the call sites' action chains use.
-fn actions_len(actions: &[u8], sites: &[CallSite]) -> Result<usize, ImageError> {
+/// The number of bytes that the call sites' action chains use. Adds the filter of each action to `filters`.
+fn actions_len(actions: &[u8], sites: &[CallSite], filters: &mut Vec<i64>) -> Result<usize, ImageError> {
     let mut visited = vec![false; actions.len()];
     let mut len = 0;
     for site in sites.iter().filter(|site| site.action != 0) {
@@ -115,7 +175,7 @@ fn actions_len(actions: &[u8], sites: &[CallSite]) -> Result<usize, ImageError> 
                 break;
             }
             let mut input = Slice::new(&actions[at..], LittleEndian);
-            input.read_sleb128()?;
+            filters.push(input.read_sleb128()?);
             let link_at = actions.len() - input.len();
             let link = input.read_sleb128()?;
             len = len.max(actions.len() - input.len());

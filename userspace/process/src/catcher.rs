@@ -39,6 +39,8 @@ pub struct Catcher {
     next_scan: Option<Instant>,
     /// Since when the process has done nothing but our work, and its CPU time.
     quiet: Option<(Instant, Duration)>,
+    /// When a thread was last borrowed because none could be met.
+    borrowed: Option<Instant>,
     turn: usize,
 }
 
@@ -57,9 +59,17 @@ impl Catcher {
         while began.elapsed() < GIVE_UP_TIME {
             let running = self.running(process)?;
             let is_idle = running.is_empty() && self.is_idle(process)?;
-            let outcome = if is_idle || began.elapsed() > ELUSIVE_TIME && self.turn.is_multiple_of(4) {
+            // One step takes several stops, and a process that only polls is no easier to meet for the next.
+            let is_elusive = running.is_empty() && self.borrowed.is_some_and(|at| at.elapsed() < ELUSIVE_TIME);
+            let outcome = if is_idle
+                || (is_elusive && began.elapsed() < PATIENCE.end)
+                || began.elapsed() > ELUSIVE_TIME && self.turn.is_multiple_of(4)
+            {
                 match find_sleeper(process)? {
-                    Some((tid, method)) => self.borrow(process, tid, method, &mut work),
+                    Some((tid, method)) => {
+                        self.borrowed = (!is_idle).then(Instant::now);
+                        self.borrow(process, tid, method, &mut work)
+                    }
                     None if is_idle => return Err(ProcessError::Asleep),
                     None => Ok(None),
                 }

@@ -10,6 +10,7 @@ use reopt_image::Frame;
 use rustc_hash::FxHashMap;
 
 use crate::error::EmitError;
+use crate::exceptions;
 use crate::fragment::{Fragment, Span, SpanKind};
 use crate::function::{Block, Exit, Function, Insn};
 use crate::relocation::{Anchor, Relocation, Width};
@@ -104,6 +105,7 @@ pub(crate) struct Asm {
     pool: Vec<(u64, bool, Label)>,
     pool_labels: FxHashMap<(u64, bool), Label>,
     code_end: Option<Position>,
+    landing_spans: usize,
     /// Whether the spans being added are ways in.
     pub entries: bool,
 }
@@ -111,7 +113,20 @@ pub(crate) struct Asm {
 impl Asm {
     pub fn new(room: Range<u64>) -> Self {
         let (fixed, gaps, labels, fields, spans, frames, pool, pool_labels) = Default::default();
-        Self { room, fixed, gaps, labels, fields, spans, frames, pool, pool_labels, code_end: None, entries: true }
+        Self {
+            room,
+            fixed,
+            gaps,
+            labels,
+            fields,
+            spans,
+            frames,
+            pool,
+            pool_labels,
+            code_end: None,
+            landing_spans: 0,
+            entries: true,
+        }
     }
 
     fn here(&self) -> Position {
@@ -283,8 +298,26 @@ impl Asm {
 
     /// Ends the code. Only data may follow.
     pub fn start_data(&mut self) {
-        self.code_end = self.code_end.or(Some(self.here()));
+        if self.code_end.is_none() {
+            self.landing_stubs();
+            self.code_end = Some(self.here());
+        }
         self.gaps.push(Gap { fixed: self.here().fixed, size: 0, kind: GapKind::Align { to: 8, most: 7 } });
+    }
+
+    fn landing_stubs(&mut self) {
+        let ends = self.spans.iter().skip(1).map(|(span, _)| span.offset).chain([self.here().fixed]);
+        let (spans, before) = (self.spans.iter().map(|(span, _)| span).zip(ends), self.spans.len());
+        for ((pad, stack), frame) in exceptions::landings(spans, &self.frames) {
+            self.enter(&frame);
+            if stack != 0 {
+                self.probe(pad, stack);
+                self.move_stack(stack.into());
+            }
+            self.probe(pad, 0);
+            self.jump(None, To::Address(pad));
+        }
+        self.landing_spans = self.spans.len() - before;
     }
 
     /// The address of a label less `base`, in 4 bytes.
@@ -497,7 +530,8 @@ impl Asm {
         }
         let placed = |(span, gaps): (Span, u32)| Span { offset: offset(Position { fixed: span.offset, gaps }), ..span };
         let spans = self.spans.into_iter().map(placed).collect();
-        Ok((Fragment { base, bytes, code_len: offset(code_end), spans, frames: self.frames, relocations }, labels))
+        let (code_len, landing_spans) = (offset(code_end), self.landing_spans);
+        Ok((Fragment { base, bytes, code_len, spans, landing_spans, frames: self.frames, relocations }, labels))
     }
 }
 

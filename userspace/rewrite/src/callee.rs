@@ -53,7 +53,7 @@ fn kills_flags(bytes: &[u8]) -> bool {
     false
 }
 
-pub(crate) fn touches_return_address(instruction: &Instruction, frame: &Frame) -> bool {
+fn touches_return_address(instruction: &Instruction, frame: &Frame) -> bool {
     let base = match instruction.memory_base() {
         _ if instruction.mnemonic() == Mnemonic::Pop => RSP,
         // A locked no-op on the top of the stack is a memory fence.

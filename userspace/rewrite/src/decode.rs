@@ -24,6 +24,10 @@ pub trait Program {
     fn constant(&mut self, at: u64, len: usize) -> Option<Vec<u8>>;
     /// False where unwinders could not walk a call made from the cache.
     fn may_copy_calls(&self) -> bool;
+    /// False if a call through a pointer at `from` may reach a function that computes with its return address.
+    fn may_copy_indirect_call(&mut self, _from: u64) -> bool {
+        self.may_copy_calls()
+    }
     /// Whether a cache that serves the code at `from` is sure to reach `at`.
     fn reaches(&self, _from: u64, _at: u64) -> bool {
         true
@@ -59,6 +63,7 @@ pub fn decode(frame: Frame, bytes: Vec<u8>, entries: &[u64], program: &mut dyn P
         marks: vec![0; bytes.len()],
         decoded: Vec::new(),
         original_calls: Vec::new(),
+        hazards: Vec::new(),
         data_references: Vec::new(),
         tables: Vec::new(),
         program,
@@ -71,9 +76,16 @@ pub fn decode(frame: Frame, bytes: Vec<u8>, entries: &[u64], program: &mut dyn P
     jump_targets.sort_unstable();
     jump_targets.dedup();
     let (blocks, insns) = walk.blocks();
-    let (original_calls, tables) = (walk.original_calls, walk.tables);
+    let (original_calls, tables, hazards) = (walk.original_calls, walk.tables, walk.hazards);
+    let (frame, has_rare_effects) = (Arc::new(frame), !hazards.is_empty());
     let mut function =
-        Function { frame: Arc::new(frame), bytes, blocks, insns, jump_targets, tables, original_calls, unloadable };
+        Function { frame, bytes, blocks, insns, jump_targets, tables, original_calls, has_rare_effects, unloadable };
+    // A function that exists for its system call gains nothing, and cancellation may know it by its addresses.
+    if let Some(&(_, refusal)) = hazards.first()
+        && !function.returns_without(&hazards.iter().map(|&(at, _)| at).collect::<Vec<_>>())
+    {
+        return Err(refusal);
+    }
     function.compute_liveness();
     Ok(function)
 }
@@ -93,6 +105,8 @@ struct Walk<'a> {
     marks: Vec<u8>,
     decoded: Vec<(Insn, Exit)>,
     original_calls: Vec<std::ops::Range<u64>>,
+    /// System calls and switches of stacks, which run in the original.
+    hazards: Vec<(u64, Refusal)>,
     data_references: Vec<u64>,
     tables: Vec<(u64, Vec<u8>)>,
     program: &'a mut dyn Program,
@@ -119,6 +133,14 @@ impl Walk<'_> {
                 continue;
             }
             self.marks[offset + 1..offset + instruction.len()].iter_mut().for_each(|mark| *mark |= INSIDE_INSN);
+            if let Some(refusal) = self.hazard(&instruction) {
+                self.hazards.push((at, refusal));
+                if refusal == Refusal::SystemCall {
+                    self.original_calls.push(at..instruction.next_ip());
+                    pending.push((instruction.next_ip(), STARTS_BLOCK | IS_TARGET));
+                }
+                continue;
+            }
             let mut insn = self.describe(&instruction)?;
             // Such an operand is most likely junk from a wrong guess. If not, the instruction runs in the original.
             if insn.rip_field != 0 && !self.program.reaches(at, instruction.ip_rel_memory_address()) {
@@ -141,6 +163,16 @@ impl Walk<'_> {
         Ok(())
     }
 
+    fn hazard(&self, instruction: &Instruction) -> Option<Refusal> {
+        if matches!(instruction.code(), Code::Syscall | Code::Sysenter | Code::Int_imm8) {
+            return Some(Refusal::SystemCall);
+        }
+        let loads_stack_pointer = matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Xchg | Mnemonic::Pop)
+            && instruction.op0_register() == Register::RSP;
+        let is_switch = || matches!(self.frame.row_at(instruction.ip()).cfa, Cfa::Register { register: RSP, .. });
+        (loads_stack_pointer && is_switch()).then_some(Refusal::SwitchesStack)
+    }
+
     fn describe(&mut self, instruction: &Instruction) -> Result<Insn, Refusal> {
         let (at, len) = (instruction.ip(), instruction.len());
         let rip_field = match instruction.memory_base() {
@@ -151,11 +183,6 @@ impl Walk<'_> {
         self.data_references.extend(table_guess::reference(instruction));
         let is_nop = instruction.mnemonic() == Mnemonic::Nop;
         let effects = if is_nop { Effects::default() } else { Effects::of(instruction, &mut self.factory) };
-        let loads_stack_pointer = matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Xchg | Mnemonic::Pop)
-            && instruction.op0_register() == Register::RSP;
-        if loads_stack_pointer && matches!(self.frame.row_at(at).cfa, Cfa::Register { register: RSP, .. }) {
-            return Err(Refusal::SwitchesStack);
-        }
         if rip_field != 0
             && let Some(offset) = self.offset(instruction.ip_rel_memory_address()).filter(|&offset| offset > 0)
         {
@@ -173,7 +200,6 @@ impl Walk<'_> {
     fn classify(&mut self, instruction: &Instruction, insn: &mut Insn) -> Result<Option<Exit>, Refusal> {
         let target = instruction.near_branch_target();
         Ok(Some(match (instruction.flow_control(), instruction.code()) {
-            (_, Code::Syscall | Code::Sysenter | Code::Int_imm8) => return Err(Refusal::SystemCall),
             (FlowControl::Next, _) => Exit::Next,
             (FlowControl::Exception | FlowControl::Interrupt, _) => return Ok(None),
             (_, Code::Retnq | Code::Retnq_imm16) => Exit::Return,
@@ -203,7 +229,9 @@ impl Walk<'_> {
                 let bound = through_slot.then(|| self.program.bound(instruction.ip_rel_memory_address())).flatten();
                 match (flow, bound) {
                     (FlowControl::IndirectCall, Some(callee)) => return Ok(self.call(callee, insn)),
-                    (FlowControl::IndirectCall, None) if !self.program.may_copy_calls() => return Ok(None),
+                    (FlowControl::IndirectCall, None) if !self.program.may_copy_indirect_call(insn.at) => {
+                        return Ok(None);
+                    }
                     (FlowControl::IndirectCall, None) => Exit::IndirectCall,
                     (_, Some(callee)) => Exit::Jump(destination(callee)),
                     (_, None) => Exit::IndirectJump,

@@ -34,6 +34,18 @@ pub struct Span {
     pub is_entry: bool,
 }
 
+impl Span {
+    /// The original addresses that it stands for, if it ends at `end`: one for each of its bytes, or a single one for all.
+    pub(crate) fn originals(&self, end: u32) -> Range<u64> {
+        self.original..self.original + if self.kind == SpanKind::Copied { u64::from(end - self.offset) } else { 1 }
+    }
+
+    /// How far the stack pointer is below the original's.
+    pub(crate) fn stack(&self) -> u16 {
+        if let SpanKind::Probe { stack } = self.kind { stack } else { 0 }
+    }
+}
+
 #[derive(Clone)]
 pub struct Fragment {
     pub base: u64,
@@ -41,6 +53,8 @@ pub struct Fragment {
     /// The bytes after this are constants.
     pub code_len: u32,
     pub spans: Vec<Span>,
+    /// The last so many of `spans` are landing stubs: see `exceptions`.
+    pub landing_spans: usize,
     pub frames: Vec<Arc<Frame>>,
     /// Every place in `bytes` that depends on `base` or on an address outside.
     pub relocations: Vec<Relocation>,
@@ -91,13 +105,14 @@ impl Fragment {
         Ok(moved)
     }
 
-    /// Builds the metadata for address `at`, which is aligned to 8. Without `all_spans` the span table has only the
-    /// return points.
-    pub fn metadata(&self, at: u64, all_spans: bool) -> Result<Metadata, EmitError> {
+    /// Builds the metadata for address `at`, which is aligned to 8.
+    pub fn metadata(&self, at: u64) -> Result<Metadata, EmitError> {
         let (mut bytes, eh_frame_hdr) = unwind::emit(self, at)?;
         let start = at + bytes.len() as u64;
-        for span in self.spans.iter().filter(|span| all_spans || span.kind == SpanKind::Return) {
-            bytes.extend(pack(span.offset, span.original, span.kind));
+        let is_probe = |span: &Span| matches!(span.kind, SpanKind::Probe { .. });
+        // The table does not say how far a probe has moved the stack pointer, so its parts need only one entry.
+        for same in self.spans.chunk_by(|a, b| is_probe(a) && is_probe(b) && a.original == b.original) {
+            bytes.extend(pack(same[0].offset, same[0].original, same[0].kind));
         }
         Ok(Metadata { span_table: start..at + bytes.len() as u64, bytes, eh_frame_hdr })
     }
@@ -105,6 +120,7 @@ impl Fragment {
 
 /// A span as the target stores it: a 32-bit offset, a 56-bit original address and a kind.
 pub(crate) const PACKED_LEN: usize = 12;
+pub(crate) const PACKED_COPIED: u8 = 0;
 pub(crate) const PACKED_RETURN: u8 = 3;
 type Packed = [u8; PACKED_LEN];
 
@@ -113,7 +129,7 @@ fn pack(offset: u32, original: u64, kind: SpanKind) -> Packed {
     packed[..4].copy_from_slice(&offset.to_le_bytes());
     packed[4..].copy_from_slice(&original.to_le_bytes());
     packed[11] = match kind {
-        SpanKind::Copied => 0,
+        SpanKind::Copied => PACKED_COPIED,
         SpanKind::Stands => 1,
         SpanKind::Call => 2,
         SpanKind::Return => PACKED_RETURN,

@@ -107,8 +107,10 @@ pub struct Function {
     pub jump_targets: Vec<u64>,
     /// The constant data that those guesses came from: each table's address and first bytes.
     pub(crate) tables: Vec<(u64, Vec<u8>)>,
-    /// Calls that must run in the original, as the instruction's range.
+    /// Calls and system calls that must run in the original, as the instruction's range.
     pub original_calls: Vec<Range<u64>>,
+    /// Some path makes a system call or switches stacks, and leaves the copy for that.
+    pub(crate) has_rare_effects: bool,
     /// Its library, if that can be unloaded.
     pub(crate) unloadable: Option<usize>,
 }
@@ -155,6 +157,24 @@ impl Function {
 
     pub fn instruction(&self, insn: &Insn) -> Instruction {
         Decoder::with_ip(64, self.bytes_of(insn), insn.at, DecoderOptions::NONE).decode()
+    }
+
+    /// Whether it can get from its start to a return with no instruction of `avoided`.
+    pub(crate) fn returns_without(&self, avoided: &[u64]) -> bool {
+        let (mut pending, mut seen) = (vec![self.start()], rustc_hash::FxHashSet::default());
+        while let Some(at) = pending.pop() {
+            if avoided.contains(&at) || !seen.insert(at) {
+                continue;
+            }
+            pending.extend(self.original_calls.iter().filter(|call| call.start == at).map(|call| call.end));
+            let Some(block) = self.block_index(at).map(|index| &self.blocks[index]) else { continue };
+            match block.exit {
+                Exit::Return => return true,
+                Exit::IndirectJump => pending.extend(&self.jump_targets),
+                _ => pending.extend(block.jump_target().into_iter().chain(block.continues().then_some(block.end))),
+            }
+        }
+        false
     }
 
     /// What is live on arriving at `at`. Where nothing was decoded, everything is.

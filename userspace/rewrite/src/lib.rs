@@ -1,4 +1,4 @@
-//! Bytes and counts in, bytes out: decoding, instrumenting, laying out and emitting x86-64 code. No I/O.
+//! Bytes and counts in, bytes out: decoding, instrumenting, laying out and emitting x86-64 code. It touches no process.
 //!
 //! Internal to `reopt`: nothing here is a stable interface. Every address is one in the target.
 //!
@@ -11,6 +11,7 @@ mod callee;
 mod counts;
 mod decode;
 mod error;
+mod exceptions;
 mod fragment;
 mod function;
 pub mod idioms;
@@ -21,11 +22,14 @@ pub mod optimize;
 mod refusal;
 mod regs;
 mod relocation;
+pub mod return_address;
 pub mod runtime;
 pub mod sites;
 mod sweep;
 mod table_guess;
 mod unwind;
+pub mod unwinder;
+mod values;
 
 pub use callee::{CalleeSummary, stub_slot};
 pub use counts::{BlockCount, FunctionCounts};

@@ -4,6 +4,8 @@
 pub enum Refusal {
     #[error("not in a mapped file (generated code, or the vDSO)")]
     NotInFile,
+    #[error("the program has moved it from its file onto anonymous or huge pages")]
+    Remapped,
     #[error("in writable or shared memory")]
     Writable,
     #[error("its file cannot be read as x86-64 ELF")]
@@ -26,13 +28,16 @@ pub enum Refusal {
     LinkerStub,
     #[error("its unwind data cannot be moved")]
     UnwindData,
+    #[error("its exceptions are handled by a personality routine that is untested with copies")]
+    Personality,
+
     #[error("larger than 16 MB")]
     TooLarge,
     #[error("its bytes differ from the file (a breakpoint or another tool's patch)")]
     Modified,
     #[error("may hold data, so a saved profile is not trusted with it")]
     MayHoldData,
-    #[error("makes system calls")]
+    #[error("makes a system call on every path")]
     SystemCall,
     #[error("switches stacks")]
     SwitchesStack,

@@ -112,7 +112,8 @@ impl<F: Fn(u64) -> Option<u64>> Move<F> {
         addresses.extend(frame.rows.iter_mut().map(|(from, _)| from));
         if let Some(handlers) = &mut frame.handlers {
             addresses.push(&mut handlers.landing_base);
-            addresses.extend(handlers.types.as_mut().map(|(_, types)| types));
+            addresses
+                .extend(handlers.types.iter_mut().flat_map(|types| &mut types.entries).filter(|entry| **entry != 0));
             addresses
                 .extend(handlers.call_sites.iter_mut().flat_map(|site| [&mut site.range.start, &mut site.range.end]));
         }

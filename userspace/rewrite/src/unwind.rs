@@ -1,20 +1,17 @@
-//! `.eh_frame`, its search table and exception tables for a fragment.
+//! `.eh_frame` and its search table for a fragment.
 //!
-//! Each run of code from one function gets one entry, whose rows are the original's. Landing pads and type tables stay
-//! where they are: by the same-state rule a handler in the original code can take over from any copied call.
+//! Each run of code from one function gets one entry, whose rows are the original's.
 
-use std::ops::Range;
-
-use gimli::leb128::write::unsigned as write_uleb;
 use gimli::write::{
     Address, CallFrameInstruction as Op, CommonInformationEntry, EhFrame, EndianVec, Expression, FrameDescriptionEntry,
     FrameTable,
 };
 use gimli::{Encoding, EndianSlice, Format, LittleEndian, Operation, Register, constants as dw};
-use reopt_image::{Cfa, Frame, Handlers, RETURN_ADDRESS, RSP, Row, Rule};
+use reopt_image::{Cfa, Frame, RETURN_ADDRESS, RSP, Row, Rule};
 
 use crate::EmitError;
-use crate::fragment::{Fragment, Span, SpanKind};
+use crate::exceptions::Stubs;
+use crate::fragment::{Fragment, Span};
 
 const ENCODING: Encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 1 };
 /// Entries take far more memory before they are encoded than after.
@@ -56,6 +53,7 @@ pub(crate) fn emit(fragment: &Fragment, at: u64) -> Result<(Vec<u8>, u64), EmitE
     let (mut bytes, mut table, mut starts) = (Vec::new(), FrameTable::default(), Vec::new());
     let mut section = EhFrame(EndianVec::new(LittleEndian));
     let spans: Vec<(&Span, u32)> = fragment.extents().filter(|(span, end)| span.offset < *end).collect();
+    let stubs = Stubs::of(fragment);
     for run in spans.chunk_by(|a, b| a.0.frame == b.0.frame) {
         let frame = &fragment.frames[run[0].0.frame as usize];
         let (start, end) = (run[0].0.offset, run[run.len() - 1].1);
@@ -63,8 +61,9 @@ pub(crate) fn emit(fragment: &Fragment, at: u64) -> Result<(Vec<u8>, u64), EmitE
         let mut entry = FrameDescriptionEntry::new(Address::Constant(fragment.base + u64::from(start)), end - start);
         add_rows(&mut entry, frame, run);
         if let Some(handlers) = &frame.handlers {
-            entry.lsda = Some(Address::Constant(at + bytes.len() as u64));
-            exception_table(&mut bytes, at, handlers, run);
+            let table = at + bytes.len() as u64;
+            entry.lsda = Some(Address::Constant(table));
+            bytes.extend(stubs.table(table, handlers, run)?);
         }
         let common = table.add_cie(common_entry(frame));
         table.add_fde(common, entry);
@@ -129,17 +128,12 @@ fn common_entry(frame: &Frame) -> CommonInformationEntry {
     entry
 }
 
-/// The original addresses that a span stands for: one for each of its bytes, or a single one for all.
-fn originals(span: &Span, end: u32) -> Range<u64> {
-    span.original..span.original + if span.kind == SpanKind::Copied { u64::from(end - span.offset) } else { 1 }
-}
-
 fn add_rows(entry: &mut FrameDescriptionEntry, frame: &Frame, run: &[(&Span, u32)]) {
     let initial = Row::at_entry();
     let mut current = (&initial, 0);
     for &(span, end) in run {
-        let stack = if let SpanKind::Probe { stack } = span.kind { stack.into() } else { 0 };
-        let (covered, first) = (originals(span, end), frame.row_index(span.original));
+        let stack = span.stack().into();
+        let (covered, first) = (span.originals(end), frame.row_index(span.original));
         let later = frame.rows[first + 1..].iter().take_while(|(from, _)| *from < covered.end);
         for (from, row) in [&frame.rows[first]].into_iter().chain(later) {
             let offset = span.offset - run[0].0.offset + from.saturating_sub(covered.start) as u32;
@@ -186,48 +180,4 @@ fn change_row((old, old_stack): (&Row, i32), (new, new_stack): (&Row, i32), mut 
     if old.args_size != new.args_size {
         add(Op::ArgsSize(new.args_size));
     }
-}
-
-fn uleb(bytes: &mut Vec<u8>, value: u64) {
-    // Writing to a vector cannot fail.
-    let _ = write_uleb(bytes, value);
-}
-
-fn exception_table(bytes: &mut Vec<u8>, at: u64, handlers: &Handlers, run: &[(&Span, u32)]) {
-    let mut sites: Vec<(Range<u64>, u64, u64)> = Vec::new();
-    for &(span, end) in run {
-        let (covered, here) = (originals(span, end), u64::from(span.offset - run[0].0.offset));
-        let first = handlers.call_sites.partition_point(|site| site.range.end <= covered.start);
-        for site in handlers.call_sites[first..].iter().take_while(|site| site.range.start < covered.end) {
-            let moved = |original: u64| here + original.clamp(covered.start, covered.end) - covered.start;
-            let range = match span.kind {
-                SpanKind::Copied => moved(site.range.start)..moved(site.range.end),
-                _ => here..here + u64::from(end - span.offset),
-            };
-            match sites.last_mut() {
-                Some((last, pad, action))
-                    if (last.end, *pad, *action) == (range.start, site.landing_offset, site.action) =>
-                {
-                    last.end = range.end;
-                }
-                _ => sites.push((range, site.landing_offset, site.action)),
-            }
-        }
-    }
-    bytes.push(dw::DW_EH_PE_absptr.0);
-    bytes.extend(handlers.landing_base.to_le_bytes());
-    bytes.push(handlers.types.map_or(dw::DW_EH_PE_omit.0, |(encoding, _)| encoding));
-    if let Some((_, types)) = handlers.types {
-        // The offset is unsigned and counted from its own end. At a fixed ten bytes it can wrap around to any address.
-        let offset = types.wrapping_sub(at + bytes.len() as u64 + 10);
-        bytes.extend((0..10).map(|digit| (offset >> (7 * digit)) as u8 & 0x7f | if digit < 9 { 0x80 } else { 0 }));
-    }
-    let mut table = Vec::new();
-    for (range, pad, action) in sites {
-        [range.start, range.end - range.start, pad, action].into_iter().for_each(|value| uleb(&mut table, value));
-    }
-    bytes.push(dw::DW_EH_PE_uleb128.0);
-    uleb(bytes, table.len() as u64);
-    bytes.extend(table);
-    bytes.extend(&handlers.actions);
 }

@@ -3,6 +3,7 @@
 mod agent;
 mod bolt;
 mod kills;
+mod links;
 mod loops;
 mod machine;
 mod mariadb;
@@ -38,9 +39,10 @@ use self::workloads::Workload;
 use crate::host;
 
 /// In the order of the page.
-const SECTIONS: [Section; 14] = [
+const SECTIONS: [Section; 15] = [
     stock::SECTION,
     pgbench::SECTION,
+    links::SECTION,
     stops::SECTION,
     overhead::SECTION,
     kills::SECTION,
@@ -63,7 +65,7 @@ const DEFAULT_SECONDS: u64 = 5;
 pub struct Args {
     #[arg(
         value_parser = PossibleValuesParser::new(SECTIONS.map(|section| PossibleValue::new(section.name).help(section.title))),
-        default_values = ["stock", "pgbench", "stops", "overhead", "kills"],
+        default_values = ["stock", "pgbench", "links", "stops", "overhead", "kills"],
     )]
     sections: Vec<String>,
     /// Only install and build what the sections need, which takes no quiet machine

@@ -60,7 +60,7 @@ pub fn with_relocations(sh: &Shell, workload: Workload) -> Result<Option<PathBuf
 }
 
 /// Unpacks the source package of Debian's last point release, with lists of its own so that apt's set-up stays as it is.
-fn source(sh: &Shell, package: &str) -> Result<PathBuf> {
+pub fn source(sh: &Shell, package: &str) -> Result<PathBuf> {
     let (apt, dir) = (build_dir(sh)?.join("apt"), build_dir(sh)?.join(package));
     sh.create_dir(apt.join("lists/partial"))?;
     packages::update(sh)?;

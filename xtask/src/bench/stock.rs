@@ -13,12 +13,12 @@ use super::workloads::Workload;
 
 pub const SECTION: Section = Section { name: "stock", title: "Stock programs", prepare, measure };
 /// The net speed-up covers this many times `--seconds`, from the attach on.
-const NET_TIMES: u32 = 6;
+pub const NET_TIMES: u32 = 6;
 const CHART: &str = "speed-ups.svg";
 
-struct Run {
-    settled: f64,
-    net: f64,
+pub struct Run {
+    pub settled: f64,
+    pub net: f64,
     /// Of the process's own working time.
     seconds_to_install: f64,
     cpu_seconds_to_settle: f64,
@@ -31,7 +31,7 @@ pub fn prepare(bench: &Bench) -> Result<()> {
     bench.workloads.iter().try_for_each(|workload| workload.stock(bench.sh).map(drop))
 }
 
-fn one_run(bench: &Bench, workload: Workload, program: &Path) -> Result<Run> {
+pub fn one_run(bench: &Bench, workload: Workload, program: &Path) -> Result<Run> {
     let scratch = bench.sh.create_temp_dir()?;
     let start = || Runner::start(workload.program(bench.sh, program, scratch.path())?);
     let mut pair = [start()?, start()?];

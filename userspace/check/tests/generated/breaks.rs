@@ -246,11 +246,12 @@ fn broken_unwind_data_is_caught_and_blamed_on_its_function() {
         |frame| frame.rows[1].0 += 1,
         |frame| frame.rows.truncate(1),
     ];
-    let exceptions: [Change; 7] = [
+    let exceptions: [Change; 8] = [
         |frame| frame.personality = None,
         |frame| frame.handlers = None,
         |frame| handlers(frame).landing_base += 1,
-        |frame| handlers(frame).types = Some((0x9b, 64)),
+        |frame| handlers(frame).types.as_mut().unwrap().entries[0] += 8,
+        |frame| handlers(frame).types.as_mut().unwrap().lists[0] = 2,
         |frame| handlers(frame).actions[0] = 2,
         |frame| handlers(frame).call_sites.clear(),
         |frame| handlers(frame).call_sites.iter_mut().for_each(|site| site.action ^= 1),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use iced_x86::code_asm::*;
 use iced_x86::{BlockEncoderOptions, Code, IcedError, Instruction, MemoryOperand, Register};
-use reopt_image::{CallSite, Cfa, Frame, Handlers, Personality, RBP, RSP, Row, Rule};
+use reopt_image::{CallSite, Cfa, Frame, Handlers, Personality, RBP, RSP, Row, Rule, Types};
 
 use crate::program::{CONSTANTS, DATA, DATA_LEN, FAR, Generated};
 
@@ -134,7 +134,8 @@ impl Generator {
                         CallSite { range: pair[0]..pair[1], landing_offset, action: self.rng.choice([0, 1, 3])? };
                     (self.rng.u8(..4) > 0).then_some(site)
                 });
-                let (types, actions) = (Some((0x9b, self.base + CONSTANTS)), vec![1, 0, 2, 0x7d]);
+                let types = Some(Types { encoding: 0x9b, entries: vec![self.base + CONSTANTS, 0], lists: vec![1, 0] });
+                let actions = vec![1, 0, 2, 0x7d];
                 frame.handlers = Some(Handlers { landing_base: start, types, call_sites: sites.collect(), actions });
                 frame.personality = Some(Personality { address: self.base + DATA, indirect: true });
             }

@@ -124,7 +124,7 @@ impl Linker for Instrumented {
 
 pub fn candidate(fragment: &Fragment) -> Option<Candidate> {
     let tables_at = (fragment.base + fragment.bytes.len() as u64).next_multiple_of(64);
-    let metadata = fragment.metadata(tables_at, false).ok()?;
+    let metadata = fragment.metadata(tables_at).ok()?;
     let hints = fragment.spans.iter().map(|span| Hint {
         offset: span.offset,
         original: span.original,

@@ -92,6 +92,7 @@ fn by_hand(program: &Generated, code: &[u8], entries: &[(u32, u64)]) -> Verified
         bytes: [code, &[0xcc; 16][code.len()..], &FAR.to_le_bytes()].concat(),
         code_len: code.len() as u32,
         spans: entries.iter().map(span).collect(),
+        landing_spans: 0,
         frames: vec![Arc::new(program.frames[0].clone())],
         relocations: Vec::new(),
     };

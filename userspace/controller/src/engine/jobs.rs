@@ -17,7 +17,7 @@ use crate::patching::cache::{Cache, Role};
 use crate::patching::journal::{Journal, Record};
 use crate::patching::modules::Modules;
 use crate::patching::target::Target;
-use crate::patching::{hooks, libraries, restore};
+use crate::patching::{libraries, restore, unwinders};
 
 const INSPECTION_FREQUENCY: u64 = 499;
 const ENOUGH_SAMPLES: usize = 200;
@@ -147,7 +147,7 @@ impl MemberJob {
         target.check_runtime()?;
         let Some(custody) = &mut self.custody else { return Ok(()) };
         let makes_calls = !custody.installed.is_call_free;
-        if makes_calls && (target.call_free.is_some() || hooks::hook_unwinders(&mut target)?.is_some()) {
+        if makes_calls && (target.call_free.is_some() || unwinders::hook(&mut target)?.is_some()) {
             return Err(Error::ModuleChanged);
         }
         self.found.stops = target.remote.catcher.stops;

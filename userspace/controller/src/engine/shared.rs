@@ -239,6 +239,7 @@ fn read_unpatched(
         let read = || {
             let mut page = target.process.read_vec(start, PAGE as usize).ok()?;
             target.patcher.hide_patches(start, &mut page);
+            target.modules.at(start).inspect(|module| module.hide_redirected_calls(start, &mut page));
             Some(page)
         };
         let page = pages.entry(start).or_insert_with(read).as_ref()?;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use reopt_process::Events;
 
 use crate::counting::burst::Bursts;
-use crate::counting::survey;
 use crate::counting::watch::Watch;
+use crate::counting::{outlook, survey};
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::patching::target::Target;
@@ -44,21 +44,15 @@ pub fn dry_run(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) ->
     if let Some(why) = &target.call_free {
         report(Progress::Note(format!("an attach would copy only code that makes no calls: {why}")));
     }
-    let mut functions: BTreeMap<u64, usize> = BTreeMap::new();
-    for sample in &samples {
-        match target.modules.function_at(sample.ip) {
-            Ok(function) => *functions.entry(function.start).or_default() += 1,
-            Err(refusal) => target.skip(sample.ip, refusal, 1),
-        }
+    if let Some(why) = outlook::obstacle(&mut target, &samples) {
+        report(Progress::Note(format!("an attach would refuse it: {why}")));
     }
     let mut modules: BTreeMap<String, PlannedModule> = BTreeMap::new();
-    for (start, count) in functions {
-        if let Err(refusal) = target.code().copyable(start, &[]) {
-            target.skip(start, refusal, count);
-        } else if let Some(name) = target.modules.at(start).map(|module| module.name()) {
+    for (start, addresses) in outlook::copyable(&mut target, &samples) {
+        if let Some(name) = target.modules.at(start).map(|module| module.name()) {
             let module = modules.entry(name.clone()).or_insert(PlannedModule { name, ..PlannedModule::default() });
             module.functions += 1;
-            module.sample_share += count as f64 / samples.len() as f64;
+            module.sample_share += addresses.len() as f64 / samples.len() as f64;
         }
     }
     let mut modules: Vec<PlannedModule> = modules.into_values().collect();

@@ -60,7 +60,7 @@ impl Slot {
     pub fn first_to_hold<'a>(slots: &'a [Self], arena: usize, fragment: &Fragment) -> Option<&'a Self> {
         let fits = |room: &Range<u64>, len: usize| len as u64 <= room.end - room.start;
         let mut roomy = slots.iter().filter(|s| s.arena == arena && fits(&s.code, fragment.bytes.len())).peekable();
-        let metadata = fragment.metadata(roomy.peek()?.metadata.start, true).ok()?;
+        let metadata = fragment.metadata(roomy.peek()?.metadata.start).ok()?;
         roomy.find(|slot| fits(&slot.metadata, metadata.bytes.len()))
     }
 }
@@ -241,7 +241,7 @@ impl Cache {
             Placement::Over(slot) => {
                 self.retirements.remove(&slot.entry);
                 self.set_roles(process, &[slot.entry], Role::Support)?;
-                (slot.clone(), fragment.metadata(slot.metadata.start, true)?)
+                (slot.clone(), fragment.metadata(slot.metadata.start)?)
             }
         };
         self.origins.iter().for_each(|origins| origins.add(fragment));
@@ -262,8 +262,7 @@ impl Cache {
     ) -> Result<(Slot, Metadata)> {
         let at = self.take(process, arena, region, fragment.bytes.len() as u64)?;
         assert_eq!(at, fragment.base, "the region was used between emitting a fragment and claiming its space");
-        let metadata =
-            fragment.metadata(self.arenas[arena].room(Region::Counting).start, region != Region::Counting)?;
+        let metadata = fragment.metadata(self.arenas[arena].room(Region::Counting).start)?;
         let tables = self.take(process, arena, Region::Counting, metadata.bytes.len() as u64)?;
         let (code, tables) = (at..at + fragment.bytes.len() as u64, tables..tables + metadata.bytes.len() as u64);
         Ok((Slot { arena, entry: self.entries.len(), code, metadata: tables }, metadata))
@@ -280,7 +279,9 @@ impl Cache {
             return Err(Error::MemoryCap);
         }
         let at = self.directory(process)? + index as u64 * entry::LEN;
-        let words = [new.code.start, new.code.end, eh_frame_hdr, new.spans.start, new.spans.end, new.role as u64];
+        let (code, spans) = (&new.code, &new.spans);
+        let is_in_text = self.arenas.iter().any(|arena| arena.holds(Region::InText, code.start));
+        let words = [code.start, code.end, eh_frame_hdr, spans.start, spans.end, new.role as u64, is_in_text.into()];
         process.write(at, words.map(u64::to_le_bytes).as_flattened())?;
         process.write(at + entry::READY as u64, &[1])?;
         match self.entries.get_mut(index) {

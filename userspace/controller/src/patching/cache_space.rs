@@ -1,18 +1,20 @@
 //! The space for optimized code that `reopt cc` reserves in a program's text.
 //!
-//! Its one unwind entry says that there is no caller. Unwinders that ask the loader get our entries instead, since our
-//! routine answers first. Those that list the loaded objects meet the program first, so the space is not used with them.
+//! Its one unwind entry says that there is no caller, but our wrappers answer first for what is in it. The unwinder of a
+//! static program may never ask them, since it has the program's entries registered, so there the space is not used.
 
 use std::ops::Range;
 
 use crate::patching::arena::Region;
 use crate::patching::modules::Module;
+use crate::patching::placement;
 use crate::patching::target::Target;
-use crate::patching::{placement, unwinders};
 
 /// The free part of the space that an arena's optimized code can go in.
 pub(crate) fn room_in_text(target: &mut Target, arena: usize) -> Option<Range<u64>> {
-    if !can_unwind_in_text(target) {
+    if target.call_free.is_some()
+        || target.modules.iter().any(|module| module.is_main && module.image.needed.is_empty())
+    {
         return None;
     }
     let served: Vec<&Module> =
@@ -25,13 +27,4 @@ pub(crate) fn room_in_text(target: &mut Target, arena: usize) -> Option<Range<u6
     // An adopted header is the target's word.
     let room = target.cache.arenas[arena].room(Region::InText);
     (space.start <= room.start && room.end == space.end).then_some(room)
-}
-
-fn can_unwind_in_text(target: &Target) -> bool {
-    target.list_wrappers.is_some() && unwinders::all_ask_the_loader(&target.modules)
-}
-
-/// Whether there is code in the space that some unwinder could not walk.
-pub(crate) fn is_text_stranded(target: &Target) -> bool {
-    target.cache.arenas.iter().any(|arena| !arena.used(Region::InText).is_empty()) && !can_unwind_in_text(target)
 }

@@ -72,7 +72,7 @@ pub(crate) fn check<'a>(
 }
 
 fn candidate(fragment: &Fragment, tables_at: u64, links: &Links) -> Result<Candidate> {
-    let metadata = fragment.metadata(tables_at, false)?;
+    let metadata = fragment.metadata(tables_at)?;
     let hints = fragment.spans.iter().map(|span| Hint {
         offset: span.offset,
         original: span.original,

@@ -1,15 +1,17 @@
 //! Reading functions out of the target, and answering the decoder's questions about the rest of the process.
 
-use reopt_image::Row;
+use reopt_image::{Frame, Row};
 use reopt_process::{Process, ProcessError};
-use reopt_rewrite::{Callee, CalleeSummary, Function, Program, Refusal, decode, stub_slot};
+use reopt_rewrite::{Callee, CalleeSummary, Function, Program, Refusal, decode, return_address, stub_slot};
 use rustc_hash::FxHashMap;
 
 use crate::patching::modules::{Module, Modules};
 use crate::patching::patcher::Patcher;
-use crate::patching::rseq;
+use crate::patching::{personalities, rseq};
 
 const MAX_FUNCTION_BYTES: u64 = 16 << 20;
+/// A function to be hooked that has no unwind entry is a stub of at most this length.
+pub(crate) const STUB_BYTES: u64 = 16;
 /// How far a chain of stubs or tail calls is followed.
 const MAX_DEPTH: u8 = 6;
 /// Known by name, because a lazily bound slot does not yet show their code.
@@ -52,6 +54,9 @@ impl Code<'_> {
             return Err(Refusal::RestartableSequence);
         }
         let function = self.function(at, entries)?;
+        if function.frame.personality.is_some_and(|it| !personalities::is_tested(self.process, self.modules, it)) {
+            return Err(Refusal::Personality);
+        }
         if CalleeSummary::of(&function.frame, &function.bytes).touches_return_address {
             return Err(Refusal::LooksAtCaller);
         }
@@ -66,6 +71,20 @@ impl Code<'_> {
             return Err(Refusal::TooLarge);
         }
         let frame = module.image.frame(module.svma(at), module.bias).map_err(|_| Refusal::UnwindData)?;
+        self.decode(frame, entries)
+    }
+
+    /// Like `function`, for one that is only to be hooked.
+    pub fn for_hook(&mut self, start: u64) -> Result<Function, Refusal> {
+        match self.function(start, &[]) {
+            Err(Refusal::NoUnwindEntry) => self.decode(Frame::leaf(start..start + STUB_BYTES), &[]),
+            decoded => decoded,
+        }
+    }
+
+    fn decode(&mut self, frame: Frame, entries: &[u64]) -> Result<Function, Refusal> {
+        let range = frame.range.clone();
+        let module = self.modules.at(range.start).ok_or(Refusal::NotInFile)?;
         let bytes =
             module.image.read(module.svma(range.start), range.end - range.start).ok_or(Refusal::UnreadableFile)?;
         let mut memory = match self.process.read_vec(range.start, bytes.len()) {
@@ -74,6 +93,7 @@ impl Code<'_> {
             read => read.map_err(|_| Refusal::Modified)?,
         };
         self.patcher.hide_patches(range.start, &mut memory);
+        module.hide_redirected_calls(range.start, &mut memory);
         if memory != bytes {
             return Err(Refusal::Modified);
         }
@@ -85,9 +105,16 @@ impl Code<'_> {
             return *callee;
         }
         let unknown = Callee { address: target, looks_at_caller: true, ..Callee::default() };
-        let Some(module) = self.modules.at(target).filter(|_| depth < MAX_DEPTH) else { return unknown };
+        let Some(module) = self.modules.at(target).filter(|module| depth < MAX_DEPTH && !module.is_remapped(target))
+        else {
+            return unknown;
+        };
         if module.trigger == Some(target) {
             return Callee { address: target, is_trigger: true, ..Callee::default() };
+        }
+        // Calls to it are redirected where they stand.
+        if module.findings.unwinder.services.iter().any(|&(_, start)| start == module.svma(target)) {
+            return unknown;
         }
         let head = module.image.read(module.svma(target), 16).unwrap_or_default();
         if let Some(slot) = stub_slot(&head, target)
@@ -99,23 +126,16 @@ impl Code<'_> {
             self.callees.insert(target, bound);
             return bound;
         }
-        let Ok(frame) = module.image.frame(module.svma(target), module.bias) else { return unknown };
-        let len = (frame.range.end - frame.range.start).min(MAX_FUNCTION_BYTES);
-        let Some(bytes) = module.image.read(module.svma(frame.range.start), len) else { return unknown };
-        let summary = CalleeSummary::of(&frame, &bytes);
-        let mut callee = Callee {
-            address: target,
-            kills_flags: summary.kills_flags && target == frame.range.start,
-            looks_at_caller: summary.touches_return_address,
-            is_trigger: false,
-            unusual_entry: frame.row_at(target).cfa != Row::at_entry().cfa,
-        };
+        let Some((summary, mut callee)) = summarize(module, target) else { return unknown };
+        let is_frameless = module.function_at(target).is_none();
         // Recorded early, so that a cycle of tail calls ends.
         self.callees.insert(target, callee);
         for next in summary.tail_calls {
             // After a call that never returns, compilers leave jumps to the padding beyond a function.
-            let is_code =
-                self.modules.at(next).is_some_and(|module| module.function_at(next).is_some() || module.is_stub(next));
+            let is_code = self
+                .modules
+                .at(next)
+                .is_some_and(|module| module.function_at(next).is_some() || module.is_stub(next) || is_frameless);
             callee.looks_at_caller |= is_code && depth + 1 < MAX_DEPTH && self.resolve(next, depth + 1).looks_at_caller;
         }
         for slot in summary.tail_slots {
@@ -131,11 +151,37 @@ impl Code<'_> {
         let by_name = LOOK_AT_CALLER.contains(&module.image.loader_slot(module.svma(slot))?);
         let value = self.process.read_u64(slot).ok()?;
         // Until a lazy slot is bound it points into the PLT.
-        self.modules.any_function_at(value).ok().filter(|function| function.start == value)?;
+        match self.modules.any_function_at(value) {
+            Ok(function) if function.start == value => {}
+            Err(Refusal::NoUnwindEntry) if !module.extent.contains(&value) => {}
+            _ => return None,
+        }
         self.modules.at_mut(slot)?.bindings.insert(slot, value);
         let callee = self.resolve(value, depth.min(MAX_DEPTH - 1));
         Some(Callee { looks_at_caller: callee.looks_at_caller || by_name, ..callee })
     }
+}
+
+fn summarize(module: &Module, target: u64) -> Option<(CalleeSummary, Callee)> {
+    let callee = |summary: &CalleeSummary| Callee {
+        address: target,
+        looks_at_caller: summary.touches_return_address,
+        ..Callee::default()
+    };
+    if module.function_at(target).is_none() {
+        let summary = return_address::summary_without_frame(&module.image, module.svma(target), module.bias)?;
+        return Some((summary.clone(), callee(&summary))).filter(|_| module.has_code_at(target));
+    }
+    let frame = module.image.frame(module.svma(target), module.bias).ok()?;
+    let len = (frame.range.end - frame.range.start).min(MAX_FUNCTION_BYTES);
+    let summary = CalleeSummary::of(&frame, &module.image.read(module.svma(frame.range.start), len)?);
+    let is_whole = !module.is_remapped(frame.range.end - 1);
+    let callee = Callee {
+        kills_flags: summary.kills_flags && target == frame.range.start && is_whole,
+        unusual_entry: frame.row_at(target).cfa != Row::at_entry().cfa,
+        ..callee(&summary)
+    };
+    Some((summary, callee))
 }
 
 impl Program for Code<'_> {
@@ -172,5 +218,15 @@ impl Program for Code<'_> {
 
     fn may_copy_calls(&self) -> bool {
         self.may_copy_calls
+    }
+
+    fn may_copy_indirect_call(&mut self, from: u64) -> bool {
+        let computes = |module: &Module| {
+            *module
+                .findings
+                .computes_with_return_address
+                .get_or_init(|| return_address::any_computes_with_it(&module.image))
+        };
+        self.may_copy_calls && !self.modules.at(from).is_some_and(computes)
     }
 }

@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use reopt_image::trigger_note::TriggerNote;
 use reopt_image::{Image, ImageError};
+use reopt_rewrite::unwinder::Unwinder;
 use rustc_hash::FxHashMap;
 
 use crate::patching::runtimes::{self, Verdict};
@@ -15,8 +16,18 @@ const MOST_VERDICTS: usize = 4096;
 /// Device, inode, size, and the time of the last change.
 pub(crate) type FileKey = (u64, u64, u64, i64, i64);
 
-type Findings = (Option<Verdict>, Option<TriggerNote>);
-type ByName = Arc<Mutex<FxHashMap<String, Findings>>>;
+/// What takes a reading of much of a file to find out.
+pub(crate) struct Findings {
+    pub verdict: Option<Verdict>,
+    /// What `reopt cc` has noted in it.
+    pub note: Option<TriggerNote>,
+    pub has_rust: bool,
+    pub unwinder: Unwinder,
+    /// Whether one of its functions computes with its return address. Found when first needed.
+    pub computes_with_return_address: OnceLock<bool>,
+}
+
+type ByName = Arc<Mutex<FxHashMap<String, Arc<Findings>>>>;
 
 static OPEN: LazyLock<Mutex<FxHashMap<FileKey, Weak<Image>>>> = LazyLock::new(Mutex::default);
 /// Each has a lock of its own, so that a file that is slow to read holds up only those who need it.
@@ -43,8 +54,8 @@ pub(crate) fn open(file: File) -> Result<Arc<Image>, ImageError> {
     Ok(image)
 }
 
-/// Like `runtimes::recognise`, which reads much of the file. Also returns what `reopt cc` has noted in it.
-pub(crate) fn recognise(image: &Image, name: &str) -> Findings {
+/// `name` is the file's.
+pub(crate) fn recognise(image: &Image, name: &str) -> Arc<Findings> {
     let by_name = key(image.file()).map_or_else(ByName::default, |key| {
         let mut known = lock(&FINDINGS);
         if known.len() >= MOST_VERDICTS {
@@ -53,7 +64,11 @@ pub(crate) fn recognise(image: &Image, name: &str) -> Findings {
         Arc::clone(known.entry(key).or_default())
     });
     // Reading the note moves the file's position, which the lock protects too.
-    let find = || (runtimes::recognise(image, name), TriggerNote::from_file(image.file()).ok().flatten());
+    let find = || {
+        let ((verdict, has_rust), unwinder) = (runtimes::recognise(image, name), Unwinder::of(image));
+        let note = TriggerNote::from_file(image.file()).ok().flatten();
+        Arc::new(Findings { verdict, note, has_rust, unwinder, computes_with_return_address: OnceLock::new() })
+    };
     lock(&by_name).entry(name.to_owned()).or_insert_with(find).clone()
 }
 

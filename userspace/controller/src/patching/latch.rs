@@ -30,7 +30,10 @@ impl Latch {
     /// `None` where there is no such loader. musl's never unloads anything.
     pub fn find(process: &Process, modules: &Modules, is_ours: impl Fn(u64) -> bool) -> Option<Self> {
         let loader = modules.iter().find(|module| module.is_loader())?;
-        let (site, debug) = (site(loader), loader.image.debug_state?.loaded(loader.bias));
+        // A static program does its own loading, although its first library brings a loader along.
+        let is_static =
+            modules.iter().any(|module| module.is_main && !module.is_loader() && module.image.needed.is_empty());
+        let (site, debug) = (site(loader).filter(|_| !is_static), loader.image.debug_state?.loaded(loader.bias));
         let word = |site: u64| {
             let jump = sites::jump_target(site, process.read_vec(site, PATCH_LEN).ok()?.try_into().ok()?)?;
             process.read_u64(jump + LATCH_WORD).ok().filter(|&word| is_ours(jump) && is_ours(word))

@@ -10,7 +10,7 @@ use reopt_process::{Backing, Mapping, PAGE, Process, STUB_LEN};
 use reopt_rewrite::Refusal;
 
 use crate::error::Result;
-use crate::patching::images;
+use crate::patching::images::{self, Findings};
 use crate::patching::runtimes::Verdict;
 use crate::patching::selection::{Selected, Selection};
 use crate::patching::spare::Spare;
@@ -24,8 +24,9 @@ pub(crate) struct Module {
     pub extent: Range<u64>,
     pub text: Vec<Mapping>,
     pub refusal: Option<Refusal>,
-    /// A runtime in it that makes every part of the process unsafe to move.
-    pub hostile_runtime: Option<&'static str>,
+    pub findings: Arc<Findings>,
+    /// Its ways to the functions that unwinders need lead to our wrappers.
+    pub is_hooked: bool,
     pub selected: Selected,
     /// Found when first needed.
     pub restartable_sequences: OnceLock<Vec<Range<u64>>>,
@@ -103,6 +104,34 @@ impl Module {
         self.bindings.iter().all(|(&slot, &value)| holds(slot, value))
     }
 
+    /// Until the loader has relocated it, what looks like a constant may still change.
+    pub fn is_relocated(&self, mappings: &[Mapping]) -> bool {
+        let Some(relro) = self.image.relro.clone().map(|relro| self.loaded(relro)) else { return true };
+        let last_page = (relro.end / PAGE * PAGE).wrapping_sub(PAGE);
+        let is_sealed = mappings.iter().any(|mapping| mapping.range.contains(&last_page) && !mapping.writable);
+        is_sealed || last_page < relro.start / PAGE * PAGE
+    }
+
+    /// Whether its file has code at `at`, but the process has mapped something else there.
+    pub fn is_remapped(&self, at: u64) -> bool {
+        self.image.segment_at(self.svma(at)).is_some_and(|segment| segment.executable)
+            && !self.has_code_at(at)
+            && !self.lends(at)
+    }
+
+    /// Puts the file's bytes back into `memory`, read from `start`, where it has a call to an unwinder's service.
+    pub fn hide_redirected_calls(&self, start: u64, memory: &mut [u8]) {
+        const CALL: u8 = 0xe8;
+        for at in self.findings.unwinder.references.iter().map(|it| it.end.loaded(self.bias).wrapping_sub(5)) {
+            if let Some([CALL, displacement @ ..]) =
+                memory.get_mut(at.wrapping_sub(start) as usize..).and_then(<[u8]>::first_chunk_mut::<5>)
+                && let Some(original) = self.file_bytes(at + 1, 4)
+            {
+                displacement.copy_from_slice(&original);
+            }
+        }
+    }
+
     pub fn is_loader(&self) -> bool {
         is_loader(&self.image)
     }
@@ -143,7 +172,8 @@ impl Module {
                 && extent.start < other.range.end
         };
         let text: Vec<Mapping> = mappings.iter().filter(is_text).cloned().collect();
-        let (verdict, note) = images::recognise(&image, &path.file_name().unwrap_or_default().to_string_lossy());
+        let findings = images::recognise(&image, &path.file_name().unwrap_or_default().to_string_lossy());
+        let note = &findings.note;
 
         let named_trigger = || image.symbol_named("llvm_first_trigger").map(|symbol| symbol.start);
         let space = note.as_ref().map(|note| note.cache_space.start.loaded(bias)..note.cache_space.end.loaded(bias));
@@ -153,15 +183,16 @@ impl Module {
         Some(Self {
             id,
             path: path.clone(),
-            refusal: refusal(&image, &text, verdict),
-            hostile_runtime: if let Some(Verdict::Process(runtime)) = verdict { Some(runtime) } else { None },
+            refusal: refusal(&image, &text, findings.verdict),
+            is_hooked: false,
             selected: Selected::default(),
             restartable_sequences: OnceLock::new(),
             is_main: process.entry_point().is_some_and(|entry| extent.contains(&entry)),
             permanent: false,
-            trigger: note.map(|note| note.trigger).or_else(named_trigger).map(|trigger| trigger.loaded(bias)),
+            trigger: note.as_ref().map(|note| note.trigger).or_else(named_trigger).map(|trigger| trigger.loaded(bias)),
             cache_space: space.filter(is_mapped),
             bindings: BTreeMap::new(),
+            findings,
             image,
             bias,
             extent,
@@ -308,14 +339,22 @@ impl Modules {
     /// Like `function_at`, whatever the user has selected.
     pub fn any_function_at(&self, at: u64) -> std::result::Result<Range<u64>, Refusal> {
         let Some(module) = self.at(at).filter(|module| module.has_code_at(at)) else {
+            if self.at(at).is_some_and(|module| module.is_remapped(at)) {
+                return Err(Refusal::Remapped);
+            }
             let unreadable = self.unreadable.iter().any(|mapping| mapping.range.contains(&at));
             return Err(if unreadable { Refusal::UnreadableFile } else { Refusal::NotInFile });
         };
-        module.refusal.map_or(Ok(()), Err)?;
+        // The rest of the loader runs while modules come and go, and debuggers and our latch patch it.
+        let finds_thread_locals =
+            || module.image.symbol_at(module.svma(at)).is_some_and(|it| &*it.name == "__tls_get_addr");
+        module.refusal.filter(|&refusal| refusal != Refusal::Loader || !finds_thread_locals()).map_or(Ok(()), Err)?;
         if module.is_stub(at) {
             return Err(Refusal::LinkerStub);
         }
-        module.function_at(at).ok_or(Refusal::NoUnwindEntry)
+        let function = module.function_at(at).ok_or(Refusal::NoUnwindEntry)?;
+        let is_split = [function.start, function.end.wrapping_sub(1)].iter().any(|&at| module.is_remapped(at));
+        if is_split { Err(Refusal::Remapped) } else { Ok(function) }
     }
 
     /// A name for people: the symbol if there is one, else the module and offset.

@@ -29,10 +29,21 @@ pub(crate) fn sequences(process: &Process, module: &Module) -> Vec<Range<u64>> {
             // The first word is a version of zero, then three flags.
             let [head, start, len, abort] = descriptor.map(u64::from_le_bytes);
             let plausible = head & !(7 << 32) == 0 && (1..LONGEST_SEQUENCE).contains(&len);
-            if plausible && module.has_code_at(start) && module.has_code_at(abort) {
+            if plausible && module.has_code_at(start) && may_abort_at(module, start..start + len, abort) {
                 found.push(start..start + len);
             }
         }
     }
     found
+}
+
+/// The kernel wants the handler outside the sequence, and behind a signature. Tables of functions look like descriptors
+/// too, and what comes before a function is padding or the end of another.
+fn may_abort_at(module: &Module, sequence: Range<u64>, abort: u64) -> bool {
+    const USUAL_SIGNATURE: [u8; 4] = 0x5305_3053_u32.to_le_bytes();
+    let starts_function = |at: u64| module.function_at(at).is_some_and(|function| function.start == at);
+    let is_signed = || module.file_bytes(abort.wrapping_sub(4), 4).is_some_and(|bytes| bytes == USUAL_SIGNATURE);
+    module.has_code_at(abort)
+        && !sequence.contains(&abort)
+        && (!starts_function(abort) || !starts_function(sequence.start) || is_signed())
 }

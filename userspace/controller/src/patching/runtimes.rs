@@ -9,6 +9,7 @@ use reopt_rewrite::Refusal;
 const CHUNK_BYTES: u64 = 1 << 20;
 /// Bounds the time that a huge or malformed file takes.
 const MAX_CHUNKS: usize = 512;
+const RUST: &str = "RUST_BACKTRACE";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
@@ -33,6 +34,10 @@ const SIGNS: &[(Sign, Verdict)] = {
         (Section(".gopclntab"), Process("Go")),
         (Section(".go.buildinfo"), Process("Go")),
         (Section(".note.go.buildid"), Process("Go")),
+        (Section(".go_export"), Process("Go")),
+        (Text("GOTRACEBACK"), Process("Go")),
+        (Symbol("__sanitizer_set_report_path"), Process("sanitizer")),
+        (Text("SanitizerTool"), Process("sanitizer")),
         (Symbol("JVM_GC"), Process("Java")),
         (Section(".svm_heap"), Process("GraalVM")),
         (Symbol("coreclr_initialize"), Process(".NET")),
@@ -56,8 +61,8 @@ const SIGNS: &[(Sign, Verdict)] = {
     ]
 };
 
-/// `name` is the file's.
-pub(crate) fn recognise(image: &Image, name: &str) -> Option<Verdict> {
+/// `name` is the file's. Also returns whether it holds Rust's standard library.
+pub(crate) fn recognise(image: &Image, name: &str) -> (Option<Verdict>, bool) {
     let texts = texts_in(image);
     let shows = |sign: &Sign| match sign {
         Sign::Section(name) => image.section(name).is_some(),
@@ -66,13 +71,13 @@ pub(crate) fn recognise(image: &Image, name: &str) -> Option<Verdict> {
     };
     let is_fips_provider = || name.contains("fips") && image.symbol_named("OSSL_provider_init").is_some();
     let found = SIGNS.iter().find(|(sign, _)| shows(sign)).map(|(_, verdict)| *verdict);
-    found.or_else(|| is_fips_provider().then_some(Verdict::Module(Refusal::SelfHashing)))
+    (found.or_else(|| is_fips_provider().then_some(Verdict::Module(Refusal::SelfHashing))), texts.contains(&RUST))
 }
 
 fn texts_in(image: &Image) -> Vec<&'static str> {
     const OVERLAP: u64 = 64;
     let wanted = SIGNS.iter().filter_map(|(sign, _)| if let Sign::Text(text) = sign { Some(*text) } else { None });
-    let mut missing: Vec<(&str, Finder)> = wanted.map(|text| (text, Finder::new(text))).collect();
+    let mut missing: Vec<(&str, Finder)> = wanted.chain([RUST]).map(|text| (text, Finder::new(text))).collect();
     let read_only = image.segments.iter().filter(|segment| !segment.writable);
     let read_only = read_only.map(|segment| segment.start..Svma(segment.start.0.saturating_add(segment.file_size)));
     let ranges: Vec<Range<Svma>> = image.section(".rodata").map_or_else(|| read_only.collect(), |range| vec![range]);

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use reopt_image::ImageError;
 use reopt_policy::Tuning;
 use reopt_process::{PAGE, Position, Process, STUB_LEN};
-use reopt_rewrite::{Refusal, Sweep, runtime, sites};
+use reopt_rewrite::runtime::Routine;
+use reopt_rewrite::unwinder::Service;
+use reopt_rewrite::{EmitError, Refusal, Sweep, runtime, sites};
 use rustc_hash::FxHashMap;
 
 use super::arena::Region;
@@ -22,7 +24,7 @@ use super::patcher::{self, Layer, Patcher, Patches};
 use super::remote::Remote;
 use super::swap::Swapper;
 use super::text::{Change, Pages};
-use super::{images, leftovers, unwinders};
+use super::{images, leftovers, obstacles};
 use crate::error::{Error, Result};
 use crate::options::Limits;
 use crate::report::Skipped;
@@ -39,8 +41,8 @@ pub(crate) struct Target {
     callees: Callees,
     /// Why only call-free code is copied.
     pub call_free: Option<String>,
-    /// Our wrapper for each `dl_iterate_phdr`, once an unwinder that is loaded from now on must be hooked.
-    pub list_wrappers: Option<FxHashMap<u64, u64>>,
+    /// Our wrappers, by service, wrapped function and arena, once an unwinder that is loaded from now on must be hooked.
+    pub wrappers: Option<FxHashMap<(Service, u64, usize), u64>>,
     /// What was left alone, by function or else by module, with the number of samples that chose it.
     pub skipped: FxHashMap<u64, (Refusal, usize)>,
     /// The functions whose counts came from a profile, by their starts.
@@ -71,8 +73,8 @@ impl Target {
         let cache = Cache::adopt(&process, limits.memory_bytes)?;
         remote.padding = modules.paddings().next().map(|(_, at)| at);
         swapper.latch = Latch::find(&process, &modules, |at| cache.contains(at));
-        let (call_free, opened) = (unwinders::obstacle(&process, &modules), Instant::now());
-        let (patcher, callees, list_wrappers, skipped, swept, notes, guard) = Default::default();
+        let (call_free, opened) = (obstacles::to_calls(&process, &modules), Instant::now());
+        let (patcher, callees, wrappers, skipped, swept, notes, guard) = Default::default();
         let target = Self {
             process,
             limits,
@@ -84,7 +86,7 @@ impl Target {
             patcher,
             callees,
             call_free,
-            list_wrappers,
+            wrappers,
             skipped,
             swept,
             notes,
@@ -117,16 +119,8 @@ impl Target {
     }
 
     pub fn check_runtime(&self) -> Result<()> {
-        let why = if self.process.pid() == std::process::id() as i32 {
-            "it is reopt itself".to_owned()
-        } else if let Some(runtime) = self.modules.iter().find_map(|module| module.hostile_runtime) {
-            format!("the {runtime} runtime looks up its own program counters")
-        } else if !self.modules.iter().any(|module| module.is_main) {
-            "its executable cannot be read; if the file was deleted or replaced, run as root".to_owned()
-        } else {
-            return Ok(());
-        };
-        Err(Error::Unsupported { pid: self.process.pid(), why })
+        let why = obstacles::to_anything(&self.process, &self.modules);
+        why.map_or(Ok(()), |why| Err(Error::Unsupported { pid: self.process.pid(), why }))
     }
 
     /// The time since it was opened.
@@ -169,6 +163,23 @@ impl Target {
             module.refusal = Some(Refusal::NoRoom);
         }
         Ok(arena)
+    }
+
+    /// Installs hand-written code, and returns where it starts.
+    pub fn add_routine(
+        &mut self,
+        arena: usize,
+        emit: impl FnOnce(Range<u64>) -> std::result::Result<Routine, EmitError>,
+    ) -> Result<u64> {
+        let routine = emit(self.cache.arenas[arena].room(Region::Counting))?;
+        Ok(self.cache.install(&self.process, Installable::Routine(&routine), Placement::Support(arena))?.code.start)
+    }
+
+    /// For a slot that we have redirected, before any copy was made of its module.
+    pub fn forget_binding(&mut self, slot: u64) {
+        if self.modules.at_mut(slot).and_then(|module| module.bindings.remove(&slot)).is_some() {
+            self.callees.clear();
+        }
     }
 
     pub fn skip(&mut self, at: u64, refusal: Refusal, samples: usize) {
@@ -314,9 +325,8 @@ impl Target {
             return Ok(false);
         };
         let word = self.cache.take(&self.process, arena, Region::Data, 8)?;
-        let routine = runtime::latch_hook(self.cache.arenas[arena].room(Region::Counting), word)?;
-        self.cache.install(&self.process, Installable::Routine(&routine), Placement::Support(arena))?;
-        let jump = sites::jump(site, routine.fragment().base).map(|jump| (site, jump));
+        let routine = self.add_routine(arena, |room| runtime::latch_hook(room, word))?;
+        let jump = sites::jump(site, routine).map(|jump| (site, jump));
         self.patch(Layer::Latch, jump.into_iter().collect(), &[])?;
         let is_in = self.patcher.applied.contains_key(&site);
         self.swapper.latch.iter_mut().for_each(|latch| latch.word = is_in.then_some(word));

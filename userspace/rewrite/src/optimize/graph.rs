@@ -141,11 +141,13 @@ impl<'a> Graph<'a> {
         let (mut graph, mut taken) = (Self { units, nodes, copies, guests, tables, room: room.clone() }, Vec::new());
         for (index, Unit { function, counts }) in units.iter().enumerate() {
             let is_guest = graph.is_guest(index);
+            // Its landing pads and types would be out of reach.
+            let has_handlers = units[index].function.frame.handlers.is_some();
             let uses_own_data =
                 |block: usize| function.insns(&function.blocks[block]).iter().any(|insn| insn.rip_field != 0);
             let counts = counts.per_block(function).into_iter().enumerate();
-            for (block, counted) in
-                counts.filter(|(block, counted)| counted.runs > 0 && !(is_guest && uses_own_data(*block)))
+            for (block, counted) in counts
+                .filter(|(block, counted)| counted.runs > 0 && !(is_guest && (has_handlers || uses_own_data(*block))))
             {
                 if is_guest { &mut graph.guests } else { &mut graph.copies }
                     .insert(counted.range.start, graph.nodes.len());

@@ -114,7 +114,7 @@ fn is_plain_return(graph: &Graph, node: &Node) -> bool {
         && moves.is_none_or(|insn| function.instruction(insn).mnemonic() != Mnemonic::Push)
 }
 
-/// A function that switches stacks returns to another caller than its own.
+/// A function that switches stacks returns to another caller than its own, and a system call can switch them too.
 fn keeps_to_its_stack(function: &Function) -> bool {
     let writers = function
         .insns
@@ -141,7 +141,7 @@ fn keeps_to_its_stack(function: &Function) -> bool {
             _ => loads_rbp = true,
         }
     }
-    !(restores_from_rbp && loads_rbp)
+    !(function.has_rare_effects || (restores_from_rbp && loads_rbp))
 }
 
 fn splice(graph: &mut Graph, site: NodeId, body: &[(NodeId, u64)], next: Edge) {

@@ -10,6 +10,7 @@ use reopt_rewrite::optimize;
 
 use super::session::Session;
 use crate::counting::burst::Bursts;
+use crate::counting::outlook;
 use crate::counting::profiler::Counts;
 use crate::counting::survey::{self, HotCode, Survey};
 use crate::error::{Error, Result};
@@ -39,6 +40,8 @@ pub(super) struct Rounds {
     /// When the latest began, and the CPU time that the process had used by then.
     pub began: (Time, Duration),
     hot: HotCode,
+    /// Why that code is not worth counting.
+    obstacle: Option<String>,
     pub counts: Vec<Counts>,
 }
 
@@ -54,8 +57,9 @@ struct Copies {
 
 impl Rounds {
     pub fn new(target: &Target) -> Self {
-        let (survey, copies, is_hooked, began, hot, counts) = Default::default();
-        Self { bursts: Bursts::new(target, target.limits.overhead), survey, copies, is_hooked, began, hot, counts }
+        let (survey, copies, is_hooked, began, hot, obstacle, counts) = Default::default();
+        let bursts = Bursts::new(target, target.limits.overhead);
+        Self { bursts, survey, copies, is_hooked, began, hot, obstacle, counts }
     }
 
     fn begin(&mut self, session: &mut Session) -> Result<()> {
@@ -70,7 +74,11 @@ impl Rounds {
         watch.sample_at(target, options.frequency)?;
         self.hot = survey::find_hot_code(target, watch, &mut self.bursts, !self.is_hooked && !options.wait)?;
         session.display.samples += self.hot.samples.len();
-        Ok(())
+        self.obstacle = outlook::obstacle(target, &self.hot.samples).filter(|_| self.hot.trigger_sites.is_empty());
+        match self.obstacle.clone().filter(|_| !self.is_hooked && !options.wait) {
+            Some(why) => Err(Error::Unsupported { pid: target.process.pid(), why }),
+            None => Ok(()),
+        }
     }
 
     fn hook(&mut self, session: &mut Session) -> Result<()> {
@@ -107,6 +115,13 @@ impl Rounds {
         session.enter(Phase::Counting);
         session
             .say(Progress::Counting { samples: self.hot.samples.len(), trigger_sites: self.hot.trigger_sites.len() });
+        if let Some(why) = self.obstacle.take() {
+            outlook::copyable(&mut session.target, &self.hot.samples);
+            session.note(format!("counting nothing for now: {why}"));
+            session.say(Progress::Counted { functions: 0, pages: 0, steps: 0 });
+            self.counts.clear();
+            return Ok(());
+        }
         self.hook(session)?;
         self.forget_stale_copies(session);
         self.survey.steps = 0;

@@ -25,10 +25,12 @@ fn try_examine(pid: i32, host: &Host, checks: &mut Vec<Check>) -> Result<Worth> 
         checks.push(Check::problem("state", "it is stopped", format!("kill -CONT {pid}")));
     }
     checks.extend(status.and_then(|status| seccomp(status.seccomp?, host)));
-    if let Some(why) = &target.call_free {
-        let finding = format!("only code that makes no calls can be copied: {why}");
-        checks.push(Check::warning("calls", finding, "use a build that links glibc 2.35 or later dynamically"));
-    }
+    checks.push(match &target.call_free {
+        Some(why) => {
+            Check::warning("calls", format!("only code that makes no calls can be copied: {why}"), "expect little gain")
+        }
+        None => Check::ok("calls", "its unwinders will find the copies, so code that makes calls can be copied"),
+    });
     if let Some(limit) = process.stack_and_address_limits().1.filter(|&limit| limit < ROOMY_BYTES) {
         let finding = format!("its address space is limited to {} MB, which may leave no room", limit >> 20);
         checks.push(Check::warning("memory", finding, format!("prlimit --pid {pid} --as=unlimited")));
@@ -37,7 +39,11 @@ fn try_examine(pid: i32, host: &Host, checks: &mut Vec<Check>) -> Result<Worth> 
         let finding = "it locks its memory; if it locks future mappings too, an attach refuses it";
         checks.push(Check::warning("memory", finding, "turn off the program's option that calls mlockall"));
     }
-    worth::estimate(&mut target, events)
+    let (worth, obstacle) = worth::estimate(&mut target, events)?;
+    let refusal =
+        |why| Check::problem("hot code", format!("an attach refuses it: {why}"), "ask again under another load");
+    checks.extend(obstacle.map(refusal));
+    Ok(worth)
 }
 
 /// Filters can be read only from a stopped thread, so only an attach knows what they allow.

@@ -7,6 +7,7 @@ use reopt_process::{Events, PAGE};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use crate::counting::outlook;
 use crate::counting::watch::Watch;
 use crate::error::Result;
 use crate::patching::target::Target;
@@ -46,7 +47,8 @@ pub struct Worth {
     pub skipped: Vec<Skipped>,
 }
 
-pub(super) fn estimate(target: &mut Target, events: Events) -> Result<Worth> {
+/// Also returns why an attach would refuse the process for what it runs.
+pub(super) fn estimate(target: &mut Target, events: Events) -> Result<(Worth, Option<String>)> {
     let (pid, mut watch) = (target.process.pid(), Watch::new(events, None));
     watch.sample_at(target, FREQUENCY)?;
     let (began, before, ticks_before) = (Instant::now(), target.process.cpu_time()?, ticks(pid));
@@ -59,21 +61,16 @@ pub(super) fn estimate(target: &mut Target, events: Events) -> Result<Worth> {
     let ticks_after = ticks(pid);
     let [user, system] = [0, 1].map(|kind| ticks_after[kind].saturating_sub(ticks_before[kind]) as f64);
     let samples = watch.take_samples();
-    let (mut verdicts, mut pages) = (FxHashMap::default(), FxHashMap::<u64, usize>::default());
-    for sample in &samples {
-        let copyable = target.modules.function_at(sample.ip).and_then(|function| {
-            *verdicts.entry(function.start).or_insert_with(|| target.code().copyable(function.start, &[]).map(drop))
-        });
-        match copyable {
-            Ok(()) => *pages.entry(sample.ip / PAGE).or_default() += 1,
-            Err(refusal) => target.skip(sample.ip, refusal, 1),
-        }
+    let (obstacle, mut pages) = (outlook::obstacle(target, &samples), FxHashMap::<u64, usize>::default());
+    for at in outlook::copyable(target, &samples).into_iter().flat_map(|(_, addresses)| addresses) {
+        *pages.entry(at / PAGE).or_default() += 1;
     }
     let copyable_share = pages.values().sum::<usize>() as f64 / samples.len().max(1) as f64;
     let (user_share, hot_pages) = (user / (user + system).max(1.0), hot_pages(pages.into_values().collect()));
     let (verdict, reason) = judge(cpus, user_share, copyable_share, hot_pages);
     let skipped = target.describe_skipped(samples.len());
-    Ok(Worth { verdict, reason, cpus, user_share, copyable_share, hot_pages, skipped })
+    let obstacle = obstacle.filter(|_| verdict != Verdict::Idle);
+    Ok((Worth { verdict, reason, cpus, user_share, copyable_share, hot_pages, skipped }, obstacle))
 }
 
 /// Its time in user code and in the kernel.

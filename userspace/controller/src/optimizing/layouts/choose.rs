@@ -24,7 +24,7 @@ impl Layouts {
         if running.is_empty() {
             return Ok(false);
         }
-        self.drop_those_in_text(target);
+
         self.find_vacancies(target)?;
         let serves = |id: &LayoutId| self.known[id].serves(running.iter().map(|function| &function.counts));
         let live = match self.by_preference().into_iter().find(serves) {
@@ -40,14 +40,6 @@ impl Layouts {
         let changed = self.live != live;
         self.live = live.into();
         Ok(changed)
-    }
-
-    /// Once an unwinder has been loaded that cannot walk the layouts in the program's text, they are never used again.
-    fn drop_those_in_text(&mut self, target: &Target) {
-        if crate::patching::cache_space::is_text_stranded(target) {
-            self.known.retain(|_, layout| layout.maps().all(|map| target.modules.at(map.range.start).is_none()));
-            self.live.retain(|id| self.known.contains_key(id));
-        }
     }
 
     /// The live layouts, then the evicted ones, each newest first.
