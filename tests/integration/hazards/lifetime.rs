@@ -43,10 +43,18 @@ fn a_child_forked_while_counting_stops_counting_and_can_be_restored() {
     let data: Vec<u64> = data.map(|map| map.range.start).collect();
     let counters = || data.iter().map(|&at| child.read(at, 16 << 20)).collect::<Vec<_>>();
     assert!(!data.is_empty());
-    wait_until("the child's counters to stand still", || {
-        let before = counters();
+    // Its loop would add millions. What runs once a round may be counted for longer, since it burns little fuel.
+    wait_until("the child to stop counting its loop", || {
+        let before = counters().concat();
         child.samples(200);
-        counters() == before
+        let now = counters().concat();
+        let changes = before
+            .as_chunks()
+            .0
+            .iter()
+            .zip(now.as_chunks().0)
+            .map(|(a, b)| u64::from_le_bytes(*a).abs_diff(u64::from_le_bytes(*b)));
+        changes.max() < Some(50_000)
     });
     assert!(Reopt::detach(child.0).success().stdout.starts_with("Restored"));
     child.assert_text_is_original();
@@ -106,4 +114,22 @@ fn reused_process_id() {
     let reopt = Reopt::optimize(second.pid(), "");
     second.assert_met_both_caches();
     second.finish_unharmed(reopt);
+}
+
+#[test]
+fn a_program_whose_path_and_name_are_not_utf_8_is_optimized_and_restored() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(b"caf\xe9"));
+    assert!(Command::new("cp").arg(build("held_lock").program()).arg(&path).status().unwrap().success());
+    let mut target = Target::start(&path);
+    Reopt::keep(target.pid(), "");
+    let met = target.ask_numbers("met")[0];
+    wait_until("calls from the cache", || target.ask_numbers("met")[0] > met);
+    Reopt::detach(target.pid()).success();
+    let met = |target: &mut Target| {
+        target.assert_works_on();
+        target.ask_numbers("met")[0]
+    };
+    assert_eq!(met(&mut target), met(&mut target));
+    target.assert_same_output_as_untouched();
 }

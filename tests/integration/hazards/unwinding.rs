@@ -52,5 +52,6 @@ fn exceptions_in_the_programs_own_cache_space() {
 fn an_unwinder_that_lists_objects_does_not_take_the_cache_space_for_the_programs() {
     let (target, reopt, share) = optimize_with_space("-l:libunwind.so.1");
     assert!(share > 0.0);
-    target.finish_unharmed(reopt);
+    reopt.interrupt();
+    target.assert_same_output_as_untouched();
 }

@@ -117,3 +117,24 @@ fn a_static_program_with_no_unwinder_gets_its_own_code_back() {
 fn an_exception_out_of_a_signal_handler_finds_the_frame_as_the_original_has_it() {
     super::survives(build("thrown_by_signal.cpp").flags("-fnon-call-exceptions -fno-reorder-blocks").program());
 }
+
+/// Before binutils 2.31, files had 2 MB between their code and their data.
+#[test]
+fn an_unwinder_in_the_hole_between_the_loaders_segments_is_hooked() {
+    let (program, mut found) = (glibc(threads(), "2.17").program(), None);
+    wait_until("libgcc to be loaded into the hole", || {
+        let target = Target::start(&program);
+        let maps = target.process().mappings();
+        let places = |name: &str| {
+            maps.iter().filter(|map| map.file_name().starts_with(name)).map(|map| map.range.start).collect::<Vec<_>>()
+        };
+        let (loader, libgcc) = (places("ld-2.17"), places("libgcc_s"));
+        found = (loader[0]..loader[loader.len() - 1]).contains(&libgcc[0]).then_some(target);
+        found.is_some()
+    });
+    let mut target = found.unwrap();
+    let reopt = Reopt::optimize(target.pid(), "");
+    target.assert_met_both_caches();
+    reopt.interrupt();
+    target.assert_same_output_as_untouched();
+}

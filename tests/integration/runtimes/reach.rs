@@ -6,12 +6,16 @@ use crate::support::{Build, Reopt, Target, Tuning};
 #[test]
 fn cold_system_calls_thread_locals_and_tables_of_functions_are_no_obstacle() {
     let library = build("harmless.c").flags("-DLIBRARY").library("libcount.so");
-    let mut target = Target::start(build("harmless.c").link(&library).program());
+    let target = Target::start(build("harmless.c").link(&library).program());
     let plan = Tuning::Default.attach(target.pid(), "--dry-run").finish().success().stdout;
     assert!(plan.contains("of samples: ld-linux"), "{plan}");
-    assert!(["(pthread_", "restartable", "dynamic loader"].iter().all(|why| !plan.contains(why)), "{plan}");
-    let reopt = Reopt::optimize(target.pid(), "");
-    target.assert_met_both_caches();
+    assert!(
+        ["(pthread_", "personality", "restartable", "dynamic loader"].iter().all(|why| !plan.contains(why)),
+        "{plan}"
+    );
+    let reopt = Reopt::settle(target.pid(), "");
+    target.process().assert_runs_from_cache();
+    assert!(target.process().patched_files().iter().any(|name| name.starts_with("ld-linux")));
     target.finish_unharmed(reopt);
 }
 

@@ -126,7 +126,7 @@ int main(int argc, char **argv) {
     CHECK((file = memfd_create("file", 0)) >= 0 && write(file, buffers[0], SIZE) == SIZE);
     CHECK((urandom = open("/dev/urandom", O_RDONLY)) >= 0);
     start_other_end();
-    (is_masked ? sigfillset : sigemptyset)(&blocked);
+    CHECK((is_masked ? sigfillset(&blocked) : sigemptyset(&blocked)) == 0);
     CHECK(pthread_sigmask(SIG_SETMASK, &blocked, NULL) == 0);
     for (size_t i = 0; is_handled && i < sizeof quiet_signals / sizeof *quiet_signals; i++)
         CHECK(sigaction(quiet_signals[i], &(struct sigaction){.sa_handler = on_signal}, NULL) == 0);

@@ -24,6 +24,7 @@ static void submit_tee(void) {
     completions = (const unsigned *)(completed + layout.cq_off.tail);
     first_completion = (const struct io_uring_cqe *)(completed + layout.cq_off.cqes);
     struct io_uring_sqe request = {.opcode = IORING_OP_TEE, .fd = copy[1], .splice_fd_in = source[0], .len = 64};
+    // cppcheck-suppress leakNoVarFunctionCall
     memcpy(map_part(sizeof request, IORING_OFF_SQES), &request, sizeof request);
     __atomic_store_n((unsigned *)(submitted + layout.sq_off.tail), 1, __ATOMIC_RELEASE);
     CHECK(syscall(SYS_io_uring_enter, ring, 1, 0, 0, NULL, 0) == 1);

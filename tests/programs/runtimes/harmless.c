@@ -1,6 +1,6 @@
 /* Spends its time in code that only looks risky. A library built from it has a thread-local variable.
  *
- * `locks` has a system call on a path that never runs, and `listed` is in a table that is shaped like the descriptor of a
+ * `locks` calls functions with cold system calls and clean-ups, and `listed` is in a table that is shaped like the descriptor of a
  * restartable sequence. */
 #ifdef LIBRARY
 static __thread unsigned long calls;
@@ -19,6 +19,7 @@ static pthread_rwlock_t lock = PTHREAD_RWLOCK_INITIALIZER;
 OPAQUE static uint64_t locks(uint64_t seed) {
     CHECK(!pthread_mutex_trylock(&mutex) && !pthread_mutex_unlock(&mutex));
     CHECK(!pthread_rwlock_rdlock(&lock) && !pthread_rwlock_unlock(&lock));
+    CHECK(!fflush(stderr));
     return seed + 70000;
 }
 
@@ -35,7 +36,7 @@ static const volatile struct {
 static uint64_t one_round(uint64_t seed) {
     for (int i = 0; i < 10000; i++)
         seed = table.first(table.second(seed));
-    MET();
+    
     return seed;
 }
 

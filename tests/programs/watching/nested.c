@@ -20,7 +20,9 @@ OPAQUE static uint64_t inner(uint64_t seed, uint64_t *to) {
 OPAQUE static uint64_t middle(uint64_t seed) {
     volatile uint64_t scratch[100];
     for (int i = 0; i < 100; i++) {
-        scratch[i] = seed;
+        /* Enough work of its own for samples to find it. */
+        for (int step = 0; step < 40; step++)
+            scratch[i] = seed = mix(seed, step + 70000);
         seed += inner(seed, i == 50 && MET() ? output : &sink); /* the call of inner */
     }
     return seed + scratch[seed % 100];

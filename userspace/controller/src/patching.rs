@@ -15,6 +15,7 @@ pub mod journal;
 pub mod latch;
 pub mod leftovers;
 pub mod libraries;
+mod loader;
 pub mod modules;
 mod obstacles;
 pub mod origins;

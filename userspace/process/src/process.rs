@@ -1,18 +1,18 @@
 //! A process that we hold on to: its identity, memory and `/proc` files.
 
+use std::ffi::OsString;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use procfs::process::{
-    LimitValue, MMPermissions, MMapPath, MemoryMap, MemoryPageFlags, PageInfo, StatFlags, Status, VmFlags,
-};
+use procfs::process::{LimitValue, MMPermissions, MemoryMap, MemoryPageFlags, PageInfo, StatFlags, Status, VmFlags};
 use rustix::process::{PidfdFlags, pidfd_open};
 
 use crate::error::{ProcessError, Result};
@@ -146,28 +146,32 @@ impl Process {
     pub fn locked_ranges(&self) -> Vec<Range<u64>> {
         // Reading smaps walks all its page tables, so that is left for a process that locks something.
         let locks = self.status().is_some_and(|status| status.vmlck.is_some_and(|kilobytes| kilobytes > 0));
-        let maps = locks.then(|| self.directory.smaps().ok()).flatten().into_iter().flatten();
+        let maps = locks.then(|| proc_file::maps(&self.directory, "smaps").ok()).flatten().into_iter().flatten();
+        let maps = maps.map(|(map, _)| map);
         maps.filter(|map| map.extension.vm_flags.contains(VmFlags::LO))
             .map(|map| map.address.0..map.address.1)
             .collect()
     }
 
     pub fn mappings(&self) -> Result<Vec<Mapping>> {
-        let maps = self.directory.maps().map_err(|error| self.failure("reading the target's mappings", error))?;
+        let maps = proc_file::maps(&self.directory, "maps")
+            .map_err(|error| self.failure("reading the target's mappings", error))?;
         if !self.is_alive() {
             return Err(ProcessError::Gone);
         }
-        let convert = |map: MemoryMap| Mapping {
+        let convert = |(map, name): (MemoryMap, Vec<u8>)| Mapping {
             range: map.address.0..map.address.1,
             writable: map.perms.contains(MMPermissions::WRITE),
             executable: map.perms.contains(MMPermissions::EXECUTE),
             shared: map.perms.contains(MMPermissions::SHARED),
             file_offset: map.offset,
-            backing: match map.pathname {
-                MMapPath::Path(path) if map.inode != 0 => Backing::File { id: (map.dev.0, map.dev.1, map.inode), path },
-                MMapPath::Heap => Backing::Heap,
-                MMapPath::Stack => Backing::Stack,
-                MMapPath::Vdso | MMapPath::Vvar | MMapPath::Vsyscall => Backing::Kernel,
+            backing: match &name[..] {
+                [b'/', ..] if map.inode != 0 => {
+                    Backing::File { id: (map.dev.0, map.dev.1, map.inode), path: OsString::from_vec(name).into() }
+                }
+                b"[heap]" => Backing::Heap,
+                b"[stack]" => Backing::Stack,
+                b"[vdso]" | b"[vvar]" | b"[vsyscall]" => Backing::Kernel,
                 _ => Backing::Anonymous,
             },
         };

@@ -263,7 +263,8 @@ fn broken_unwind_data_is_caught_and_blamed_on_its_function() {
     let mut functions = 0;
     for program in (0..8).map(generate) {
         let (mut fragment, emitted) = program.instrument([&program.decode(&[]), &[]], false).parts.swap_remove(0);
-        for index in 0..fragment.frames.len() {
+        let last_copy = fragment.spans[fragment.spans.len() - fragment.landing_spans - 1];
+        for index in 0..=last_copy.frame as usize {
             let right = fragment.frames[index].clone();
             for (number, change) in rows.iter().chain(&exceptions).enumerate().filter(|_| has_both(&right)) {
                 change(Arc::make_mut(&mut fragment.frames[index]));

@@ -132,6 +132,17 @@ impl Module {
         }
     }
 
+    /// The kernel leaves the holes between a file's segments free, so another module can lie in one.
+    fn overlaps(&self, other: &Self) -> bool {
+        let meet = |a: &Range<u64>, b: &Range<u64>| a.start < b.end && b.start < a.end;
+        let is_in_hole = |inner: &Self, outer: &Self| {
+            let mut segments =
+                outer.image.segments.iter().map(|it| it.start..Svma(it.start.0.saturating_add(it.memory_size)));
+            segments.all(|segment| !meet(&outer.loaded(segment), &inner.extent))
+        };
+        meet(&self.extent, &other.extent) && !is_in_hole(self, other) && !is_in_hole(other, self)
+    }
+
     pub fn is_loader(&self) -> bool {
         is_loader(&self.image)
     }
@@ -246,9 +257,7 @@ impl Modules {
             {
                 continue;
             }
-            let apart = |new: &Module| {
-                self.list.iter().all(|old| old.extent.end <= new.extent.start || new.extent.end <= old.extent.start)
-            };
+            let apart = |new: &Module| self.list.iter().all(|old| !old.overlaps(new));
             match Module::load(self.next_id, process, mapping, &mappings).filter(apart) {
                 Some(module) => {
                     self.list.push(Module { selected: self.selection.apply(&module.path, &module.image), ..module })
@@ -311,9 +320,22 @@ impl Modules {
         found
     }
 
+    /// The innermost module that holds `at`.
     fn index_at(&self, at: u64) -> Option<usize> {
-        let index = self.list.partition_point(|module| module.extent.end.next_multiple_of(PAGE) <= at);
-        self.list.get(index).is_some_and(|module| module.extent.start <= at).then_some(index)
+        let before = &self.list[..self.list.partition_point(|module| module.extent.start <= at)];
+        before.iter().rposition(|module| at < module.extent.end.next_multiple_of(PAGE))
+    }
+
+    /// A loaded ELF file that is no module, because it cannot be read.
+    pub fn unknown_library(&self, process: &Process) -> Option<&std::path::Path> {
+        let is_unknown =
+            |mapping: &&Mapping| self.list.iter().flat_map(|it| &it.text).all(|it| it.backing != mapping.backing);
+        self.unreadable.iter().filter(is_unknown).find_map(|mapping| {
+            let header = process.read_vec(mapping.range.start.checked_sub(mapping.file_offset)?, 4).ok()?;
+            let Backing::File { path, .. } = &mapping.backing else { return None };
+            (header == b"\x7fELF" && self.at(mapping.range.start).is_none_or(|it| !it.is_remapped(mapping.range.start)))
+                .then_some(path.as_path())
+        })
     }
 
     pub fn at(&self, at: u64) -> Option<&Module> {

@@ -55,6 +55,9 @@ pub(crate) fn to_calls(process: &Process, modules: &Modules) -> Option<String> {
     if process.has_shadow_stack() {
         return Some("it has a shadow stack, so return addresses cannot be translated for dlsym".into());
     }
+    if let Some(path) = modules.unknown_library(process) {
+        return Some(format!("{} cannot be read, and may have an unwinder", path.display()));
+    }
     let has_namespaces = has_namespaces(modules);
     if has_namespaces && modules.iter().all(|module| module.image.exports(FIND).next().is_none()) {
         return Some("it uses dlmopen with a glibc before 2.35, so unwinders would not find the cache".into());

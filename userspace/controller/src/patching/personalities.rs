@@ -6,7 +6,7 @@
 use memchr::memmem;
 use reopt_image::Personality;
 use reopt_process::Process;
-use reopt_rewrite::stub_slot;
+use reopt_rewrite::{stub_slot, unwinder};
 
 use super::modules::Modules;
 
@@ -31,6 +31,8 @@ pub(crate) fn is_tested(process: &Process, modules: &Modules, personality: Perso
     let imported = stub_slot(&code, routine).and_then(|slot| image.loader_slot(module.svma(slot)));
     match imported.or_else(|| image.symbol_at(at).filter(|symbol| symbol.start == at).map(|symbol| &*symbol.name)) {
         Some(name) => TESTED.contains(&name),
+        // glibc's passes everything on to libgcc's routine for C.
+        None if unwinder::is_c_library(image) || image.soname.as_deref() == Some("libpthread.so.0") => true,
         // It is linked into a stripped file.
         None => {
             module.findings.has_rust || CXX_CLASSES.iter().any(|class| mentions(&code, u64::from_be_bytes(**class)))

@@ -24,7 +24,7 @@ use super::patcher::{self, Layer, Patcher, Patches};
 use super::remote::Remote;
 use super::swap::Swapper;
 use super::text::{Change, Pages};
-use super::{images, leftovers, obstacles};
+use super::{images, leftovers, loader, obstacles};
 use crate::error::{Error, Result};
 use crate::options::Limits;
 use crate::report::Skipped;
@@ -72,7 +72,7 @@ impl Target {
             (Remote::new(&process, &mappings, limits.pause), Swapper::adopt(&process, &mappings));
         let cache = Cache::adopt(&process, limits.memory_bytes)?;
         remote.padding = modules.paddings().next().map(|(_, at)| at);
-        swapper.latch = Latch::find(&process, &modules, |at| cache.contains(at));
+        swapper.latch = loader::latch(&process, &modules, |at| cache.contains(at));
         let (call_free, opened) = (obstacles::to_calls(&process, &modules), Instant::now());
         let (patcher, callees, wrappers, skipped, swept, notes, guard) = Default::default();
         let target = Self {
@@ -138,7 +138,7 @@ impl Target {
             self.swept.retain(|at, _| !module.extent.contains(at));
             self.callees.clear();
         }
-        self.swapper.latch = self.swapper.latch.or_else(|| Latch::find(&self.process, &self.modules, |_| false));
+        self.swapper.latch = self.swapper.latch.or_else(|| loader::latch(&self.process, &self.modules, |_| false));
         Ok(gone.into_iter().map(|module| (module.extent, module.permanent)).collect())
     }
 
