@@ -6,7 +6,6 @@
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Register};
 use reopt_image::{Image, Svma};
 
-use crate::callee::stub_slot;
 use crate::values::{self, Value};
 
 const PT_GNU_EH_FRAME: u32 = 0x6474_e550;
@@ -72,8 +71,9 @@ pub struct Unwinder {
     pub references: Vec<Reference>,
 }
 
+/// glibc's, or musl, which may have no soname.
 pub fn is_c_library(image: &Image) -> bool {
-    image.exports("__libc_start_main").next().is_some()
+    image.soname.as_deref() == Some("libc.so.6") || image.exports("__dls3").next().is_some()
 }
 
 impl Unwinder {
@@ -137,11 +137,14 @@ impl Unwinder {
                 match (first, second) {
                     _ if !instruction.is_call_near() && !instruction.is_call_near_indirect() => {}
                     (Value::Constant(callback), Value::Stack(_)) if candidates.contains(&callback) => {
-                        let direct = reference(instruction, Service::ListObjects).filter(|it| !text.is_stub(it.to.0));
+                        let direct =
+                            reference(instruction, Service::ListObjects).filter(|it| text.lists_objects(it.to));
                         self.calls_through_pointer |= direct.is_none();
                         self.references.extend(direct);
                     }
-                    (_, Value::Stack(result)) if candidates.contains(&instruction.near_branch_target()) => {
+                    (_, Value::Stack(result))
+                        if text.0.needed.is_empty() && candidates.contains(&instruction.near_branch_target()) =>
+                    {
                         asked.push((Value::Stack(result.wrapping_add(EH_FRAME_FIELD)), *instruction));
                     }
                     _ => {}
@@ -227,8 +230,12 @@ impl Text<'_> {
         starts
     }
 
-    fn is_stub(&self, at: u64) -> bool {
-        self.0.read(Svma(at), 16).is_some_and(|bytes| stub_slot(&bytes, at).is_some())
+    /// By its name, or because it tells a callback the size of an object's description.
+    fn lists_objects(&self, start: Svma) -> bool {
+        self.0.symbol_named(LIST).is_some_and(|symbol| symbol.start == start)
+            || self.any(start.0, |instruction, values| {
+                instruction.is_call_near_indirect() && matches!(values.of(Register::RSI), Value::Constant(32..=128))
+            })
     }
 
     /// The slots for an imported function, and the linker's stubs that jump through them.

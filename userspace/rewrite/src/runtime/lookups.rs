@@ -53,12 +53,12 @@ pub(super) fn list_objects(a: &mut CodeAssembler, directory: u64, real: u64) -> 
     a.sub(rax, rsp)?;
     a.cmp(rax, NEAR_BYTES)?;
     a.jae(plain)?;
-    a.mov(ecx, WORDS)?;
+    a.mov(r10d, WORDS)?;
     a.set_label(&mut next)?;
-    a.sub(ecx, 1)?;
+    a.sub(r10d, 1)?;
     a.jb(plain)?;
-    a.mov(rdx, qword_ptr(rsi + rcx * 8))?;
-    find_entry(a, directory, rdx, next)?;
+    a.mov(r11, qword_ptr(rsi + r10 * 8))?;
+    find_entry(a, directory, r11, next)?;
     a.jmp(found)?;
     a.set_label(&mut plain)?;
     a.mov(rax, real)?;
