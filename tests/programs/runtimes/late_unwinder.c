@@ -9,7 +9,7 @@
 
 typedef uint64_t Callback(uint64_t), Work(uint64_t, Callback *);
 static uint64_t (*around)(Work *, uint64_t);
-static int (*plugin_objects)(void);
+static int (*plugin_objects)(void), (*finds)(uintptr_t, uintptr_t);
 
 OPAQUE static uint64_t nothing(uint64_t value) {
     return value;
@@ -34,6 +34,8 @@ static int count(struct dl_phdr_info *object, size_t size, void *total) {
 
 static void command(const char *line) {
     if (!strcmp(line, "list")) {
+        /* The second address is that of a wrapper, and so in another fragment. */
+        CHECK(finds(met_places[0], (uintptr_t)dlsym(RTLD_DEFAULT, "dl_iterate_phdr")));
         int total = 0;
         dl_iterate_phdr(count, &total);
         answer("%d %d", plugin_objects(), total);
@@ -41,6 +43,7 @@ static void command(const char *line) {
     }
     void *plugin = dlopen(line, RTLD_NOW);
     CHECK(plugin && (around = dlsym(plugin, "around")) && (plugin_objects = dlsym(plugin, "objects")));
+    CHECK((finds = dlsym(plugin, "finds")));
     answer("loaded");
 }
 

@@ -199,7 +199,8 @@ impl Text<'_> {
     }
 
     fn code(&self, function: u64) -> Vec<u8> {
-        let len = self.0.function_at(Svma(function)).map_or(0, |range| range.end.0.saturating_sub(function));
+        // musl's functions have no unwind entries, and its `dl_iterate_phdr` is short.
+        let len = self.0.function_at(Svma(function)).map_or(1024, |range| range.end.0.saturating_sub(function));
         self.0.read(Svma(function), len.min(64 * LONGEST_FUNCTION)).unwrap_or_default()
     }
 

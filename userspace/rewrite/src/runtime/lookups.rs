@@ -34,11 +34,14 @@ pub(super) fn find_object(a: &mut CodeAssembler, directory: u64, real: u64) -> R
 }
 
 /// The frame of the wrapper for `dl_iterate_phdr`.
+const INDEX: i32 = 0;
 const RESULT: i32 = 8;
 const ENTRY: i32 = 16;
 const DATA: i32 = 24;
 const CALLBACK: i32 = 32;
 const WRAPPER_LEN: i32 = 40;
+/// How many words of an unwinder's structure may hold the address. The others may be stale, and point into the cache too.
+const WORDS: i32 = 3;
 
 /// For `dl_iterate_phdr`. An unwinder gives its callback a structure on the stack that holds the address which it looks
 /// up. If that is in a fragment, the fragment is listed as one more object. Other callers see what they always did.
@@ -46,9 +49,8 @@ const WRAPPER_LEN: i32 = 40;
 /// It comes last, since callers take the first object for the program, unless a module would be taken for it.
 pub(super) fn list_objects(a: &mut CodeAssembler, directory: u64, real: u64) -> Result<(), IcedError> {
     const NEAR_BYTES: i32 = 64 << 10;
-    const WORDS: i32 = 3;
-    let [mut next, mut plain, mut found, mut ours, mut answered, mut callback] = [(); 6].map(|()| a.create_label());
-    let call_real = |a: &mut CodeAssembler| a.mov(rax, real).and_then(|()| a.call(rax));
+    let [mut next, mut plain, mut found, mut answered, mut callback] = [(); 5].map(|()| a.create_label());
+
     a.mov(rax, rsi)?;
     a.sub(rax, rsp)?;
     a.cmp(rax, NEAR_BYTES)?;
@@ -66,32 +68,54 @@ pub(super) fn list_objects(a: &mut CodeAssembler, directory: u64, real: u64) -> 
 
     a.set_label(&mut found)?;
     [rdi, rsi, rax, rax, rax].into_iter().try_for_each(|register| a.push(register))?;
-    a.cmp(byte_ptr(rax + entry::IS_IN_TEXT), 0)?;
-    a.jne(ours)?;
-    call_real(a)?;
-    a.test(eax, eax)?;
-    a.jnz(answered)?;
-    // From a callback of its own, so that the loader's lock is held as the caller's callback expects.
-    a.set_label(&mut ours)?;
-    a.mov(qword_ptr(rsp + RESULT), 0)?;
-    a.lea(rdi, ptr(callback))?;
-    a.mov(rsi, rsp)?;
-    call_real(a)?;
-    a.mov(eax, dword_ptr(rsp + RESULT))?;
-    a.test(eax, eax)?;
-    a.jnz(answered)?;
-    a.mov(rcx, qword_ptr(rsp + ENTRY))?;
-    a.cmp(byte_ptr(rcx + entry::IS_IN_TEXT), 0)?;
-    a.je(answered)?;
+    offer_fragments(a, (directory, real), true, [callback, answered])?;
     a.mov(rdi, qword_ptr(rsp + CALLBACK))?;
     a.mov(rsi, qword_ptr(rsp + DATA))?;
-    call_real(a)?;
+    a.mov(rax, real)?;
+    a.call(rax)?;
+    a.test(eax, eax)?;
+    a.jnz(answered)?;
+    offer_fragments(a, (directory, real), false, [callback, answered])?;
     a.set_label(&mut answered)?;
     a.lea(rsp, ptr(rsp + WRAPPER_LEN))?;
     a.ret()?;
 
     a.set_label(&mut callback)?;
     describe_fragment(a)
+}
+
+/// Lists each fragment that a word of the caller's data points into, if it `is_in_text`. Goes to `answered` with the
+/// first result that is not zero, or else on with zero.
+fn offer_fragments(
+    a: &mut CodeAssembler,
+    (directory, real): (u64, u64),
+    is_in_text: bool,
+    [callback, answered]: [CodeLabel; 2],
+) -> Result<(), IcedError> {
+    let (mut next, mut done) = (a.create_label(), a.create_label());
+    a.mov(qword_ptr(rsp + INDEX), WORDS)?;
+    a.set_label(&mut next)?;
+    a.sub(qword_ptr(rsp + INDEX), 1)?;
+    a.jb(done)?;
+    a.mov(rcx, qword_ptr(rsp + INDEX))?;
+    a.mov(rdx, qword_ptr(rsp + DATA))?;
+    a.mov(rdx, qword_ptr(rdx + rcx * 8))?;
+    find_entry(a, directory, rdx, next)?;
+    a.cmp(byte_ptr(rax + entry::IS_IN_TEXT), i32::from(is_in_text))?;
+    a.jne(next)?;
+    a.mov(qword_ptr(rsp + ENTRY), rax)?;
+    a.mov(qword_ptr(rsp + RESULT), 0)?;
+    // From a callback of our own, so that the loader's lock is held as the caller's callback expects.
+    a.lea(rdi, ptr(callback))?;
+    a.mov(rsi, rsp)?;
+    a.mov(rax, real)?;
+    a.call(rax)?;
+    a.mov(eax, dword_ptr(rsp + RESULT))?;
+    a.test(eax, eax)?;
+    a.jz(next)?;
+    a.jmp(answered)?;
+    a.set_label(&mut done)?;
+    a.xor(eax, eax)
 }
 
 /// A callback that shows the wrapper's fragment to the caller's callback. The description is given as too short to hold
