@@ -69,13 +69,18 @@ impl Bursts {
         stacks_in_turn(&self.crowd, self.turn)
     }
 
+    /// How much of `wanted` could run now, with no wait.
+    pub fn affordable(&mut self, target: &Target, wanted: Duration) -> Option<Duration> {
+        let stopped = target.remote.catcher.stops.total;
+        self.budget.charge(target.now(), stopped.saturating_sub(std::mem::replace(&mut self.stopped, stopped)));
+        self.budget.grant(target.now(), wanted)
+    }
+
     /// Returns how long the burst may be.
     fn wait_for(&mut self, target: &mut Target, watch: &mut Watch, wanted: Duration) -> Result<Duration> {
         let (began, mut gates) = (Instant::now(), None);
         loop {
-            let stopped = target.remote.catcher.stops.total;
-            self.budget.charge(target.now(), stopped.saturating_sub(std::mem::replace(&mut self.stopped, stopped)));
-            if let Some(granted) = self.budget.grant(target.now(), wanted) {
+            if let Some(granted) = self.affordable(target, wanted) {
                 return gates.map_or(Ok(()), |gates| target.patch(Layer::Gates, gates, &[])).map(|()| granted);
             }
             if gates.is_none() && began.elapsed() > target.tuning.gate_rest {

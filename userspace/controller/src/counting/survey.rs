@@ -31,6 +31,9 @@ const LEAKY_STEPS: usize = 6;
 const LONG_LIVED_SHARE: f64 = 0.02;
 /// The counts that choose the layout are taken in slices, for longer the more code there is.
 const FUNCTIONS_PER_SLICE: usize = 150;
+/// So little code is counted well enough in fewer slices, where more would mean a wait for the overhead's window.
+const FEW_BLOCKS: usize = 1500;
+const FEWEST_SLICES: usize = 2;
 /// A program that takes long to come round needs more of them: while this share of its samples is in blocks that have
 /// not been seen to run, there can be so many more.
 const UNSEEN_SHARE: f64 = 0.03;
@@ -95,10 +98,16 @@ impl Survey {
     ) -> Result<(Vec<Counts>, Vec<Judged>)> {
         let earlier_rounds = self.profiler.snapshot(&target.process)?;
         let before = self.cover(target, watch, bursts, hot)?;
-        let slices = (self.profiler.function_count() / FUNCTIONS_PER_SLICE).clamp(6, 9);
+        let mut slices = (self.profiler.function_count() / FUNCTIONS_PER_SLICE).clamp(6, 9);
 
         let so_far = self.profiler.counts(&self.profiler.snapshot(&target.process)?, &earlier_rounds, false);
         let mut loops = Loops::instrument(target, &mut self.profiler, &so_far, &hot.trigger_sites)?;
+        if so_far.iter().map(|function| function.counts.blocks.len()).sum::<usize>() <= FEW_BLOCKS {
+            let slice = target.tuning.counting_burst;
+            let time = bursts.affordable(target, slice * (slices as u32 + 1)).unwrap_or_default();
+            // The last is left for the stops and samples that come with the others.
+            slices = (time.div_duration_f64(slice) as usize).saturating_sub(1).clamp(FEWEST_SLICES, slices);
+        }
         drop(so_far);
         for slice in 0..slices {
             loops.grant(&target.process, slice, slices)?;
