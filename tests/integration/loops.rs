@@ -1,5 +1,7 @@
 //! Path counts, the rules that choose a trace, and `reopt explain`, on programs whose loops are known.
 
+use std::collections::BTreeSet;
+use std::fmt::Debug;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
@@ -38,6 +40,10 @@ impl Loop {
         self.0.lines().filter(|line| line.starts_with("  path "))
     }
 
+    fn count_lines(&self) -> impl Iterator<Item = &str> {
+        self.0.lines().filter(|line| line.starts_with("  counted ")).chain(self.path_lines())
+    }
+
     /// Each path's register and count.
     fn paths(&self) -> Vec<(u64, u64)> {
         let register = |line: &str| u64::from_str_radix(line.split_once("register ")?.1.split_once(':')?.0, 2).ok();
@@ -73,7 +79,7 @@ impl Loop {
 
 /// Optimizes `known.c` with these arguments, sees that its answers stay right, and returns its function's loops.
 #[track_caller]
-fn loops(arguments: &str, flags: &str) -> Vec<Loop> {
+fn loops_of_one_run(arguments: &str, flags: &str) -> Vec<Loop> {
     let program = Build::new("loops/known.c").unstripped().program();
     let target = Target::start_command(Command::new(program).args(arguments.split(' ')));
     let reopt = Reopt::settle(target.pid(), flags);
@@ -82,6 +88,27 @@ fn loops(arguments: &str, flags: &str) -> Vec<Loop> {
     reopt.interrupt();
     target.assert_same_output_as_untouched();
     loops
+}
+
+/// The first result whose counts an earlier run had too. A turn's iterations follow each other, and so cover whole calls
+/// of the loop, unless the scheduler parts them between two bursts. That run has counted another sample of them.
+#[track_caller]
+fn confirmed<T, C: PartialEq + Debug>(mut run: impl FnMut() -> T, counts: impl Fn(&T) -> C) -> T {
+    let mut earlier = Vec::new();
+    for _ in 0..5 {
+        let result = run();
+        if earlier.contains(&counts(&result)) {
+            return result;
+        }
+        earlier.push(counts(&result));
+    }
+    panic!("no two runs agree: {earlier:#?}");
+}
+
+#[track_caller]
+fn loops(arguments: &str, flags: &str) -> Vec<Loop> {
+    let lines = |found: &Vec<Loop>| found.iter().flat_map(Loop::count_lines).map(String::from).collect::<BTreeSet<_>>();
+    confirmed(|| loops_of_one_run(arguments, flags), lines)
 }
 
 #[track_caller]
@@ -188,14 +215,17 @@ fn profiles_have_the_paths_and_edges_are_counted_in_a_path_copy_too() {
     let file = folder.path().join("profile");
     let main_module = || Profile::load(&file).unwrap().modules().find(|(_, m)| m.is_main()).unwrap().1.clone();
 
-    let mut seconds = 1;
-    let recorded = wait_for("a recording that is long enough", || {
-        seconds *= 2;
-        Reopt::run(&format!("record -p {} -d {seconds} -o {}", target.pid(), file.display())).success();
-        main_module().loops().values().find(|found| found.iterations == 4000).cloned()
-    });
-    let paths: Vec<_> = recorded.paths.iter().map(|(blocks, path)| (blocks.len(), path.value, path.count)).collect();
-    assert_eq!((recorded.exits, paths), (4, vec![(7, diamond(0), 2200), (7, diamond(7), 1796)]));
+    let record = || {
+        let mut seconds = 1;
+        let recorded = wait_for("a recording that is long enough", || {
+            seconds *= 2;
+            Reopt::run(&format!("record -p {} -d {seconds} -o {}", target.pid(), file.display())).success();
+            main_module().loops().values().find(|found| found.iterations == 4000).cloned()
+        });
+        let paths = recorded.paths.iter().map(|(blocks, path)| (blocks.len(), path.value, path.count));
+        (recorded.exits, paths.collect::<Vec<_>>())
+    };
+    assert_eq!(confirmed(record, Clone::clone), (4, vec![(7, diamond(0), 2200), (7, diamond(7), 1796)]));
 
     // With no bound, the last bursts run wholly in the path copy.
     Reopt::optimize(target.pid(), &format!("--path-iterations 4000000000 --save {}", file.display())).interrupt();
@@ -223,9 +253,16 @@ fn threads_signals_recursion_and_exceptions_share_a_path_copy() {
 
 #[test]
 fn a_trigger_finds_a_loop_and_explain_shows_its_lines_and_llvm_blocks() {
-    let target = Target::start(Build::new("loops/source.c").with_triggers().unstripped().flags("-g").program());
-    let reopt = Reopt::settle(target.pid(), "--freq 0");
-    let [found] = Loop::all(target.pid(), "alternate").try_into().unwrap();
+    let program = Build::new("loops/source.c").with_triggers().unstripped().flags("-g").program();
+    let run = || {
+        let target = Target::start(&program);
+        let reopt = Reopt::settle(target.pid(), "--freq 0");
+        let [found] = Loop::all(target.pid(), "alternate").try_into().unwrap();
+        reopt.interrupt();
+        target.assert_same_output_as_untouched();
+        found
+    };
+    let found = confirmed(run, Loop::paths);
     assert!(found.field("hot").contains("its trigger at") && found.0.contains("<BB"), "{}", found.0);
     // Which iteration of a call counts as its exit depends on how clang has rotated the loop.
     let counts: Vec<u64> = found.paths().iter().map(|path| path.1).collect();
@@ -244,8 +281,6 @@ fn a_trigger_finds_a_loop_and_explain_shows_its_lines_and_llvm_blocks() {
         assert!(in_source.contains(&line_of(on)) && !in_source.contains(&line_of(off)), "{}", found.0);
     }
     assert!(found.0.contains("| trace") && !found.0.contains("|   call"), "{}", found.0);
-    reopt.interrupt();
-    target.assert_same_output_as_untouched();
 }
 
 #[test]
