@@ -16,7 +16,7 @@ use crate::threads::{Activity, Position};
 const PATIENCE: std::ops::Range<Duration> = Duration::from_millis(2)..Duration::from_millis(32);
 /// A process that has used no CPU for this long is idle.
 const IDLE_TIME: Duration = Duration::from_millis(30);
-/// So is one whose threads have run only in the kernel, or too briefly to be caught, for this long.
+/// So is one whose threads have been held up, or have run only in the kernel or too briefly to be caught, for this long.
 const ELUSIVE_TIME: Duration = Duration::from_secs(1);
 const GIVE_UP_TIME: Duration = Duration::from_secs(3);
 /// Looking at this many threads takes less time than a stop.
@@ -54,10 +54,15 @@ impl Catcher {
         process: &Process,
         mut work: impl FnMut(&mut Stopped) -> Result<T> + Send,
     ) -> Result<T> {
-        let (began, mut patience) = (Instant::now(), PATIENCE.start);
+        let (mut began, mut patience) = (Instant::now(), PATIENCE.start);
         let mut why = ProcessError::Busy("no thread could be met in user code");
         while began.elapsed() < GIVE_UP_TIME {
+            let looking = Instant::now();
             let running = self.running(process)?;
+            if !running.is_empty() {
+                // The time that it takes to find it among thousands does not make a thread hard to meet.
+                began += looking.elapsed();
+            }
             let is_idle = running.is_empty() && self.is_idle(process)?;
             // One step takes several stops, and a process that only polls is no easier to meet for the next.
             let is_elusive = running.is_empty() && self.borrowed.is_some_and(|at| at.elapsed() < ELUSIVE_TIME);
@@ -149,7 +154,8 @@ impl Catcher {
         let used = process.cpu_time()?;
         let since = self.quiet.filter(|&(_, before)| before == used).map_or_else(Instant::now, |(since, _)| since);
         self.quiet = Some((since, used));
-        Ok(since.elapsed() >= IDLE_TIME)
+        let is_held_up = self.recent.iter().any(|&tid| process.is_held_up(tid));
+        Ok(since.elapsed() >= if is_held_up { ELUSIVE_TIME } else { IDLE_TIME })
     }
 
     /// The threads that run or wait for a CPU. The main thread comes last: while it is traced, an ignored signal to the process can wake any other.

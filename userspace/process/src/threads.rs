@@ -55,6 +55,11 @@ impl Process {
         self.user_thread(tid).is_some_and(|stat| stat.state == 'S')
     }
 
+    /// Whether it waits for something that is soon there, as a rule: a page, a disk or a lock of the kernel's.
+    pub(crate) fn is_held_up(&self, tid: i32) -> bool {
+        self.user_thread(tid).is_some_and(|stat| stat.state == 'D')
+    }
+
     /// Whether it sleeps in the freezer, where the kernel has names for its functions. It would make no call for us.
     pub(crate) fn is_frozen(&self, tid: i32) -> bool {
         let place = fs::read_to_string(format!("/proc/{}/task/{tid}/wchan", self.pid()));
