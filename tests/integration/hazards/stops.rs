@@ -89,6 +89,16 @@ fn sleepers_under_record() {
     no_sleeper_wakes(2000, |target| Visit::Record.pay(target));
 }
 
+#[test]
+fn more_threads_than_descriptors_are_refused_with_the_remedy() {
+    let target = start("sleepers", &["300"]);
+    let mut command = Tuning::Short.command("prlimit");
+    command.args(["--nofile=200", "setpriv", "--bounding-set=-sys_resource", REOPT, "attach", "-p"]);
+    Reopt::spawn(command.arg(target.pid().to_string())).finish().failure("raise its hard limit");
+    target.process().assert_untouched();
+    target.assert_same_output_as_untouched();
+}
+
 /// A wait that is never woken cannot have been restarted either, so its timeout is exact.
 fn blocking_calls(visit: Visit) {
     let mut target = start("blocking_calls", &[]);

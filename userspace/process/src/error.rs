@@ -16,6 +16,11 @@ pub enum ProcessError {
     PtraceDenied { pid: i32, remedy: String },
     #[error("no permission to sample process {pid}: {remedy}")]
     SamplingDenied { pid: i32, remedy: String },
+    #[error(
+        "sampling {threads} threads takes a descriptor for each on every CPU, which is more than reopt may open: raise \
+         its hard limit (`ulimit -Hn`), or give it CAP_SYS_RESOURCE"
+    )]
+    TooManyThreads { threads: usize },
     #[error("process {pid} is already traced by process {tracer}: detach that debugger or tracer first")]
     Traced { pid: i32, tracer: i32 },
     #[error("the target has exited or replaced its program")]

@@ -46,11 +46,14 @@ pub fn ticks_now() -> u64 {
         .map_or(0, |time| (Duration::from(time).as_millis() / TICK.as_millis()) as u64)
 }
 
-/// Lets us hold as many processes as the hard limit on descriptors allows.
+/// Lets us hold many processes, and sample many threads. Only `CAP_SYS_RESOURCE` gets past the hard limit.
 pub fn allow_many_descriptors() {
+    /// The default of `fs.nr_open`.
+    const MANY: u64 = 1 << 20;
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let allow = |count| setrlimit(Resource::RLIMIT_NOFILE, count, count);
         // Too low a limit shows up later, as an error that names it.
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+        let _ = allow(hard.max(MANY)).or_else(|_| allow(hard));
     }
 }
 

@@ -85,6 +85,7 @@ impl Sampler {
         with(Clock::Cycles).or_else(|_| with(Clock::CpuClock)).map_err(|error| match error.kind() {
             _ if !process.is_alive() => ProcessError::Gone,
             io::ErrorKind::PermissionDenied => ProcessError::sampling_denied(process.pid()),
+            _ if error.raw_os_error() == Some(libc::EMFILE) => ProcessError::TooManyThreads { threads: threads.len() },
             _ => ProcessError::system("perf_event_open", error),
         })
     }
