@@ -1,7 +1,7 @@
 //! Breakpoints and uprobes in the code, ours and others'.
 
 use super::{build, uprobe};
-use crate::support::{Reopt, Target, Tuning};
+use crate::support::{Reopt, Target, Tuning, wait_until};
 
 #[test]
 fn code_with_a_foreign_breakpoint_is_left_alone_on_defaults() {
@@ -12,6 +12,24 @@ fn code_with_a_foreign_breakpoint_is_left_alone_on_defaults() {
     assert!(reopt.interrupt().stdout.contains("a breakpoint or another tool's patch"));
     assert_eq!(target.process().changed_text(), [(spare, "foreign_breakpoint".into())]);
     target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn code_is_optimized_once_its_breakpoint_has_gone() {
+    let mut target = Target::start(build("foreign_breakpoint").program());
+    let [start, spare, _] = target.ask_numbers("locate")[..] else { panic!() };
+    let process = target.process();
+    let original = process.read(spare, 1);
+    process.write(spare, &[0xcc]);
+    let reopt = Reopt::settle(target.pid(), "");
+    let is_patched = || process.changed_text().iter().any(|(at, _)| (start..spare).contains(at));
+    assert!(!is_patched());
+    wait_until("a patch in it", || {
+        // A byte that is written just before a swap can be lost.
+        process.write(spare, &original);
+        is_patched()
+    });
+    target.finish_unharmed(reopt);
 }
 
 /// Removing a uprobe writes the file's first byte back, in front of whatever is there by then.

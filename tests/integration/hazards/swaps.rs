@@ -22,7 +22,19 @@ fn threads_run_through_patches_while_they_are_swapped() {
 fn files_are_mapped_as_before_after_leaving_on_defaults() {
     let target = crate::attach::words();
     let (pid, process) = (target.pid(), target.process());
-    let files = || process.mappings().into_iter().filter(Mapping::is_of_file).collect::<Vec<_>>();
+    // A page of data whose protection has changed and changed back stays apart on some file systems, such as FUSE.
+    let files = || {
+        let mut files: Vec<_> = process.mappings().into_iter().filter(Mapping::is_of_file).collect();
+        files.dedup_by(|next, joined| {
+            let (range, file_offset) = (joined.range.end..next.range.end, joined.file_offset + joined.len() as u64);
+            let continues = !next.executable && *next == Mapping { range, file_offset, ..joined.clone() };
+            if continues {
+                joined.range.end = next.range.end;
+            }
+            continues
+        });
+        files
+    };
     let (before, text) = (files(), process.text());
     let reopt = Tuning::Default.optimize(pid, "");
     process.wait_for_swaps(2);
@@ -127,7 +139,9 @@ fn libraries_that_keep_replacing_each_other_get_no_stale_code() {
     let plugins = [70001, 70002].map(|n| build("plugin").flags(&format!("-DCONSTANT={n}")).library("plugin.so"));
     let mut target = Target::start_command(Command::new(build("reloading").program()).args(plugins));
     let reopt = Tuning::Restless.attach(target.pid(), "");
-    wait_until("six flurries", || target.ask_numbers("count")[0] >= 6);
+    for flurries in 1..=6 {
+        wait_until("another flurry", || target.ask_numbers("count")[0] >= flurries);
+    }
     assert!(target.ask_numbers("count")[1] > 1000, "the libraries did not take each other's place");
     target.finish_unharmed(reopt);
 }

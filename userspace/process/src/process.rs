@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use std::time::Duration;
@@ -178,26 +178,6 @@ impl Process {
         Ok(maps.into_iter().map(convert).collect())
     }
 
-    /// A path that opens the file behind a mapping, even in a container or after the file was deleted.
-    pub fn mapped_path(&self, mapping: &Mapping) -> PathBuf {
-        format!("/proc/{}/map_files/{:x}-{:x}", self.pid, mapping.range.start, mapping.range.end).into()
-    }
-
-    pub fn open_mapped(&self, mapping: &Mapping) -> io::Result<File> {
-        let Backing::File { id: (.., inode), path } = &mapping.backing else { return Err(ErrorKind::NotFound.into()) };
-        // Opening a device can have effects, so look before opening.
-        let open = |path: PathBuf, flags: i32| match fs::metadata(&path)?.is_file() {
-            true => OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | flags).open(path),
-            false => Err(ErrorKind::InvalidInput.into()),
-        };
-        // `map_files` needs CAP_SYS_ADMIN. Without it the path serves, if it still names the same file.
-        open(self.mapped_path(mapping), 0).or_else(|error| {
-            let inside = PathBuf::from(format!("/proc/{}/root", self.pid)).join(path.strip_prefix("/").unwrap_or(path));
-            let file = open(inside, libc::O_NOFOLLOW)?;
-            if file.metadata()?.ino() == *inode { Ok(file) } else { Err(error) }
-        })
-    }
-
     /// The pages that have been written to, and so may differ from the file that they map.
     pub fn private_pages(&self, range: Range<u64>) -> Result<Vec<u64>> {
         Ok(self.resident_pages(range)?.into_iter().filter_map(|(at, is_private)| is_private.then_some(at)).collect())
@@ -214,14 +194,6 @@ impl Process {
             PageInfo::SwapPage(_) => Some((at, true)),
         };
         Ok(range.step_by(PAGE as usize).zip(entries).filter_map(describe).collect())
-    }
-
-    /// Whether exactly this mapping of a file is still there. It takes no longer in a process with many mappings.
-    pub fn still_maps(&self, mapping: &Mapping) -> bool {
-        let Backing::File { id: (.., inode), path } = &mapping.backing else { return false };
-        let link = self.mapped_path(mapping);
-        let by_name = || fs::read_link(&link).is_ok_and(|now| now == *path);
-        by_name() || fs::metadata(&link).is_ok_and(|file| file.ino() == *inode)
     }
 
     pub fn threads(&self) -> Result<Vec<i32>> {

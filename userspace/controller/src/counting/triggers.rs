@@ -47,16 +47,13 @@ impl Triggers {
         let (mut triggers, mut problem, process) = (Self::default(), None, &target.process);
         for module in target.modules.iter().filter(|module| module.refusal.is_none() && module.selected.allows_any()) {
             let Some(trigger) = module.trigger else { continue };
-            let (Some(offset), Some(mapping)) = (module.image.file_offset(module.svma(trigger)), module.text.first())
-            else {
-                continue;
-            };
+            let Some(offset) = module.image.file_offset(module.svma(trigger)) else { continue };
             // Recent kernels turn a probe on a long NOP into a call, which would write into the red zone.
             if module.file_bytes(trigger, 15).is_none_or(|bytes| starts_with_long_nop(&bytes)) {
                 problem = Some(format!("the trigger in {} starts with a long NOP", module.name()));
                 continue;
             }
-            let (path, budget) = (process.mapped_path(mapping), threshold.saturating_mul(BUDGET));
+            let (path, budget) = (reopt_process::path_of(module.image.file()), threshold.saturating_mul(BUDGET));
             match TriggerFeed::attach(process.pid(), &path, offset, threshold, budget) {
                 Ok(feed) => triggers.feeds.push(feed),
                 Err(error) => problem = Some(error.to_string()),

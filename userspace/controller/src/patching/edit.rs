@@ -95,7 +95,7 @@ impl Edit<'_> {
     }
 
     pub fn is_there(&self, process: &Process) -> bool {
-        process.still_maps(self.mapping)
+        process.still_maps(self.mapping, self.module.image.file())
             && (self.is_removal || self.module.permanent || self.module.has_its_bindings(process))
     }
 }

@@ -1,6 +1,7 @@
 //! The ELF files that a process has loaded: where they are, whether they can go away, and whether we may touch them.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -92,7 +93,7 @@ impl Module {
 
     /// The same, quickly enough for a stop.
     pub fn is_still_loaded(&self, process: &Process) -> bool {
-        self.text.iter().all(|mapping| process.still_maps(mapping)) && self.has_its_bindings(process)
+        self.text.iter().all(|mapping| process.still_maps(mapping, self.image.file())) && self.has_its_bindings(process)
     }
 
     pub fn has_its_bindings(&self, process: &Process) -> bool {
@@ -163,9 +164,9 @@ impl Module {
         })
     }
 
-    fn load(id: usize, process: &Process, mapping: &Mapping, mappings: &[Mapping]) -> Option<Self> {
+    fn load(id: usize, process: &Process, file: File, mapping: &Mapping, mappings: &[Mapping]) -> Option<Self> {
         let Backing::File { path, .. } = &mapping.backing else { return None };
-        let image = images::open(process.open_mapped(mapping).ok()?).ok()?;
+        let image = images::open(file).ok()?;
         let segment = image.segments.iter().find(|segment| {
             let pages = segment.file_offset / PAGE * PAGE..segment.file_offset.saturating_add(segment.file_size);
             segment.executable && pages.contains(&mapping.file_offset)
@@ -233,6 +234,8 @@ pub(crate) struct Modules {
     next_id: usize,
     /// Executable file mappings that are not modules.
     unreadable: Vec<Mapping>,
+    /// Those whose file could not even be opened. They are tried again, since they may have been unmapped for a moment.
+    unopened: Vec<Mapping>,
     selection: Selection,
 }
 
@@ -249,6 +252,7 @@ impl Modules {
         let mappings = process.mappings()?;
         let gone = self.list.extract_if(.., |module| !module.is_unchanged(process, &mappings)).collect();
         self.unreadable.retain(|mapping| mappings.contains(mapping));
+        self.unopened.clear();
         let known = self.next_id;
         for mapping in mappings.iter().filter(|m| m.executable && matches!(m.backing, Backing::File { .. })) {
             if self.list.iter().any(|module| module.text.contains(mapping))
@@ -257,8 +261,12 @@ impl Modules {
             {
                 continue;
             }
+            let Ok(file) = process.open_mapped(mapping) else {
+                self.unopened.push(mapping.clone());
+                continue;
+            };
             let apart = |new: &Module| self.list.iter().all(|old| !old.overlaps(new));
-            match Module::load(self.next_id, process, mapping, &mappings).filter(apart) {
+            match Module::load(self.next_id, process, file, mapping, &mappings).filter(apart) {
                 Some(module) => {
                     self.list.push(Module { selected: self.selection.apply(&module.path, &module.image), ..module })
                 }
@@ -330,7 +338,7 @@ impl Modules {
     pub fn unknown_library(&self, process: &Process) -> Option<&std::path::Path> {
         let is_unknown =
             |mapping: &&Mapping| self.list.iter().flat_map(|it| &it.text).all(|it| it.backing != mapping.backing);
-        self.unreadable.iter().filter(is_unknown).find_map(|mapping| {
+        self.unreadable.iter().chain(&self.unopened).filter(is_unknown).find_map(|mapping| {
             let header = process.read_vec(mapping.range.start.checked_sub(mapping.file_offset)?, 4).ok()?;
             let Backing::File { path, .. } = &mapping.backing else { return None };
             (header == b"\x7fELF" && self.at(mapping.range.start).is_none_or(|it| !it.is_remapped(mapping.range.start)))
@@ -364,7 +372,7 @@ impl Modules {
             if self.at(at).is_some_and(|module| module.is_remapped(at)) {
                 return Err(Refusal::Remapped);
             }
-            let unreadable = self.unreadable.iter().any(|mapping| mapping.range.contains(&at));
+            let unreadable = self.unreadable.iter().chain(&self.unopened).any(|mapping| mapping.range.contains(&at));
             return Err(if unreadable { Refusal::UnreadableFile } else { Refusal::NotInFile });
         };
         // The rest of the loader runs while modules come and go, and debuggers and our latch patch it.

@@ -138,8 +138,17 @@ impl Target {
             self.swept.retain(|at, _| !module.extent.contains(at));
             self.callees.clear();
         }
+        self.pardon_restored_code();
         self.swapper.latch = self.swapper.latch.or_else(|| loader::latch(&self.process, &self.modules, |_| false));
         Ok(gone.into_iter().map(|module| (module.extent, module.permanent)).collect())
+    }
+
+    /// Code differs from its file only until a breakpoint is removed, or while another library has its place.
+    fn pardon_restored_code(&mut self) {
+        let mut skipped = std::mem::take(&mut self.skipped);
+        skipped
+            .retain(|&start, (refusal, _)| *refusal != Refusal::Modified || self.code().function(start, &[]).is_err());
+        self.skipped = skipped;
     }
 
     pub fn code(&mut self) -> Code<'_> {

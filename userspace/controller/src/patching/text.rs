@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use reopt_process::{PAGE, Process};
+use reopt_process::{PAGE, Process, ProcessError};
 use reopt_rewrite::sites::PATCH_LEN;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 pub(crate) const BREAKPOINT: u8 = 0xcc;
 
@@ -30,6 +30,14 @@ impl Change {
     }
 }
 
+/// Code that was there a moment ago, and cannot be read, has been unloaded since.
+pub(crate) fn read_code(process: &Process, at: u64, len: usize) -> Result<Vec<u8>> {
+    process.read_vec(at, len).map_err(|error| match error {
+        ProcessError::Gone => error.into(),
+        _ => Error::ModuleChanged,
+    })
+}
+
 /// Whole pages, by address.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Pages(pub BTreeMap<u64, Vec<u8>>);
@@ -39,7 +47,7 @@ impl Pages {
         let mut pages = BTreeMap::new();
         for at in addresses {
             if let std::collections::btree_map::Entry::Vacant(entry) = pages.entry(at) {
-                entry.insert(process.read_vec(at, PAGE as usize)?);
+                entry.insert(read_code(process, at, PAGE as usize)?);
             }
         }
         Ok(Self(pages))
@@ -92,5 +100,14 @@ mod tests {
         let differences: Vec<_> = pages.differences(&blank).collect();
         assert_eq!(differences, [(2 * PAGE - 1, &[1][..]), (2 * PAGE, &[2, 0, 3])]);
         assert!(pages.apply(&change.reversed()) && pages == blank);
+    }
+
+    #[test]
+    fn a_page_that_is_not_mapped_means_a_library_that_has_gone() {
+        let mut child = std::process::Command::new("cat").stdin(std::process::Stdio::piped()).spawn().unwrap();
+        let process = Process::open(child.id() as i32).unwrap();
+        assert!(matches!(Pages::read(&process, [PAGE]), Err(Error::ModuleChanged)));
+        child.wait().unwrap();
+        assert!(Pages::read(&process, [PAGE]).is_err_and(|error| error.is_gone()));
     }
 }

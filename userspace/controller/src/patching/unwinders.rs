@@ -14,7 +14,7 @@ use super::latch::Latch;
 use super::modules::{Module, Modules};
 use super::obstacles;
 use super::target::Target;
-use super::text::Change;
+use super::text::{Change, read_code};
 use crate::error::{Error, Result};
 
 const CHUNK_BYTES: u64 = 1 << 20;
@@ -111,7 +111,7 @@ fn redirect(target: &mut Target, Way { holder, at, service, real }: Way, changes
             let Some((mut from, mut to)) = sites::jump(at, real).zip(sites::jump(at, wrapper)) else {
                 return Ok(false);
             };
-            process.read(at, &mut from[..1])?;
+            from[0] = read_code(process, at, 1)?[0];
             to[0] = from[0];
             changes.push(Change { at, from, to });
         }

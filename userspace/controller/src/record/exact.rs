@@ -138,7 +138,7 @@ impl Session<'_> {
                 first.is_some_and(|insn| !function.bytes_of(&insn).windows(2).any(|pair| pair == [0x0f, 0x1f]));
             let mut probe = || {
                 let module = self.target.modules.at(root)?;
-                let file = process.mapped_path(module.text.iter().find(|mapping| mapping.range.contains(&root))?);
+                let file = reopt_process::path_of(module.image.file());
                 exact.uprobes.as_mut()?.add(&file, module.image.file_offset(module.svma(root))?).ok()
             };
             if is_safe && exact.probed.len() < MAX_UPROBES && probe().is_some() {
