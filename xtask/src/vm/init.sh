@@ -6,6 +6,9 @@ set -eu
 if [ "${1-}" = tests ]; then
     # The second serial port carries the tests' output, apart from the kernel's.
     exec </dev/null >/dev/ttyS1 2>&1
+    # The kernel patches its scheduler when the first perf event comes and the last one goes. An emulated processor
+    # can then run the patch's passing breakpoint too late, which panics the guest. So one event stays open throughout.
+    perf stat --event task-clock --output /dev/null sleep infinity &
     status=0
     /bin/sh /.vm/tests.sh || status=$?
     echo "reopt-vm: the tests exited with status $status"

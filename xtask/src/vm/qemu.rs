@@ -33,7 +33,7 @@ pub struct Qemu {
 impl Qemu {
     /// `kernel` serves to try KVM out.
     pub fn install(sh: &Shell, kernel: &Kernel) -> Result<Self> {
-        packages::install(sh, &["qemu-system-x86"])?;
+        packages::install(sh, &["qemu-system-x86", "linux-perf"])?;
         let find = || VIRTIOFSD.into_iter().find(|path| Path::new(path).exists());
         if find().is_none() {
             packages::install(sh, &["virtiofsd"])?;
