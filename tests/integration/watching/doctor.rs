@@ -1,11 +1,12 @@
 //! `reopt doctor` on this machine and on real processes.
 
+use std::fs;
 use std::process::Command;
 
 use serde_json::Value;
 
 use super::nested;
-use crate::support::{Child, Outcome, REOPT, Reopt, Target, wait_for};
+use crate::support::{Child, Outcome, REOPT, Reopt, Target, wait_for, wait_until};
 
 fn doctor(pid: i32) -> Outcome {
     Reopt::run(&format!("doctor -p {pid} --json"))
@@ -43,9 +44,26 @@ fn a_database_is_worth_it() {
          update t set a = (select max(b) from t group by a order by 1); drop table t;' | sqlite3 & echo $!; \
          read -r _; kill $!",
     ]));
-    let worth = worth_when_busy(sqlite.stdout_line("").parse().unwrap());
+    let pid = sqlite.stdout_line("").parse().unwrap();
+    wait_until("the shell's exec", || fs::read_link(format!("/proc/{pid}/exe")).unwrap().ends_with("sqlite3"));
+    let worth = worth_when_busy(pid);
     sqlite.finish();
     assert!(worth["verdict"] == "likely" || worth["verdict"] == "modest", "{worth}");
+}
+
+#[test]
+fn a_library_that_is_loaded_while_it_samples_is_known() {
+    let script = "print('ready', flush=True); input(); import bz2\nwhile True: bz2.compress(bytes(range(256)) * 999)";
+    let mut python = Target::start_command(Command::new("/usr/bin/python3").args(["-c", script]));
+    let mut doctor = Child::spawn(Command::new(REOPT).args(["doctor", "--json", "-p", &python.pid().to_string()]));
+    wait_until("it to sample", || {
+        let open = fs::read_dir(format!("/proc/{}/fd", doctor.pid())).unwrap().flatten();
+        let open: Vec<_> = open.filter_map(|entry| fs::read_link(entry.path()).ok()).collect();
+        ["anon_inode:[perf_event]", "libc.so.6"].iter().all(|name| open.iter().any(|path| path.ends_with(name)))
+    });
+    python.send("load");
+    let report = doctor.finish().success().json();
+    assert!(report["worth"]["copyable_share"].as_f64().unwrap() > 0.5, "{report}");
 }
 
 #[test]

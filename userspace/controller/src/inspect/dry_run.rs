@@ -9,6 +9,7 @@ use crate::counting::watch::Watch;
 use crate::counting::{outlook, survey};
 use crate::error::{Error, Result};
 use crate::options::Options;
+use crate::patching::libraries;
 use crate::patching::target::Target;
 use crate::report::{Progress, Skipped};
 
@@ -38,7 +39,7 @@ pub fn dry_run(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) ->
     warnings.into_iter().for_each(|warning| report(Progress::Note(warning)));
     let mut bursts = Bursts::new(&target, options.limits.overhead);
     let samples = match survey::find_hot_code(&mut target, &mut watch, &mut bursts, !options.wait) {
-        Err(Error::Quit) => watch.take_samples(),
+        Err(Error::Quit) => libraries::catch_up(&mut target).map(|()| watch.take_samples())?,
         hot => hot?.samples,
     };
     if let Some(why) = &target.call_free {

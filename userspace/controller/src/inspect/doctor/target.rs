@@ -25,12 +25,6 @@ fn try_examine(pid: i32, host: &Host, checks: &mut Vec<Check>) -> Result<Worth> 
         checks.push(Check::problem("state", "it is stopped", format!("kill -CONT {pid}")));
     }
     checks.extend(status.and_then(|status| seccomp(status.seccomp?, host)));
-    checks.push(match &target.call_free {
-        Some(why) => {
-            Check::warning("calls", format!("only code that makes no calls can be copied: {why}"), "expect little gain")
-        }
-        None => Check::ok("calls", "its unwinders will find the copies, so code that makes calls can be copied"),
-    });
     if let Some(limit) = process.stack_and_address_limits().1.filter(|&limit| limit < ROOMY_BYTES) {
         let finding = format!("its address space is limited to {} MB, which may leave no room", limit >> 20);
         checks.push(Check::warning("memory", finding, format!("prlimit --pid {pid} --as=unlimited")));
@@ -40,6 +34,12 @@ fn try_examine(pid: i32, host: &Host, checks: &mut Vec<Check>) -> Result<Worth> 
         checks.push(Check::warning("memory", finding, "turn off the program's option that calls mlockall"));
     }
     let (worth, obstacle) = worth::estimate(&mut target, events)?;
+    checks.push(match &target.call_free {
+        Some(why) => {
+            Check::warning("calls", format!("only code that makes no calls can be copied: {why}"), "expect little gain")
+        }
+        None => Check::ok("calls", "its unwinders will find the copies, so code that makes calls can be copied"),
+    });
     let refusal =
         |why| Check::problem("hot code", format!("an attach refuses it: {why}"), "ask again under another load");
     checks.extend(obstacle.map(refusal));

@@ -10,6 +10,7 @@ use serde::Serialize;
 use crate::counting::outlook;
 use crate::counting::watch::Watch;
 use crate::error::Result;
+use crate::patching::libraries;
 use crate::patching::target::Target;
 use crate::report::Skipped;
 
@@ -61,6 +62,7 @@ pub(super) fn estimate(target: &mut Target, events: Events) -> Result<(Worth, Op
     let ticks_after = ticks(pid);
     let [user, system] = [0, 1].map(|kind| ticks_after[kind].saturating_sub(ticks_before[kind]) as f64);
     let samples = watch.take_samples();
+    libraries::catch_up(target)?;
     let (obstacle, mut pages) = (outlook::obstacle(target, &samples), FxHashMap::<u64, usize>::default());
     for at in outlook::copyable(target, &samples).into_iter().flat_map(|(_, addresses)| addresses) {
         *pages.entry(at / PAGE).or_default() += 1;

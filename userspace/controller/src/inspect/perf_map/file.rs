@@ -2,12 +2,11 @@
 
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use nix::fcntl::OFlag;
-use reopt_process::Process;
+use reopt_process::{Process, path_of};
 
 use rustc_hash::FxHashSet;
 
@@ -39,10 +38,6 @@ fn pin(flags: OFlag, path: &str) -> io::Result<File> {
     OpenOptions::new().read(true).custom_flags((flags | OFlag::O_PATH | OFlag::O_NOFOLLOW).bits()).open(path)
 }
 
-fn through(file: &File) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
-}
-
 impl Place {
     pub fn of(process: &Process) -> io::Result<Self> {
         // A container's link would be followed from our root, not from its own.
@@ -51,7 +46,7 @@ impl Place {
     }
 
     fn path(&self) -> String {
-        format!("{}/{}", through(&self.folder), self.name)
+        format!("{}/{}", path_of(&self.folder).display(), self.name)
     }
 
     fn existing(&self) -> io::Result<(File, Metadata)> {
@@ -66,7 +61,7 @@ impl Place {
 
     /// Removes the map if it has no lines but ours.
     pub fn clear(self) -> io::Result<()> {
-        let file = OpenOptions::new().read(true).custom_flags(NO_LEASE).open(through(&self.existing()?.0))?;
+        let file = OpenOptions::new().read(true).custom_flags(NO_LEASE).open(path_of(&self.existing()?.0))?;
         if read(&file)?.1 { fs::remove_file(self.path()) } else { Ok(()) }
     }
 }
@@ -96,7 +91,7 @@ impl MapFile {
         if modes.iter().any(|mode| mode.intersects(OFlag::O_ACCMODE) && !mode.contains(OFlag::O_APPEND)) {
             return Err(io::Error::other("the program writes this map itself, and would write over what is added"));
         }
-        let file = OpenOptions::new().read(true).append(true).custom_flags(NO_LEASE).open(through(&existing))?;
+        let file = OpenOptions::new().read(true).append(true).custom_flags(NO_LEASE).open(path_of(&existing))?;
         Ok(Self { file, is_shared: !modes.is_empty() })
     }
 
