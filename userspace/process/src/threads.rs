@@ -57,7 +57,9 @@ impl Process {
 
     /// Whether it waits for something that is soon there, as a rule: a page, a disk or a lock of the kernel's.
     pub(crate) fn is_held_up(&self, tid: i32) -> bool {
-        self.user_thread(tid).is_some_and(|stat| stat.state == 'D')
+        // A page that another process supplies, through FUSE or userfaultfd, is waited for in an ordinary sleep.
+        let is_in_fault = || matches!(self.activity(tid), Some(Activity::Still(_, (..0, _)))) && !self.is_frozen(tid);
+        self.user_thread(tid).is_some_and(|stat| stat.state == 'D' || (stat.state == 'S' && is_in_fault()))
     }
 
     /// Whether it sleeps in the freezer, where the kernel has names for its functions. It would make no call for us.
