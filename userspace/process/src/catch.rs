@@ -17,9 +17,10 @@ use std::time::{Duration, Instant};
 
 use libc::user_regs_struct;
 use nix::sys::ptrace;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::Signal;
 use nix::unistd::{Pid, gettid};
 
+use crate::alarm::{Alarm, WAKE};
 use crate::error::{ProcessError, Result};
 use crate::process::Process;
 use crate::restartable::{self, RESTART_NO_HANDLER, RESTART_WITH_BLOCK};
@@ -31,6 +32,8 @@ use crate::{priority, proc_file, seccomp, signals};
 
 /// Ignored unless a program says otherwise.
 const QUIET_SIGNALS: [Signal; 2] = [Signal::SIGURG, Signal::SIGWINCH];
+/// How often a wait for a stop looks at the time.
+const ALARM_PERIOD: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Method {
@@ -55,6 +58,7 @@ pub(crate) fn catch<T: Send>(
     let mut tracer_id = None;
     let tracer = || {
         tracer_id = Some(gettid());
+        let _alarm = Alarm::every(ALARM_PERIOD).map_err(|errno| ProcessError::system("starting a timer", errno))?;
         let stopped = match method {
             Method::Running(patience) => in_user_code(process, Pid::from_raw(tid), patience)?,
             Method::Sleeping(call) => in_call(process, Pid::from_raw(tid), call)?,
@@ -112,8 +116,6 @@ fn tick(process: &Process, tid: Pid, cpu: Option<i32>, signal: Signal, receiver:
 }
 
 fn preempt(process: &Process, tid: Pid, cpu: i32, patience: Duration) -> Result<Option<Stopped<'_>>> {
-    const WAKE: Signal = Signal::SIGURG;
-    SigSet::from(WAKE).thread_block().map_err(|errno| ProcessError::system("blocking a signal", errno))?;
     let Some(tick) = tick(process, tid, Some(cpu), WAKE, gettid())? else { return Ok(None) };
     if !priority::pin(cpu) {
         return signal(process, tid, patience);
@@ -121,11 +123,11 @@ fn preempt(process: &Process, tid: Pid, cpu: i32, patience: Duration) -> Result<
     if tick.arm().is_err() || !Tick::wait(WAKE, patience) {
         return Ok(None);
     }
+    let since = Instant::now();
     if !stopped::seize(process, tid)? || ptrace::interrupt(tid).is_err() {
         return Ok(None);
     }
-    let (stop, since) = stopped::wait(tid)?;
-    Ok(Stopped::new(process, tid, stop, since))
+    Ok(Stopped::new(process, tid, stopped::wait(tid)?, since))
 }
 
 fn signal(process: &Process, tid: Pid, patience: Duration) -> Result<Option<Stopped<'_>>> {
@@ -162,7 +164,7 @@ fn in_call(process: &Process, tid: Pid, call: Call) -> Result<Option<Stopped<'_>
     if !is_there() || !stopped::seize(process, tid)? || !is_there() || ptrace::interrupt(tid).is_err() {
         return Ok(None);
     }
-    let (stop, since) = stopped::wait(tid)?;
+    let (since, stop) = (Instant::now(), stopped::wait(tid)?);
     let Some(mut stopped) = Stopped::new(process, tid, stop, since) else { return Ok(None) };
     let registers = stopped.registers;
     if let Some(again) = restartable::requested(&registers) {

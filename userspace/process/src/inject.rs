@@ -34,11 +34,12 @@ pub struct Detour<'a, 'b> {
     is_lost: bool,
 }
 
-/// Makes the assembler build its tables, which takes too long for a stop.
+/// A stub with zeros for its values. Assembling takes too long for a stop.
+static BLANK_STUB: LazyLock<Vec<u8>> = LazyLock::new(|| blank_stub().expect("these instructions can be encoded"));
+
+/// For before the first stop.
 pub fn prepare_stubs() {
-    // SAFETY: the structure holds only integers.
-    static READY: LazyLock<bool> = LazyLock::new(|| stub(&unsafe { std::mem::zeroed() }).is_ok());
-    LazyLock::force(&READY);
+    LazyLock::force(&BLANK_STUB);
 }
 
 impl<'a> Stopped<'a> {
@@ -53,7 +54,7 @@ impl<'a> Stopped<'a> {
         if is_stub(&before) {
             return Err(ProcessError::Busy("a thread may still be in a system call stub"));
         }
-        process.write(stub_at, &stub(&self.registers).map_err(|error| ProcessError::system("assembling", error))?)?;
+        process.write(stub_at, &stub(&self.registers))?;
         let mut detour = Detour { stopped: self, stub_at, filters, is_lost: false };
         let outcome = work(&mut detour);
         if !detour.is_lost {
@@ -109,7 +110,7 @@ impl<'a> Detour<'a, '_> {
     fn step(&mut self, resume: impl FnOnce(nix::unistd::Pid) -> nix::Result<()>) -> Result<()> {
         self.is_lost = true;
         resume(self.stopped.tid).map_err(ended)?;
-        (self.stopped.stop, self.is_lost) = (stopped::wait(self.stopped.tid)?.0, false);
+        (self.stopped.stop, self.is_lost) = (stopped::wait(self.stopped.tid)?, false);
         Ok(())
     }
 
@@ -145,18 +146,24 @@ pub fn is_stub(code: &[u8]) -> bool {
 }
 
 /// `syscall`, then code that resumes the thread as the kernel would have. It uses no stack and changes no flag.
-fn stub(saved: &user_regs_struct) -> std::result::Result<Vec<u8>, IcedError> {
+fn stub(saved: &user_regs_struct) -> Vec<u8> {
     let (ip, result) = match (saved.orig_rax as i32, saved.rax as i64) {
         (0.., code) if RESTART_CODES.contains(&code) => (saved.rip.wrapping_sub(2), saved.orig_rax),
         (0.., RESTART_WITH_BLOCK) => (saved.rip.wrapping_sub(2), libc::SYS_restart_syscall as u64),
         _ => (saved.rip, saved.rax),
     };
+    let values = [result, saved.rcx, saved.rdx, saved.rsi, saved.rdi, saved.r8, saved.r9, saved.r10, saved.r11];
+    let mut code = BLANK_STUB.clone();
+    code[2..].chunks_mut(10).zip(values).for_each(|(mov, value)| mov[2..].copy_from_slice(&value.to_le_bytes()));
+    code[STUB_LEN - 8..].copy_from_slice(&ip.to_le_bytes());
+    code
+}
+
+fn blank_stub() -> std::result::Result<Vec<u8>, IcedError> {
     let mut a = CodeAssembler::new(64)?;
     a.syscall()?;
-    let low = [(rax, result), (rcx, saved.rcx), (rdx, saved.rdx), (rsi, saved.rsi), (rdi, saved.rdi)];
-    let high = [(r8, saved.r8), (r9, saved.r9), (r10, saved.r10), (r11, saved.r11)];
-    low.into_iter().chain(high).try_for_each(|(register, value)| a.mov(register, value))?;
-    jump_to(&mut a, ip)?;
+    [rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11].into_iter().try_for_each(|register| a.mov(register, 0u64))?;
+    jump_to(&mut a, 0)?;
     a.assemble(0)
 }
 
@@ -173,11 +180,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stub_has_one_shape_whatever_the_registers() {
-        for value in [0, 1, 1 << 31, u64::MAX] {
-            // SAFETY: the structure holds only integers.
-            let registers = unsafe { std::mem::transmute::<[u64; 27], user_regs_struct>([value; 27]) };
-            assert!(is_stub(&stub(&registers).unwrap()), "{value:#x}");
-        }
+    fn a_stub_reloads_each_register_and_jumps_back() {
+        // SAFETY: the structure holds only integers.
+        let saved = unsafe { std::mem::transmute::<[u64; 27], user_regs_struct>(std::array::from_fn(|at| !0 << at)) };
+        let (code, mut a) = (stub(&saved), CodeAssembler::new(64).unwrap());
+        a.syscall().unwrap();
+        let low = [(rax, saved.rax), (rcx, saved.rcx), (rdx, saved.rdx), (rsi, saved.rsi), (rdi, saved.rdi)];
+        let high = [(r8, saved.r8), (r9, saved.r9), (r10, saved.r10), (r11, saved.r11)];
+        low.into_iter().chain(high).for_each(|(register, value)| a.mov(register, value).unwrap());
+        jump_to(&mut a, saved.rip).unwrap();
+        assert_eq!(code, a.assemble(0).unwrap());
+        assert!(is_stub(&code));
     }
 }

@@ -3,6 +3,7 @@
 //! Internal to `reopt`: nothing here is a stable interface.
 #![allow(unsafe_code)]
 
+mod alarm;
 mod catch;
 mod catcher;
 mod entry_probes;

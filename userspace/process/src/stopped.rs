@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
+use crate::alarm::Alarm;
 use crate::error::{ProcessError, Result};
 use crate::process::Process;
 use crate::threads::Position;
@@ -127,21 +128,19 @@ pub(crate) fn seize(process: &Process, tid: Pid) -> Result<bool> {
     }
 }
 
-/// Waits for a stop that is on its way. Also returns the last time at which the thread had not stopped yet.
-pub(crate) fn wait(tid: Pid) -> Result<(Stop, Instant)> {
+/// Waits for a stop that is on its way. The calling thread must have an [`Alarm`].
+///
+/// Looking again and again would keep taking the CPU from the thread that needs it in order to stop.
+pub(crate) fn wait(tid: Pid) -> Result<Stop> {
     let (began, mut is_interrupted) = (Instant::now(), false);
-    let mut running = began;
     loop {
-        let polled = Instant::now();
-        match poll(tid) {
+        match Alarm::interrupting(|| stop_of(tid, 0)) {
             Some(Stop::Exited) => return Err(ProcessError::Busy("a thread has ended")),
-            Some(stop) => return Ok((stop, running)),
+            Some(stop) => return Ok(stop),
             None if began.elapsed() > LONGEST_STEP => return Err(ProcessError::Busy("a thread does not run")),
             None if began.elapsed() > SLOW_STEP && !is_interrupted => is_interrupted = ptrace::interrupt(tid).is_ok(),
-            None => {}
+            None => nap(began),
         }
-        running = polled;
-        nap(began);
     }
 }
 
@@ -151,16 +150,20 @@ pub(crate) fn nap(since: Instant) {
 }
 
 pub(crate) fn poll(tid: Pid) -> Option<Stop> {
-    let flags = libc::WSTOPPED | libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+    stop_of(tid, libc::WNOHANG)
+}
+
+fn stop_of(tid: Pid, flags: i32) -> Option<Stop> {
+    let flags = flags | libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT | libc::__WALL;
     // SAFETY: all zeros is a valid siginfo_t, waitid writes only to it, and it fills the fields read here or leaves
     // them zero. nix's wrapper cannot report real-time signals.
-    let (failed, pid, code, status) = unsafe {
+    let (outcome, pid, code, status) = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
-        let failed = libc::waitid(libc::P_PID, tid.as_raw() as libc::id_t, &raw mut info, flags) != 0;
-        (failed, info.si_pid(), info.si_code, info.si_status())
+        let outcome = Errno::result(libc::waitid(libc::P_PID, tid.as_raw() as libc::id_t, &raw mut info, flags));
+        (outcome, info.si_pid(), info.si_code, info.si_status())
     };
     match (code, status >> 8, status & 0xff) {
-        _ if failed => Some(Stop::Exited),
+        _ if outcome.is_err_and(|errno| errno != Errno::EINTR) => Some(Stop::Exited),
         _ if pid == 0 => None,
         (libc::CLD_TRAPPED | libc::CLD_STOPPED, libc::PTRACE_EVENT_STOP, libc::SIGTRAP) => Some(Stop::Interrupt),
         (libc::CLD_TRAPPED | libc::CLD_STOPPED, libc::PTRACE_EVENT_STOP, _) => Some(Stop::Group),
