@@ -1,7 +1,7 @@
 //! The undo journal. A damaged part must not cost a record that follows it.
 #![no_main]
 
-#[path = "../../userspace/controller/src/journal/format.rs"]
+#[path = "../../userspace/controller/src/patching/journal/format.rs"]
 mod format;
 
 fn seal(json: &[u8]) -> Vec<u8> {
