@@ -16,6 +16,7 @@ pub mod latch;
 pub mod leftovers;
 pub mod libraries;
 mod loader;
+pub mod mappings;
 pub mod modules;
 mod obstacles;
 pub mod origins;

@@ -16,6 +16,8 @@ use crate::patching::target::Target;
 /// Threads that count at once fight over the counters' cache lines, so no more than this many do.
 const MAX_THREADS: usize = 4;
 const STACK_SLACK: u64 = 512 << 10;
+/// The share of the program's time that closed gates are taken to cost.
+const CLOSED_GATES_LOSS: f64 = 0.05;
 const ALL_THREADS: Range<u64> = 0..u64::MAX;
 
 pub(crate) struct Bursts {
@@ -79,11 +81,16 @@ impl Bursts {
     /// Returns how long the burst may be.
     fn wait_for(&mut self, target: &mut Target, watch: &mut Watch, wanted: Duration) -> Result<Duration> {
         let (began, mut gates) = (Instant::now(), None);
+        // Taking the gates out and putting them back costs two swaps of each module that has any.
+        let swaps = 2 * target.modules_with(Layer::Gates) as u32;
+        let stops = target.remote.catcher.stops;
+        let price = (stops.total * swaps).div_f64(stops.count.max(1) as f64);
+        let patience = target.tuning.gate_rest.max(price.div_f64(CLOSED_GATES_LOSS));
         loop {
             if let Some(granted) = self.affordable(target, wanted) {
                 return gates.map_or(Ok(()), |gates| target.patch(Layer::Gates, gates, &[])).map(|()| granted);
             }
-            if gates.is_none() && began.elapsed() > target.tuning.gate_rest {
+            if gates.is_none() && began.elapsed() > patience {
                 gates = Some(target.patcher.layer(Layer::Gates));
                 target.unpatch(&[Layer::Gates])?;
             }

@@ -141,7 +141,8 @@ impl Layouts {
     }
 
     pub fn has_copies_in(&self, range: &Range<u64>) -> bool {
-        self.live().any(|layout| layout.starts.iter().any(|start| range.contains(start)))
+        let first_in = |starts: &[u64]| starts.get(starts.partition_point(|&start| start < range.start)).copied();
+        self.live().filter_map(|layout| first_in(&layout.starts)).any(|start| start < range.end)
     }
 
     pub fn way_in(&self, original: u64) -> Option<u64> {

@@ -49,7 +49,9 @@ pub(crate) fn open(file: File) -> Result<Arc<Image>, ImageError> {
     }
     let image = Arc::new(Image::open(file)?);
     let mut open = lock(&OPEN);
-    open.retain(|_, image| image.strong_count() > 0);
+    if open.len() == open.capacity() {
+        open.retain(|_, image| image.strong_count() > 0);
+    }
     open.extend(key.map(|key| (key, Arc::downgrade(&image))));
     Ok(image)
 }

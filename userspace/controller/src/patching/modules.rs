@@ -1,5 +1,6 @@
 //! The ELF files that a process has loaded: where they are, whether they can go away, and whether we may touch them.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
@@ -9,9 +10,11 @@ use std::sync::{Arc, OnceLock};
 use reopt_image::{Image, Svma};
 use reopt_process::{Backing, Mapping, PAGE, Process, STUB_LEN};
 use reopt_rewrite::Refusal;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::error::Result;
 use crate::patching::images::{self, Findings};
+use crate::patching::mappings::{is_listed, meeting};
 use crate::patching::runtimes::Verdict;
 use crate::patching::selection::{Selected, Selection};
 use crate::patching::spare::Spare;
@@ -88,7 +91,7 @@ impl Module {
 
     /// Whether it is still the library that our copies were made from, bound to the same others.
     pub fn is_unchanged(&self, process: &Process, mappings: &[Mapping]) -> bool {
-        self.text.iter().all(|mapping| mappings.contains(mapping)) && self.has_its_bindings(process)
+        self.text.iter().all(|mapping| is_listed(mappings, mapping)) && self.has_its_bindings(process)
     }
 
     /// The same, quickly enough for a stop.
@@ -109,7 +112,7 @@ impl Module {
     pub fn is_relocated(&self, mappings: &[Mapping]) -> bool {
         let Some(relro) = self.image.relro.clone().map(|relro| self.loaded(relro)) else { return true };
         let last_page = (relro.end / PAGE * PAGE).wrapping_sub(PAGE);
-        let is_sealed = mappings.iter().any(|mapping| mapping.range.contains(&last_page) && !mapping.writable);
+        let is_sealed = meeting(mappings, last_page..last_page.saturating_add(1)).iter().any(|it| !it.writable);
         is_sealed || last_page < relro.start / PAGE * PAGE
     }
 
@@ -164,7 +167,8 @@ impl Module {
         })
     }
 
-    fn load(id: usize, process: &Process, file: File, mapping: &Mapping, mappings: &[Mapping]) -> Option<Self> {
+    /// `entry` is the main program's first instruction.
+    fn load(id: usize, entry: Option<u64>, file: File, mapping: &Mapping, mappings: &[Mapping]) -> Option<Self> {
         let Backing::File { path, .. } = &mapping.backing else { return None };
         let image = images::open(file).ok()?;
         let segment = image.segments.iter().find(|segment| {
@@ -177,13 +181,8 @@ impl Module {
         if !extent.contains(&(mapping.range.end - PAGE).max(extent.start)) || extent.end >> 47 != 0 {
             return None;
         }
-        let is_text = |other: &&Mapping| {
-            other.executable
-                && other.backing == mapping.backing
-                && other.range.start < extent.end
-                && extent.start < other.range.end
-        };
-        let text: Vec<Mapping> = mappings.iter().filter(is_text).cloned().collect();
+        let is_text = |other: &&Mapping| other.executable && other.backing == mapping.backing;
+        let text: Vec<Mapping> = meeting(mappings, extent.clone()).iter().filter(is_text).cloned().collect();
         let findings = images::recognise(&image, &path.file_name().unwrap_or_default().to_string_lossy());
         let note = &findings.note;
 
@@ -199,7 +198,7 @@ impl Module {
             is_hooked: false,
             selected: Selected::default(),
             restartable_sequences: OnceLock::new(),
-            is_main: process.entry_point().is_some_and(|entry| extent.contains(&entry)),
+            is_main: entry.is_some_and(|entry| extent.contains(&entry)),
             permanent: false,
             trigger: note.as_ref().map(|note| note.trigger).or_else(named_trigger).map(|trigger| trigger.loaded(bias)),
             cache_space: space.filter(is_mapped),
@@ -231,6 +230,8 @@ fn refusal(image: &Image, text: &[Mapping], verdict: Option<Verdict>) -> Option<
 pub(crate) struct Modules {
     /// By address.
     list: Vec<Module>,
+    /// For each of them, the highest end of it and those before it.
+    reach: Vec<u64>,
     next_id: usize,
     /// Executable file mappings that are not modules.
     unreadable: Vec<Mapping>,
@@ -251,34 +252,51 @@ impl Modules {
     pub fn refresh(&mut self, process: &Process) -> Result<Vec<Module>> {
         let mappings = process.mappings()?;
         let gone = self.list.extract_if(.., |module| !module.is_unchanged(process, &mappings)).collect();
-        self.unreadable.retain(|mapping| mappings.contains(mapping));
+        self.update_reach(0);
+        self.unreadable.retain(|mapping| is_listed(&mappings, mapping));
         self.unopened.clear();
-        let known = self.next_id;
+        let (known, entry) = (self.next_id, LazyCell::new(|| process.entry_point()));
+        let examined = self.list.iter().flat_map(|module| &module.text).chain(&self.unreadable);
+        let mut examined: FxHashSet<u64> = examined.map(|mapping| mapping.range.start).collect();
         for mapping in mappings.iter().filter(|m| m.executable && matches!(m.backing, Backing::File { .. })) {
-            if self.list.iter().any(|module| module.text.contains(mapping))
-                || self.unreadable.contains(mapping)
-                || Spare::adopt(process, mapping, &mappings).is_some()
-            {
+            if examined.contains(&mapping.range.start) || Spare::adopt(process, mapping, &mappings).is_some() {
                 continue;
             }
             let Ok(file) = process.open_mapped(mapping) else {
                 self.unopened.push(mapping.clone());
                 continue;
             };
-            let apart = |new: &Module| self.list.iter().all(|old| !old.overlaps(new));
-            match Module::load(self.next_id, process, file, mapping, &mappings).filter(apart) {
+            let apart = |new: &Module| self.near(new.extent.clone()).all(|old| !self.list[old].overlaps(new));
+            match Module::load(self.next_id, *entry, file, mapping, &mappings).filter(apart) {
                 Some(module) => {
-                    self.list.push(Module { selected: self.selection.apply(&module.path, &module.image), ..module })
+                    examined.extend(module.text.iter().map(|mapping| mapping.range.start));
+                    let index = self.list.partition_point(|old| old.extent.start <= module.extent.start);
+                    let selected = self.selection.apply(&module.path, &module.image);
+                    self.list.insert(index, Module { selected, ..module });
+                    self.update_reach(index);
                 }
                 None => self.unreadable.push(mapping.clone()),
             }
             self.next_id += 1;
         }
         if self.next_id != known {
-            self.list.sort_by_key(|module| module.extent.start);
             self.mark_permanent(process);
         }
         Ok(gone)
+    }
+
+    /// For after the list has changed at `index`.
+    fn update_reach(&mut self, index: usize) {
+        self.reach.truncate(index);
+        for module in &self.list[index..] {
+            self.reach.push(module.extent.end.next_multiple_of(PAGE).max(self.reach.last().copied().unwrap_or(0)));
+        }
+    }
+
+    /// The indices of the modules that may meet `range`.
+    fn near(&self, range: Range<u64>) -> Range<usize> {
+        self.reach.partition_point(|&end| end <= range.start)
+            ..self.list.partition_point(|it| it.extent.start < range.end)
     }
 
     /// The main program, its preloads and all that they need. A name that two modules answer to proves nothing.
@@ -292,12 +310,16 @@ impl Modules {
             module.permanent = true;
             wanted.extend(module.image.needed.iter().cloned());
         }
+        let mut answering = FxHashMap::<String, Vec<usize>>::default();
+        for (index, module) in self.list.iter().enumerate() {
+            let soname = module.image.soname.clone().filter(|soname| *soname != module.name());
+            soname.into_iter().chain([module.name()]).for_each(|name| answering.entry(name).or_default().push(index));
+        }
         while let Some(name) = wanted.pop() {
-            let answers = |module: &&mut Module| module.image.soname.as_ref() == Some(&name) || module.name() == name;
-            if let [module] = &mut self.list.iter_mut().filter(answers).collect::<Vec<_>>()[..]
-                && !std::mem::replace(&mut module.permanent, true)
+            if let Some(&[index]) = answering.get(&name).map(Vec::as_slice)
+                && !std::mem::replace(&mut self.list[index].permanent, true)
             {
-                wanted.extend(module.image.needed.iter().cloned());
+                wanted.extend(self.list[index].image.needed.iter().cloned());
             }
         }
     }
@@ -330,8 +352,7 @@ impl Modules {
 
     /// The innermost module that holds `at`.
     fn index_at(&self, at: u64) -> Option<usize> {
-        let before = &self.list[..self.list.partition_point(|module| module.extent.start <= at)];
-        before.iter().rposition(|module| at < module.extent.end.next_multiple_of(PAGE))
+        self.near(at..at.saturating_add(1)).rfind(|&index| at < self.list[index].extent.end.next_multiple_of(PAGE))
     }
 
     /// A loaded ELF file that is no module, because it cannot be read.

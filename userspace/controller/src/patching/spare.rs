@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use reopt_process::{Backing, Mapping, PAGE, Process, Syscall};
 
+use super::mappings::meeting;
 use super::placement::HUGE_PAGE;
 use super::remote::Remote;
 use crate::error::{Error, Result};
@@ -46,7 +47,7 @@ impl Spare {
         let marker = process.read_vec(mapping.range.start - MARKER_LEN, MARKER_LEN as usize).ok()?;
         let &[start, end] = marker.strip_prefix(&MAGIC)?.as_chunks().0 else { return None };
         let reservation = u64::from_le_bytes(start)..u64::from_le_bytes(end);
-        let mut within = mappings.iter().filter(|m| m.range.start < reservation.end && reservation.start < m.range.end);
+        let mut within = meeting(mappings, reservation.clone()).iter();
         (reservation.contains(&(mapping.range.end - 1)) && within.all(|other| other == mapping || is_reserved(other)))
             .then(|| Self { range: mapping.range.clone(), reservation })
     }

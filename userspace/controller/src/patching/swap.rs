@@ -6,7 +6,7 @@
 //! A file's mapping is always swapped whole, which keeps it one mapping of its file. The new one carries whatever else
 //! has been written into the old, such as other tools' breakpoints.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,7 @@ use reopt_process::{Mapping, PAGE, Process, ProcessError, Syscall};
 
 use super::edit::{Draft, Edit};
 use super::latch::Latch;
+use super::mappings::Listing;
 use super::placement::HUGE_PAGE;
 use super::remote::Remote;
 use super::spare::Spare;
@@ -34,8 +35,9 @@ const NEAR: u64 = 1 << 20;
 #[derive(Default)]
 pub(crate) struct Swapper {
     pub latch: Option<Latch>,
-    /// Each with the mapping that it doubles.
-    text_spares: Vec<(Mapping, Spare)>,
+    /// Each with the mapping that it doubles, by that mapping's start.
+    text_spares: BTreeMap<u64, (Mapping, Spare)>,
+    listing: Listing,
     /// For small pages and for huge ones.
     cache_spares: [Option<Spare>; 2],
     /// Those of earlier runs, and those that have become too small.
@@ -101,7 +103,7 @@ impl Swapper {
         let while_there = |work: &mut dyn FnMut() -> reopt_process::Result<()>| {
             Latch::hold(latch, process, || if edit.is_there(process) { work() } else { Ok(()) })
         };
-        let spare = match self.text_spares.iter().find(|(mapping, _)| mapping == edit.mapping) {
+        let spare = match self.text_spares.get(&live.start).filter(|(mapping, _)| mapping == edit.mapping) {
             Some((_, spare)) => spare.clone(),
             None => {
                 let mut made = Ok(None);
@@ -114,17 +116,20 @@ impl Swapper {
                 let Some(spare) = made? else {
                     return if edit.is_there(process) { Ok(None) } else { Err(Error::ModuleChanged) };
                 };
-                self.text_spares.push((edit.mapping.clone(), spare.clone()));
+                let outdated = self.text_spares.insert(live.start, (edit.mapping.clone(), spare.clone()));
+                self.useless.extend(outdated.map(|(_, spare)| spare));
+                self.listing.add_code(live.end - live.start);
                 draft = edit.draft(process)?;
                 spare
             }
         };
         edit.fill(process, &spare, &draft)?;
         // Text that is made writable no longer counts as code.
-        let code_size = process.code_size().filter(|_| edit.module.permanent);
-        if !process.mappings()?.iter().any(|mapping| mapping == edit.mapping) {
+        let code_size = process.code_size();
+        if !self.listing.has(process, code_size, edit.mapping)? {
             return Err(Error::ModuleChanged);
         }
+        let code_size = code_size.filter(|_| edit.module.permanent);
         if !draft.is_current(process, Some(edit.mapping), Duration::MAX) {
             return Ok(None);
         }
@@ -234,7 +239,7 @@ impl Swapper {
 
     /// Unmaps the spares.
     pub fn release(&mut self, process: &Process, remote: &mut Remote) -> Result<()> {
-        self.useless.extend(self.text_spares.drain(..).map(|(_, spare)| spare));
+        self.useless.extend(std::mem::take(&mut self.text_spares).into_values().map(|(_, spare)| spare));
         self.useless.extend(self.cache_spares.iter_mut().filter_map(Option::take));
         remote.settle(process)?;
         self.useless.retain(|spare| spare.is_there(process));

@@ -251,6 +251,12 @@ impl Target {
         self.commit(&goal, false)
     }
 
+    /// The number of modules in which a layer has patches.
+    pub fn modules_with(&self, layer: Layer) -> usize {
+        let sites = self.patcher.wanted.get(&layer).into_iter().flat_map(Patches::keys);
+        sites.filter_map(|&at| Some(self.modules.at(at)?.id)).collect::<BTreeSet<_>>().len()
+    }
+
     pub fn unpatch(&mut self, layers: &[Layer]) -> Result<()> {
         self.patcher.wanted.retain(|layer, _| !layers.contains(layer));
         let goal = self.patcher.goal(&self.modules);
@@ -289,18 +295,15 @@ impl Target {
 
     /// Makes changes that are no patches of this run: in the caches, or those that undo an earlier run's.
     pub fn rewrite(&mut self, changes: &[Change], is_removal: bool) -> Result<()> {
-        for module in self.modules.iter() {
-            for mapping in &module.text {
-                let changes: Vec<Change> =
-                    changes.iter().filter(|it| mapping.range.contains(&it.at)).copied().collect();
-                if !changes.is_empty() {
-                    self.swapper.edit(
-                        &self.process,
-                        &mut self.remote,
-                        &Edit { module, mapping, changes, is_removal },
-                    )?;
-                }
+        let mut edits = BTreeMap::<u64, Edit>::new();
+        for (change, module) in changes.iter().filter_map(|change| Some((change, self.modules.at(change.at)?))) {
+            if let Some(mapping) = module.text.iter().find(|mapping| mapping.range.contains(&change.at)) {
+                let empty = Edit { module, mapping, changes: Vec::new(), is_removal };
+                edits.entry(mapping.range.start).or_insert(empty).changes.push(*change);
             }
+        }
+        for edit in edits.values() {
+            self.swapper.edit(&self.process, &mut self.remote, edit)?;
         }
         let pages = changes.iter().flat_map(Change::pages).collect();
         self.edit_cache(&pages, is_removal, |pages| changes.iter().for_each(|change| _ = pages.apply(change)))
