@@ -1,15 +1,17 @@
 //! Opens and adds up profiles of either kind: reopt's own, and LLVM's text form.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{BufReader, Read};
 use std::num::NonZeroU64;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use reopt_profile::{Profile, replace_file};
+use reopt_profile::{Profile, decoded, replace_file};
 
 use crate::llvm::TextProfile;
+
+/// This much tells the two kinds apart.
+const START_BYTES: u64 = 4096;
 
 /// A profile that was read from a file.
 pub enum Input {
@@ -20,12 +22,14 @@ pub enum Input {
 impl Input {
     pub fn open(path: &Path) -> Result<Input> {
         let name = || path.display().to_string();
-        let file = File::open(path).with_context(name)?;
-        let mut text = BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file));
+        let (mut file, mut start, mut text) = (File::open(path).with_context(name)?, Vec::new(), Vec::new());
+        file.by_ref().take(START_BYTES).read_to_end(&mut start).with_context(name)?;
+        decoded(&start[..]).read_to_end(&mut text).with_context(name)?;
+        let whole = start.chain(file);
         // No function's name starts with a brace.
-        Ok(match text.fill_buf().with_context(name)?.trim_ascii_start().starts_with(b"{") {
-            true => Input::Native(Profile::read(text, path)?),
-            false => Input::Llvm(TextProfile::read(text, path)?),
+        Ok(match text.trim_ascii_start().starts_with(b"{") {
+            true => Input::Native(Profile::read(BufReader::new(whole), path)?),
+            false => Input::Llvm(TextProfile::read(decoded(whole), path)?),
         })
     }
 

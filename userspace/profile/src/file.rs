@@ -47,6 +47,9 @@ enum Record {
     Module {
         build_id: String,
         path: String,
+        /// Only for a path that is not UTF-8.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        path_bytes: Option<Vec<u8>>,
         main: bool,
     },
     Function {

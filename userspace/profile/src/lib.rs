@@ -33,6 +33,7 @@ mod output;
 mod profile;
 mod query;
 mod summary;
+mod text;
 
 pub use error::Error;
 pub use live::Live;
@@ -42,3 +43,5 @@ pub use output::replace_file;
 pub use profile::{Kind, Location, ModuleId, Profile};
 pub use query::{Case, Distribution, Probability};
 pub use summary::{CallCounts, Cutoff, FunctionCounts, Summary, SummaryBuilder};
+#[doc(hidden)]
+pub use text::decoded;

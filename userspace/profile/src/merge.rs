@@ -23,7 +23,7 @@ impl Profile {
         }
         self.merge_header(other, weight.get());
         let known = self.modules.len();
-        let ids: Vec<_> = other.modules.iter().map(|new| self.add_module(new.build_id(), new.path())).collect();
+        let ids: Vec<_> = other.modules.iter().map(|new| self.add_file(new.build_id(), new.file())).collect();
         let scale = |count: u64| count.saturating_mul(weight.get());
         let translate = |at: &Location| ids[at.module.0].at(at.address);
         for (id, module) in ids.iter().zip(&other.modules) {

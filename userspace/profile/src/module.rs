@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use crate::Location;
 use crate::profile::{add, sum};
@@ -12,6 +13,7 @@ use crate::profile::{add, sum};
 pub struct Module {
     build_id: String,
     path: String,
+    file: PathBuf,
     main: bool,
     pub(crate) functions: BTreeMap<u64, Function>,
     blocks: BTreeMap<u64, Block>,
@@ -143,10 +145,11 @@ pub struct LoopPath {
 }
 
 impl Module {
-    pub(crate) fn new(build_id: &str, path: &str) -> Self {
+    pub(crate) fn new(build_id: &str, file: &Path) -> Self {
         Module {
             build_id: build_id.to_owned(),
-            path: path.to_owned(),
+            path: file.to_string_lossy().into_owned(),
+            file: file.to_owned(),
             main: false,
             functions: BTreeMap::new(),
             blocks: BTreeMap::new(),
@@ -162,6 +165,11 @@ impl Module {
     }
 
     /// Where the recorded process found the file.
+    pub fn file(&self) -> &Path {
+        &self.file
+    }
+
+    /// [That path](Self::file) as text, with U+FFFD for bytes that are not UTF-8.
     pub fn path(&self) -> &str {
         &self.path
     }

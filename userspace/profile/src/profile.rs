@@ -1,8 +1,10 @@
 //! The profile as a whole: its modules, and the records that span them.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fmt;
 use std::ops::{Index, IndexMut};
+use std::path::Path;
 use std::time::Duration;
 
 use crate::Module;
@@ -68,7 +70,7 @@ pub struct Profile {
     pub(crate) running: BTreeMap<Location, u64>,
     /// Samples by the calls that were in progress. Derived from `stacks`.
     pub(crate) calling: BTreeMap<Location, u64>,
-    by_build: BTreeMap<(String, String), ModuleId>,
+    by_build: BTreeMap<(String, OsString), ModuleId>,
 }
 
 impl Profile {
@@ -93,7 +95,12 @@ impl Profile {
 
     /// Finds the module with this build ID, or adds it. A module whose build ID is empty is known by its path.
     pub fn add_module(&mut self, build_id: &str, path: &str) -> ModuleId {
-        let key = (build_id.to_owned(), if build_id.is_empty() { path } else { "" }.to_owned());
+        self.add_file(build_id, Path::new(path))
+    }
+
+    /// Like [`add_module`](Self::add_module), for a path that can be any bytes.
+    pub fn add_file(&mut self, build_id: &str, path: &Path) -> ModuleId {
+        let key = (build_id.to_owned(), if build_id.is_empty() { path.into() } else { OsString::new() });
         *self.by_build.entry(key).or_insert_with(|| {
             self.modules.push(Module::new(build_id, path));
             ModuleId(self.modules.len() - 1)

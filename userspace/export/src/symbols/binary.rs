@@ -56,7 +56,7 @@ pub(super) fn section<'a>(elf: &Elf<'a>, name: &str) -> Result<Cow<'a, [u8]>> {
 
 impl Binary {
     pub(super) fn open(module: &Module, search: &Search) -> Result<Binary> {
-        Self::read(search.binary(module.build_id(), module.path())?, search)
+        Self::read(search.binary(module.build_id(), module.file())?, search)
     }
 
     pub(super) fn read(file: Found, search: &Search) -> Result<Binary> {

@@ -88,18 +88,22 @@ impl Search {
     }
 
     /// The executable or library with this build ID, which was at `path`.
-    pub(super) fn binary(&self, id: &str, path: &str) -> Result<Found> {
+    pub(super) fn binary(&self, id: &str, path: &Path) -> Result<Found> {
         let has_code = |elf: &Elf| elf.sections().any(|section| section.kind() == SectionKind::Text) || !has_dwarf(elf);
         let local = self.files.iter().cloned().chain([path.into()]).chain(self.by_build_id(id, ""));
         let accept = |elf: &Elf| !id.is_empty() && identity(elf) == id && has_code(elf);
         if let Some(found) = first(local.chain(debuginfod("executable", id)), accept) {
             return Ok(found);
         }
-        let cause = match Path::new(path).is_file() && fs::File::open(path).is_ok() {
+        let cause = match path.is_file() && fs::File::open(path).is_ok() {
             true => "is not the build that was recorded",
             false => "cannot be read",
         };
-        bail!("{} {cause}; pass the file with build ID {} as --binary", printable(path), printable(id))
+        bail!(
+            "{} {cause}; pass the file with build ID {} as --binary",
+            printable(&path.to_string_lossy()),
+            printable(id)
+        )
     }
 
     /// The separate debug file of `binary`, by build ID, by debug link or from debuginfod.

@@ -1,5 +1,7 @@
+use std::ffi::OsString;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, Read};
+use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -10,6 +12,7 @@ use super::{
 };
 use crate::{
     Branch, Coverage, Error, Function, Kind, Location, Loop, Module, ModuleId, Profile, Site, SiteKind, Switch, Tally,
+    decoded,
 };
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -23,8 +26,7 @@ impl Profile {
     /// The file cannot be read, or is truncated, damaged, not a profile, or from a newer `reopt`.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let file = File::open(path).map_err(|cause| Error::Io { path: path.to_owned(), cause })?;
-        Self::read(BufReader::new(file), path)
+        Self::read_some(open(path)?, path, |_| true)
     }
 
     /// Reads a profile from a stream, which errors will call `name`.
@@ -40,8 +42,7 @@ impl Profile {
     /// ran, which are most of a large recording.
     #[doc(hidden)]
     pub fn load_for_layout(path: &Path) -> Result<Self, Error> {
-        let file = File::open(path).map_err(|cause| Error::Io { path: path.to_owned(), cause })?;
-        Self::read_some(BufReader::with_capacity(1 << 16, file), path, |line| {
+        Self::read_some(open(path)?, path, |line| {
             let is = |kind: &str| line.starts_with(kind.as_bytes());
             let is_direct = || str::from_utf8(line).is_ok_and(|site| !site.contains("indirect"));
             let never_ran =
@@ -53,14 +54,13 @@ impl Profile {
     /// The build ID of a file's first module, which is usually the executable. Reads no further.
     #[doc(hidden)]
     pub fn first_build_id(path: &Path) -> Option<String> {
-        let input = BufReader::new(File::open(path).ok()?);
-        let mut lines = Lines { input, path, text: Vec::new(), number: 0, bytes: 0 };
+        let mut lines = lines(open(path).ok()?, path);
         lines.header().and_then(|_| lines.advance()).ok()?;
         if let Record::Module { build_id, .. } = lines.parse().ok()? { Some(build_id) } else { None }
     }
 
-    fn read_some(input: impl BufRead, path: &Path, is_wanted: fn(&[u8]) -> bool) -> Result<Self, Error> {
-        let mut lines = Lines { input, path, text: Vec::new(), number: 0, bytes: 0 };
+    fn read_some(input: impl Read, path: &Path, is_wanted: fn(&[u8]) -> bool) -> Result<Self, Error> {
+        let mut lines = lines(input, path);
         let mut loader = lines.header()?;
         for seen in 0.. {
             if !lines.advance()? {
@@ -80,6 +80,14 @@ impl Profile {
             false => Ok(loader.profile),
         }
     }
+}
+
+fn open(path: &Path) -> Result<File, Error> {
+    File::open(path).map_err(|cause| Error::Io { path: path.to_owned(), cause })
+}
+
+fn lines(input: impl Read, path: &Path) -> Lines<'_, impl BufRead> {
+    Lines { input: decoded(input), path, text: Vec::new(), number: 0, bytes: 0 }
 }
 
 struct Lines<'a, R> {
@@ -159,9 +167,9 @@ struct Loader {
 impl Loader {
     fn add(&mut self, record: Record) -> Result<(), String> {
         match record {
-            Record::Module { build_id, path, main } => {
+            Record::Module { build_id, path, path_bytes, main } => {
                 let position = self.profile.modules.len();
-                let id = self.profile.add_module(&build_id, &path);
+                let id = self.profile.add_file(&build_id, path_bytes.map_or(path.into(), OsString::from_vec).as_ref());
                 if id.0 != position {
                     return Err(format!("a second module with build ID {build_id:?}"));
                 }

@@ -1,4 +1,5 @@
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -58,8 +59,13 @@ fn place(at: &Location) -> Place {
 }
 
 fn module_records(module: &Module) -> impl Iterator<Item = Record> {
-    let first =
-        Record::Module { build_id: module.build_id().into(), path: module.path().into(), main: module.is_main() };
+    let path_bytes = module.file().to_str().is_none().then(|| module.file().as_os_str().as_bytes().into());
+    let first = Record::Module {
+        build_id: module.build_id().into(),
+        path: module.path().into(),
+        path_bytes,
+        main: module.is_main(),
+    };
     let functions = module.functions().iter().map(|(&start, function)| Record::Function {
         start,
         end: function.end,
