@@ -1,10 +1,11 @@
 //! The agent's TOML file. Every mistake in it is reported with its line.
 
+use std::io::Read;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use reopt_controller::family::{Mode, Rule, Settings};
 use reopt_controller::{Limits, Options};
 use serde::de::Error as _;
@@ -14,6 +15,7 @@ use toml::Spanned;
 use crate::{limits, units};
 
 const VERSION: u64 = 1;
+const MOST_BYTES: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct Config {
@@ -149,9 +151,16 @@ fn loopback<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> 
         .ok_or_else(|| D::Error::custom(format!("{text:?} is not a loopback address and port, like 127.0.0.1:19464")))
 }
 
+fn read(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MOST_BYTES, "too large: the file may hold {} MiB", MOST_BYTES >> 20);
+    String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text"))
+}
+
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
-        let text = std::fs::read_to_string(path).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+        let text = read(path).map_err(|error| anyhow!("{}: {error}", path.display()))?;
         Self::parse(&text).map_err(|(line, why)| anyhow!("{}: line {line}: {why}", path.display()))
     }
 
@@ -211,6 +220,19 @@ mod tests {
         assert_eq!((config.kill_switch, config.listen), ("/run/no-reopt".into(), "[::1]:9000".parse().ok()));
         assert_eq!(rules.iter().map(|rule| rule.mode).collect::<Vec<_>>(), [Mode::Off, Mode::Optimize, Mode::Profile]);
         assert_eq!(rules[1], Rule { unit: Some("postgresql".into()), children: true, ..Rule::default() });
+    }
+
+    #[test]
+    fn a_file_is_read_up_to_its_limit_and_refused_past_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let load = |len: u64| {
+            std::fs::write(&file, format!("\u{feff}version = 1\r\n{}", "#".repeat(len as usize - 16))).unwrap();
+            Config::load(file.path())
+        };
+        assert_eq!(load(MOST_BYTES).unwrap().rules, []);
+        for refused in [load(MOST_BYTES + 1), Config::load(Path::new("/dev/zero"))] {
+            assert!(refused.unwrap_err().to_string().ends_with("too large: the file may hold 1 MiB"));
+        }
     }
 
     #[test]
