@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{Held, Process, Reopt, Server, Signal, wait_until};
+use crate::support::{Held, Process, Reopt, Server, Signal, StateFolder, wait_until};
 
 struct Site(TempDir);
 
@@ -185,6 +185,30 @@ fn profile_mode_fills_the_store_from_which_a_successor_starts_warm_and_a_third_t
     [parent, busy, heir].into_iter().for_each(Process::wait_until_restored);
     agent.stop();
     server.finish();
+}
+
+#[test]
+fn an_agent_that_has_lost_its_state_folder_asks_the_processes() {
+    for (mode, is_killed) in [("optimize", true), ("off", false)] {
+        let mut server = Server::start();
+        let (site, parent, busy) = (Site::new("optimize", &rule(&server)), server.parent(), server.child("busy"));
+        let mut agent = site.start();
+        agent.wait_for_metric(OPTIMIZED, 2.0);
+        agent.reopt.kill();
+        let heir = server.child("renamed");
+        assert!(parent.is_patched() && heir.is_patched());
+
+        site.write(mode, &rule(&server));
+        if is_killed {
+            fs::write(site.path("disabled"), "").unwrap();
+        }
+        let reopt = StateFolder::Empty.start(&format!("agent --config {}", site.path("agent.toml").display()));
+        let mut agent = Agent { reopt, address: String::new() };
+        agent.event("all_restored");
+        [parent, busy, heir].into_iter().for_each(Process::assert_text_is_original);
+        agent.stop();
+        server.finish();
+    }
 }
 
 #[test]

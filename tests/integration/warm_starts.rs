@@ -38,6 +38,20 @@ fn an_idle_process_is_optimized_from_a_profile_with_no_counting() {
 }
 
 #[test]
+fn every_command_reads_a_profile_as_an_editor_saves_it() {
+    let text = format!("\u{feff}{}", fs::read_to_string(profile()).unwrap().replace('\n', "\r\n"));
+    let wide = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let (server, saved) = (Server::start(), tempfile::NamedTempFile::new().unwrap());
+    for bytes in [text.into_bytes(), wide] {
+        fs::write(&saved, bytes).unwrap();
+        assert_eq!(Profile::load(saved.path()).unwrap(), Profile::load(profile()).unwrap());
+        Reopt::run(&format!("report {}", saved.path().display())).success();
+        Reopt::optimize(server.parent().0, &format!("--profile {}", saved.path().display())).interrupt();
+    }
+    server.finish();
+}
+
+#[test]
 fn a_profile_of_another_build_or_without_counts_is_refused_before_anything_happens() {
     let other = Build::new("families/server.c").flags("-O1").program();
     let (server, flag) = (Server::start_with(&mut Command::new(&other)), format!("--profile {}", profile().display()));
@@ -131,6 +145,29 @@ fn run_without_a_profile_makes_one_even_across_an_exec() {
     reopt.finish().success();
     let saved = Profile::load(saved.path()).unwrap();
     assert!(saved.modules().any(|(_, module)| module.path().ends_with("words") && !module.blocks().is_empty()));
+}
+
+#[test]
+fn run_leaves_a_command_that_gains_rights_untouched() {
+    let folder = tempfile::tempdir().unwrap();
+    let shell = |script: &str| {
+        let mut command = Command::new("sh");
+        Child::spawn(command.args(["-ec", script, REOPT]).current_dir(&folder)).finish().success()
+    };
+    shell(r#"chmod 755 .; cp "$0" reopt"#);
+    let kinds = [
+        ("chown 1 show; chmod u+s show", "is set-user-ID", "Uid:\t65534\t1\t"),
+        ("chgrp 1 show; chmod g+s show", "is set-group-ID", "Gid:\t65534\t1\t"),
+        ("setcap cap_net_bind_service=ep show", "has file capabilities", "CapEff:\t0000000000000400"),
+    ];
+    for (grant, sign, right) in kinds {
+        let as_nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups";
+        let prepare = format!("rm -f show; cp /bin/cat show; {grant}");
+        let shown = shell(&format!("{prepare}; {as_nobody} ./reopt run -- ./show /proc/self/status"));
+        assert!(shown.stdout.contains(right), "{shown:?}");
+        // Root could trace it with no loss, and leaves it alone too.
+        assert!(shell("./reopt run -- ./show /dev/null").stderr.contains(sign));
+    }
 }
 
 #[test]

@@ -24,6 +24,7 @@ const PACKAGES: &[&str] = &[
     "iproute2",
     "lcov",
     "libc6-dev",
+    "libcap2-bin",
     "libunwind-14",
     "libunwind8",
     "linux-perf",

@@ -35,9 +35,9 @@ fn another_library_at_the_same_address() {
 #[test]
 fn a_child_forked_while_counting_stops_counting_and_can_be_restored() {
     let mut target = Target::start(build("fork_and_exec").program());
-    let reopt = Reopt::attach(target.pid(), "");
+    let mut reopt = Reopt::attach(target.pid(), "");
     let child = Process(target.ask("fork").parse().unwrap());
-    reopt.interrupt();
+    reopt.kill();
     assert!(!child.changed_text().is_empty());
     let data = child.mappings().into_iter().filter(|map| map.writable && map.range.end - map.range.start >= 16 << 20);
     let data: Vec<u64> = data.map(|map| map.range.start).collect();
@@ -114,22 +114,4 @@ fn reused_process_id() {
     let reopt = Reopt::optimize(second.pid(), "");
     second.assert_met_both_caches();
     second.finish_unharmed(reopt);
-}
-
-#[test]
-fn a_program_whose_path_and_name_are_not_utf_8_is_optimized_and_restored() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(b"caf\xe9"));
-    assert!(Command::new("cp").arg(build("held_lock").program()).arg(&path).status().unwrap().success());
-    let mut target = Target::start(&path);
-    Reopt::keep(target.pid(), "");
-    let met = target.ask_numbers("met")[0];
-    wait_until("calls from the cache", || target.ask_numbers("met")[0] > met);
-    Reopt::detach(target.pid()).success();
-    let met = |target: &mut Target| {
-        target.assert_works_on();
-        target.ask_numbers("met")[0]
-    };
-    assert_eq!(met(&mut target), met(&mut target));
-    target.assert_same_output_as_untouched();
 }

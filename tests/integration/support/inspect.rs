@@ -32,10 +32,16 @@ impl Process {
         File::options().write(true).open(format!("/proc/{}/mem", self.0)).unwrap().write_all_at(bytes, at).unwrap();
     }
 
+    /// A file of its folder in `/proc`, whose names can be any bytes.
+    #[track_caller]
+    pub(super) fn proc_text(self, file: &str) -> String {
+        String::from_utf8_lossy(&fs::read(format!("/proc/{}/{file}", self.0)).unwrap()).into_owned()
+    }
+
     /// The text after `key:` in its status file.
     #[track_caller]
     pub fn status(self, key: &str) -> String {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.0)).unwrap();
+        let status = self.proc_text("status");
         status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')).unwrap().trim().to_owned()
     }
 

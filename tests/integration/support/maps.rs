@@ -45,7 +45,7 @@ impl Process {
     /// A reading can miss a mapping that is being replaced just then, so two must agree.
     #[track_caller]
     pub fn mappings(self) -> Vec<Mapping> {
-        let read = || fs::read_to_string(format!("/proc/{}/maps", self.0)).unwrap();
+        let read = || self.proc_text("maps");
         let maps = wait_for("its mappings to stand still", || Some(read()).filter(|first| *first == read()));
         maps.lines().map(|line| Mapping::parse(line).unwrap_or_else(|| panic!("{line:?}"))).collect()
     }

@@ -12,6 +12,7 @@ mod held;
 mod inspect;
 mod maps;
 mod reopt;
+mod state_folder;
 mod target;
 mod threads;
 mod tuning;
@@ -29,6 +30,7 @@ pub use {
     maps::Mapping,
     nix::sys::signal::Signal,
     reopt::{REOPT, Reopt, STEADY_METRIC},
+    state_folder::StateFolder,
     target::Target,
     tuning::Tuning,
 };

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use super::{nested, run};
-use crate::support::{Reopt, Target, wait_until};
+use crate::support::{Process, Reopt, Target, Tuning, wait_until};
 
 /// `nested` as process 1 of a container that has a `/tmp` of its own, in which `prepare` has run.
 struct Container {
@@ -64,6 +64,39 @@ fn perf_report_names_copies_after_their_functions() {
     assert_eq!(Reopt::run(&format!("perf-map -p {pid}")).success().stdout.trim(), path);
     assert_eq!(fs::read_to_string(&path).unwrap(), written);
     fs::remove_file(&path).unwrap();
+}
+
+#[test]
+fn only_its_owner_may_read_the_map_and_it_goes_when_the_code_does() {
+    let path = |pid: i32| PathBuf::from(format!("/tmp/perf-{pid}.map"));
+    let wait_for_map = |pid: i32| {
+        wait_until("the map", || fs::metadata(path(pid)).is_ok_and(|file| file.len() > 0));
+        assert_eq!(fs::metadata(path(pid)).unwrap().mode() & 0o777, 0o600);
+    };
+    let mut target = Target::start(nested());
+    let pid = target.pid();
+    let reopt = Reopt::optimize(pid, "");
+    wait_for_map(pid);
+    reopt.interrupt();
+    assert!(!path(pid).exists(), "after Ctrl-C");
+
+    Reopt::keep(pid, "");
+    wait_for_map(pid);
+    Reopt::detach(pid).success();
+    assert!(!path(pid).exists(), "after detach");
+
+    let mut reopt = Reopt::optimize(pid, "");
+    wait_for_map(pid);
+    target.finish().success();
+    reopt.finish().success();
+    assert!(!path(pid).exists(), "after the process's end");
+
+    let mut run = Reopt::spawn(Tuning::Short.reopt("run -v --").arg(nested()));
+    run.wait_until_optimized();
+    let pid = Process(run.pid()).children().into_iter().find(|child| child.status("Name") == "nested").unwrap().0;
+    wait_for_map(pid);
+    run.finish().success();
+    assert!(!path(pid).exists(), "after run");
 }
 
 #[test]

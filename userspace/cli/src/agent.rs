@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use reopt_controller::family::{Event, EventKind, Family, Host, Settings};
 use reopt_controller::{Progress, Tuning};
 use reopt_process::Signals;
@@ -73,7 +73,11 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         agent.family.step(&mut agent.records);
         if agent.is_restoring && agent.family.changed() == 0 {
             agent.is_restoring = false;
-            log::write(Level::Info, "all_restored", "every process runs its own code");
+            log::write(
+                Level::Info,
+                "all_restored",
+                "every process that the rules or the roster cover runs its own code",
+            );
         }
         if published.is_none_or(|at| at.elapsed() >= METRICS_PERIOD) {
             agent.publish();
@@ -92,13 +96,14 @@ impl<'a> Agent<'a> {
     fn start(path: &'a Path) -> Result<Self> {
         let name = std::path::absolute(path).with_context(|| path.display().to_string())?;
         let (config, tuning) = (Config::load(path), reopt_controller::tuning()?);
-        let mut settings = config.as_ref().map_or_else(|_| Settings::default(), Config::settings);
+        // Even with everything off, the rules say which processes a predecessor may have changed.
+        let all_rules = |config: &Config| Settings { rules: config.rules.clone(), ..config.settings() };
+        let mut settings = config.as_ref().map_or_else(|_| Settings::default(), all_rules);
         settings.options.tuning = tuning;
-        let mut family = match (Family::resume(&name.to_string_lossy(), settings), &config) {
-            (Err(_), Err(mistake)) => bail!("{mistake:#}"),
-            (family, _) => family?,
-        };
+        let mut family = Family::new(settings)?;
+        let resumed = family.resume(&name.to_string_lossy());
         let prepared = config.and_then(|config| {
+            resumed?;
             reopt_process::kernel::check()?;
             Ok((config.listen.map(Server::start).transpose()?, Store::open(&config.store)?, config))
         });

@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use clap::builder::NonEmptyStringValueParser;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use reopt_controller::family::{self, BuildOverview, Event, EventKind, Outcome, Rule};
 use reopt_controller::{Ending, Options};
 use reopt_process::Signals;
@@ -20,17 +20,22 @@ pub struct Selectors {
     #[arg(short, long, value_parser = clap::value_parser!(i32).range(1..), conflicts_with_all = ["name", "cgroup", "unit"])]
     pid: Option<i32>,
     /// Every process with this name or executable file name, with * and ? as wildcards
-    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_parser = pattern())]
     name: Option<String>,
     /// Every process in or below this control group
-    #[arg(long, value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "PATH", value_parser = pattern())]
     cgroup: Option<String>,
     /// Every process of this systemd unit
-    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_parser = pattern())]
     unit: Option<String>,
     /// Their descendants too
     #[arg(long)]
     children: bool,
+}
+
+/// Any bytes, but not none.
+fn pattern() -> impl TypedValueParser<Value = String> {
+    PathBufValueParser::new().map(|bytes| Rule::characters(bytes.as_os_str()))
 }
 
 pub enum Chosen {

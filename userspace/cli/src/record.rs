@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use reopt_controller::record::{self, Mode, Options, Recording, Source};
-use reopt_process::{Events, Launched};
+use reopt_process::{Events, Launched, Privileged};
 use reopt_profile::{Coverage, Profile, replace_file};
 
 use crate::limits::LimitArguments;
@@ -70,7 +70,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     };
     let mut command = Command::new(program);
     command.args(words);
-    let mut launched = Launched::spawn(command)?;
+    let mut launched = Launched::spawn(command, Privileged::HoldIfRoot)?;
     let saved = save(arguments, Source::Launched(&mut launched), events);
     launched.abandon();
     if matches!(saved, Ok(true)) && launched.is_running() {

@@ -15,8 +15,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use reopt_controller::family::{self, EventKind, Rule};
-use reopt_controller::{Ending, Error, Options, Progress, Wait};
-use reopt_process::{Events, Launched, Process, ProcessError, Signals};
+use reopt_controller::{Ending, Error, Options, PerfMap, Progress, Wait, attach_for_life};
+use reopt_process::{Events, Launched, Privileged, Process, ProcessError, Signals};
 use reopt_profile::Profile;
 
 use crate::attach::{describe, load_profile};
@@ -84,7 +84,7 @@ impl Arguments {
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
     let (signals, tuning, (events, quitter)) = (Signals::all()?, reopt_controller::tuning()?, Events::on_request()?);
-    let mut launched = match Launched::spawn(arguments.command()) {
+    let mut launched = match Launched::spawn(arguments.command(), Privileged::Refuse) {
         Ok(launched) => launched,
         Err(error) => return Ok(arguments.run_alone(&error)),
     };
@@ -96,6 +96,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let (process, rule, profile) = prepare().inspect_err(|_| launched.abandon())?;
     let unread = arguments.profile.clone().filter(|_| profile.is_none());
     let mut options = Options { wait: true, limits: arguments.limits.limits(), profile, tuning, ..Options::default() };
+    // We may end before the thread that writes the map can remove it.
+    let _perf_map = PerfMap::of(&process);
     launched.release();
 
     let (is_verbose, (sender, outcome)) = (arguments.verbose, channel());
@@ -139,7 +141,7 @@ fn follow(pid: i32, options: &Options, events: &Events, is_verbose: bool) -> Res
     };
     let mut counted = None;
     loop {
-        match reopt_controller::attach(pid, options, &mut |other, time| events.wait_for(Some(other), time), report) {
+        match attach_for_life(pid, options, &mut |other, time| events.wait_for(Some(other), time), report) {
             Ok(summary) if summary.ending != Ending::TargetGone => return Ok(summary.profile),
             Ok(summary) => counted = summary.profile.or(counted),
             Err(Error::Process(

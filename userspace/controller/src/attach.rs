@@ -9,11 +9,34 @@ use reopt_process::{Facts, Process, ProcessError};
 use crate::engine::events::{Event, EventKind};
 use crate::engine::{Engine, Wait};
 use crate::error::{Error, Result};
+use crate::family::Ancestor;
 use crate::options::Options;
 use crate::report::{Ending, Progress, Summary};
 
 /// Signals must be blocked already, since it starts threads.
 pub fn attach(pid: i32, options: &Options, wait: Wait, report: &mut dyn FnMut(Progress)) -> Result<Summary> {
+    let ancestor = Facts::of(pid).map(|facts| Ancestor::new(&facts));
+    let mut may_have_heirs = false;
+    let outcome = follow(pid, options, wait, report, &mut may_have_heirs);
+    let heirs = ancestor.filter(|_| may_have_heirs).map_or(Ok(0), |it| it.restore_heirs(options.tuning));
+    if let Ok(count @ 1..) = heirs {
+        report(Progress::Note(format!("also restored {count} of its descendants")));
+    }
+    outcome.and_then(|summary| heirs.map(|_| summary))
+}
+
+/// Like [`attach`], for a caller that ends with the process and so has no time for its children.
+pub fn attach_for_life(pid: i32, options: &Options, wait: Wait, report: &mut dyn FnMut(Progress)) -> Result<Summary> {
+    follow(pid, options, wait, report, &mut false)
+}
+
+fn follow(
+    pid: i32,
+    options: &Options,
+    wait: Wait,
+    report: &mut dyn FnMut(Progress),
+    may_have_heirs: &mut bool,
+) -> Result<Summary> {
     let (began, mut engine, process) = (Instant::now(), Engine::new(Scope::Process, options, 1)?, Process::open(pid)?);
     engine.add_build("", String::new(), None, false);
     engine.add(Facts::of(pid).ok_or(ProcessError::NoSuchProcess(pid))?, process, String::new(), Mode::Optimize)?;
@@ -43,6 +66,8 @@ pub fn attach(pid: i32, options: &Options, wait: Wait, report: &mut dyn FnMut(Pr
         engine.step(host, &mut ());
     }
     let member = engine.remove(pid).ok_or(ProcessError::Gone)?;
+    let is_kept = |ending: Ending| options.keep && ending != Ending::Restored;
+    *may_have_heirs = member.summary.as_ref().is_some_and(|it| it.pauses > 0 && !is_kept(it.ending));
     match (member.summary, member.error, member.refusal) {
         (Some(summary), ..) if !member.process.is_alive() => Ok(Summary { ending: Ending::TargetGone, ..summary }),
         (_, Some(cause), _) if !cause.is_gone() => Err(Error::NotRestored { pid, cause: cause.into() }),

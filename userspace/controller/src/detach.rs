@@ -6,6 +6,7 @@ use reopt_policy::Tuning;
 use reopt_process::{Events, Process};
 
 use crate::error::Result;
+use crate::inspect::perf_map::PerfMap;
 use crate::inspect::status;
 use crate::options::Limits;
 use crate::patching::journal::{Claim, Record};
@@ -23,6 +24,7 @@ pub(crate) fn undo(target: &mut Target, records: &[Record]) -> Result<usize> {
     let patches = restore::undo(target, records)?;
     Published::remove(target.process.pid());
     status::remove(target.process.pid());
+    drop(PerfMap::of(&target.process));
     Ok(patches)
 }
 

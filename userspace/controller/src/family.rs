@@ -8,6 +8,7 @@ mod census;
 mod command;
 mod deaths;
 mod following;
+mod heirs;
 mod roster;
 mod rule;
 
@@ -15,5 +16,6 @@ pub use reopt_policy::Mode;
 
 pub use self::command::{Outcome, attach, detach};
 pub use self::following::{Family, Settings};
+pub(crate) use self::heirs::Ancestor;
 pub use self::rule::Rule;
 pub use crate::engine::events::{BuildOverview, Event, EventKind, Host, Overview, STANDINGS};

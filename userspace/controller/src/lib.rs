@@ -16,12 +16,12 @@ pub mod record;
 mod report;
 mod state_dir;
 
-pub use attach::attach;
+pub use attach::{attach, attach_for_life};
 pub use detach::{detach, guard};
 pub use engine::Wait;
 pub use error::{Error, Result};
 pub use inspect::dry_run::{Plan, PlannedModule, dry_run};
-pub use inspect::perf_map::write_perf_map;
+pub use inspect::perf_map::{PerfMap, write_perf_map};
 pub use inspect::{doctor, explain, status};
 pub use optimizing::warm::{build_id_of, check_profile};
 pub use options::{Limits, Options, tuning};

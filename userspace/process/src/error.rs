@@ -31,6 +31,8 @@ pub enum ProcessError {
     /// As with `Busy`.
     #[error("the target could not be paused: it is stopped, or asleep in a call that cannot be interrupted unnoticed")]
     Asleep,
+    #[error("the program {0}, and tracing can take away the rights that this gives it")]
+    Privileged(&'static str),
     #[error("Linux {0} is too old: reopt needs Linux 5.14 or later")]
     OldKernel(String),
     #[error("the target's seccomp policy {0}")]

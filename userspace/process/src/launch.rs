@@ -5,6 +5,7 @@
 
 use std::io::{self, PipeWriter};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use crate::{PAGE, Process, ProcessError, Result};
+use crate::{Facts, PAGE, Process, ProcessError, Result};
 
 const BREAKPOINT: u8 = 0xcc;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
@@ -30,13 +31,20 @@ pub struct Launched {
     hold: Option<PipeWriter>,
 }
 
+/// What to do with a program that gains rights when it starts. Traced by anyone but root, it does not get them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Privileged {
+    Refuse,
+    HoldIfRoot,
+}
+
 fn failed(error: impl Into<io::Error>) -> ProcessError {
     ProcessError::system("starting the command", error.into())
 }
 
 impl Launched {
     /// Starts `command`, with no signal blocked, and holds it.
-    pub fn spawn(mut command: Command) -> Result<Self> {
+    pub fn spawn(mut command: Command, privileged: Privileged) -> Result<Self> {
         let (reader, writer) = io::pipe().map_err(failed)?;
         let pipe = reader.as_raw_fd();
         // SAFETY: between fork and exec the closure only makes three system calls, and allocates nothing.
@@ -51,7 +59,7 @@ impl Launched {
         let child =
             command.spawn().map_err(|error| failed(io::Error::new(error.kind(), format!("{name}: {error}"))))?;
         let mut launched = Self { child, hold: Some(writer) };
-        if let Err(error) = hold(Pid::from_raw(launched.pid()), pipe) {
+        if let Err(error) = hold(Pid::from_raw(launched.pid()), pipe, privileged) {
             launched.abandon();
             return Err(error);
         }
@@ -74,8 +82,7 @@ impl Launched {
 
     /// Whether it still runs some program. A process that is ending has none.
     pub fn is_running(&mut self) -> bool {
-        let exe = format!("/proc/{}/exe", self.pid());
-        matches!(self.child.try_wait(), Ok(None)) && std::fs::read_link(exe).is_ok()
+        matches!(self.child.try_wait(), Ok(None)) && Facts::of(self.pid()).is_some_and(|facts| facts.has_program)
     }
 
     /// Ends a program that has not begun. One that has is left alone.
@@ -123,10 +130,28 @@ fn run_until(process: &Process, at: u64, code: &[u8], registers: user_regs_struc
     Ok(user_regs_struct { rip: after.rip - 1, ..after })
 }
 
-fn hold(pid: Pid, pipe: i32) -> Result<()> {
+/// The kernel has chosen the file, so this sees through the search path, links and a script's interpreter.
+fn privilege(pid: Pid) -> io::Result<Option<&'static str>> {
+    let exe = format!("/proc/{pid}/exe");
+    let mode = std::fs::metadata(&exe)?.mode();
+    let has_capabilities = rustix::fs::getxattr(&exe, "security.capability", &mut [0u8; 0]).is_ok();
+    let signs = [
+        (mode & libc::S_ISUID != 0, "is set-user-ID"),
+        (mode & libc::S_ISGID != 0 && mode & libc::S_IXGRP != 0, "is set-group-ID"),
+        (has_capabilities, "has file capabilities"),
+    ];
+    Ok(signs.into_iter().find_map(|(holds, sign)| holds.then_some(sign)))
+}
+
+fn hold(pid: Pid, pipe: i32, privileged: Privileged) -> Result<()> {
     let mut registers = trap(pid)?;
     // While breakpoints are in its code the child cannot do without us. It has done nothing yet that could be lost.
     ptrace::setoptions(pid, ptrace::Options::PTRACE_O_EXITKILL).map_err(failed)?;
+    if (privileged == Privileged::Refuse || crate::effective_user() != 0)
+        && let Some(sign) = privilege(pid).map_err(failed)?
+    {
+        return Err(ProcessError::Privileged(sign));
+    }
     let process = Process::open(pid.as_raw())?;
     let entry = process.entry_point().ok_or(ProcessError::Gone)?;
     if registers.rip != entry {

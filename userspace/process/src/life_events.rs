@@ -24,7 +24,7 @@ pub enum LifeEvent {
         child: i32,
     },
     Exec(i32),
-    /// `status` is as `wait` reports it.
+    /// `status` is as `wait` reports it. With 0, only the main thread may have ended. Each thread tells of a crash.
     Exit {
         pid: i32,
         status: i32,
@@ -71,7 +71,9 @@ impl LifeEvents {
             events.push(match self.receive().map(|words| words.map(|word| word as i32)) {
                 Ok([1, _, parent, tid, child]) if tid == child => LifeEvent::Fork { parent, child },
                 Ok([2, _, pid, ..]) => LifeEvent::Exec(pid),
-                Ok([i32::MIN, tid, pid, status, _]) if tid == pid => LifeEvent::Exit { pid, status },
+                Ok([i32::MIN, tid, pid, status, _]) if tid == pid || crash_signal(status).is_some() => {
+                    LifeEvent::Exit { pid, status }
+                }
                 Ok(_) => continue,
                 Err(Errno::ENOBUFS) => LifeEvent::Lost,
                 Err(_) => break,

@@ -1,6 +1,8 @@
 //! The machine's processes as `/proc` shows them to anyone who asks, without holding on to any.
 
+use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,7 +11,7 @@ use nix::time::{ClockId, clock_gettime};
 
 use procfs::process::{Stat, StatFlags};
 
-use crate::proc_file;
+use crate::{proc_file, without_deleted_mark};
 
 /// Fixed by the ABI.
 const TICK: Duration = Duration::from_millis(10);
@@ -57,6 +59,10 @@ pub fn allow_many_descriptors() {
     }
 }
 
+fn live_thread(pid: i32) -> i32 {
+    proc_file::through_live_thread(pid, |id| proc_file::is_live_thread(pid, id).then_some(id).ok_or(())).unwrap_or(pid)
+}
+
 impl Facts {
     /// `None` if there is no such process.
     pub fn of(pid: i32) -> Option<Self> {
@@ -89,21 +95,24 @@ impl Facts {
 
     /// The executable's path, as the process sees it.
     pub fn executable(&self) -> Option<PathBuf> {
-        let link = fs::read_link(format!("/proc/{}/exe", self.pid)).ok()?;
-        Some(link.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map_or(link.clone(), PathBuf::from))
+        let link = proc_file::through_live_thread(self.pid, |id| fs::read_link(format!("/proc/{id}/exe"))).ok()?;
+        Some(without_deleted_mark(&link).to_owned())
     }
 
     /// Its path in each hierarchy of control groups.
-    pub fn cgroups(&self) -> Vec<String> {
-        let text = fs::read(format!("/proc/{}/cgroup", self.pid)).unwrap_or_default();
-        String::from_utf8_lossy(&text).lines().filter_map(|line| Some(line.splitn(3, ':').nth(2)?.to_owned())).collect()
+    pub fn cgroups(&self) -> Vec<OsString> {
+        let text = fs::read(format!("/proc/{}/cgroup", live_thread(self.pid))).unwrap_or_default();
+        let paths = text.split(|&byte| byte == b'\n').filter_map(|line| line.splitn(3, |&byte| byte == b':').nth(2));
+        paths.map(|path| OsStr::from_bytes(path).into()).collect()
     }
 
     /// Whether it runs in its parent's memory, as after `vfork`.  Changing it would change the parent.
     pub fn borrows_memory(&self) -> bool {
         const KCMP_VM: usize = 1;
         // SAFETY: kcmp takes integers and touches no memory.
-        self.is_fork && unsafe { libc::syscall(libc::SYS_kcmp, self.pid, self.parent, KCMP_VM, 0usize, 0usize) } == 0
+        let compare =
+            |one: i32, other: i32| unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) };
+        self.is_fork && compare(live_thread(self.pid), live_thread(self.parent)) == 0
     }
 }
 

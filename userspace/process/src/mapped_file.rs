@@ -1,12 +1,14 @@
 //! The file behind a mapping. Another library can take its addresses, and even its name, at any moment.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
@@ -14,9 +16,15 @@ use crate::proc_file;
 use crate::process::{Backing, Mapping, Process};
 
 impl Process {
-    /// A path that opens the file behind a mapping, even in a container or after the file was deleted.
+    /// Uses the link that leads to the file behind a mapping, even in a container or after the file was deleted.
+    pub fn with_mapped<T>(&self, range: &Range<u64>, work: impl Fn(PathBuf) -> io::Result<T>) -> io::Result<T> {
+        let link = |id| format!("/proc/{id}/map_files/{:x}-{:x}", range.start, range.end).into();
+        proc_file::through_live_thread(self.pid(), |id| work(link(id)))
+    }
+
+    /// That link, for as long as the process's threads stay.
     pub fn mapped_path(&self, mapping: &Mapping) -> PathBuf {
-        format!("/proc/{}/map_files/{:x}-{:x}", self.pid(), mapping.range.start, mapping.range.end).into()
+        self.with_mapped(&mapping.range, |link| link.symlink_metadata().map(|_| link)).unwrap_or_default()
     }
 
     /// The file that was mapped when `mapping` was listed, and never one that has taken its place.
@@ -32,25 +40,33 @@ impl Process {
             if is_same { Ok(file) } else { Err(io::Error::from(ErrorKind::NotFound)) }
         };
         // `map_files` needs CAP_SYS_ADMIN. Without it the path serves, if it still names the same file.
-        open(self.mapped_path(mapping), 0).or_else(|_| {
-            let root = PathBuf::from(format!("/proc/{}/root", self.pid()));
-            open(root.join(path.strip_prefix("/").unwrap_or(path)), libc::O_NOFOLLOW)
+        self.with_mapped(&mapping.range, |link| open(link, 0)).or_else(|_| {
+            let within_root =
+                |id| PathBuf::from(format!("/proc/{id}/root")).join(path.strip_prefix("/").unwrap_or(path));
+            proc_file::through_live_thread(self.pid(), |id| open(within_root(id), libc::O_NOFOLLOW))
         })
     }
 
     /// Whether exactly this mapping of `file` is still there. It takes no longer in a process with many mappings.
     pub fn still_maps(&self, mapping: &Mapping, file: &File) -> bool {
-        let (theirs, ours) = (self.mapped_path(mapping), path_of(file));
+        let (theirs, ours) = (&mapping.range, path_of(file));
         // Reading a name waits for no file system, and needs no right. Only deleted files can share one.
-        let name = |link| fs::read_link(link).ok().filter(|name| !name.as_os_str().as_bytes().ends_with(b" (deleted)"));
-        let id = |link| fs::metadata(link).ok().map(|found| (found.dev(), found.ino()));
-        name(&theirs).is_some_and(|it| name(&ours) == Some(it)) || id(&theirs).is_some_and(|it| id(&ours) == Some(it))
+        let name = self.with_mapped(theirs, fs::read_link).ok();
+        let name = name.filter(|name| !name.as_os_str().as_bytes().ends_with(b" (deleted)"));
+        let id = |found: io::Result<fs::Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
+        name.is_some_and(|it| fs::read_link(&ours).ok() == Some(it))
+            || id(self.with_mapped(theirs, fs::metadata)).is_some_and(|it| id(fs::metadata(&ours)) == Some(it))
     }
 }
 
 /// A path that names this file, and no other, while it is open.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// A path that `/proc` has given, without what it adds to that of a deleted file.
+pub fn without_deleted_mark(path: &Path) -> &Path {
+    path.as_os_str().as_bytes().strip_suffix(b" (deleted)").map_or(path, |bytes| OsStr::from_bytes(bytes).as_ref())
 }
 
 /// The device and inode that `maps` gives for a file. On an overlay they can differ from those that `stat` gives.

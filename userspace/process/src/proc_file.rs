@@ -1,17 +1,73 @@
-//! Files in `/proc` that hold a name, which can be any bytes. `procfs` parses only text.
+//! Files in `/proc`, where `procfs` does not serve as it is. A name can be any bytes, and `procfs` parses only text.
+//! And a process's folder is that of its main thread, which shows no memory, files or root once that thread has ended.
 
+use std::ffi::OsString;
 use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
 
-use procfs::process::{MemoryMap, MemoryMaps, Stat, Status};
-use procfs::{FromRead, ProcResult};
+use procfs::process::{MemoryMap, MemoryMaps, Stat, StatFlags, Status};
+use procfs::{FromRead, ProcError, ProcResult};
+
+/// How often threads are listed, in a process whose threads all end before they can be asked.
+const LISTINGS: usize = 8;
 
 fn parse<T: FromRead>(path: String) -> Option<T> {
     T::from_read(String::from_utf8_lossy(&std::fs::read(path).ok()?).as_bytes()).ok()
 }
 
-/// `None` if there is no such process.
+fn is_ending(stat: &Stat) -> bool {
+    stat.flags & StatFlags::PF_EXITING.bits() != 0
+}
+
+pub(crate) fn is_live_thread(pid: i32, tid: i32) -> bool {
+    thread_stat(pid, tid).is_some_and(|stat| !is_ending(&stat))
+}
+
+/// The main thread comes first, even if it has ended.
+pub(crate) fn threads(pid: i32) -> std::io::Result<impl Iterator<Item = i32>> {
+    Ok(std::fs::read_dir(format!("/proc/{pid}/task"))?
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))
+}
+
+/// What `read` finds in `/proc/ID`, for the ID of a thread that has not ended. It must fail for one that has.
+pub fn through_live_thread<T, E>(pid: i32, read: impl Fn(i32) -> Result<T, E>) -> Result<T, E> {
+    let error = match read(pid) {
+        Err(error) if !is_live_thread(pid, pid) => error,
+        outcome => return outcome,
+    };
+    for tid in (0..LISTINGS).filter_map(|_| threads(pid).ok()).flatten().filter(|&tid| tid != pid) {
+        let outcome = read(tid);
+        // Otherwise its ID may have passed to another process.
+        if is_live_thread(pid, tid) {
+            return outcome;
+        }
+    }
+    Err(error)
+}
+
+/// `None` if there is no such process. It is a zombie only once all its threads have ended.
 pub fn stat(pid: i32) -> Option<Stat> {
-    parse(format!("/proc/{pid}/stat"))
+    let main: Stat = parse(format!("/proc/{pid}/stat"))?;
+    if !is_ending(&main) || main.num_threads < 2 {
+        return Some(main);
+    }
+    let read = |id| parse(format!("/proc/{id}/stat")).filter(|stat| !is_ending(stat)).ok_or(());
+    let flags = main.flags & !StatFlags::PF_EXITING.bits();
+    Some(match through_live_thread(pid, read) {
+        Ok(live) => {
+            let mut stat = main;
+            (stat.state, stat.flags, stat.vsize) = (live.state, flags, live.vsize);
+            (stat.startcode, stat.startstack) = (live.startcode, live.startstack);
+            stat
+        }
+        Err(()) => main,
+    })
+}
+
+/// A process's name exactly, where [`stat`] replaces the bytes that are not UTF-8.
+pub fn name(pid: i32) -> Option<OsString> {
+    let mut bytes = std::fs::read(format!("/proc/{pid}/comm")).ok()?;
+    bytes.pop().map(|_line_break| OsString::from_vec(bytes))
 }
 
 pub(crate) fn thread_stat(pid: i32, tid: i32) -> Option<Stat> {
@@ -27,6 +83,9 @@ pub fn status(pid: i32, tid: i32) -> Option<Status> {
 pub(crate) fn maps(directory: &procfs::process::Process, file: &str) -> ProcResult<Vec<(MemoryMap, Vec<u8>)>> {
     let (mut bytes, mut nameless, mut names) = (Vec::new(), Vec::new(), Vec::new());
     directory.open_relative(file)?.read_to_end(&mut bytes)?;
+    if bytes.is_empty() {
+        return Err(ProcError::NotFound(None));
+    }
     for line in bytes.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
         // The other lines of `smaps` start with a capital.
         let is_mapping = !line[0].is_ascii_uppercase();

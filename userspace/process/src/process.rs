@@ -1,11 +1,11 @@
 //! A process that we hold on to: its identity, memory and `/proc` files.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 use procfs::process::{LimitValue, MMPermissions, MemoryMap, MemoryPageFlags, PageInfo, StatFlags, Status, VmFlags};
+use procfs::{ProcError, ProcResult};
 use rustix::process::{PidfdFlags, pidfd_open};
 
 use crate::error::{ProcessError, Result};
@@ -71,17 +72,22 @@ impl Process {
             rustix::io::Errno::SRCH => ProcessError::NoSuchProcess(pid),
             other => crate::kernel::check().err().unwrap_or(ProcessError::system("pidfd_open", other)),
         })?;
-        let stat = directory.stat().map_err(|_| ProcessError::NoSuchProcess(pid))?;
+        let stat = proc_file::stat(pid).ok_or(ProcessError::NoSuchProcess(pid))?;
         if stat.flags & StatFlags::PF_KTHREAD.bits() != 0 {
             return Err(ProcessError::NoProgram { pid, why: "it is a kernel thread" });
         }
         if matches!(stat.state, 'Z' | 'X') {
-            return Err(ProcessError::NoProgram { pid, why: "its main thread has exited" });
+            return Err(ProcessError::NoProgram { pid, why: "it has exited" });
         }
-        let memory = OpenOptions::new().read(true).write(true).open(format!("/proc/{pid}/mem"));
+        let memory = proc_file::through_live_thread(pid, |id| {
+            let memory = OpenOptions::new().read(true).write(true).open(format!("/proc/{id}/mem"))?;
+            // That of a thread that has ended can be opened, and holds nothing.
+            if proc_file::is_live_thread(pid, id) { Ok(memory) } else { Err(io::Error::from(ErrorKind::NotFound)) }
+        });
         let memory = memory.map_err(|error| match error.kind() {
             ErrorKind::PermissionDenied => ProcessError::ptrace_denied(pid),
             ErrorKind::NotFound => ProcessError::NoSuchProcess(pid),
+            _ if error.raw_os_error() == Some(libc::ESRCH) => ProcessError::NoSuchProcess(pid),
             _ => ProcessError::system("opening the target's memory", error),
         })?;
         // `directory` holds the directory open, so this fails if the number went to another process meanwhile.
@@ -108,7 +114,15 @@ impl Process {
         !matches!(self.memory.read_at(&mut [0], 0), Ok(0))
     }
 
-    fn failure(
+    /// Reads from the folder of a thread that has not ended. `read` must fail in that of one that has.
+    fn in_live_folder<T>(&self, read: impl Fn(&procfs::process::Process) -> ProcResult<T>) -> ProcResult<T> {
+        proc_file::through_live_thread(self.pid, |id| match id == self.pid {
+            true => read(&self.directory),
+            false => read(&procfs::process::Process::new(id)?),
+        })
+    }
+
+    pub(crate) fn failure(
         &self,
         action: &'static str,
         error: impl Into<Box<dyn std::error::Error + Send + Sync>>,
@@ -146,7 +160,8 @@ impl Process {
     pub fn locked_ranges(&self) -> Vec<Range<u64>> {
         // Reading smaps walks all its page tables, so that is left for a process that locks something.
         let locks = self.status().is_some_and(|status| status.vmlck.is_some_and(|kilobytes| kilobytes > 0));
-        let maps = locks.then(|| proc_file::maps(&self.directory, "smaps").ok()).flatten().into_iter().flatten();
+        let maps = locks.then(|| self.in_live_folder(|folder| proc_file::maps(folder, "smaps")).ok());
+        let maps = maps.flatten().into_iter().flatten();
         let maps = maps.map(|(map, _)| map);
         maps.filter(|map| map.extension.vm_flags.contains(VmFlags::LO))
             .map(|map| map.address.0..map.address.1)
@@ -154,7 +169,8 @@ impl Process {
     }
 
     pub fn mappings(&self) -> Result<Vec<Mapping>> {
-        let maps = proc_file::maps(&self.directory, "maps")
+        let maps = self
+            .in_live_folder(|folder| proc_file::maps(folder, "maps"))
             .map_err(|error| self.failure("reading the target's mappings", error))?;
         if !self.is_alive() {
             return Err(ProcessError::Gone);
@@ -167,7 +183,11 @@ impl Process {
             file_offset: map.offset,
             backing: match &name[..] {
                 [b'/', ..] if map.inode != 0 => {
-                    Backing::File { id: (map.dev.0, map.dev.1, map.inode), path: OsString::from_vec(name).into() }
+                    // `maps` shows a line break as these characters, which a name can hold too.
+                    let is_ambiguous = name.windows(4).any(|part| part == br"\012");
+                    let link = is_ambiguous.then(|| self.with_mapped(&(map.address.0..map.address.1), fs::read_link));
+                    let path = link.and_then(io::Result::ok).unwrap_or_else(|| OsString::from_vec(name).into());
+                    Backing::File { id: (map.dev.0, map.dev.1, map.inode), path }
                 }
                 b"[heap]" => Backing::Heap,
                 b"[stack]" => Backing::Stack,
@@ -186,7 +206,7 @@ impl Process {
     /// The pages that are mapped in or swapped out, each with whether it has been written to.
     pub fn resident_pages(&self, range: Range<u64>) -> Result<Vec<(u64, bool)>> {
         let indices = (range.start / PAGE) as usize..range.end.div_ceil(PAGE) as usize;
-        let entries = self.directory.pagemap().and_then(|mut map| map.get_range_info(indices));
+        let entries = self.in_live_folder(|folder| folder.pagemap()?.get_range_info(indices.clone()));
         let entries = entries.map_err(|error| self.failure("reading the target's page map", error))?;
         let describe = |(at, entry): (u64, PageInfo)| match entry {
             PageInfo::MemoryPage(flags) if !flags.contains(MemoryPageFlags::PRESENT) => None,
@@ -196,15 +216,21 @@ impl Process {
         Ok(range.step_by(PAGE as usize).zip(entries).filter_map(describe).collect())
     }
 
+    /// The main thread comes first, unless it has ended.
     pub fn threads(&self) -> Result<Vec<i32>> {
-        let entries = fs::read_dir(format!("/proc/{}/task", self.pid));
-        let entries = entries.map_err(|error| self.failure("listing the target's threads", error))?;
-        Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
+        let threads = proc_file::threads(self.pid);
+        let mut threads: Vec<i32> =
+            threads.map_err(|error| self.failure("listing the target's threads", error))?.collect();
+        if threads.len() > 1 && !proc_file::is_live_thread(self.pid, self.pid) {
+            threads.retain(|&tid| tid != self.pid);
+        }
+        Ok(threads)
     }
 
-    /// That of its main thread.
+    /// That of its main thread, or of another if that has ended.
     pub fn status(&self) -> Option<Status> {
-        proc_file::status(self.pid, self.pid)
+        let read = |id| proc_file::status(self.pid, id).filter(|status| status.vmsize.is_some()).ok_or(());
+        proc_file::through_live_thread(self.pid, read).ok()
     }
 
     pub(crate) fn tracer_of(&self, tid: i32) -> Option<i32> {
@@ -232,7 +258,8 @@ impl Process {
 
     pub fn has_shadow_stack(&self) -> bool {
         // `procfs` does not know this field.
-        let status = fs::read(format!("/proc/{}/status", self.pid)).unwrap_or_default();
+        let id = self.status().map_or(self.pid, |status| status.pid);
+        let status = fs::read(format!("/proc/{id}/status")).unwrap_or_default();
         String::from_utf8_lossy(&status)
             .lines()
             .any(|line| line.starts_with("x86_Thread_features:") && line.contains("shstk"))
@@ -240,18 +267,21 @@ impl Process {
 
     /// The address of the main program's first instruction.
     pub fn entry_point(&self) -> Option<u64> {
-        self.directory.auxv().ok()?.get(&libc::AT_ENTRY).copied()
+        self.in_live_folder(|folder| folder.auxv()?.remove(&libc::AT_ENTRY).ok_or(ProcError::NotFound(None))).ok()
     }
 
     pub fn open_executable(&self) -> io::Result<File> {
-        File::open(format!("/proc/{}/exe", self.pid))
+        proc_file::through_live_thread(self.pid, |id| File::open(format!("/proc/{id}/exe")))
     }
 
     /// The libraries that `LD_PRELOAD` named when the process started.
     pub fn preloads(&self) -> Vec<PathBuf> {
-        let environment = self.directory.environ().unwrap_or_default();
-        let list = environment.get(std::ffi::OsStr::new("LD_PRELOAD")).map(|list| list.to_string_lossy());
-        list.unwrap_or_default().split([' ', ':']).filter(|name| !name.is_empty()).map(PathBuf::from).collect()
+        let read = |folder: &procfs::process::Process| {
+            folder.environ()?.remove(OsStr::new("LD_PRELOAD")).ok_or(ProcError::NotFound(None))
+        };
+        let list = self.in_live_folder(read).unwrap_or_default();
+        let names = list.as_bytes().split(|byte| b" :".contains(byte)).filter(|name| !name.is_empty());
+        names.map(|name| OsStr::from_bytes(name).into()).collect()
     }
 
     /// The soft limits on the main stack and on the address space. `None` is unlimited.

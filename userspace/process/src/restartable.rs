@@ -60,8 +60,10 @@ pub(crate) fn requested(registers: &user_regs_struct) -> Option<user_regs_struct
 fn has_no_timeout(process: &Process, descriptor: i32, theirs: &fs::Metadata) -> bool {
     // Receiving a socket moves it into the receiver's network class.
     let classes = |process: &str| {
-        let groups = fs::read_to_string(format!("/proc/{process}/cgroup")).unwrap_or_default();
-        groups.lines().filter(|line| line.contains("net_cls") || line.contains("net_prio")).collect::<String>()
+        let groups = fs::read(format!("/proc/{process}/cgroup")).unwrap_or_default();
+        let is_class =
+            |line: &&[u8]| ["net_cls", "net_prio"].iter().any(|name| String::from_utf8_lossy(line).contains(name));
+        groups.split(|&byte| byte == b'\n').filter(is_class).collect::<Vec<_>>().concat()
     };
     let borrow = || pidfd_getfd(process, descriptor, PidfdGetfdFlags::empty()).ok().map(File::from);
     theirs.file_type().is_socket()

@@ -94,7 +94,8 @@ impl Process {
         let mut stillness = Stillness { process: self, threads };
         stillness.lasts().then(|| {
             // The threads of a stopped process all go on together.
-            if self.user_thread(self.pid()).is_some_and(|stat| stat.state == 'T') {
+            let first = stillness.threads.first().and_then(|&tid| self.user_thread(tid));
+            if first.is_some_and(|stat| stat.state == 'T') {
                 stillness.threads.truncate(1);
             }
             stillness

@@ -17,8 +17,6 @@ use super::jobs::{Custody, Findings, MemberJob};
 use super::member::{Change, Ledger, Member, report};
 use super::worker::{Mailbox, Message, Product, Worker};
 use crate::error::{Error, Result};
-use crate::inspect::perf_map::Place;
-use crate::inspect::status::Phase;
 use crate::options::Options;
 use crate::report::Progress;
 
@@ -86,13 +84,12 @@ impl Engine {
     pub fn add(&mut self, facts: Facts, process: Process, build_id: String, mode: Mode) -> Result<()> {
         let (pid, cpu_time, process) = (facts.pid, (Instant::now(), process.cpu_time()?), Arc::new(process));
         self.inform(policy::Event::Found { pid, build: build_id.clone(), mode, age: facts.age() });
-        let (map_place, error, refusal, summary, worker, job, custody, reported, is_counted) = Default::default();
+        let (error, refusal, summary, worker, job, custody, reported, is_counted) = Default::default();
         let member = Member {
             facts,
             process,
             build_id,
             mode,
-            map_place,
             error,
             refusal,
             summary,
@@ -204,9 +201,6 @@ impl Engine {
             Job::Attach(_) | Job::Install => ledger.note(member, Change::Coming, host),
             Job::Count | Job::Build(_) => ledger.note(member, Change::Made, host),
             _ => {}
-        }
-        if matches!(job, Job::Attach(_) | Job::Inspect) && member.map_place.is_none() && self.scope == Scope::Family {
-            member.map_place = Place::of(&member.process).ok();
         }
         member.job = Some(job);
         // Until it answers, even if it cannot be started.
@@ -333,10 +327,9 @@ impl Engine {
         }
     }
 
-    /// Makes the members' statuses outlive us.
+    /// Makes the members' statuses and perf maps outlive us.
     pub fn mark_kept(&mut self) {
-        let publishers = self.members.values_mut().filter_map(|member| member.custody.as_mut()?.status.as_mut());
-        publishers.for_each(|publisher| publisher.leave(Phase::Kept));
+        self.members.values_mut().filter_map(|member| member.custody.as_mut()).for_each(Custody::keep);
     }
 
     /// The latest profile that the pilots have brought for each build.

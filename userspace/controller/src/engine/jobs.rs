@@ -38,6 +38,11 @@ pub(super) struct Custody {
 }
 
 impl Custody {
+    pub fn keep(&mut self) {
+        self.status.iter_mut().for_each(|publisher| publisher.leave(Phase::Kept));
+        self.perf_map.keep();
+    }
+
     /// Removes the files of a process that has ended or started another program.
     pub fn discard(mut self) {
         self.journal.iter_mut().for_each(Journal::clear);
@@ -106,6 +111,7 @@ impl MemberJob {
         self.custody = None;
         let (mut target, records) = self.open()?;
         let outcome = detach::undo(&mut target, &records).and_then(|_| {
+            target.journal.ensure_writable()?;
             target.check_runtime()?;
             if !libraries::are_relocated(&target)? {
                 return Err(Error::Starting);
@@ -187,7 +193,7 @@ impl MemberJob {
             if let Some(publisher) = status {
                 publisher.update(|status| (status.share_in_cache, status.hottest) = (in_cache, heat.hottest(&modules)));
             }
-            // Only for those that a profiler would see, since a map is large and outlives its process.
+            // Only for those that a profiler would see, since a map is large.
             let _ = perf_map.update(process, &modules, &cache);
         }
         Ok(share(&|at| modules.function_at(at).is_ok()) > ILL_SERVED)

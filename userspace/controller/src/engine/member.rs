@@ -11,7 +11,6 @@ use super::events::{Event, EventKind, Host};
 use super::jobs::{Custody, Findings};
 use super::worker::Worker;
 use crate::error::Error;
-use crate::inspect::perf_map::Place;
 use crate::report::{Progress, Summary};
 
 /// What has become of a process's code.
@@ -40,8 +39,6 @@ pub(crate) struct Member {
     pub process: Arc<Process>,
     pub build_id: String,
     pub mode: Mode,
-    /// Once it may have a perf map of ours.
-    pub map_place: Option<Place>,
     /// Why its last job failed, and the failure that made the policy give up on it.
     pub error: Option<Error>,
     pub refusal: Option<Error>,

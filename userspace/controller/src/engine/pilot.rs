@@ -33,6 +33,7 @@ impl Pilot {
     /// With a profile in `options`, nothing will be counted.
     pub fn attach(pid: i32, options: Arc<Options>, events: Events, report: Box<dyn Fn(Progress)>) -> Result<Self> {
         let mut target = Target::open_unpatched(pid, options.limits, options.tuning)?;
+        target.journal.ensure_writable()?;
         target.modules.select(&options.selection).into_iter().for_each(|warning| report(Progress::Note(warning)));
         target.remote.patience = options.tuning.idle_time;
         if let Some(profile) = &options.profile {
@@ -122,6 +123,9 @@ impl Pilot {
             (Ending::Restored, Ok(())) => {}
         }
         let Session { target, display, .. } = session;
+        if ending == Ending::Kept || outcome.is_err() {
+            display.perf_map.keep();
+        }
         let summary = Summary {
             ending,
             profile,

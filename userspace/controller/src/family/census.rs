@@ -127,6 +127,16 @@ impl Census {
         self.note_orphans();
     }
 
+    /// For when an earlier controller may have changed whatever matches a rule, and left no list of it. Each is then
+    /// looked into before it counts as clean.
+    pub fn touch_matches(&mut self) {
+        // The kernel shows a stack of zero to those who may not trace a process, and so could not have changed it.
+        let traceable = self.matches().map(|seen| &seen.facts).filter(|facts| facts.lineage.1 != 0);
+        let mut matches: Vec<(u64, i32)> = traceable.map(|facts| (facts.start_ticks, facts.pid)).collect();
+        matches.sort_unstable();
+        matches.into_iter().for_each(|(_, pid)| self.touch_with_heirs(pid));
+    }
+
     /// For a process that was restored before the latest scan, which has therefore seen all its patched children.
     pub fn mark_clean(&mut self, pid: i32) {
         self.seen.entry(pid).and_modify(|seen| seen.touched = None);

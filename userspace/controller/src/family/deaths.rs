@@ -1,6 +1,5 @@
 //! Noticing that members have gone, and that one crashed with our code in it.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,12 +8,9 @@ use rustc_hash::FxHashMap;
 
 use crate::engine::Member;
 use crate::engine::events::{Event, EventKind};
-use crate::inspect::perf_map::Place;
 
 /// From losing its memory to having an exit status. A process that has none by then has started another program.
 const DYING_TIME: Duration = Duration::from_secs(5);
-/// This many perf maps stay after their processes, for `perf report`.
-const DEAD_MAPS: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Deaths {
@@ -22,8 +18,10 @@ pub(super) struct Deaths {
     carriers: FxHashMap<i32, Arc<(String, String)>>,
     /// Former members whose status is still to come, where the kernel does not announce it.
     dying: Vec<(Instant, Arc<Process>)>,
-    /// The perf maps of former members, oldest first.
-    maps: VecDeque<(i32, Place)>,
+}
+
+fn runs_on(pid: i32) -> bool {
+    Facts::of(pid).is_some_and(|facts| facts.has_program)
 }
 
 impl Deaths {
@@ -38,25 +36,10 @@ impl Deaths {
     /// For a member that has ended or started another program. `is_announced` if the kernel tells us how.
     pub fn note_gone(&mut self, member: Member, is_announced: bool) {
         let pid = member.facts.pid;
-        member.map_place.into_iter().for_each(|place| self.keep_map(pid, place));
         match is_announced {
             true => {}
-            false if Facts::of(pid).is_some_and(|facts| facts.has_program) => self.forget(pid),
+            false if runs_on(pid) => self.forget(pid),
             false => self.dying.push((Instant::now(), member.process)),
-        }
-    }
-
-    /// Nothing can read a map in a private `/tmp` once its process has gone.
-    fn keep_map(&mut self, pid: i32, place: Place) {
-        let useless = if place.is_private {
-            Some((pid, place))
-        } else {
-            self.maps.push_back((pid, place));
-            (self.maps.len() > DEAD_MAPS).then(|| self.maps.pop_front()).flatten()
-        };
-        if let Some((_, place)) = useless.filter(|(pid, _)| Facts::of(*pid).is_none_or(|facts| !facts.has_program)) {
-            // It may never have been written, or somebody may have removed it.
-            let _ = place.clear();
         }
     }
 
@@ -68,6 +51,7 @@ impl Deaths {
                 None => self.forget(child),
             },
             LifeEvent::Exec(pid) => self.forget(pid),
+            LifeEvent::Exit { pid, status: 0 } if self.carriers.contains_key(&pid) && runs_on(pid) => {}
             LifeEvent::Exit { pid, status } => {
                 let (name, build_id) = Arc::unwrap_or_clone(self.carriers.remove(&pid)?);
                 return Some(Event { pid, name, build_id, what: EventKind::Crashed(crash_signal(status)?) });

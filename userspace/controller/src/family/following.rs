@@ -102,14 +102,18 @@ impl Family {
         Ok(Self { settings, engine, records, strangers, build_ids, life_events, scanned, measured })
     }
 
-    /// A family that takes over from the last one with this name, and that outlives its builds' members.
-    pub fn resume(name: &str, settings: Settings) -> Result<Self> {
-        let (roster, touched) = Roster::open(name)?;
-        let mut family = Self::new(settings)?;
-        family.records.census.recall(touched);
-        family.records.census.scan(true);
-        family.records.roster = Some(roster);
-        Ok(family)
+    /// Takes over from the last family with this name, and from now on outlives its builds' members. A roster can be lost
+    /// with its folder, so all that match a rule are suspected too, even if this fails for want of that folder.
+    pub fn resume(&mut self, name: &str) -> Result<()> {
+        let opened = Roster::open(name).map(|(roster, touched)| {
+            self.records.census.recall(touched);
+            self.records.roster = Some(roster);
+        });
+        if !matches!(opened, Err(Error::AgentRunning(_))) {
+            self.records.census.scan(true);
+            self.records.census.touch_matches();
+        }
+        opened
     }
 
     /// False where a crash can go unnoticed, because the kernel does not tell us of every exit.
@@ -189,9 +193,11 @@ impl Family {
             let mode = census.mode(seen).unwrap_or(Mode::Off);
             self.engine.members.entry(pid).and_modify(|member| member.mode = mode);
             self.engine.inform(policy::Event::ModeChanged { pid, mode });
-            if mode == Mode::Off && self.engine.policy().is_clean(pid) {
+            if self.engine.policy().is_clean(pid) {
                 census.mark_clean(pid);
-                self.engine.remove(pid);
+                if mode == Mode::Off {
+                    self.engine.remove(pid);
+                }
             }
         }
     }
@@ -215,6 +221,9 @@ impl Family {
                 Ok(()) => {}
                 Err(error) if error.is_gone() => self.records.census.look_again(facts.pid),
                 Err(error) => {
+                    if matches!(error, Error::NotX86_64(_)) {
+                        self.records.census.mark_clean(facts.pid);
+                    }
                     let (pid, name, what) = (facts.pid, facts.name.clone(), EventKind::Refused(error.to_string()));
                     host.hear(Event { pid, name, build_id: String::new(), what });
                     self.strangers.insert(pid, (facts, error));

@@ -1,10 +1,12 @@
 //! Which processes belong to a family.
 
 use std::cell::LazyCell;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use reopt_policy::Mode;
-use reopt_process::{Facts, Process};
+use reopt_process::{Facts, Process, proc_file};
 use wildmatch::WildMatch;
 
 use crate::error::Result;
@@ -32,6 +34,14 @@ impl Rule {
         Ok(Self { process: Some((pid, start_ticks)), children: true, ..Self::default() })
     }
 
+    /// A name or a path as conditions hold it. Wildcards match characters, so each byte that is not UTF-8 becomes one of
+    /// its own, from the last plane for private use.
+    pub fn characters(name: &OsStr) -> String {
+        let stand_in = |&byte: &u8| char::from_u32(0x10_0000 + u32::from(byte));
+        let chunks = name.as_bytes().utf8_chunks();
+        chunks.flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().filter_map(stand_in))).collect()
+    }
+
     pub fn has_condition(&self) -> bool {
         self.process.is_some() || [&self.name, &self.exe, &self.cgroup, &self.unit].iter().any(|given| given.is_some())
     }
@@ -39,12 +49,13 @@ impl Rule {
 
 /// The first rule that the process matches, and the first that it matches and that covers its children.
 pub(super) fn matching(rules: &[Rule], facts: &Facts) -> (Option<usize>, Option<usize>) {
-    let (exe, cgroups) = (LazyCell::new(|| facts.executable()), LazyCell::new(|| facts.cgroups()));
-    let fits = |pattern: &str, text: Option<&std::ffi::OsStr>| {
-        text.is_some_and(|text| WildMatch::new(pattern).matches(&text.to_string_lossy()))
+    let (exe, own_name) = (LazyCell::new(|| facts.executable()), LazyCell::new(|| proc_file::name(facts.pid)));
+    let cgroups = LazyCell::new(|| facts.cgroups().iter().map(|path| Rule::characters(path)).collect::<Vec<_>>());
+    let fits = |pattern: &str, text: Option<&OsStr>| {
+        text.is_some_and(|text| WildMatch::new(pattern).matches(&Rule::characters(text)))
     };
     let is_called =
-        |name: &str| fits(name, Some(facts.name.as_ref())) || fits(name, exe.as_deref().and_then(Path::file_name));
+        |name: &str| fits(name, own_name.as_deref()) || fits(name, exe.as_deref().and_then(Path::file_name));
     let holds = |rule: &Rule| {
         rule.has_condition()
             && rule.process.is_none_or(|process| process == (facts.pid, facts.start_ticks))

@@ -12,8 +12,7 @@ use reopt_process::Process;
 use reopt_rewrite::CodeMap;
 use rustc_hash::FxHashMap;
 
-pub(crate) use self::file::Place;
-use self::file::{MARK, MapFile};
+use self::file::{MARK, MapFile, Place};
 use crate::error::{Error, Result};
 use crate::patching::cache::{Cache, Role};
 use crate::patching::modules::Modules;
@@ -23,18 +22,40 @@ pub fn write_perf_map(pid: i32) -> Result<Option<PathBuf>> {
     let (process, mut modules) = (Process::open(pid)?, Modules::default());
     let cache = Cache::adopt(&process, u64::MAX)?;
     modules.refresh(&process)?;
-    PerfMap::default().update(&process, &modules, &cache)
+    let mut map = PerfMap::default();
+    let written = map.update(&process, &modules, &cache);
+    map.keep();
+    written
 }
 
+/// Dropping it removes the file, even once the process has gone.
 #[derive(Default)]
-pub(crate) struct PerfMap {
+pub struct PerfMap {
     /// The fragments that the file describes.
     described: Vec<Range<u64>>,
+    place: Option<Place>,
+}
+
+impl Drop for PerfMap {
+    fn drop(&mut self) {
+        // It may never have been written, or somebody may have removed it.
+        let _ = self.place.take().map(Place::clear);
+    }
 }
 
 impl PerfMap {
+    /// Takes charge of the map that the process has or gets, whoever writes it.
+    pub fn of(process: &Process) -> Self {
+        Self { described: Vec::new(), place: Place::of(process).ok() }
+    }
+
+    /// Makes the file outlive us, as the code does.
+    pub(crate) fn keep(&mut self) {
+        self.place = None;
+    }
+
     /// Returns the file's path if there was anything new to write.
-    pub fn update(&mut self, process: &Process, modules: &Modules, cache: &Cache) -> Result<Option<PathBuf>> {
+    pub(crate) fn update(&mut self, process: &Process, modules: &Modules, cache: &Cache) -> Result<Option<PathBuf>> {
         let entries = cache.entries.iter().filter(|entry| entry.role != Role::Control);
         let fragments: Vec<_> = entries.map(|entry| entry.code.clone()).filter(|at| cache.contains(at.start)).collect();
         if fragments == self.described {
@@ -48,7 +69,8 @@ impl PerfMap {
             }
         }
         let path = MapFile::path(process);
-        let written = MapFile::open(process).and_then(|file| file.merge(&text));
+        let written =
+            Place::of(process).and_then(|place| MapFile::open(process, self.place.insert(place))?.merge(&text));
         written.map_err(|source| Error::State { path: path.clone(), source })?;
         self.described = fragments;
         Ok(Some(path))

@@ -163,7 +163,7 @@ fn path(folder: &Path, pid: i32) -> PathBuf {
 
 fn load(path: &Path) -> Result<Option<Status>> {
     match fs::read(path).and_then(|bytes| parse(&bytes)) {
-        Ok(status) => Ok(as_of_now(status)),
+        Ok(status) => Ok(as_of_now(status).filter(|status| !is_undone(status))),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(source) => Err(Error::State { path: path.to_owned(), source }),
     }
@@ -176,6 +176,13 @@ fn parse(bytes: &[u8]) -> std::io::Result<Status> {
         VERSION => Ok(serde_json::from_slice::<Stored<Status>>(bytes)?.status),
         other => Err(std::io::Error::other(format!("it has format version {other}, which needs a newer reopt"))),
     }
+}
+
+/// A `detach` that could not write to this folder, or that has another, leaves the file. So the process is asked.
+fn is_undone(status: &Status) -> bool {
+    let is_retired = |cache: Cache| cache.entries.iter().all(|entry| entry.role != Role::Optimized);
+    let cache = || Cache::adopt(&Process::open(status.process.pid)?, u64::MAX);
+    status.phase == Phase::Kept && cache().is_ok_and(is_retired)
 }
 
 fn as_of_now(mut status: Status) -> Option<Status> {

@@ -1,8 +1,10 @@
 //! The undo journal: what we are about to write into a process's code, recorded before we write it.
 //!
 //! Each line is a CRC-32 in hex, a space, and the JSON record that it covers. A damaged line is passed over: its write
-//! never happened, or `detach` finds the patch by comparing the code with its file. The file's lock marks the one
-//! controller that a process may have.
+//! never happened, or `detach` finds the patch by comparing the code with its file. So leaving needs no journal: one
+//! that cannot be written only keeps new patches out.
+//!
+//! Whoever holds it is the one controller that a process may have. The file's own lock keeps it from being removed.
 
 mod format;
 
@@ -15,13 +17,17 @@ use std::time::{Duration, Instant};
 
 pub(crate) use format::{Patch, Record};
 use format::{VERSION, line, parse};
-use reopt_process::Process;
+use nix::fcntl::OFlag;
+use reopt_process::{Exclusion, Process};
 use rustc_hash::FxHashSet;
 
 use crate::error::{Error, Result};
 use crate::state_dir;
 
-const O_NOFOLLOW: i32 = 0o400_000;
+/// Opening a pipe would wait.
+const FLAGS: i32 = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).bits();
+/// No more is read. It holds some 400,000 patches.
+const MOST_READ: u64 = 32 << 20;
 /// How many patches that are no longer in the process a journal may always hold.
 const STALE_PATCHES: usize = 4096;
 
@@ -32,24 +38,27 @@ static IS_GUARDIAN: AtomicBool = AtomicBool::new(false);
 
 pub(crate) struct Journal {
     path: PathBuf,
-    file: File,
+    /// Or why it cannot be written.
+    file: io::Result<File>,
     header: Record,
     started: bool,
     /// What this run has recorded in the file.
     patches: FxHashSet<Patch>,
+    /// Dropped after the file.
+    _exclusion: Exclusion,
 }
 
 impl Journal {
     /// Takes the process's journal, and returns what earlier controllers left in it.
     pub fn open(process: &Process) -> Result<(Self, Vec<Record>)> {
-        let folder = state_dir::ensure()?;
-        remove_orphans(&folder);
-        let path = folder.join(format!("{}.journal", process.pid()));
-        let failed = |source| Error::State { path: path.clone(), source };
-        wait_for_guardian(&path);
-        let mut file = lock(&path).map_err(failed)?.ok_or(Error::Controlled(process.pid()))?;
-        let mut text = Vec::new();
-        file.read_to_end(&mut text).map_err(failed)?;
+        let (path, folder) = (state_dir::path().join(format!("{}.journal", process.pid())), state_dir::create());
+        if let Ok(folder) = &folder {
+            remove_orphans(folder);
+            wait_for_guardian(&path);
+        }
+        let _exclusion = Exclusion::take(process)?.ok_or(Error::Controlled(process.pid()))?;
+        let text = folder.as_ref().ok().and_then(|_| read_start(&path).ok()).unwrap_or_default();
+        let file = folder.and_then(|_| lock(&path)).transpose().ok_or(Error::Controlled(process.pid()))?;
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
         let header =
             Record::Header { version: VERSION, boot_id, pid: process.pid(), start_ticks: process.start_ticks() };
@@ -59,7 +68,16 @@ impl Journal {
         if !started {
             records.clear();
         }
-        Ok((Self { path, file, header, started, patches: FxHashSet::default() }, records))
+        Ok((Self { path, file, header, started, patches: FxHashSet::default(), _exclusion }, records))
+    }
+
+    /// For before anything is done to a process that is to get patches.
+    pub fn ensure_writable(&mut self) -> Result<()> {
+        self.file().map(drop).map_err(|source| Error::State { path: self.path.clone(), source })
+    }
+
+    fn file(&mut self) -> io::Result<&mut File> {
+        self.file.as_mut().map_err(|why| io::Error::new(why.kind(), why.to_string()))
     }
 
     /// Whether some controller has made one for this process ID.
@@ -90,11 +108,12 @@ impl Journal {
     fn append(&mut self, record: &Record) -> Result<()> {
         let mut write = || {
             if !self.started {
-                self.file.set_len(0)?;
-                self.file.write_all(&line(&self.header)?)?;
+                let header = line(&self.header)?;
+                self.file()?.set_len(0)?;
+                self.file()?.write_all(&header)?;
                 self.started = true;
             }
-            self.file.write_all(&line(record)?)
+            self.file()?.write_all(&line(record)?)
         };
         write().map_err(|source| Error::State { path: self.path.clone(), source })
     }
@@ -106,7 +125,7 @@ impl Journal {
         let text = [line(&self.header)?, line(&Record::Patches { patches: patches.clone() })?].concat();
         let written = file.set_len(0).and_then(|()| file.write_all(&text));
         written.and_then(|()| fs::rename(&draft, &self.path)).inspect_err(|_| _ = fs::remove_file(&draft))?;
-        (self.file, self.patches) = (file, patches.into_iter().collect());
+        (self.file, self.patches) = (Ok(file), patches.into_iter().collect());
         Ok(())
     }
 
@@ -119,7 +138,7 @@ impl Journal {
 
 impl Drop for Journal {
     fn drop(&mut self) {
-        if !self.started {
+        if !self.started && self.file.is_ok() {
             // A journal that stays behind describes nothing, and is removed by a later run.
             let _ = fs::remove_file(&self.path);
             for beside in ["decisions", "decisions-draft"] {
@@ -161,10 +180,17 @@ fn wait_for_guardian(journal: &Path) {
     }
 }
 
+/// What is not read is no loss, since the code is compared with its files too.
+fn read_start(path: &Path) -> io::Result<Vec<u8>> {
+    let mut text = Vec::new();
+    OpenOptions::new().read(true).custom_flags(FLAGS).open(path)?.take(MOST_READ).read_to_end(&mut text)?;
+    Ok(text)
+}
+
 /// `None` if another process holds the lock.
 fn lock(path: &Path) -> io::Result<Option<File>> {
     loop {
-        let file = OpenOptions::new().read(true).append(true).create(true).custom_flags(O_NOFOLLOW).open(path)?;
+        let file = OpenOptions::new().read(true).append(true).create(true).custom_flags(FLAGS).open(path)?;
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => return Ok(None),
             Err(TryLockError::Error(error)) => return Err(error),

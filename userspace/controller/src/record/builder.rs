@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::path::Path;
 
 use reopt_profile::{Branch, Coverage, Kind, Location, ModuleId, Profile, Site, SiteKind, Switch, Tally};
 use reopt_rewrite::instrument::{self, Observation};
@@ -15,8 +16,8 @@ use crate::patching::modules::{Module, Modules};
 use crate::patching::origins::Origins;
 use crate::patching::target::Target;
 
-pub(super) fn path(module: &Module) -> String {
-    module.path.to_string_lossy().trim_end_matches(" (deleted)").to_owned()
+pub(super) fn path(module: &Module) -> &Path {
+    reopt_process::without_deleted_mark(&module.path)
 }
 
 pub(super) struct ProfileBuilder {
@@ -36,7 +37,7 @@ impl ProfileBuilder {
     /// Adds the modules that are new. One that has gone keeps its addresses until another takes them.
     pub fn meet(&mut self, modules: &Modules) {
         for module in modules.iter().filter(|module| self.met.insert(module.id)) {
-            let id = self.profile.add_module(&module.build_id(), &path(module));
+            let id = self.profile.add_file(&module.build_id(), path(module));
             if module.is_main {
                 self.profile[id].set_main();
             }
@@ -73,7 +74,7 @@ impl ProfileBuilder {
         self.profile.sample_period = sampled.sample_period;
         let mut ids = BTreeMap::new();
         for (theirs, module) in sampled.modules() {
-            let ours = self.profile.add_module(module.build_id(), module.path());
+            let ours = self.profile.add_file(module.build_id(), module.file());
             ids.insert(theirs, (ours, is_chosen(module)));
             for (start, function) in module.functions() {
                 if self.profile[ours].function_at(*start).is_none() {

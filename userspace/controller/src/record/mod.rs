@@ -9,15 +9,17 @@ mod shape;
 mod stacks;
 mod thrown;
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use reopt_process::{Events, Launched, Process, Wake};
+use reopt_process::{Events, Facts, Launched, Process, ProcessError, Wake};
 use reopt_profile::{Kind, Profile};
 
 use self::builder::ProfileBuilder;
 use self::stacks::Stacks;
 use crate::counting::watch::Watch;
 use crate::error::{Error, Result};
+use crate::family::Ancestor;
 use crate::options::Limits;
 use crate::patching::modules::{Module, Modules};
 use crate::patching::origins::Origins;
@@ -92,8 +94,10 @@ pub fn record<'a>(
             Error::Unsupported { pid, why } => Error::NotRecorded { pid, why: format!("{why}; try --samples-only") },
             other => other,
         })?;
+    target.journal.ensure_writable()?;
     options.check_modules(source.pid(), &target.modules)?;
     target.remote.patience = options.tuning.idle_time;
+    let ancestor = Ancestor::new(&Facts::of(source.pid()).ok_or(ProcessError::Gone)?);
     let origins = Origins::default();
     target.cache.origins = Some(origins.clone());
     let (watch, builder) = (Watch::new(events, None), ProfileBuilder::new(Kind::Instrumented));
@@ -101,7 +105,9 @@ pub fn record<'a>(
         Session { target, watch, builder, origins, options, source, note, stacks: None, began: None, lasted: None };
     session.builder.meet(&session.target.modules);
     let outcome = if options.mode == Mode::Exact { session.count_exactly() } else { session.count_in_bursts() };
-    session.finish(outcome)
+    let recording = session.finish(outcome);
+    let heirs = ancestor.restore_heirs(options.tuning);
+    recording.map(|recording| Recording { failure: recording.failure.or(heirs.err()), ..recording })
 }
 
 impl Source<'_> {
@@ -119,23 +125,23 @@ impl Source<'_> {
     }
 }
 
-fn is_called(path: &str, build_id: &str, name: &str) -> bool {
-    let file = path.rsplit('/').next().unwrap_or(path);
-    let by_name = file.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
-    let by_path = name.contains('/') && std::fs::canonicalize(name).is_ok_and(|real| real.as_os_str() == path);
-    by_name || by_path || path == name || (name.len() >= 4 && build_id.starts_with(name))
+fn is_called(path: &Path, build_id: &str, name: &str) -> bool {
+    let file = path.file_name().unwrap_or_default().as_encoded_bytes();
+    let by_name = file.strip_prefix(name.as_bytes()).is_some_and(|rest| matches!(rest, [] | [b'.', ..]));
+    let by_path = name.contains('/') && std::fs::canonicalize(name).is_ok_and(|real| real == path);
+    by_name || by_path || path.as_os_str() == name || (name.len() >= 4 && build_id.starts_with(name))
 }
 
 impl Options {
     fn chooses(&self, module: &Module) -> bool {
         match &self.modules[..] {
             [] => module.is_main || self.mode != Mode::Exact,
-            names => names.iter().any(|name| is_called(&builder::path(module), &module.build_id(), name)),
+            names => names.iter().any(|name| is_called(builder::path(module), &module.build_id(), name)),
         }
     }
 
     fn check_modules(&self, pid: i32, modules: &Modules) -> Result<()> {
-        let is_loaded = |name: &&String| modules.iter().any(|m| is_called(&builder::path(m), &m.build_id(), name));
+        let is_loaded = |name: &&String| modules.iter().any(|m| is_called(builder::path(m), &m.build_id(), name));
         let Some(name) = self.modules.iter().find(|name| !is_loaded(name)) else { return Ok(()) };
         let loaded: Vec<_> = modules.iter().map(|module| module.name().escape_debug().to_string()).collect();
         Err(Error::NotRecorded { pid, why: format!("it has no module `{name}`, only {}", loaded.join(", ")) })
@@ -159,7 +165,7 @@ fn sample(mut source: Source, options: &Options, events: &Events) -> Result<Reco
     builder.meet(&modules);
     let is_chosen = |module: &reopt_profile::Module| {
         options.modules.is_empty()
-            || options.modules.iter().any(|name| is_called(module.path(), module.build_id(), name))
+            || options.modules.iter().any(|name| is_called(module.file(), module.build_id(), name))
     };
     builder.add_stacks(&stacks.finish(), is_chosen);
     Ok(Recording { profile: builder.profile, target_gone: !process.is_alive(), failure: None })

@@ -45,15 +45,15 @@ pub(super) struct Display {
     /// The number of samples that have chosen hot code.
     pub samples: usize,
     heat: Heat,
-    /// Until it fails.
-    perf_map: Option<PerfMap>,
+    pub perf_map: PerfMap,
+    has_map_failed: bool,
 }
 
 impl Session {
     pub fn new(target: Target, options: Arc<Options>, events: Events, report: Box<dyn Fn(Progress)>) -> Result<Self> {
-        let (profile, status, perf_map) = (Published::new(&target)?, Publisher::of(&target)?, Some(PerfMap::default()));
+        let (profile, status, perf_map) = (Published::new(&target)?, Publisher::of(&target)?, PerfMap::default());
         let (summary, samples, heat, phases, guesses, has_bad_guess, has_lost, refreshed) = Default::default();
-        let display = Display { report, status, profile, summary, samples, heat, perf_map };
+        let display = Display { report, status, profile, summary, samples, heat, perf_map, has_map_failed: false };
         let (watch, layouts) = (Watch::new(events, None), Layouts::new(options.cache_size));
         Ok(Self { display, watch, target, options, layouts, phases, guesses, has_bad_guess, has_lost, refreshed })
     }
@@ -131,8 +131,10 @@ impl Session {
     /// For after code has been added to the cache.
     pub fn name_code(&mut self) {
         let Target { process, modules, cache, .. } = &self.target;
-        if let Some(Err(error)) = self.display.perf_map.as_mut().map(|map| map.update(process, modules, cache)) {
-            self.display.perf_map = None;
+        if !self.display.has_map_failed
+            && let Err(error) = self.display.perf_map.update(process, modules, cache)
+        {
+            self.display.has_map_failed = true;
             if process.is_alive() {
                 self.note(format!("perf will not name the optimized code: {error}"));
             }

@@ -1,18 +1,20 @@
 //! The map's file. It lies in the target's own `/tmp`, where anyone may have put anything, and a JIT may write it too.
 
-use std::fs::{self, File, Metadata, OpenOptions};
+use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
 
 use nix::fcntl::OFlag;
+use reopt_process::proc_file::through_live_thread;
 use reopt_process::{Process, path_of};
-
 use rustc_hash::FxHashSet;
 
 /// Ends each of our lines, which tells them from a JIT's.
 pub(super) const MARK: &str = " [reopt]";
 
+/// A map gives away the process's addresses, so only its owner may read it.
+const MODE: u32 = 0o600;
 /// A larger file is not read, and so is only added to.
 const MOST_READ: u64 = 64 << 20;
 /// A file's owner can hold a lease on it, for which opening would wait.
@@ -25,12 +27,11 @@ pub(super) struct MapFile {
 }
 
 /// Where a process's map is or would be. It can still be reached once the process has gone.
-pub(crate) struct Place {
+pub(super) struct Place {
+    pid: i32,
     folder: File,
     /// It has the ID that the process has in its own namespace.
     name: String,
-    /// The process has a `/tmp` of its own.
-    pub is_private: bool,
 }
 
 /// Opening a device or a pipe can have effects, so this only holds what is at `path`.
@@ -41,8 +42,8 @@ fn pin(flags: OFlag, path: &str) -> io::Result<File> {
 impl Place {
     pub fn of(process: &Process) -> io::Result<Self> {
         // A container's link would be followed from our root, not from its own.
-        let folder = pin(OFlag::O_DIRECTORY, &format!("/proc/{}/root/tmp", process.pid()))?;
-        Ok(Self { folder, name: name(process), is_private: has_own_tmp(process) })
+        let folder = through_live_thread(process.pid(), |id| pin(OFlag::O_DIRECTORY, &format!("/proc/{id}/root/tmp")))?;
+        Ok(Self { pid: process.pid(), folder, name: name(process) })
     }
 
     fn path(&self) -> String {
@@ -59,26 +60,31 @@ impl Place {
         }
     }
 
-    /// Removes the map if it has no lines but ours.
+    /// Removes the map if it has our lines and no others, and the process does not have it open.
     pub fn clear(self) -> io::Result<()> {
-        let file = OpenOptions::new().read(true).custom_flags(NO_LEASE).open(path_of(&self.existing()?.0))?;
-        if read(&file)?.1 { fs::remove_file(self.path()) } else { Ok(()) }
+        let (existing, found) = self.existing()?;
+        let (text, is_ours) = read(&OpenOptions::new().read(true).custom_flags(NO_LEASE).open(path_of(&existing))?)?;
+        let is_unused = is_ours && !text.is_empty() && open_modes(self.pid, &found).is_empty();
+        if is_unused { fs::remove_file(self.path()) } else { Ok(()) }
     }
 }
 
 impl MapFile {
     /// As seen from here.
     pub fn path(process: &Process) -> PathBuf {
-        let prefix = if has_own_tmp(process) { format!("/proc/{}/root", process.pid()) } else { String::new() };
-        format!("{prefix}/tmp/{}", name(process)).into()
+        let identity = |path: &str| fs::metadata(path).map(|found| (found.dev(), found.ino()));
+        let theirs = through_live_thread(process.pid(), |id| {
+            let path = format!("/proc/{id}/root/tmp");
+            identity(&path).map(|found| (identity("/tmp").ok() != Some(found)).then_some(path))
+        });
+        format!("{}/{}", theirs.ok().flatten().as_deref().unwrap_or("/tmp"), name(process)).into()
     }
 
     /// The target can have mounted anything there, so this writes only where the target itself could.
-    pub fn open(process: &Process) -> io::Result<Self> {
-        let owner = |key| status_numbers(process, key).get(1).copied().ok_or(ErrorKind::NotFound);
-        let (place, user) = (Place::of(process)?, owner("Uid:")?);
-        let create = || OpenOptions::new().read(true).append(true).create_new(true).mode(0o644).open(place.path());
-        match reopt_process::as_user(user, owner("Gid:")?, create) {
+    pub fn open(process: &Process, place: &Place) -> io::Result<Self> {
+        let (user, group) = process.status().map(|status| (status.euid, status.egid)).ok_or(ErrorKind::NotFound)?;
+        let create = || OpenOptions::new().read(true).append(true).create_new(true).mode(MODE).open(place.path());
+        match reopt_process::as_user(user, group, create) {
             Ok(file) => return Ok(Self { file, is_shared: false }),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             Err(error) => return Err(error),
@@ -87,7 +93,7 @@ impl MapFile {
         if found.uid() != user {
             return Err(io::Error::other("it belongs to another user"));
         }
-        let modes = open_modes(process, &found);
+        let modes = open_modes(process.pid(), &found);
         if modes.iter().any(|mode| mode.intersects(OFlag::O_ACCMODE) && !mode.contains(OFlag::O_APPEND)) {
             return Err(io::Error::other("the program writes this map itself, and would write over what is added"));
         }
@@ -98,6 +104,12 @@ impl MapFile {
     /// Makes the file hold `text`. Others' lines always stay; our outdated ones go if nobody else uses the file.
     pub fn merge(mut self, text: &str) -> io::Result<()> {
         let (mut present, is_ours) = read(&self.file)?;
+        if self.file.metadata()?.mode() & 0o077 != 0 {
+            if !is_ours || self.is_shared {
+                return Err(io::Error::other("the program's own map lets other users read it"));
+            }
+            self.file.set_permissions(Permissions::from_mode(MODE))?;
+        }
         if is_ours && !self.is_shared && !text.starts_with(&present) {
             self.file.set_len(0)?;
             present.clear();
@@ -119,34 +131,26 @@ fn read(file: &File) -> io::Result<(String, bool)> {
     Ok((text, is_ours))
 }
 
-fn has_own_tmp(process: &Process) -> bool {
-    let folder = |path: &str| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
-    folder(&format!("/proc/{}/root/tmp", process.pid())) != folder("/tmp")
-}
-
 fn name(process: &Process) -> String {
-    format!("perf-{}.map", status_numbers(process, "NSpid:").last().copied().unwrap_or(process.pid() as u32))
-}
-
-fn status_numbers(process: &Process, key: &str) -> Vec<u32> {
-    let status = fs::read(format!("/proc/{}/status", process.pid())).unwrap_or_default();
-    let status = String::from_utf8_lossy(&status);
-    let numbers = status.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
-    numbers.split_whitespace().filter_map(|number| number.parse().ok()).collect()
+    format!("perf-{}.map", process.status().and_then(|status| status.nstgid?.pop()).unwrap_or(process.pid()))
 }
 
 /// The flags of each descriptor that the target has for a file.
-fn open_modes(process: &Process, file: &Metadata) -> Vec<OFlag> {
-    let mode = |entry: fs::DirEntry| {
+fn open_modes(pid: i32, file: &Metadata) -> Vec<OFlag> {
+    let mode = |id: i32, entry: fs::DirEntry| {
         // Looking at the others could wait for a network file system.
         fs::read_link(entry.path()).ok().filter(|path| path.extension() == Some("map".as_ref()))?;
         fs::metadata(entry.path()).ok().filter(|open| (open.dev(), open.ino()) == (file.dev(), file.ino()))?;
-        let info =
-            fs::read_to_string(format!("/proc/{}/fdinfo/{}", process.pid(), entry.file_name().display())).ok()?;
+        let info = fs::read_to_string(format!("/proc/{id}/fdinfo/{}", entry.file_name().display())).ok()?;
         let flags = info.lines().find_map(|line| line.strip_prefix("flags:"))?;
         i32::from_str_radix(flags.trim(), 8).ok().map(OFlag::from_bits_retain)
     };
-    fs::read_dir(format!("/proc/{}/fd", process.pid())).into_iter().flatten().flatten().filter_map(mode).collect()
+    let list = |id: i32| -> io::Result<Vec<OFlag>> {
+        let modes = fs::read_dir(format!("/proc/{id}/fd"))?.flatten().filter_map(|entry| mode(id, entry)).collect();
+        // A thread that has ended lists no descriptors, and has no root.
+        fs::read_link(format!("/proc/{id}/root")).map(|_| modes)
+    };
+    through_live_thread(pid, list).unwrap_or_default()
 }
 
 /// The lines of `wanted` that `present` lacks.

@@ -30,7 +30,7 @@ impl Shared {
         let pid = target.process.pid();
         let refuse = |why: String| Error::NotRecorded { pid, why };
         let main = target.modules.iter().find(|module| module.is_main).and_then(|module| module.text.first());
-        if main.is_none_or(|mapping| File::open(target.process.mapped_path(mapping)).is_err()) {
+        if main.is_none_or(|mapping| target.process.with_mapped(&mapping.range, File::open).is_err()) {
             return Err(refuse("--exact needs root, or CAP_SYS_ADMIN, to read counters after the process ends".into()));
         }
         let mut wanted = std::collections::BTreeMap::<usize, u64>::new();
@@ -59,8 +59,12 @@ impl Shared {
         for (arena, range) in ranges {
             let mapped = target.remote.call(&target.process, Syscall::share(range.start, range.end - range.start))?;
             mapped.map_err(Error::from_mmap)?;
-            let path = format!("/proc/{pid}/map_files/{:x}-{:x}", range.start, range.end);
-            parts.push((arena, range, File::open(&path).map_err(|error| refuse(format!("{path}: {error}")))?));
+            let file = target.process.with_mapped(&range, File::open);
+            parts.push((
+                arena,
+                range,
+                file.map_err(|error| refuse(format!("its counters cannot be opened: {error}")))?,
+            ));
         }
         Ok(Self { pid, parts })
     }
