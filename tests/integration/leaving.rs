@@ -8,7 +8,7 @@ use std::process::Command;
 
 use reopt_profile::Profile;
 
-use crate::support::{Build, Process, Reopt, StateFolder, Target, Tuning, wait_for, wait_until};
+use crate::support::{Build, Process, Reopt, Signal, StateFolder, Target, Tuning, wait_for, wait_until};
 
 fn program() -> PathBuf {
     Build::new("leaving/changing.c").unstripped().program()
@@ -19,6 +19,18 @@ fn optimized() -> Target {
     Reopt::keep(target.pid(), "");
     assert!(target.process().is_patched());
     target
+}
+
+/// A descendant that was forked with patches.
+fn heir(target: &mut Target, kind: &str) -> Process {
+    wait_for("a child with patches", || {
+        let child = Process(target.ask(kind).parse().unwrap());
+        if child.is_patched() {
+            return Some(child);
+        }
+        child.signal(Signal::SIGKILL);
+        None
+    })
 }
 
 #[test]
@@ -118,13 +130,10 @@ fn controllers_with_different_state_folders_exclude_each_other() {
 #[test]
 fn ctrl_c_restores_the_children_that_were_forked_meanwhile_and_no_other() {
     let mut target = Target::start(program());
-    let mut child = |kind: &str| Process(target.ask(kind).parse().unwrap());
-    let elder = child("fork");
-    let pid = elder.status("PPid").parse().unwrap();
+    let elder = Process(target.ask("fork").parse().unwrap());
     Reopt::keep(elder.0, "");
-    let reopt = Reopt::settle(pid, "");
-    let mut heir = |kind| wait_for("a child with patches", || Some(child(kind)).filter(|it| it.is_patched()));
-    let heirs = [heir("fork"), heir("orphan")];
+    let reopt = Reopt::settle(target.pid(), "");
+    let heirs = [heir(&mut target, "fork"), heir(&mut target, "orphan")];
     reopt.interrupt();
     for process in heirs.into_iter().chain([target.process()]) {
         process.assert_restored();
@@ -133,4 +142,21 @@ fn ctrl_c_restores_the_children_that_were_forked_meanwhile_and_no_other() {
     assert!(elder.is_patched(), "it was optimized by itself, and forked before");
     Reopt::detach(elder.0).success();
     target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn children_are_restored_when_a_recording_ends_and_when_their_parent_does() {
+    let (mut target, saved) = (Target::start(program()), tempfile::NamedTempFile::new().unwrap());
+    let reopt = Reopt::start(&format!("record -p {} -d 1h -o {}", target.pid(), saved.path().display()));
+    target.process().wait_until_patched();
+    let child = heir(&mut target, "orphan");
+    reopt.interrupt();
+    child.assert_text_is_original();
+    child.signal(Signal::SIGKILL);
+
+    let mut reopt = Reopt::settle(target.pid(), "");
+    let child = heir(&mut target, "fork");
+    target.signal(Signal::SIGKILL);
+    reopt.finish().success();
+    child.assert_restored();
 }

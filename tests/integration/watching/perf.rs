@@ -101,7 +101,7 @@ fn only_its_owner_may_read_the_map_and_it_goes_when_the_code_does() {
 
 #[test]
 fn a_container_gets_the_map_and_its_jit_loses_no_line() {
-    let mut container = Container::start("true");
+    let mut container = Container::start("umask 077");
     container.unshare.ask("map a");
     container.optimize();
     container.unshare.ask("map a");
@@ -131,6 +131,9 @@ fn a_map_that_is_not_safe_to_add_to_is_left_alone() {
     fs::write(&map, "").unwrap();
     std::os::unix::fs::chown(&map, Some(65534), None).unwrap();
     refused("belongs to another user");
+    fs::write(&map, "1000 10 generated\n").unwrap();
+    run(Command::new("chmod").arg("644").arg(&map));
+    refused("lets other users read it");
 
     container.unshare.ask("map w");
     Reopt::run(&again).failure("writes this map itself");
