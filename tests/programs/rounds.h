@@ -9,12 +9,14 @@
  */
 #pragma once
 
+#include <elf.h>
 #include <poll.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <unistd.h>
 
 #ifdef __clang__
@@ -48,7 +50,7 @@ __attribute__((format(printf, 1, 2))) static inline void answer(const char *form
 #ifdef __cplusplus
 extern "C" {
 #endif
-extern const char __executable_start[], etext[];
+extern const char __executable_start[];
 /* Only a build by `reopt cc` has these, and the space ends where the trigger starts. */
 __attribute__((weak, visibility("hidden"))) extern const char reopt_cache_space[], llvm_first_trigger[];
 #ifdef __cplusplus
@@ -57,12 +59,23 @@ __attribute__((weak, visibility("hidden"))) extern const char reopt_cache_space[
 static unsigned long met_count;
 static uintptr_t met_places[PLACES];
 
+/* From the program's headers: reopt leaves a program alone that takes the linker's `etext`. */
+static uintptr_t text_end;
+
+__attribute__((constructor)) static void find_text_end(void) {
+    const Elf64_Ehdr *file = (const Elf64_Ehdr *)(getauxval(AT_PHDR) & -4096ul);
+    const Elf64_Phdr *header = (const Elf64_Phdr *)((const char *)file + file->e_phoff);
+    for (int i = 0; i < file->e_phnum; i++)
+        if (header[i].p_type == PT_LOAD && header[i].p_flags & PF_X)
+            text_end = (file->e_type == ET_DYN ? (uintptr_t)file : 0) + header[i].p_vaddr + header[i].p_memsz;
+}
+
 /* Whether an address of the main program's code is that of a copy. */
 static inline int is_copy(const void *code) {
     uintptr_t space = (uintptr_t)reopt_cache_space;
     if (space && (uintptr_t)code >= space && (uintptr_t)code < (uintptr_t)llvm_first_trigger)
         return 1;
-    return (uintptr_t)code < (uintptr_t)__executable_start || (uintptr_t)code >= (uintptr_t)etext;
+    return (uintptr_t)code < (uintptr_t)__executable_start || (uintptr_t)code >= text_end;
 }
 
 /* Notes that a hazard has met the main program's code at `code`, if that is a copy. Says whether it is. */

@@ -67,6 +67,22 @@ fn self_hashing() {
     }
 }
 
+#[test]
+fn self_reading() {
+    let fixed = "-fno-pie -no-pie";
+    for (way, flags) in
+        [(1, ""), (1, fixed), (1, "-static"), (2, ""), (2, fixed), (2, "-Wl,-z,pack-relative-relocs"), (3, "")]
+    {
+        let target = Target::start(build("self_reading").flags(&format!("-DWAY={way} {flags}")).program());
+        let outcome = Tuning::Short.start(&format!("attach -p {}", target.pid())).finish();
+        outcome.failure("takes the bounds of its own code");
+        target.process().assert_untouched();
+    }
+    let target = Target::start(build("self_reading").flags("-DWAY=4").program());
+    Reopt::attach(target.pid(), "").finish().failure("through /proc/self/mem");
+    target.process().assert_untouched();
+}
+
 /// The loader reads none of these sections, so the program runs whatever they hold.
 #[test]
 fn hostile_file() {

@@ -22,7 +22,6 @@ unsafe extern "C" {
     safe fn _Unwind_Backtrace(visitor: Visitor, hash: &mut u64) -> i32;
     fn _Unwind_GetIP(context: *mut c_void) -> usize;
     static __executable_start: u8;
-    static etext: u8;
 }
 
 static MET: AtomicU64 = AtomicU64::new(0);
@@ -37,9 +36,9 @@ impl Drop for Guard<'_> {
     }
 }
 
-/// Its place in the program, if it is there.
+/// Its place in the program, if it is there. The program's data follows its code.
 fn offset(address: usize) -> Option<usize> {
-    (&raw const __executable_start as usize..&raw const etext as usize)
+    (&raw const __executable_start as usize..&raw const MET as usize)
         .contains(&address)
         .then(|| address - &raw const __executable_start as usize)
 }

@@ -17,7 +17,8 @@ static uint64_t one_round(uint64_t seed) {
 
 int main(void) {
 #ifdef WRITABLE
-    CHECK(mprotect((void *)__executable_start, etext - __executable_start, PROT_READ | PROT_WRITE | PROT_EXEC) == 0);
+    size_t len = text_end - (uintptr_t)__executable_start;
+    CHECK(mprotect((void *)__executable_start, len, PROT_READ | PROT_WRITE | PROT_EXEC) == 0);
 #endif
     generated = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(generated != MAP_FAILED);

@@ -155,6 +155,10 @@ impl Image {
         self.sections.iter().find(|(found, _)| found == name).map(|(_, range)| range.clone())
     }
 
+    pub fn sections(&self) -> impl Iterator<Item = (&str, Range<Svma>)> {
+        self.sections.iter().map(|(name, range)| (name.as_str(), range.clone()))
+    }
+
     /// Function symbols, by address. A stripped file has only those that it exports.
     pub fn symbols(&self) -> &[Symbol] {
         &self.functions

@@ -16,6 +16,8 @@ pub enum Refusal {
     ManagedRuntime,
     #[error("its file hashes its own code (FIPS)")]
     SelfHashing,
+    #[error("its file takes the bounds of its own code, and may read it")]
+    SelfReading,
     #[error("its file is built to patch its own code")]
     SelfPatching,
     #[error("left out by --include or --exclude")]

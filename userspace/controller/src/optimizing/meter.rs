@@ -165,7 +165,7 @@ fn choose(target: &mut Target, layouts: &Layouts, counts: &[Counts], parallelism
 
 /// An instruction of the block that can be patched in every copy.
 fn choose_in(target: &mut Target, layouts: &Layouts, counts: &Counts, block: &BlockCount) -> Option<Choice> {
-    let function = target.code().copyable(counts.start, &counts.entries).ok()?;
+    let function = target.patchable(counts.start, &counts.entries).ok()?;
     let arena = target.arena_at(counts.start).ok()??;
     let arena = &target.cache.arenas[arena];
     let (site, places) = instrument::progress_sites(&function, &block.range).into_iter().find_map(|site| {

@@ -134,7 +134,7 @@ fn guests<'a>(units: &[Unit], counts: &[&'a Counts], arena: &Range<u64>) -> Vec<
 }
 
 fn unit(target: &mut Target, Counts { start, entries, counts }: Counts) -> Option<Unit> {
-    let decoded = target.code().copyable(start, &entries).and_then(|function| {
+    let decoded = target.patchable(start, &entries).and_then(|function| {
         // Leaving and coming back for each call would cost more than layout gains.
         let ran = |call: &Range<u64>| counts.blocks.iter().any(|block| block.range.end == call.start);
         if target.call_free.is_some() && function.original_calls.iter().any(ran) {

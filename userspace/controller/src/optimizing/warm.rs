@@ -2,8 +2,8 @@
 //!
 //! A profile may say anything. Counts and targets only steer choices, and the checker proves whatever is emitted. That
 //! leaves the one thing for which live counts are trusted: that an address which ran is an instruction, and so may be
-//! patched. Here that is established from the file's bytes alone, by a `Sweep` of each function, and no way into a
-//! function is taken from the profile.
+//! patched. Here that is established from the file's bytes alone: a `Sweep` of each function says which instructions
+//! are proved, and no way into a function is taken from the profile.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -144,13 +144,19 @@ fn sweep(modules: &Modules, start: u64) -> std::result::Result<Sweep, Refusal> {
     let module = modules.at(start).ok_or(Refusal::NotInFile)?;
     let len = Some(range.end - range.start).filter(|&len| len <= MAX_FUNCTION_BYTES).ok_or(Refusal::TooLarge)?;
     let bytes = module.image.read(module.svma(start), len).ok_or(Refusal::UnreadableFile)?;
-    Sweep::of(start, &bytes).ok_or(Refusal::MayHoldData)
+    let starts_function =
+        |at| module.function_at(at).is_some_and(|it| it.start == at) || module.is_stub(at) && at % 8 == 0;
+    let is_data =
+        |at| module.extent.contains(&at) && !module.image.segment_at(module.svma(at)).is_some_and(|it| it.executable);
+    Sweep::of(start, &bytes, &starts_function, &is_data).ok_or(Refusal::MayHoldData)
 }
 
 /// A function can be entered in the middle by a jump from another, as a `.cold` part and its parent enter each other.
 fn add_entries(target: &Target, all: &mut BTreeMap<u64, Counts>) {
     let jumps = all.keys().filter_map(|start| target.swept.get(start)).flat_map(|sweep| &sweep.jumps_out);
-    let mut targets: Vec<u64> = jumps.map(|&(_, to)| to).filter(|&to| target.may_patch(to)).collect();
+    let is_instruction =
+        |to: &u64| target.swept.range(..=to).next_back().is_some_and(|(_, it)| it.has_instruction_at(*to));
+    let mut targets: Vec<u64> = jumps.map(|&(_, to)| to).filter(is_instruction).collect();
     targets.sort_unstable();
     targets.dedup();
     for to in targets {

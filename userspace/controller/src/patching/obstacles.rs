@@ -8,14 +8,14 @@ use super::runtimes::Verdict;
 
 /// Why nothing in the process may be copied.
 pub(crate) fn to_anything(process: &Process, modules: &Modules) -> Option<String> {
-    let runtime = |module: &Module| match module.findings.verdict {
-        Some(Verdict::Process(runtime)) => Some(runtime),
+    let reason = |module: &Module| match module.findings.verdict {
+        Some(Verdict::Process(why)) => Some(why),
         _ => None,
     };
     if process.pid() == std::process::id() as i32 {
         Some("it is reopt itself".into())
-    } else if let Some(runtime) = modules.iter().find_map(runtime) {
-        Some(format!("the {runtime} runtime looks up its own program counters"))
+    } else if let Some(why) = modules.iter().find_map(reason) {
+        Some(why.into())
     } else if modules.iter().any(|module| module.is_main) {
         None
     } else if has_remapped_itself(process) {

@@ -1,5 +1,7 @@
 //! Files whose code must stay where it is, known by a section, a symbol or a string that survives `strip`.
 
+mod text_bounds;
+
 use std::ops::Range;
 
 use memchr::memmem::Finder;
@@ -13,7 +15,7 @@ const RUST: &str = "RUST_BACKTRACE";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
-    /// This runtime's signal handlers or stack walkers make every part of its process unsafe to move.
+    /// Why no part of its process is safe to move.
     Process(&'static str),
     Module(Refusal),
 }
@@ -26,25 +28,37 @@ enum Sign {
     Text(&'static str),
 }
 
+/// Its signal handlers or stack walkers would not know a copy.
+macro_rules! runtime {
+    ($name:literal) => {
+        Verdict::Process(concat!("the ", $name, " runtime looks up its own program counters"))
+    };
+}
+
+/// Writes to that file pass every protection, so nothing would tell us that a copy is stale.
+const WRITES_OWN_MEMORY: Verdict = Verdict::Process("it can rewrite any of its code unseen, through /proc/self/mem");
+
 const SIGNS: &[(Sign, Verdict)] = {
     use Refusal::{ManagedRuntime, SelfHashing, SelfPatching};
     use Sign::{Section, Symbol, Text};
-    use Verdict::{Module, Process};
+    use Verdict::Module;
     &[
-        (Section(".gopclntab"), Process("Go")),
-        (Section(".go.buildinfo"), Process("Go")),
-        (Section(".note.go.buildid"), Process("Go")),
-        (Section(".go_export"), Process("Go")),
-        (Text("GOTRACEBACK"), Process("Go")),
-        (Symbol("__sanitizer_set_report_path"), Process("sanitizer")),
-        (Text("SanitizerTool"), Process("sanitizer")),
-        (Symbol("JVM_GC"), Process("Java")),
-        (Section(".svm_heap"), Process("GraalVM")),
-        (Symbol("coreclr_initialize"), Process(".NET")),
-        (Symbol("mono_jit_init"), Process("Mono")),
-        (Symbol("Dart_Initialize"), Process("Dart")),
-        (Symbol("caml_call_gc"), Process("OCaml")),
-        (Text("OCAMLRUNPARAM"), Process("OCaml")),
+        (Section(".gopclntab"), runtime!("Go")),
+        (Section(".go.buildinfo"), runtime!("Go")),
+        (Section(".note.go.buildid"), runtime!("Go")),
+        (Section(".go_export"), runtime!("Go")),
+        (Text("GOTRACEBACK"), runtime!("Go")),
+        (Symbol("__sanitizer_set_report_path"), runtime!("sanitizer")),
+        (Text("SanitizerTool"), runtime!("sanitizer")),
+        (Symbol("JVM_GC"), runtime!("Java")),
+        (Section(".svm_heap"), runtime!("GraalVM")),
+        (Symbol("coreclr_initialize"), runtime!(".NET")),
+        (Symbol("mono_jit_init"), runtime!("Mono")),
+        (Symbol("Dart_Initialize"), runtime!("Dart")),
+        (Symbol("caml_call_gc"), runtime!("OCaml")),
+        (Text("OCAMLRUNPARAM"), runtime!("OCaml")),
+        (Text("/proc/self/mem\0"), WRITES_OWN_MEMORY),
+        (Text("/proc/thread-self/mem\0"), WRITES_OWN_MEMORY),
         (Symbol("_ZN2v87Isolate"), Module(ManagedRuntime)),
         (Text("v8::HandleScope::CreateHandle()"), Module(ManagedRuntime)),
         (Section(".llvm_stackmaps"), Module(ManagedRuntime)),
@@ -71,22 +85,28 @@ pub(crate) fn recognise(image: &Image, name: &str) -> (Option<Verdict>, bool) {
     };
     let is_fips_provider = || name.contains("fips") && image.symbol_named("OSSL_provider_init").is_some();
     let found = SIGNS.iter().find(|(sign, _)| shows(sign)).map(|(_, verdict)| *verdict);
-    (found.or_else(|| is_fips_provider().then_some(Verdict::Module(Refusal::SelfHashing))), texts.contains(&RUST))
+    let found = found.or_else(|| is_fips_provider().then_some(Verdict::Module(Refusal::SelfHashing)));
+    // The loader takes its own bounds only to know its callers.
+    let reads_itself = || image.debug_state.is_none() && text_bounds::are_taken(image);
+    (found.or_else(|| reads_itself().then_some(Verdict::Module(Refusal::SelfReading))), texts.contains(&RUST))
+}
+
+/// The file's bytes in `range`, in pieces that overlap by more than any sign is long.
+fn chunks(image: &Image, range: Range<Svma>) -> impl Iterator<Item = (Svma, Vec<u8>)> {
+    const OVERLAP: u64 = 64;
+    (range.start.0..range.end.0).step_by(CHUNK_BYTES as usize).map(move |at| {
+        (Svma(at), image.read(Svma(at), (CHUNK_BYTES + OVERLAP).min(range.end.0 - at)).unwrap_or_default())
+    })
 }
 
 fn texts_in(image: &Image) -> Vec<&'static str> {
-    const OVERLAP: u64 = 64;
     let wanted = SIGNS.iter().filter_map(|(sign, _)| if let Sign::Text(text) = sign { Some(*text) } else { None });
     let mut missing: Vec<(&str, Finder)> = wanted.chain([RUST]).map(|text| (text, Finder::new(text))).collect();
     let read_only = image.segments.iter().filter(|segment| !segment.writable);
     let read_only = read_only.map(|segment| segment.start..Svma(segment.start.0.saturating_add(segment.file_size)));
     let ranges: Vec<Range<Svma>> = image.section(".rodata").map_or_else(|| read_only.collect(), |range| vec![range]);
-    let chunks = ranges.iter().flat_map(|range| {
-        let starts = (range.start.0..range.end.0).step_by(CHUNK_BYTES as usize);
-        starts.map(|at| image.read(Svma(at), (CHUNK_BYTES + OVERLAP).min(range.end.0 - at)).unwrap_or_default())
-    });
     let mut found = Vec::new();
-    for bytes in chunks.take(MAX_CHUNKS) {
+    for (_, bytes) in ranges.into_iter().flat_map(|range| chunks(image, range)).take(MAX_CHUNKS) {
         found.extend(missing.extract_if(.., |(_, finder)| finder.find(&bytes).is_some()).map(|(text, _)| text));
     }
     found

@@ -9,7 +9,7 @@ use reopt_policy::Tuning;
 use reopt_process::{PAGE, Position, Process, STUB_LEN};
 use reopt_rewrite::runtime::Routine;
 use reopt_rewrite::unwinder::Service;
-use reopt_rewrite::{EmitError, Refusal, Sweep, runtime, sites};
+use reopt_rewrite::{EmitError, Function, Refusal, Sweep, runtime, sites};
 use rustc_hash::FxHashMap;
 
 use super::arena::Region;
@@ -222,10 +222,19 @@ impl Target {
         self.skipped.get(&start).is_some_and(|(refusal, _)| *refusal == Refusal::FailedCheck)
     }
 
-    /// False for the middle of an instruction in a function whose counts came from a profile.
+    /// False for what is not proved to be code, in a function whose counts came from a profile.
     pub fn may_patch(&self, at: u64) -> bool {
         let sweep = self.swept.range(..=at).next_back().map(|(_, sweep)| sweep);
-        sweep.is_none_or(|sweep| !sweep.range.contains(&at) || sweep.has_instruction_at(at))
+        sweep.is_none_or(|sweep| !sweep.range.contains(&at) || sweep.is_proved(at))
+    }
+
+    /// Decodes a function in which patches are to be chosen.
+    pub fn patchable(&mut self, start: u64, entries: &[u64]) -> std::result::Result<Function, Refusal> {
+        let mut function = self.code().copyable(start, entries)?;
+        if let Some(sweep) = self.swept.get(&function.start()) {
+            sweep.restrict(&mut function);
+        }
+        Ok(function)
     }
 
     /// Replaces a layer's patches, and removes those of the layers that it `displaces` in the same step. A patch whose
