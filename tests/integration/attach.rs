@@ -1,5 +1,7 @@
 //! The main job: real programs run from the cache, print what they would have, and get their code back.
 
+mod keeping;
+
 use std::process::Command;
 
 use crate::support::{Build, Child, REOPT, Reopt, Signal, Target, Tuning, wait_until};

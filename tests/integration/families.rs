@@ -54,7 +54,7 @@ fn one_childs_profile_serves_the_idle_parent_and_children_old_and_new() {
 #[test]
 fn a_name_covers_later_processes_and_no_others_and_detach_undoes_keep() {
     let (name, mut bystander) = (Server::unique_name(), Server::start());
-    let mut reopt = attach(&format!("--name {name} --keep"));
+    let mut reopt = attach(&format!("--name {name} --keep --metric-command=nproc"));
     reopt.progress("no process matches yet");
     let mut target = crate::support::Target::start_command(Command::new(Server::program()).arg(&name));
     let (parent, busy) = (target.process(), Process(target.ask("busy").parse().unwrap()));
@@ -114,7 +114,7 @@ fn a_container_is_optimized_from_the_host_by_its_cgroup_and_restored_by_its_unit
     let parent = server.parent().children()[0];
     let busy = parent.children()[0];
 
-    attach(&format!("--cgroup /{unit}.service --keep")).finish().success();
+    attach(&format!("--cgroup /{unit}.service --keep --metric-command=nproc")).finish().success();
     assert!(parent.is_patched());
     busy.assert_runs_from_cache();
     detach(&format!("--unit {unit}"));

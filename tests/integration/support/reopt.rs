@@ -52,7 +52,7 @@ impl Reopt {
         reopt
     }
 
-    /// Installs optimized code and leaves it on, with no trial.
+    /// Installs optimized code and leaves it on, after a trial that is a draw.
     #[track_caller]
     pub fn keep(pid: i32, flags: &str) -> Outcome {
         Self::attach(pid, &format!("--keep {flags}")).finish().success()

@@ -6,6 +6,8 @@ use std::process::Command;
 use super::{Child, REOPT, Reopt};
 
 const VARIABLE: &str = "REOPT_TUNING";
+/// A metric that never changes, in flags that spaces can separate.
+const DRAW: &str = "--metric-command=nproc";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tuning {
@@ -46,9 +48,12 @@ impl Tuning {
         Reopt(Child::spawn(&mut self.reopt(arguments)))
     }
 
-    /// In a shorter time, a loaded machine can starve a busy process until it looks idle. Hence `--wait`.
+    /// In a shorter time, a loaded machine can starve a busy process until it looks idle. Hence `--wait`. And a
+    /// plain `--keep` gets [`DRAW`], since most test programs are too small to be sure to pass a trial.
     pub fn attach_arguments(self, pid: i32, flags: &str) -> String {
-        format!("attach -p {pid} {} {flags}", if self == Self::Default { "" } else { "--wait" })
+        let has = |flag: &str| flags.split_whitespace().any(|word| word == flag);
+        let metric = if has("--keep") && !has("-d") && !has("--metric-command") { DRAW } else { "" };
+        format!("attach -p {pid} {} {metric} {flags}", if self == Self::Default { "" } else { "--wait" })
     }
 
     pub fn attach_command(self, pid: i32, flags: &str) -> Command {

@@ -27,7 +27,7 @@ pub struct Arguments {
     /// Leave after this long, such as 30s or 5m [default: until Ctrl-C]
     #[arg(short, long, value_parser = units::duration)]
     duration: Option<Duration>,
-    /// Leave the optimized code running: exit once it is installed, or after --duration
+    /// Leave the optimized code running if it passes its trial: exit after that, or after --duration
     #[arg(long)]
     keep: bool,
     /// If the process is idle, wait until it works
@@ -202,7 +202,10 @@ pub fn describe(progress: Progress) -> String {
         Progress::NewPhase => "the program has moved on to other code".to_owned(),
         Progress::Unchanged => "the optimized code still suits it".to_owned(),
         Progress::Measured(speedup) => format!("measured a speed-up of {}", show_speedup(speedup)),
-        Progress::Unmeasured => "too little progress could be counted to measure the speed-up".to_owned(),
+        Progress::Unmeasured => {
+            "too little progress could be counted to measure the speed-up, so the optimized code is taken out"
+                .to_owned()
+        }
         Progress::RolledBack { speedup, retry_after } => {
             let retry = retry_after.map(|time| format!("; trying again in {}", humantime::format_duration(time)));
             format!(

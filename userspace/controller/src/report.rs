@@ -35,7 +35,7 @@ pub enum Progress {
     /// A round has found that the code in the cache still suits the program, and has put it back.
     Unchanged,
     Measured(Speedup),
-    /// A trial had too little to go by.
+    /// Trials had too little to go by, so the optimized code is out of use.
     Unmeasured,
     /// The optimized code was slower, and is out of use.
     RolledBack {

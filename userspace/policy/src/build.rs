@@ -13,6 +13,8 @@ pub(crate) struct Build {
     /// This generation has had its trial, and one of its members has been sampled.
     pub is_measured: bool,
     pub is_inspected: bool,
+    /// It did well enough in that trial to be left behind.
+    pub may_be_kept: bool,
     /// A member has crashed.
     pub is_blocked: bool,
     /// After optimized code has lost a trial, after a pilot has brought no counts, and after one has brought some.
@@ -32,6 +34,7 @@ impl Build {
             generation: 0,
             is_measured: false,
             is_inspected: false,
+            may_be_kept: false,
             is_blocked: false,
             after_loss: Backoff::new(tuning.first_back_off, tuning.longest_back_off),
             after_failure: Backoff::new(tuning.retry / 2, tuning.first_back_off),
@@ -46,7 +49,7 @@ impl Build {
     /// Has every member's code replaced.
     pub fn change_profile(&mut self, has_profile: bool) {
         (self.has_profile, self.generation) = (has_profile, self.generation + 1);
-        (self.is_measured, self.is_inspected) = (false, false);
+        (self.is_measured, self.is_inspected, self.may_be_kept) = (false, false, false);
     }
 
     /// Where the counts would come from, if the member could serve as a pilot now, were there no other.
@@ -60,7 +63,8 @@ impl Build {
         let is_free =
             matches!(member.holding, Holding::Nothing | Holding::Code(_)) && member.changing.retry.is_over(now);
         let is_fit = is_free && member.load >= BUSY && member.age(now) >= tuning.pilot_age && !member.is_mere_parent();
-        let is_due = !self.has_profile || self.after_success.is_over(now);
+        let is_urgent = settings.keeps_at_once && !self.is_measured;
+        let is_due = !self.has_profile || is_urgent || self.after_success.is_over(now);
         if !is_fit || !is_due || !self.may_be_changed(now) || !self.after_failure.is_over(now) {
             return None;
         }
@@ -70,7 +74,7 @@ impl Build {
             Mode::Optimize if may_count && (!self.has_profile || member.is_ill_served) => Some(Source::Counting),
             // A trial costs its pilot half the gain for a while, so short-lived processes are spared.
             Mode::Optimize if self.has_profile && member.is_changed() && !self.is_measured => {
-                (member.age(now) >= tuning.trial_age).then_some(Source::Profile)
+                (is_urgent || member.age(now) >= tuning.trial_age).then_some(Source::Profile)
             }
             _ => None,
         }

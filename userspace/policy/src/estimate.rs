@@ -13,6 +13,8 @@ pub(crate) const MIN_PAIRS: usize = 4;
 const OUTLIER: f64 = 16.0;
 /// Shares the weight among counters that say the same.
 const RIDGE: f64 = 0.01;
+/// Measuring disturbs the program a little, so a loss of under 1% is not believed.
+const DRAW: f64 = 0.99;
 const FITS: usize = 12;
 const SWEEPS: usize = 20;
 
@@ -25,9 +27,13 @@ pub struct Speedup {
 }
 
 impl Speedup {
-    /// Measuring disturbs the program a little, so a loss of under 1% is not believed.
     pub(crate) fn is_loss(&self) -> bool {
-        self.high < 0.99
+        self.high < DRAW
+    }
+
+    /// Whether the code may be left with nobody to try it again.
+    pub(crate) fn may_be_kept(&self) -> bool {
+        self.estimate >= DRAW
     }
 }
 

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use crate::build::Build;
 use crate::member::{BUSY, Holding, Member, Running};
 use crate::protocol::{Action, Failure, Job, Mode, Outcome, Pid};
 use crate::state::State;
@@ -20,7 +21,8 @@ impl State {
     /// Whether the member should have its build's code.
     fn is_to_be_optimized(&self, member: &Member) -> bool {
         let is_open = member.mode == Mode::Optimize && !member.is_refused && self.leaving != Some(false);
-        is_open && self.builds.get(&member.build).is_some_and(|it| it.has_profile && it.may_be_changed(self.now))
+        let has_code = |build: &Build| build.has_profile && (self.leaving.is_none() || build.may_be_kept);
+        is_open && self.builds.get(&member.build).is_some_and(|it| has_code(it) && it.may_be_changed(self.now))
     }
 
     /// The job that brings a member nearer to what it should have: its build's latest code, or its own.

@@ -23,6 +23,9 @@ pub use budget::Budget;
 pub use drift::Drift;
 pub use estimate::{Pair, Slice, Speedup};
 pub use machine::{Policy, Standing};
-pub use protocol::{Action, Event, Failure, Job, Mode, Notice, Outcome, Pid, Scope, Settings, Source, Time, Verdict};
+pub use member::BUSY;
+pub use protocol::{
+    Action, Event, Failure, Job, Mode, Notice, Outcome, Pid, Rigour, Scope, Settings, Source, Time, Verdict,
+};
 pub use trial::Trial;
 pub use tuning::Tuning;

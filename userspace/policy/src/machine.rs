@@ -52,6 +52,16 @@ impl Policy {
         self.state.members.get(&pid).is_some_and(|member| member.holding == Holding::Nothing && member.job.is_none())
     }
 
+    /// Whether some build's code has had a trial, whatever came of it.
+    pub fn has_verdict(&self) -> bool {
+        self.state.builds.values().any(|build| build.is_measured || !build.after_loss.is_over(self.state.now))
+    }
+
+    /// Whether some build of a family has code that may be left behind.
+    pub fn has_code_to_keep(&self) -> bool {
+        self.state.builds.values().any(|build| build.may_be_kept && build.may_be_changed(self.state.now))
+    }
+
     pub fn has_build(&self, build: &str) -> bool {
         self.state.builds.contains_key(build)
     }

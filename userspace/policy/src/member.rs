@@ -7,7 +7,7 @@ use crate::protocol::{Failure, Job, Mode, Notice, Time};
 use crate::tuning::Tuning;
 
 /// A process that uses this share of a CPU is worth sampling.
-pub(crate) const BUSY: f64 = 0.02;
+pub const BUSY: f64 = 0.02;
 /// A parent that uses less does little but fork.
 const WORKING_PARENT: f64 = 0.7;
 

@@ -12,7 +12,7 @@
 use std::time::Duration;
 
 use crate::backoff::Backoff;
-use crate::protocol::{Failure, Job, Mode, Notice, Outcome, Scope, Settings, Source, Time, Verdict};
+use crate::protocol::{Failure, Job, Mode, Notice, Outcome, Rigour, Scope, Settings, Source, Time, Verdict};
 use crate::tuning::Tuning;
 
 #[derive(Debug)]
@@ -28,13 +28,15 @@ pub(crate) struct Pilot {
     /// False once there will be no more rounds: the counts come from a file, or the memory cap has been reached.
     adapts: bool,
     has_code: bool,
-    /// The code that it has lost a trial, and must not be kept.
-    has_lost: bool,
+    /// The code that it has did well enough in its latest trial to be left behind.
+    may_be_kept: bool,
     /// A roll-back that has failed, and is to be tried again after a wait.
     roll_back: Option<Job>,
     restarts: usize,
     /// The code that is in use has had a verdict.
     is_measured: bool,
+    /// The trials of that code that have brought none.
+    in_vain: usize,
     has_moved_on: bool,
     next_trial: Time,
 }
@@ -52,11 +54,15 @@ pub(crate) struct Context<'a> {
     pub settings: &'a Settings,
     pub now: Time,
     pub after_loss: &'a mut Backoff,
+    /// Another pilot has tried the code that its family has.
+    pub is_build_measured: bool,
 }
 
 const RESTORE: Job = Job::Release { keep: false };
 /// In a family, a pilot whose round keeps breaking off makes way for another.
 const MOST_RESTARTS: usize = 3;
+/// A trial can fail to measure because the work happened to end. After this many, the code is taken out.
+const MOST_IN_VAIN: usize = 3;
 
 impl Pilot {
     pub fn new(mode: Mode, source: Source, now: Time) -> Self {
@@ -68,10 +74,11 @@ impl Pilot {
             recall: None,
             adapts: source == Source::Counting,
             has_code: false,
-            has_lost: false,
+            may_be_kept: false,
             roll_back: None,
             restarts: 0,
             is_measured: false,
+            in_vain: 0,
             has_moved_on: false,
             next_trial: now,
         }
@@ -81,12 +88,13 @@ impl Pilot {
     pub fn next(&mut self, context: Context, job: Job, result: Result<Outcome, Failure>) -> (Job, Option<Notice>) {
         let (next, notice) = match result {
             Ok(outcome) => self.after_success(context, job, outcome),
-            // The code works, and there is only no room for the counters.
-            Err(Failure::MemoryCap) if matches!(job, Job::Trial { .. }) => {
+            // There is no room for the counters. In a family, another member may have it.
+            Err(Failure::MemoryCap) if matches!(job, Job::Trial { .. }) && context.settings.scope == Scope::Process => {
                 self.after_success(context, job, Outcome::Tried(Verdict::Unmeasured))
             }
             Err(failure) => self.after_failure(&context, job, failure),
         };
+        self.may_be_kept &= result.is_ok() || !matches!(job, Job::Build(_));
         match (self.recall, result) {
             (Some(recall), Ok(_) | Err(Failure::Cancelled)) => (self.release(recall.keep), notice),
             (Some(_), Err(_)) => (RESTORE, None),
@@ -107,42 +115,67 @@ impl Pilot {
                 (self.round(), Some(Notice::NewPhase))
             }
             (_, Outcome::MovedOn) => (RESTORE, None),
-            (Job::Watch { .. }, _) => (Job::Trial { rough: self.has_moved_on, adapts: self.adapts }, None),
-            (_, Outcome::Tried(Verdict::Loses(speedup))) => {
-                let wait = context.after_loss.begin(context.now);
-                let retry_after = (self.adapts || !is_alone).then_some(wait);
-                (self.is_measured, self.has_lost) = (false, true);
-                let next = if is_alone { Job::RollBack(retry_after) } else { RESTORE };
-                (next, Some(Notice::RolledBack { speedup, retry_after }))
+            (Job::Watch { .. }, _) if context.settings.keeps_at_once => {
+                (Job::Trial { rough: Rigour::Final, adapts: false }, None)
             }
-            (_, Outcome::Tried(verdict)) => {
-                let notice = match verdict {
-                    Verdict::Stands(speedup) => {
-                        context.after_loss.reset();
-                        self.is_measured = true;
-                        Some(Notice::Measured(speedup))
-                    }
-                    _ => (!self.is_measured).then_some(Notice::Unmeasured),
-                };
-                self.next_trial = context.now + context.tuning.next_trial;
-                (if is_alone { self.watch(context.now) } else { RESTORE }, notice)
+            (Job::Watch { .. }, _) => {
+                let rigour = if self.has_moved_on { Rigour::Rough } else { Rigour::Full };
+                (Job::Trial { rough: rigour, adapts: self.adapts }, None)
             }
+            (_, Outcome::Tried(verdict)) => self.after_trial(context, verdict),
             _ => (self.round(), None),
         }
+    }
+
+    fn after_trial(&mut self, context: Context, verdict: Verdict) -> (Job, Option<Notice>) {
+        let Context { tuning, settings, now, after_loss, is_build_measured } = context;
+        let is_alone = settings.scope == Scope::Process;
+        let is_last = is_alone && settings.keeps_at_once;
+        let mut take_out = |may_return: bool| {
+            let wait = after_loss.begin(now);
+            let retry_after = (!is_last && (may_return || !is_alone)).then_some(wait);
+            (if is_alone && !is_last { Job::RollBack(retry_after) } else { RESTORE }, retry_after)
+        };
+        let (rest, notice) = match verdict {
+            Verdict::Loses(speedup) => {
+                (self.is_measured, self.may_be_kept) = (false, false);
+                let (next, retry_after) = take_out(self.adapts);
+                return (next, Some(Notice::RolledBack { speedup, retry_after }));
+            }
+            Verdict::Stands(speedup) => {
+                after_loss.reset();
+                (self.is_measured, self.may_be_kept) = (true, speedup.may_be_kept());
+                (tuning.next_trial, Some(Notice::Measured(speedup)))
+            }
+            _ if self.is_measured || !is_alone && is_build_measured => (tuning.next_trial, None),
+            // Code that does not run cannot lose, and is tried as soon as it does.
+            Verdict::Idle if !is_last => (Duration::ZERO, None),
+            _ => {
+                self.in_vain += 1;
+                if is_last || self.in_vain >= MOST_IN_VAIN {
+                    return (take_out(true).0, Some(Notice::Unmeasured));
+                }
+                self.next_trial = now + tuning.first_trial;
+                return (self.watch(now), None);
+            }
+        };
+        self.next_trial = now + rest;
+        (if is_alone && !is_last { self.watch(now) } else { self.release(is_last) }, notice)
     }
 
     fn after_build(&mut self, context: &Context, has_code: bool, is_new: bool) -> Job {
         let Context { tuning, settings, now, .. } = *context;
         (self.has_result, self.has_code, self.is_measured) = (true, has_code, self.is_measured && !is_new);
-        self.has_lost = false;
+        let (is_alone, keeps) = (settings.scope == Scope::Process, settings.keeps_at_once);
         if !self.is_measured {
-            let is_spared = self.source == Source::Profile && settings.scope == Scope::Process;
+            let is_spared = self.source == Source::Profile && is_alone && !keeps;
             self.next_trial = now + if is_spared { tuning.first_warm_trial } else { tuning.first_trial };
+            (self.may_be_kept, self.in_vain) = (false, 0);
         }
-        match settings.scope {
-            Scope::Process if settings.keeps_at_once => self.release(true),
-            Scope::Family if !has_code => RESTORE,
-            _ => self.watch(now),
+        match self.watch(now) {
+            _ if !has_code && (keeps || !is_alone) => RESTORE,
+            Job::Watch { time, .. } if keeps => Job::Watch { time, adapts: false },
+            watch => watch,
         }
     }
 
@@ -168,7 +201,7 @@ impl Pilot {
     }
 
     fn release(&self, keep: bool) -> Job {
-        Job::Release { keep: keep && self.has_code && !self.has_lost }
+        Job::Release { keep: keep && self.has_code && self.may_be_kept }
     }
 
     fn round(&self) -> Job {

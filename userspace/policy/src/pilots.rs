@@ -89,7 +89,8 @@ impl State {
         let (tuning, settings, now, is_alone) = (&self.tuning, &self.settings, self.now, self.is_alone());
         let (Some(pilot), Some(member)) = (self.pilots.get_mut(&pid), self.members.get_mut(&pid)) else { return };
         let Some(build) = self.builds.get_mut(&member.build) else { return };
-        let context = Context { tuning, settings, now, after_loss: &mut build.after_loss };
+        let context =
+            Context { tuning, settings, now, after_loss: &mut build.after_loss, is_build_measured: build.is_measured };
         let (next, notice) = pilot.next(context, job, result);
         let notice = match (result, next) {
             (Err(failure), Job::Release { .. }) => member.fail(tuning, now, job, failure),
@@ -102,8 +103,10 @@ impl State {
                     build.change_profile(true);
                 }
             }
-            (_, Some(Notice::Measured(_))) => build.is_measured = true,
-            (_, Some(Notice::RolledBack { .. })) if !is_alone => {
+            (_, Some(Notice::Measured(speedup))) => {
+                (build.is_measured, build.may_be_kept) = (true, speedup.may_be_kept())
+            }
+            (_, Some(Notice::RolledBack { .. } | Notice::Unmeasured)) if !is_alone => {
                 build.change_profile(settings.has_given_profile);
                 self.actions.push(Action::DropProfile { build: member.build.clone() });
             }

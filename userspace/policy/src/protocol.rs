@@ -33,7 +33,8 @@ pub struct Settings {
     pub scope: Scope,
     /// The user has given the profile, so nothing is counted.
     pub has_given_profile: bool,
-    /// A lone process is left as soon as it has code, which it keeps. A family is left by `Event::Leave` alone.
+    /// A lone process is left after its first trial, and keeps code that has passed it. A family's trials come as soon as
+    /// they can, but it is left by `Event::Leave` alone.
     pub keeps_at_once: bool,
     /// No more are changed, though they may fork.
     pub max_processes: usize,
@@ -86,7 +87,7 @@ pub enum Event {
         pid: Pid,
         result: Result<Outcome, Failure>,
     },
-    /// Restore everything, or finish giving the members their code and `keep` it.
+    /// Restore everything, or finish giving the members the code that has passed a trial, and `keep` it.
     Leave {
         keep: bool,
     },
@@ -112,6 +113,16 @@ pub enum Source {
     Profile,
 }
 
+/// How long a trial may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rigour {
+    Full,
+    /// A program that moves on must not spend its phases on trial, so a wider interval will do.
+    Rough,
+    /// As rough, and in one series. No later trial can put it right, so code that looks slower loses.
+    Final,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
     /// Makes a process a pilot, after removing its build's code if it has that. The jobs up to `Release` are
@@ -131,9 +142,8 @@ pub enum Job {
         time: Option<Duration>,
         adapts: bool,
     },
-    /// A program that moves on must not spend its phases on trial, so for it a `rough` estimate will do.
     Trial {
-        rough: bool,
+        rough: Rigour,
         adapts: bool,
     },
     /// Takes the optimized code out of use, and waits.
@@ -180,8 +190,10 @@ pub enum Verdict {
     /// No loss beyond doubt.
     Stands(Speedup),
     Loses(Speedup),
-    /// There was too little to go by.
+    /// The program worked, but there was too little to go by.
     Unmeasured,
+    /// It did next to no work, so no trial began.
+    Idle,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -202,6 +214,7 @@ pub enum Failure {
 pub enum Notice {
     NewPhase,
     Measured(Speedup),
+    /// The code is taken out as if it had lost.
     Unmeasured,
     RolledBack {
         speedup: Speedup,

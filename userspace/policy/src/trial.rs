@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use crate::estimate::{MIN_PAIRS, Pair, estimate};
-use crate::protocol::{Time, Verdict};
+use crate::protocol::{Rigour, Time, Verdict};
 use crate::tuning::Tuning;
 
 /// The length of each window in turn, over the mean. They differ so as to keep step with no cycle in the program.
@@ -26,7 +26,7 @@ const MOST_SERIES: usize = 4;
 
 pub struct Trial {
     tuning: Tuning,
-    is_rough: bool,
+    rigour: Rigour,
     pairs: Vec<Pair>,
     windows: usize,
     series: usize,
@@ -35,8 +35,8 @@ pub struct Trial {
 }
 
 impl Trial {
-    pub fn new(tuning: &Tuning, now: Time, is_rough: bool) -> Self {
-        Self { tuning: *tuning, is_rough, pairs: Vec::new(), windows: 0, series: 1, began: (now, 0) }
+    pub fn new(tuning: &Tuning, now: Time, rigour: Rigour) -> Self {
+        Self { tuning: *tuning, rigour, pairs: Vec::new(), windows: 0, series: 1, began: (now, 0) }
     }
 
     /// The CPU time of the next window.
@@ -60,6 +60,7 @@ impl Trial {
         let looks_bad = estimate(series).is_some_and(|found| found.estimate < DOUBTFUL);
         match estimate(&self.pairs) {
             None => Some(Verdict::Unmeasured),
+            Some(speedup) if self.rigour == Rigour::Final && !speedup.may_be_kept() => Some(Verdict::Loses(speedup)),
             Some(speedup) if looks_bad && self.series > 1 && speedup.is_loss() => Some(Verdict::Loses(speedup)),
             Some(speedup) if !looks_bad || self.series == MOST_SERIES => Some(Verdict::Stands(speedup)),
             Some(_) => {
@@ -70,14 +71,15 @@ impl Trial {
     }
 
     fn is_enough(&self, series: &[Pair], lasted: Duration, used: Duration) -> bool {
-        let may_go_on = !self.is_rough && lasted < self.tuning.long_trial_time && used < self.tuning.round_and_trial;
+        let is_rough = self.rigour != Rigour::Full;
+        let may_go_on = !is_rough && lasted < self.tuning.long_trial_time && used < self.tuning.round_and_trial;
         let is_over = (lasted >= self.tuning.trial_time && !may_go_on) || series.len() >= MOST_PAIRS;
         let is_clear = || {
             let found = estimate(series)?;
-            let rough = if self.is_rough { (found.estimate - 1.0) * ROUGH } else { 0.0 };
+            let rough = if is_rough { (found.estimate - 1.0) * ROUGH } else { 0.0 };
             Some(found.high - found.low < NARROW.max(rough) || found.high < CLEAR_LOSS)
         };
-        let is_due = series.len().is_multiple_of(if self.is_rough { MIN_PAIRS } else { CHECK_PAIRS });
+        let is_due = series.len().is_multiple_of(if is_rough { MIN_PAIRS } else { CHECK_PAIRS });
         series.len() >= MIN_PAIRS && (is_over || is_due && is_clear() == Some(true))
     }
 }

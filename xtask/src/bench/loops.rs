@@ -27,10 +27,16 @@ fn prepare(bench: &Bench) -> Result<()> {
     packages::install(bench.sh, &["gcc", "libc6-dev"])
 }
 
-/// Starts the program, and keeps it busy until `reopt` has optimized it and left.
+/// Starts the program, and keeps it busy until `reopt` has optimized it and left. The constant metric keeps
+/// code that loses too.
 fn optimized(bench: &Bench, program: &Path, flags: &[&str]) -> Result<Shop> {
     let (mut shop, scratch) = (Shop::start(pinned(true).arg(program))?, bench.sh.create_temp_dir()?);
-    let mut reopt = Optimizer::attach(&bench.reopt, shop.pid(), &[&["--keep"], flags].concat(), scratch.path())?;
+    let mut reopt = Optimizer::attach(
+        &bench.reopt,
+        shop.pid(),
+        &[&["--keep", "--metric-command=echo 1"], flags].concat(),
+        scratch.path(),
+    )?;
     while !reopt.is_settled()? {
         shop.throughput()?;
     }

@@ -19,7 +19,10 @@ fn speeds_without(bench: &Bench, workload: Workload, passes: &[&str]) -> Result<
     let mut rounds = vec![0; runners.len()];
     for (index, runner) in runners.iter_mut().enumerate() {
         let without = index.checked_sub(1).map(|pass| format!("--disable-pass={}", passes[pass]));
-        let flags: Vec<&str> = ["--keep", "--max-overhead=100%"].into_iter().chain(without.as_deref()).collect();
+        let flags: Vec<&str> = ["--keep", "--metric-command=echo 1", "--max-overhead=100%"]
+            .into_iter()
+            .chain(without.as_deref())
+            .collect();
         let mut optimizer = Optimizer::attach(&bench.reopt, runner.pid(), &flags, scratch.path())?;
         while !optimizer.is_settled()? {
             rounds[index] += runner.round().map(|_| 1)?;

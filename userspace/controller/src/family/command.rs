@@ -34,13 +34,13 @@ pub fn attach(rule: Rule, options: &Options, wait: Wait, mut report: &mut dyn Fn
         if is_tree && family.records.census.matches().next().is_none() {
             break Ending::TargetGone;
         }
-        let has_optimized = family.engine.overview().builds.iter().any(|build| build.processes > 0);
+        let policy = family.engine.policy();
         let is_done = match options.duration {
             Some(duration) => began.elapsed() >= duration,
-            None => options.keep && has_optimized && family.engine.policy().is_settled() && has_met_all(&family),
+            None => options.keep && policy.has_verdict() && policy.is_settled() && has_met_all(&family),
         };
         if is_done || wait(family.as_fd(), family.period()) {
-            break if options.keep && has_optimized { Ending::Kept } else { Ending::Restored };
+            break if options.keep && policy.has_code_to_keep() { Ending::Kept } else { Ending::Restored };
         }
     };
     match ending {

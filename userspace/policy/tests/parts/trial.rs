@@ -1,11 +1,11 @@
 use std::time::Duration;
 
-use reopt_policy::{Pair, Slice, Time, Trial, Tuning, Verdict};
+use reopt_policy::{Pair, Rigour, Slice, Time, Trial, Tuning, Verdict};
 
 /// Of a program whose speed varies by up to `noise` from window to window. Also returns how long it took.
-fn verdict(seed: u64, speedup: f64, noise: f64, is_rough: bool) -> (Verdict, Time) {
+fn verdict(seed: u64, speedup: f64, noise: f64, rigour: Rigour) -> (Verdict, Time) {
     let (mut rng, mut now) = (fastrand::Rng::with_seed(seed), Time::ZERO);
-    let mut trial = Trial::new(&Tuning::default(), now, is_rough);
+    let mut trial = Trial::new(&Tuning::default(), now, rigour);
     loop {
         let [off, on] = [1.0, speedup].map(|speed| {
             let (length, speed) = (trial.next_window(), speed * (1.0 + noise * (2.0 * rng.f64() - 1.0)));
@@ -23,7 +23,8 @@ fn verdict(seed: u64, speedup: f64, noise: f64, is_rough: bool) -> (Verdict, Tim
 #[test]
 fn a_true_loss_is_found() {
     for seed in 0..60 {
-        let (found, _) = verdict(seed, 0.6 + 0.005 * seed as f64, 0.1, seed % 2 == 0);
+        let (found, _) =
+            verdict(seed, 0.6 + 0.005 * seed as f64, 0.1, [Rigour::Rough, Rigour::Full][seed as usize % 2]);
         assert!(matches!(found, Verdict::Loses(_)), "seed {seed}: {found:?}");
     }
 }
@@ -31,7 +32,7 @@ fn a_true_loss_is_found() {
 #[test]
 fn a_draw_is_not_called_a_loss() {
     for seed in 0..100 {
-        let (found, _) = verdict(seed, 1.0, 0.002 * seed as f64, seed % 2 == 0);
+        let (found, _) = verdict(seed, 1.0, 0.002 * seed as f64, [Rigour::Rough, Rigour::Full][seed as usize % 2]);
         assert!(matches!(found, Verdict::Stands(_)), "seed {seed}: {found:?}");
     }
 }
@@ -40,7 +41,8 @@ fn a_draw_is_not_called_a_loss() {
 fn the_interval_holds_the_true_gain_and_a_rough_trial_is_shorter() {
     let mut hits = 0;
     for seed in 0..60 {
-        let ((found, took), (_, took_roughly)) = (verdict(seed, 1.5, 0.1, false), verdict(seed, 1.5, 0.1, true));
+        let ((found, took), (_, took_roughly)) =
+            (verdict(seed, 1.5, 0.1, Rigour::Full), verdict(seed, 1.5, 0.1, Rigour::Rough));
         assert!(took_roughly < took, "seed {seed}");
         hits += usize::from(matches!(found, Verdict::Stands(it) if (it.low..it.high).contains(&1.5)));
     }
@@ -48,8 +50,18 @@ fn the_interval_holds_the_true_gain_and_a_rough_trial_is_shorter() {
 }
 
 #[test]
+fn a_final_trial_is_one_series_and_passes_no_small_loss() {
+    for seed in 0..60 {
+        let ((slower, took), (faster, _)) =
+            (verdict(seed, 0.95, 0.1, Rigour::Final), verdict(seed, 1.05, 0.1, Rigour::Final));
+        assert!(matches!((slower, faster), (Verdict::Loses(_), Verdict::Stands(_))), "seed {seed}");
+        assert!(took < Tuning::default().trial_time + Duration::from_millis(200), "seed {seed}");
+    }
+}
+
+#[test]
 fn counters_that_never_move_measure_nothing() {
-    let mut trial = Trial::new(&Tuning::default(), Time::ZERO, true);
+    let mut trial = Trial::new(&Tuning::default(), Time::ZERO, Rigour::Rough);
     let side = vec![Slice { seconds: 0.05, counts: vec![0.0] }];
     let add = |second| trial.add(Time::from_secs(second), Duration::ZERO, Pair { on: side.clone(), off: side.clone() });
     assert_eq!((1..=5).find_map(add), Some(Verdict::Unmeasured));

@@ -139,10 +139,29 @@ fn the_busiest_get_the_room_that_there_is() {
 #[test]
 fn keep_gives_every_member_its_code_and_the_pilot_too() {
     let mut engine = family(FAMILY, false, &[1.0, 0.5, 0.0]);
-    assert!(engine.run_until(10.0, |it| it.programs[0].has_profile));
+    assert!(engine.run_until(20.0, |it| it.policy.has_verdict()));
     engine.leave(true);
     assert!(engine.run_until(2.0, Engine::has_left));
     assert!(engine.processes.values().all(|process| process.code == Some(Code::Shared(1))));
+}
+
+#[test]
+fn keep_restores_a_build_whose_code_has_had_no_trial() {
+    let mut engine = family(FAMILY, false, &[1.0, 0.5, 0.0]);
+    assert!(engine.run_until(10.0, |it| it.with_code() == 3));
+    engine.leave(true);
+    assert!(engine.run_until(2.0, Engine::has_left));
+    assert_eq!((engine.with_code(), engine.policy.has_code_to_keep()), (0, false));
+}
+
+#[test]
+fn keep_has_a_given_profile_tried_at_once() {
+    for loses in [false, true] {
+        let mut engine = family(Settings { keeps_at_once: true, has_given_profile: true, ..FAMILY }, true, &[1.0, 0.0]);
+        engine.programs[0].loses = loses;
+        assert!(engine.run_until(10.0, |it| it.policy.has_verdict() && it.policy.is_settled()));
+        assert_eq!((engine.with_code(), engine.policy.has_code_to_keep()), if loses { (0, false) } else { (2, true) });
+    }
 }
 
 #[test]

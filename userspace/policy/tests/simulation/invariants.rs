@@ -115,7 +115,8 @@ impl Invariants {
             let is_open = !is_off_limits(engine, process) && process.mode == Mode::Optimize && !process.is_refused;
             let is_able = process.health == Health::Well && !process.is_pilot && now >= record.install_excuse;
             let lacks_code = program.has_profile && process.code != Some(Code::Shared(program.version));
-            let is_due = is_open && is_able && lacks_code && engine.settings.max_processes == usize::MAX;
+            let has_room = engine.settings.max_processes == usize::MAX;
+            let is_due = is_open && is_able && lacks_code && has_room && engine.leaving.is_none();
             record.install_by = is_due.then(|| record.install_by.unwrap_or(later));
             assert!(record.install_by.is_none_or(|by| now <= by), "{now:?}: {pid} has not got its code");
         }

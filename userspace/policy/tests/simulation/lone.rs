@@ -1,6 +1,6 @@
 //! One process, followed from phase to phase.
 
-use reopt_policy::{Failure, Job, Notice, Pid, Settings, Source};
+use reopt_policy::{Failure, Job, Notice, Pid, Rigour, Settings, Source};
 
 use crate::engine::{Engine, LONE, gaps};
 use crate::world::{GAIN, Health, LOSS, secs};
@@ -80,7 +80,7 @@ fn a_new_phase_gets_a_round_and_a_rough_trial() {
     engine.run(10.0);
     assert_eq!(engine.notices(), [Notice::Measured(GAIN), Notice::NewPhase, Notice::Measured(GAIN)]);
     let trials: Vec<Job> = engine.jobs(PID).into_iter().filter(|&job| is_trial(job)).collect();
-    assert_eq!(trials, [false, true].map(|rough| Job::Trial { rough, adapts: true }));
+    assert_eq!(trials, [Rigour::Full, Rigour::Rough].map(|rough| Job::Trial { rough, adapts: true }));
 }
 
 #[test]
@@ -97,28 +97,48 @@ fn at_the_memory_cap_the_code_stays_and_rounds_end() {
 }
 
 #[test]
-fn a_trial_with_no_room_for_its_counters_leaves_the_code_in() {
+fn code_that_three_trials_cannot_measure_is_taken_out() {
     let mut engine = attach(LONE);
     assert!(engine.run_until(20.0, |it| it.is_doing(PID, is_trial)));
     engine.process(PID).health = Health::Unfit(Failure::MemoryCap);
-    engine.run(100.0);
-    assert_eq!((engine.notices(), engine.with_code()), (vec![Notice::Unmeasured], 1));
+    engine.run(30.0);
+    assert_eq!((engine.notices(), engine.starts(is_trial).len()), (vec![Notice::Unmeasured], 3));
+    assert_eq!(engine.jobs(PID).last(), Some(&Job::RollBack(Some(secs(60.0)))));
 }
 
 #[test]
-fn keep_leaves_as_soon_as_there_is_code() {
-    for is_barren in [false, true] {
-        let mut engine = attach(Settings { keeps_at_once: true, ..LONE });
-        engine.programs[0].is_barren = is_barren;
-        assert!(engine.run_until(5.0, Engine::has_left));
-        assert_eq!(engine.jobs(PID), [&FIRST_ROUND[..], &[Job::Release { keep: !is_barren }]].concat());
+fn the_code_of_an_idle_process_stays_and_is_tried_as_soon_as_it_works() {
+    let mut engine = attach(Settings { has_given_profile: true, ..LONE });
+    engine.process(PID).load = 0.0;
+    engine.run(3600.0);
+    assert_eq!((engine.notices(), engine.with_code()), (vec![], 1));
+    engine.process(PID).load = 1.0;
+    engine.run(10.0);
+    assert_eq!(engine.notices(), [Notice::Measured(GAIN)]);
+}
+
+#[test]
+fn keep_leaves_after_one_trial_and_only_code_that_has_passed_it() {
+    for has_given_profile in [false, true] {
+        for (is_barren, loses, load, kept) in
+            [(false, false, 1.0, 1), (true, false, 1.0, 0), (false, true, 1.0, 0), (false, false, 0.0, 0)]
+        {
+            let mut engine = Engine::new(Settings { keeps_at_once: true, has_given_profile, ..LONE });
+            let build = engine.add_program(false);
+            (engine.programs[0].is_barren, engine.programs[0].loses) = (is_barren, loses);
+            engine.spawn(build, 1.0);
+            engine.run_until(5.0, |it| it.is_doing(PID, is_trial));
+            engine.process(PID).load = load;
+            assert!(engine.run_until(6.0, Engine::has_left));
+            assert_eq!((engine.starts(is_trial).len(), engine.with_code()), (usize::from(!is_barren), kept));
+        }
     }
 }
 
 #[test]
-fn keep_with_a_duration_keeps_only_code_that_has_not_lost() {
+fn keep_with_a_duration_keeps_only_code_that_has_passed_a_trial() {
     // In the first round, on trial, after it, and in the round after the back-off.
-    let cases = [(false, 1.0, 0), (true, 6.0, 1), (false, 30.0, 1), (true, 30.0, 0), (true, 69.5, 0)];
+    let cases = [(false, 1.0, 0), (true, 6.0, 0), (false, 30.0, 1), (true, 30.0, 0), (true, 69.5, 0)];
     for (loses, seconds, kept) in cases {
         let mut engine = attach(LONE);
         engine.programs[0].loses = loses;
@@ -134,7 +154,7 @@ fn a_warm_start_counts_nothing_is_first_tried_after_30_seconds_and_loses_for_goo
     (engine.programs[0].loses, engine.process(PID).phase) = (true, 1);
     engine.run(3.0 * DAY);
     let watch = Job::Watch { time: Some(secs(30.0)), adapts: false };
-    let trial = Job::Trial { rough: false, adapts: false };
+    let trial = Job::Trial { rough: Rigour::Full, adapts: false };
     let jobs = [Job::Attach(Source::Profile), Job::Build(Source::Profile), watch, trial, Job::RollBack(None)];
     assert_eq!(engine.jobs(PID), jobs);
     assert_eq!(engine.notices(), [Notice::RolledBack { speedup: LOSS, retry_after: None }]);

@@ -151,7 +151,7 @@ impl Process {
             Job::Count => self.code = Some(Code::Other),
             Job::Install => (self.code, self.is_known_changed) = (Some(Code::Shared(running.version)), true),
             Job::Build(_) | Job::Resume | Job::Publish => return Ok(self.build(job, program, is_alone)),
-            Job::Trial { .. } if self.load == 0.0 => return Ok(Outcome::Tried(Verdict::Unmeasured)),
+            Job::Trial { .. } if self.load == 0.0 => return Ok(Outcome::Tried(Verdict::Idle)),
             Job::Trial { .. } => {
                 self.has_lost = program.loses;
                 return Ok(Outcome::Tried(if program.loses { Verdict::Loses(LOSS) } else { Verdict::Stands(GAIN) }));

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use reopt_policy::{Outcome, Pair, Slice, Trial, Verdict};
+use reopt_policy::{BUSY, Outcome, Pair, Rigour, Slice, Trial, Verdict};
 
 use super::session::Session;
 use crate::counting::profiler::Counts;
@@ -36,16 +36,21 @@ impl Trials {
     pub fn run(
         &mut self,
         session: &mut Session,
-        is_rough: bool,
+        rigour: Rigour,
         adapts: bool,
         used_before: Duration,
     ) -> Result<Outcome> {
+        if self.metric_command.is_none()
+            && let Some(outcome) = wait_for_work(session, rigour, adapts)?
+        {
+            return Ok(outcome);
+        }
         session.enter(Phase::Measuring);
         let outcome = loop {
             if self.metric_command.is_none() && !self.put_in_meter(session)? {
                 return Ok(Outcome::Tried(Verdict::Unmeasured));
             }
-            match self.alternate(session, is_rough, adapts, used_before)? {
+            match self.alternate(session, rigour, adapts, used_before)? {
                 Ok(verdict) => break Outcome::Tried(verdict),
                 Err(Broken::MovedOn) => break Outcome::MovedOn,
                 Err(Broken::TooIdle) => break Outcome::Tried(Verdict::Unmeasured),
@@ -85,11 +90,11 @@ impl Trials {
     fn alternate(
         &self,
         session: &mut Session,
-        is_rough: bool,
+        rigour: Rigour,
         adapts: bool,
         used_before: Duration,
     ) -> Result<std::result::Result<Verdict, Broken>> {
-        let mut trial = Trial::new(&session.options.tuning, session.target.now(), is_rough);
+        let mut trial = Trial::new(&session.options.tuning, session.target.now(), rigour);
         loop {
             let mut pair = Pair::default();
             for (is_on, slices) in [(false, &mut pair.off), (true, &mut pair.on)] {
@@ -141,6 +146,27 @@ impl Trials {
             }
         }
         Ok(Ok(slices))
+    }
+}
+
+/// `None` as soon as the process is seen not to be idle. Until then its code stays on, with no counters in it.
+fn wait_for_work(session: &mut Session, rigour: Rigour, adapts: bool) -> Result<Option<Outcome>> {
+    let (tuning, is_patient) = (session.options.tuning, rigour == Rigour::Final && session.options.wait);
+    loop {
+        let (began, before) = (Instant::now(), session.target.process.cpu_time()?);
+        while began.elapsed() < tuning.idle_time {
+            session
+                .observe(began.elapsed().clamp(tuning.trial_slice.min(tuning.watch_tick), tuning.watch_tick), adapts)?;
+            if adapts && session.wants_round() {
+                return Ok(Some(Outcome::MovedOn));
+            }
+            if session.target.process.cpu_time()?.saturating_sub(before) >= tuning.idle_time.mul_f64(BUSY) {
+                return Ok(None);
+            }
+        }
+        if !is_patient {
+            return Ok(Some(Outcome::Tried(Verdict::Idle)));
+        }
     }
 }
 
