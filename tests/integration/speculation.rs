@@ -63,3 +63,42 @@ fn a_call_whose_target_keeps_moving_is_guessed_again_and_then_left_alone() {
     assert!(first["count"].as_u64().unwrap() > 50_000);
     target.assert_same_output_as_untouched();
 }
+
+/// Leaves optimized code with no controller, which could withdraw it. Returns how many guards it has.
+#[track_caller]
+fn keep_guards(target: &Target) -> usize {
+    let dump = Reopt::keep(target.pid(), "--dump-pass promote").stderr;
+    target.process().assert_runs_from_cache();
+    dump.matches(": guard 0x").count()
+}
+
+#[test]
+fn a_guard_is_not_fooled_by_halves_of_two_pointers() {
+    let mut target = Target::start(Build::new("speculation/torn_pointer.c").flags("-pie -fPIE").program());
+    assert!(keep_guards(&target) > 0);
+    assert_eq!(target.ask("race"), "0");
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn no_call_misses_a_hook_in_a_writable_slot() {
+    // In the last, the program lifts the loader's protection before the attach.
+    for flags in ["-Wl,-z,lazy", "-fno-plt -Wl,-z,norelro", "-Wl,-z,now"] {
+        let build = || Build::new("speculation/hooked_slot.c").flags(flags);
+        let library = build().flags("-DLIBRARY").library("libscramble.so");
+        let mut target = Target::start(build().link(&library).program());
+        assert!(keep_guards(&target) >= 3, "{flags}");
+        target.ask("hook");
+        target.assert_works_on();
+        target.assert_same_output_as_untouched();
+    }
+}
+
+#[test]
+fn a_fault_in_an_indirect_call_or_jump_shows_the_originals_registers() {
+    let mut target = Target::start(Build::new("speculation/faulting_transfer.c").program());
+    assert!(keep_guards(&target) >= 4);
+    target.assert_met_both_caches();
+    target.assert_works_on();
+    target.assert_same_output_as_untouched();
+}

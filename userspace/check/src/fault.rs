@@ -20,6 +20,10 @@ pub enum Flaw {
     Store,
     #[error("it reads memory that the original does not")]
     Load,
+    #[error("it reads a pointer twice, which another thread could change in between")]
+    Torn,
+    #[error("it can fault for the program where it does not stand for the original")]
+    HiddenFault,
     #[error("it loops while the original stands still")]
     NoProgress,
     #[error("the lookup routine does not preserve the program's state")]

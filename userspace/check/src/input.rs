@@ -63,7 +63,7 @@ pub struct Source<'a> {
 pub trait World {
     /// Up to 15 bytes of unpatched original code.
     fn code(&mut self, at: u64) -> Option<Vec<u8>>;
-    /// The little-endian value of `len` bytes, at most 8, that can never change: read-only data or a bound loader slot.
+    /// The little-endian value of `len` bytes, at most 8, of read-only data.
     fn constant(&mut self, at: u64, len: usize) -> Option<u64>;
     /// Whether this function does nothing, so that calls to it may be left out.
     fn is_trigger(&self, at: u64) -> bool;

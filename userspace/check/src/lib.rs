@@ -14,7 +14,8 @@
 //! - An instruction with the original's bytes and the original's RIP-relative target, in the same state, does the same.
 //! - Any other instruction must be one that `machine` interprets. It may store only to our own data, below the red zone
 //!   or in the word that a call is about to overwrite. It may load only from those, from constants, or from where the
-//!   original is about to. So it neither changes nor faults on the program's memory.
+//!   original's next call or jump reads its target. That pointer is read whole, and only once for its value.
+//! - Whatever can fault for the program begins a span that stands for the original's instruction, in that one's state.
 //! - The original may skip only what `machine` interprets too, so no store, branch or fault goes missing.
 //! - States may differ in a register, the flags or that word only if every path of the original overwrites it before
 //!   reading it. `liveness` shows that from the original's bytes, and assumes no calling convention.
@@ -34,7 +35,7 @@
 //! - The answers of [`World`], which it lists as [`Assumptions`].
 //! - The decoder's tables, and `reopt-image`'s reading of the original's unwind data.
 //! - That the program uses a return address only to return and to unwind, and keeps nothing below the red zone.
-//! - That a pointer which a guard compares half by half does not change in between to spell the guard's target.
+//! - That a pointer which a jump has just touched can still be read a few instructions later.
 //! - That the loads of a recording's probes cannot fault: of a return address, and of a word that was just read.
 //! - The hash tables of the instrumented copy's lookup routine: see `lookup`.
 

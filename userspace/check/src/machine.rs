@@ -11,8 +11,8 @@ use crate::value::{Term, Terms, Value};
 
 pub(crate) const RED_ZONE: i64 = 128;
 const MAX_DEPTH: u64 = 4096;
-/// How far ahead of the original a load of ours may be, in instructions.
-const MAX_LOOK_AHEAD: usize = 8;
+/// How many instructions of linker stubs may lie between a transfer and the jump that reads its pointer.
+const MAX_STUB_STEPS: usize = 4;
 
 pub(crate) struct Machine<'a> {
     pub original: Original<'a>,
@@ -106,42 +106,39 @@ impl Machine<'_> {
         if !matches!(self.terms.term(value), Some(Term::Load(..))) {
             return Ok(value);
         }
-        if self.will_load(state.clone(), value) {
-            state.loads.push(value);
-            return Ok(value);
+        if self.next_destination(state) != Some(value) {
+            return Err(Flaw::Load);
+        } else if state.loads.contains(&value) {
+            return Err(Flaw::Torn);
+        } else if !state.is_exact && state.touched != Some(value) {
+            return Err(Flaw::HiddenFault);
         }
-        // A guard may compare a pointer half by half.
-        for half in [0, 4].into_iter().filter(|_| size == 4) {
-            let whole = self.terms.make(Term::Load(address.plus(-half), 8));
-            if self.will_load(state.clone(), whole) {
-                return Ok(self.terms.make(if half == 0 {
-                    Term::ZeroExtended(whole, 4)
-                } else {
-                    Term::HighHalf(whole)
-                }));
-            }
-        }
-        Err(Flaw::Load)
+        state.loads.push(value);
+        Ok(value)
     }
 
-    /// Whether the original makes this load before it does anything that shows.
-    fn will_load(&mut self, mut state: State, value: Value) -> bool {
-        for _ in 0..MAX_LOOK_AHEAD {
-            let Some(instruction) = self.next_original(&state) else { break };
-            let size = instruction.memory_size().size();
-            if instruction.op_kinds().any(|kind| kind == OpKind::Memory)
-                && size > 0
-                && !does_nothing(&instruction)
-                && let Ok(address) = self.address(&state, Side::Original, &instruction)
-                && self.terms.term(value) == Some(Term::Load(address, size))
-            {
-                return true;
+    /// Where an indirect transfer of the original goes, or the linker stub that a direct one leads to.
+    pub fn destination(&mut self, state: &State, transfer: &Instruction) -> Option<Value> {
+        let last = match transfer.code() {
+            Code::Call_rm64 | Code::Jmp_rm64 => *transfer,
+            _ => {
+                let stub = self.original.fixed_target(transfer);
+                let steps = std::iter::successors(stub, |&at| self.original.idle_step(at));
+                let at = steps.take(MAX_STUB_STEPS).last()?;
+                let reads_slot =
+                    |jump: &Instruction| jump.code() == Code::Jmp_rm64 && jump.memory_base() == Register::RIP;
+                self.original.instruction(at).filter(reads_slot)?
             }
-            if self.step_original(&mut state).is_none() {
-                break;
-            }
+        };
+        if last.op0_kind() == OpKind::Register {
+            return self.register(state, Side::Original, last.op0_register()).ok();
         }
-        false
+        let address = self.address(state, Side::Original, &last).ok()?;
+        Some(self.memory(state, address, 8))
+    }
+
+    pub fn next_destination(&mut self, state: &State) -> Option<Value> {
+        self.next_original(state).and_then(|next| self.destination(state, &next))
     }
 
     pub fn store(&mut self, state: &mut State, address: Value, size: usize, value: Value) -> Result<(), Flaw> {
@@ -266,11 +263,21 @@ impl Machine<'_> {
                 let mask = instruction.try_immediate(1).ok().filter(|_| operation == And);
                 self.terms.make(mask.map_or(Term::Unknown, Term::AtMost))
             }
+            // Its condition is false, so it only touches its operand.
+            (operation @ (Mnemonic::Cmovo | Mnemonic::Cmovno), Side::Copy)
+                if instruction.op0_register().is_gpr64()
+                    && state.overflow == Some((state.get(side, RFLAGS), operation == Mnemonic::Cmovno)) =>
+            {
+                let value = self.read(state, side, instruction, 1)?;
+                state.loads.retain(|&loaded| loaded != value);
+                (state.touched, state.overflow) = (Some(value), None);
+                return Ok(());
+            }
             (_, Side::Original) => return Err(Flaw::Unknown),
             (_, Side::Copy) => match instruction.code() {
                 Code::Push_r64 | Code::Push_rm64 | Code::Pushq_imm8 | Code::Pushq_imm32 => {
                     let value = match self.read(state, side, instruction, 0) {
-                        Err(Flaw::Load) if self.original.candidate.observes => self.unknown(),
+                        Err(Flaw::Load | Flaw::Torn) if self.original.candidate.observes => self.unknown(),
                         read => read?,
                     };
                     return self.push(state, value);

@@ -1,6 +1,6 @@
 //! Reading the original's code and constants.
 
-use iced_x86::{Code, Instruction, Mnemonic, Register};
+use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 use rustc_hash::FxHashSet;
 
 use crate::recorder::{Recorder, decode};
@@ -11,6 +11,21 @@ const MAX_STUB_STEPS: usize = 8;
 
 pub(crate) fn does_nothing(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Endbr64)
+}
+
+/// It only computes with general registers and immediates.
+pub(crate) fn cannot_fault(instruction: &Instruction) -> bool {
+    use Mnemonic::{
+        Add, And, Cmp, Dec, Inc, Lea, Mov, Movsx, Movsxd, Movzx, Neg, Not, Or, Sar, Shl, Shr, Sub, Test, Xor,
+    };
+    let is_harmless = |operand: u32| match instruction.op_kind(operand) {
+        OpKind::Register => instruction.op_register(operand).is_gpr(),
+        OpKind::Memory => instruction.mnemonic() == Lea,
+        _ => true,
+    };
+    [Add, And, Cmp, Dec, Inc, Lea, Mov, Movsx, Movsxd, Movzx, Neg, Not, Or, Sar, Shl, Shr, Sub, Test, Xor]
+        .contains(&instruction.mnemonic())
+        && (0..instruction.op_count()).all(is_harmless)
 }
 
 pub(crate) fn is_thread_local(instruction: &Instruction) -> bool {

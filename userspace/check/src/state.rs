@@ -48,6 +48,12 @@ pub(crate) struct State {
     pub pushed_flags: Option<Value>,
     /// The copy's loads from the program's memory.
     pub loads: Vec<Value>,
+    /// The copy's next instruction begins a span that stands for the original's next one.
+    pub is_exact: bool,
+    /// Flags on which the copy has branched in order to touch a pointer, and whether their overflow flag is set.
+    pub overflow: Option<(Value, bool)>,
+    /// The pointer that it has touched.
+    pub touched: Option<Value>,
     /// The original address whose unwind data applies.
     pub shown: u64,
     /// The conditional branch that the original has just run. That changes nothing, so it could be run again.
@@ -74,6 +80,9 @@ impl State {
             has_borrowed_word: false,
             pushed_flags: None,
             loads: Vec::new(),
+            is_exact: false,
+            overflow: None,
+            touched: None,
             shown: cut.original,
             last_branch: None,
             has_progressed: false,

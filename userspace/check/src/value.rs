@@ -43,6 +43,7 @@ pub(crate) enum Term {
     Times(u32, u64),
     ZeroExtended(Value, usize),
     SignExtended(Value, usize),
+    /// Only of a word that the copy has stored for itself, so it belongs with the lower half.
     HighHalf(Value),
     /// The program's memory, which no walk changes.
     Load(Value, usize),

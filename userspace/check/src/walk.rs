@@ -3,19 +3,19 @@
 mod copied;
 mod transfer;
 
-use iced_x86::{Code, FlowControl, Instruction, Register};
+use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::liveness::{Liveness, Places, REGISTERS};
 use crate::lookup::{CALL_LANDING, LANDING_DEPTH};
 use crate::machine::Machine;
-use crate::original::{Original, does_nothing, seek};
+use crate::original::{Original, cannot_fault, seek};
 use crate::progress::Stalls;
 use crate::recorder::decode;
 use crate::state::{Cut, MAX_BOUND, RFLAGS, Side, State};
 use crate::tables::Tables;
 use crate::unwind::{Skew, Unwind};
-use crate::value::{Terms, Value};
+use crate::value::{Term, Terms, Value};
 use crate::verified::Proof;
 use crate::{Candidate, Fault, Flaw, Hint, HintKind};
 
@@ -312,13 +312,17 @@ impl<'a> Walk<'a> {
         Ok(None)
     }
 
-    /// Whether what this path has learned must outlast the hint: it leads to a guarded transfer or to a table.
+    /// Whether what this path has learned must outlast the hint: it leads to a touch, a guarded transfer, a call to what
+    /// the lookup routine has found, or a table.
     fn needs_path(&mut self, index: usize, state: &State) -> bool {
-        if self.candidate.hints[index].is_entry || state.has_jumped || !(state.has_progressed || state.knows_any()) {
+        if self.candidate.hints[index].is_entry || state.has_jumped {
             return false;
         }
-        let is_indirect = |next: Instruction| matches!(next.code(), Code::Call_rm64 | Code::Jmp_rm64);
-        (state.knows_any() && self.machine.next_original(state).is_some_and(is_indirect)) || self.leads_to_table(index)
+        let is_answer = |&(_, value): &(i64, Value)| matches!(self.machine.terms.term(value), Some(Term::CopyOf(_)));
+        state.overflow.is_some()
+            || state.words.iter().any(is_answer)
+            || (state.knows_any() && self.machine.next_destination(state).is_some())
+            || ((state.has_progressed || state.knows_any()) && self.leads_to_table(index))
     }
 
     /// Brings the original to where a hint that promises nothing says it is, if it can go there.
@@ -374,8 +378,7 @@ impl<'a> Walk<'a> {
     fn is_dead(&mut self, state: &mut State, at: u64, places: Places) -> bool {
         if !state.facts.is_empty()
             && let Some(next) = self.machine.original.instruction(at)
-            && matches!(next.code(), Code::Call_rm64 | Code::Jmp_rm64)
-            && let Ok(target) = self.machine.read(state, Side::Original, &next, 0)
+            && let Some(target) = self.machine.destination(state, &next)
             && let Some(target) = self.machine.evaluate(state, target)
         {
             return self.liveness.is_dead_through(&mut self.machine.original, &next, target, places);
@@ -403,13 +406,17 @@ impl<'a> Walk<'a> {
         let skew = Skew { depth: state.depth(), registers, borrowed };
         self.compare_unwinding(state.at, state.shown, skew)?;
         state.steps += 1;
+        state.is_exact = state.depth() == 0
+            && self
+                .claim(hint, state.at)
+                .is_some_and(|claim| self.machine.evaluate(state, state.original) == Some(claim));
         if hint.kind == HintKind::Copied {
             return self.run_both(state, &instruction, bytes).ok_or(Flaw::Instruction(state.shown));
         }
         if hint.kind == HintKind::Own
             && is_first
-            && instruction.flow_control() == FlowControl::Next
-            && !does_nothing(&instruction)
+            && cannot_fault(&instruction)
+            && !self.adds_constants(state, &instruction)
             && let Some(path) = self.run_both(state, &instruction, bytes)
         {
             return Ok(path);
@@ -423,6 +430,15 @@ impl<'a> Walk<'a> {
         }
         state.at = instruction.next_ip();
         Ok(Path::Open)
+    }
+
+    /// Running it on both sides would forget the sum, which may be the target of a table's jump.
+    fn adds_constants(&mut self, state: &State, instruction: &Instruction) -> bool {
+        let mut is_constant = |operand| {
+            let value = self.machine.register(state, Side::Copy, instruction.op_register(operand));
+            value.is_ok_and(|value| self.machine.evaluate(state, value).is_some())
+        };
+        instruction.mnemonic() == Mnemonic::Add && is_constant(0) && is_constant(1)
     }
 
     /// If the instruction's index register is bounded, replaces the path with one for each value.

@@ -46,6 +46,8 @@ pub(crate) fn is_near(room: &Range<u64>, address: u64) -> bool {
 
 /// Condition codes.
 pub(crate) mod cc {
+    pub const OVERFLOW: u8 = 0;
+    pub const NOT_OVERFLOW: u8 = 1;
     pub const BELOW: u8 = 2;
     pub const NOT_BELOW: u8 = 3;
     pub const EQUAL: u8 = 4;
@@ -93,6 +95,8 @@ struct Field {
     is_unsure: bool,
 }
 
+type Writer = Box<dyn FnOnce(&mut Asm) -> Result<(), EmitError>>;
+
 pub(crate) struct Asm {
     room: Range<u64>,
     fixed: Vec<u8>,
@@ -104,6 +108,8 @@ pub(crate) struct Asm {
     frames: Vec<Arc<Frame>>,
     pool: Vec<(u64, bool, Label)>,
     pool_labels: FxHashMap<(u64, bool), Label>,
+    /// What goes at the end of the code, each with the index of its frame.
+    out_of_line: Vec<(usize, Writer)>,
     code_end: Option<Position>,
     landing_spans: usize,
     /// Whether the spans being added are ways in.
@@ -123,6 +129,7 @@ impl Asm {
             frames,
             pool,
             pool_labels,
+            out_of_line: Vec::new(),
             code_end: None,
             landing_spans: 0,
             entries: true,
@@ -296,13 +303,24 @@ impl Asm {
         }
     }
 
+    /// Has `write` add code that seldom runs, later and out of the way.
+    pub fn out_of_line(&mut self, write: impl FnOnce(&mut Self) -> Result<(), EmitError> + 'static) {
+        self.out_of_line.push((self.frames.len() - 1, Box::new(write)));
+    }
+
     /// Ends the code. Only data may follow.
-    pub fn start_data(&mut self) {
+    pub fn start_data(&mut self) -> Result<(), EmitError> {
         if self.code_end.is_none() {
+            self.entries = false;
+            for (frame, write) in std::mem::take(&mut self.out_of_line) {
+                self.enter(&self.frames[frame].clone());
+                write(self)?;
+            }
             self.landing_stubs();
             self.code_end = Some(self.here());
         }
         self.gaps.push(Gap { fixed: self.here().fixed, size: 0, kind: GapKind::Align { to: 8, most: 7 } });
+        Ok(())
     }
 
     fn landing_stubs(&mut self) {
@@ -373,7 +391,7 @@ impl Asm {
     }
 
     /// A copy of the indirect call `insn`, padded so that a jump can replace it when the fragment is retired.
-    pub fn indirect_call(&mut self, function: &Function, insn: &Insn) {
+    fn indirect_call(&mut self, function: &Function, insn: &Insn) {
         const IGNORED_PREFIX: u8 = 0x2e;
         self.span(insn.at, SpanKind::Call, self.entries);
         self.bytes(&[IGNORED_PREFIX; PATCH_LEN][PATCH_LEN.min(insn.len.into())..]);
@@ -385,9 +403,10 @@ impl Asm {
         self.span(call.end(), SpanKind::Return, false);
     }
 
-    /// Copies the instruction that ends `block`, sending a direct transfer wherever `link` says.
+    /// Copies the instruction that ends `block`, sending a transfer whose target is certain wherever `link` says.
     pub fn exit(&mut self, function: &Function, block: &Block, link: impl FnOnce(u64) -> To) {
         let last = function.last(block);
+        let link = |address: u64| block.slot().map_or_else(|| link(address), To::Slot);
         match block.exit {
             Exit::Next => {}
             Exit::Jump(to) => {
@@ -473,7 +492,7 @@ impl Asm {
 
     /// Returns the fragment and the address of each label.
     pub fn finish(mut self) -> Result<(Fragment, Labels), EmitError> {
-        self.start_data();
+        self.start_data()?;
         let code_end = self.code_end.unwrap_or_default();
         for (value, _, label) in std::mem::take(&mut self.pool) {
             self.bind(label);

@@ -18,7 +18,7 @@ const PAGE: u64 = 4096;
 pub trait Program {
     /// What a direct call or jump to `target` reaches, past any linker stub that can be bound.
     fn callee(&mut self, target: u64) -> Callee;
-    /// What a call or jump through the pointer at `slot` reaches, if that can never change.
+    /// What a call or jump through the pointer at `slot` reaches, if the loader has bound it.
     fn bound(&mut self, slot: u64) -> Option<Callee>;
     /// Up to `len` bytes of the function's module at `at`, if the program cannot change them.
     fn constant(&mut self, at: u64, len: usize) -> Option<Vec<u8>>;
@@ -48,6 +48,8 @@ pub struct Callee {
     pub unusual_entry: bool,
     /// A first-level trigger, which does nothing: copies omit calls to it.
     pub is_trigger: bool,
+    /// It is reached through this pointer, which the program can overwrite.
+    pub slot: Option<u64>,
 }
 
 /// Decodes what can be reached from the function's start and from `entries`, which must have been seen to run.
@@ -203,9 +205,9 @@ impl Walk<'_> {
             (FlowControl::Next, _) => Exit::Next,
             (FlowControl::Exception | FlowControl::Interrupt, _) => return Ok(None),
             (_, Code::Retnq | Code::Retnq_imm16) => Exit::Return,
-            (_, Code::Jmp_rel8_64 | Code::Jmp_rel32_64) => Exit::Jump(self.jump_to(target)),
+            (_, Code::Jmp_rel8_64 | Code::Jmp_rel32_64) => Exit::Jump(self.jump_to(target, true)),
             (FlowControl::ConditionalBranch, _) if instruction.op0_kind() == OpKind::NearBranch64 => {
-                let to = self.jump_to(target);
+                let to = self.jump_to(target, false);
                 match instruction.is_jcc_short_or_near() {
                     true => Exit::Branch { condition: instruction.condition_code() as u8 - 1, to },
                     false => Exit::CountBranch(to),
@@ -233,19 +235,24 @@ impl Walk<'_> {
                         return Ok(None);
                     }
                     (FlowControl::IndirectCall, None) => Exit::IndirectCall,
-                    (_, Some(callee)) => Exit::Jump(destination(callee)),
-                    (_, None) => Exit::IndirectJump,
+                    (_, Some(callee)) if !self.may_lead_back(callee) => Exit::Jump(destination(callee)),
+                    _ => Exit::IndirectJump,
                 }
             }
             _ => return Err(Refusal::Instruction),
         }))
     }
 
-    fn jump_to(&mut self, address: u64) -> Destination {
-        match self.offset(address) {
-            Some(_) => Destination { address, kills_flags: false },
-            None => destination(self.program.callee(address)),
-        }
+    /// A branch has no room for a guard, so it goes to the linker stub that reads a writable slot.
+    fn jump_to(&mut self, address: u64, can_guard: bool) -> Destination {
+        let callee = self.offset(address).is_none().then(|| self.program.callee(address));
+        let callee = callee.filter(|&callee| (can_guard || callee.slot.is_none()) && !self.may_lead_back(callee));
+        destination(callee.unwrap_or(Callee { address, ..Callee::default() }))
+    }
+
+    /// An edge within a function must be certain, since liveness and loops rely on it.
+    fn may_lead_back(&self, callee: Callee) -> bool {
+        callee.slot.is_some() && self.offset(callee.address).is_some()
     }
 
     fn call(&self, callee: Callee, insn: &mut Insn) -> Option<Exit> {
@@ -321,5 +328,5 @@ impl Walk<'_> {
 }
 
 fn destination(callee: Callee) -> Destination {
-    Destination { address: callee.address, kills_flags: callee.kills_flags }
+    Destination { address: callee.address, kills_flags: callee.kills_flags, slot: callee.slot }
 }

@@ -38,6 +38,8 @@ pub struct Destination {
     pub address: u64,
     /// The code there is known to overwrite every flag before reading any.
     pub(crate) kills_flags: bool,
+    /// The transfer goes through this pointer, which the program can overwrite, so `address` is only a guess.
+    pub(crate) slot: Option<u64>,
 }
 
 /// How a block ends. Except for `Next`, its last instruction does it.
@@ -76,6 +78,11 @@ impl Block {
             Exit::Jump(to) | Exit::Branch { to, .. } | Exit::CountBranch(to) | Exit::Call(to) => Some(to),
             _ => None,
         }
+    }
+
+    /// The writable slot through which it calls or jumps.
+    pub(crate) fn slot(&self) -> Option<u64> {
+        self.destination()?.slot
     }
 
     pub fn is_call(&self) -> bool {
@@ -189,7 +196,10 @@ impl Function {
             Into(usize),
             Needs(Regs),
         }
-        let beyond = |to: Destination| if to.kills_flags { Regs::ALL.without(Regs::FLAGS) } else { Regs::ALL };
+        let beyond = |to: Destination| match to.kills_flags && to.slot.is_none() {
+            true => Regs::ALL.without(Regs::FLAGS),
+            false => Regs::ALL,
+        };
         let flow = |at: u64, outside: Regs| self.block_index(at).map_or(Flow::Needs(outside), Flow::Into);
         let successors = |block: &Block| match block.exit {
             Exit::Next => [flow(block.end, Regs::ALL), Flow::Needs(Regs::NONE)],

@@ -27,6 +27,7 @@ pub mod runtime;
 pub mod sites;
 mod sweep;
 mod table_guess;
+mod transfer;
 mod unwind;
 pub mod unwinder;
 mod values;

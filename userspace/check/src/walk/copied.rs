@@ -112,7 +112,7 @@ impl Walk<'_> {
             }
         }
         (state.bounds, state.facts, state.words, state.loads) = (bounds, Vec::new(), Vec::new(), Vec::new());
-        state.pushed_flags = None;
+        (state.pushed_flags, state.overflow, state.touched) = (None, None, None);
         learn(state, &mut self.machine.terms, instruction, copied_bound);
         state.pass_original(original + bytes.len() as u64);
         (state.at, state.steps) = (instruction.next_ip(), 1);

@@ -16,6 +16,9 @@ impl Walk<'_> {
         match instruction.code() {
             Code::Jmp_rel8_64 | Code::Jmp_rel32_64 | Code::Jmp_rm64 => {
                 let (target, pointer) = self.destination(state, instruction)?;
+                if instruction.code() == Code::Jmp_rm64 && pointer.is_none() && self.original_goes_to(state, target) {
+                    return self.catch_up(state, target, 0).map(|()| Path::Closed);
+                }
                 self.go_through(state, target, pointer)
             }
             Code::Call_rel32_64 | Code::Call_rm64 => self.call(state, instruction),
@@ -23,10 +26,9 @@ impl Walk<'_> {
                 && instruction.op0_kind() == OpKind::NearBranch64 =>
             {
                 let mut taken = state.clone();
-                let possible = match self.pair_branch(instruction, &mut taken, state)? {
-                    true => [true; 2],
-                    false => self.own_branch(instruction, &mut taken, state)?,
-                };
+                let is_known = self.before_touch(instruction, &mut taken, state)
+                    || self.pair_branch(instruction, &mut taken, state)?;
+                let possible = if is_known { [true; 2] } else { self.own_branch(instruction, &mut taken, state)? };
                 if possible[0] && self.go(&mut taken, Value::constant(instruction.near_branch_target()))? == Path::Open
                 {
                     self.forks.push(taken);
@@ -38,15 +40,31 @@ impl Walk<'_> {
         }
     }
 
+    /// Whether the original's next transfer goes to the very same address. That may even be in code of ours: the bound of
+    /// an index can reach past a table into other data, which may spell any address.
+    fn original_goes_to(&mut self, state: &State, target: Value) -> bool {
+        let theirs = self.machine.next_destination(state);
+        self.only_exit.is_none() && theirs.is_some_and(|theirs| self.machine.terms.same(&state.facts, theirs, target))
+    }
+
     /// Where a jump or call goes, and the far pointer that says so, if one does.
     fn destination(&mut self, state: &mut State, transfer: &Instruction) -> Result<(Value, Option<u64>), Flaw> {
-        match self.far_pointer(transfer) {
-            Some((word, to)) => {
-                self.far_pointers.insert(word, to);
-                Ok((Value::constant(to), Some(word)))
-            }
-            None => Ok((self.machine.read(state, Side::Copy, transfer, 0)?, None)),
+        if let Some((word, to)) = self.far_pointer(transfer) {
+            self.far_pointers.insert(word, to);
+            return Ok((Value::constant(to), Some(word)));
         }
+        // It may read a pointer again if the path has not relied on what that held.
+        let State { loads, facts, .. } = state;
+        loads.retain(|&loaded| self.machine.terms.evaluate(facts, loaded).is_some());
+        let target = self.machine.read(state, Side::Copy, transfer, 0)?;
+        // The transfer itself faults if its target is no address.
+        let is_address = |value| self.machine.evaluate(state, value).is_some_and(|at| at >> 47 == 0);
+        let cannot_fault = match self.machine.terms.term(target) {
+            Some(Term::LandingOf(_)) => true,
+            Some(Term::CopyOf(original)) => is_address(original),
+            _ => transfer.op0_kind() == OpKind::NearBranch64 || is_address(target),
+        };
+        if cannot_fault || state.is_exact { Ok((target, None)) } else { Err(Flaw::HiddenFault) }
     }
 
     /// The address and the value of the operand, if it is a word of our constants that holds an original address.
@@ -93,6 +111,16 @@ impl Walk<'_> {
             }
         }
         None
+    }
+
+    /// If the branch is a `jo` of ours before an indirect transfer, records the flag on each path and returns true.
+    fn before_touch(&mut self, branch: &Instruction, taken: &mut State, fallen: &mut State) -> bool {
+        let is_ours = branch.mnemonic() == Mnemonic::Jo && self.machine.next_destination(fallen).is_some();
+        if is_ours {
+            let flags = fallen.get(Side::Copy, RFLAGS);
+            (taken.overflow, fallen.overflow) = (Some((flags, true)), Some((flags, false)));
+        }
+        is_ours
     }
 
     /// If the branch decides on the original's own values, runs the original's branch beside it and returns true.

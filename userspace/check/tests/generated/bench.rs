@@ -1,9 +1,11 @@
 //! One generated program in a runner, with one input, and what its original does.
 
-use std::collections::HashMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 
 use fastrand::Rng;
 use reopt_rewrite::instrument::control;
+use reopt_rewrite::loops::{Flow, LoopCounts, PathCount, Region};
 use reopt_rewrite::{BlockCount, Exit, Function, FunctionCounts, sites};
 
 use crate::program::*;
@@ -25,7 +27,8 @@ impl<'a> Bench<'a> {
     pub fn new(program: &'a Generated, rng: &mut Rng) -> Self {
         let mut registers: Registers = std::array::from_fn(|_| rng.u64(..));
         registers[4] = program.base + STACK_TOP;
-        let data = (0..DATA_LEN).map(|_| rng.u8(..)).collect();
+        let mut data: Vec<u8> = (DATA..WRITABLE_SLOT).map(|_| rng.u8(..)).collect();
+        data.extend(program.bound_and_hook()[usize::from(rng.u8(..3) == 0)].to_le_bytes());
         let (expected, steps, edges) = Default::default();
         let mut bench = Self { program, runner: Runner::new(), registers, data, expected, steps, edges };
         bench.reset();
@@ -136,6 +139,30 @@ impl<'a> Bench<'a> {
                 counts.targets.insert(last, targets);
             }
         }
+        let flow = Flow::of(function, &counts);
+        counts.loops = flow.headers().map(|header| self.loop_counts(function, &flow.region(header))).collect();
         counts
+    }
+
+    /// The paths that the original took through the region, of which up to three are to be traced.
+    fn loop_counts(&self, function: &Function, region: &Region) -> LoopCounts {
+        let mut counts = LoopCounts { header: region.header(), ..LoopCounts::default() };
+        let (mut paths, mut path) = (BTreeMap::<Vec<u64>, u64>::new(), Vec::new());
+        for &at in self.steps.iter().filter(|&&at| function.block_index(at).is_some()) {
+            if at == counts.header {
+                counts.iterations += 1;
+                if !path.is_empty() {
+                    *paths.entry(path).or_default() += 1;
+                }
+                path = vec![at];
+            } else if !path.is_empty() && region.contains(at) {
+                path.push(at);
+            } else {
+                counts.exits += u64::from(!std::mem::take(&mut path).is_empty());
+            }
+        }
+        counts.paths = paths.into_iter().map(|(blocks, count)| PathCount { value: 0, blocks, count }).collect();
+        counts.paths.sort_by_key(|path| Reverse(path.count));
+        LoopCounts { traced: counts.paths.len().min(3), ..counts }
     }
 }

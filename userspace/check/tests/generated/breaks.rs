@@ -113,6 +113,14 @@ const ALWAYS_WRONG: &[(&str, Break)] = &[
         let is_guard = site.hint.kind == HintKind::Stands && site.instruction.op0_register().is_gpr64();
         (is_guard && site.instruction.code() == Code::Cmp_rm64_imm8).then(|| *site.bytes().last_mut().unwrap() = 0xff)
     }),
+    ("a guard compares only one half of a pointer", |site| {
+        let is_upper = site.hint.kind == HintKind::Own && site.bytes().starts_with(b"\x81\x7c\x24\x04");
+        is_upper.then(|| site.bytes().fill(0x90))
+    }),
+    ("a call through a pointer stands for nothing", |site| {
+        let is_call = site.bytes() == b"\xff\x54\x24\xf8";
+        site.hint_mut(HintKind::Stands, site.instruction.ip()).filter(|_| is_call).map(|hint| hint.kind = HintKind::Own)
+    }),
     ("a return point names another original", |site| {
         site.hint_mut(HintKind::Return, site.instruction.next_ip()).map(|hint| hint.original += 1)
     }),
@@ -147,6 +155,10 @@ const MOSTLY_WRONG: &[(&str, Break)] = &[
     ("a jump's register is not rebuilt", |site| {
         let is_repair = site.instruction.code() == Code::Lea_r64_m && site.instruction.memory_base() == Register::RIP;
         (is_repair && site.hint.kind == HintKind::Own).then(|| site.bytes().fill(0x90))
+    }),
+    ("a pointer is first read below the red zone", |site| {
+        let is_touch = site.hint.kind == HintKind::Stands && site.instruction.mnemonic() == Mnemonic::Cmovo;
+        is_touch.then(|| site.bytes().fill(0x90))
     }),
     ("a bit is flipped", |site| {
         let (byte, bit) = (site.rng.usize(..site.instruction.len()), site.rng.u8(..8));
@@ -263,8 +275,9 @@ fn broken_unwind_data_is_caught_and_blamed_on_its_function() {
     let mut functions = 0;
     for program in (0..8).map(generate) {
         let (mut fragment, emitted) = program.instrument([&program.decode(&[]), &[]], false).parts.swap_remove(0);
-        let last_copy = fragment.spans[fragment.spans.len() - fragment.landing_spans - 1];
-        for index in 0..=last_copy.frame as usize {
+        // A function comes up again for its code that is out of line.
+        let first = |frame: &Frame| fragment.frames.iter().position(|it| it.range == frame.range).unwrap();
+        for index in program.frames.iter().map(first).collect::<Vec<_>>() {
             let right = fragment.frames[index].clone();
             for (number, change) in rows.iter().chain(&exceptions).enumerate().filter(|_| has_both(&right)) {
                 change(Arc::make_mut(&mut fragment.frames[index]));

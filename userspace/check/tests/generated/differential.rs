@@ -1,16 +1,18 @@
 //! Every kind of copy must pass the checker, and end in the original's registers, flags and memory.
 
 use std::collections::BTreeMap;
+use std::iter::successors;
 
 use fastrand::Rng;
+use reopt_image::Frame;
 use reopt_rewrite::instrument::{self, PAIRS_LEN, control};
-use reopt_rewrite::loops::record;
+use reopt_rewrite::loops::{Flow, Lead, LoopCounts, PathCount, Region, record};
 use reopt_rewrite::optimize::{Options, Pass};
-use reopt_rewrite::{BlockCount, CodeMap, Exit, Function, FunctionCounts};
+use reopt_rewrite::{Block, BlockCount, CodeMap, Exit, Function, FunctionCounts};
 
 use crate::bench::Bench;
-use crate::generate::generate;
-use crate::program::{CONTROL, COUNTERS, Emitted, Generated, Instrumented, PAIRS, regions};
+use crate::generate::{LOW, generate};
+use crate::program::{CONSTANTS, CONTROL, COUNTERS, Emitted, Generated, Instrumented, PAIRS, regions};
 use crate::runner::Mode;
 use crate::{listing, seeds};
 
@@ -40,6 +42,17 @@ fn move_threads(bench: &mut Bench, rng: &mut Rng, what: &str, map: &CodeMap, ent
     if let Some(&(step, to)) = rng.choice(&ways_in) {
         bench.run(&format!("{what}, moved in"), bench.program.entry(), Mode::Moved { step, to });
     }
+}
+
+/// The thread leaves for a call that runs in the original, and where it really runs the stub of a writable slot.
+fn stays_in_copy(bench: &Bench, functions: &[Function]) -> bool {
+    let stub = bench.program.writable_stub();
+    let stays = |function: &Function| {
+        let is_bound = |block: &Block| block.destination().is_some_and(|to| to.address != stub);
+        let leaves = |block: &Block| !is_bound(block) && bench.edge(function.last(block).at, stub) > 0;
+        function.original_calls.is_empty() && !function.blocks.iter().any(leaves)
+    };
+    functions.iter().all(stays)
 }
 
 fn assert_exact_counts(bench: &mut Bench, functions: &[Function], copy: &Instrumented) {
@@ -87,8 +100,7 @@ fn instrumented_code_and_gate_copies_match_the_original_and_count_exactly() {
         bench.load_instrumented(&copy);
         bench.set_window(true, ENDLESS);
         bench.run("instrumented", entry, Mode::Free);
-        // A call that runs in the original takes the thread out of the copy.
-        if functions.iter().all(|function| function.original_calls.is_empty()) {
+        if stays_in_copy(&bench, &functions) {
             assert_exact_counts(&mut bench, &functions, &copy);
             counted += 1;
         }
@@ -144,7 +156,7 @@ fn path_copies_match_the_original_and_keep_the_counts_exact() {
         bench.set_window(true, ENDLESS);
         records.iter().for_each(|record| bench.runner.write_word(record + record::LEFT, rng.u64(..20)));
         bench.run("path copies", copy.starts[&program.entry()], Mode::Stepped);
-        if functions.iter().all(|function| function.original_calls.is_empty()) {
+        if stays_in_copy(&bench, &functions) {
             assert_exact_counts(&mut bench, &functions, &copy);
         }
         completed += records.iter().map(|record| bench.runner.read(record + record::COMPLETED, 1)[0]).sum::<u64>();
@@ -165,13 +177,38 @@ fn wrong_counts(function: &Function, program: &Generated, rng: &mut Rng) -> Func
         };
         counts.targets.insert(function.last(block).at, [target(), target()].into_iter().flatten().collect());
     }
+    let flow = Flow::of(function, &counts);
+    counts.loops = flow.headers().map(|header| wrong_paths(&flow.region(header), rng)).collect();
     counts
+}
+
+/// Random walks through the region, some of which skip a block.
+fn wrong_paths(region: &Region, rng: &mut Rng) -> LoopCounts {
+    let mut walk = |_| {
+        let onward = |&from: &usize| match rng.choice(&region.blocks[from].edges)?.lead {
+            Lead::Block(next) => Some(next),
+            _ => None,
+        };
+        let mut blocks: Vec<u64> = successors(Some(0), onward).map(|at| region.blocks[at].range.start).collect();
+        blocks.retain(|_| rng.u8(..16) > 0);
+        PathCount { value: 0, blocks, count: rng.choice([0, 1, 500, 1000, u64::MAX]).unwrap() }
+    };
+    let paths = (0..4).map(&mut walk).collect();
+    LoopCounts { header: region.header(), paths, traced: rng.usize(..6), ..LoopCounts::default() }
 }
 
 #[test]
 fn optimized_code_matches_the_original_whatever_the_counts() {
-    let mut unused =
-        vec![Pass::Tables, Pass::UsualCase, Pass::Promote, Pass::Inline, Pass::Tails, Pass::BlockOrder, Pass::Align];
+    let mut unused = vec![
+        Pass::PathTraces,
+        Pass::Tables,
+        Pass::UsualCase,
+        Pass::Promote,
+        Pass::Inline,
+        Pass::Tails,
+        Pass::BlockOrder,
+        Pass::Align,
+    ];
     for seed in seeds() {
         let (program, mut rng) = (generate(seed), Rng::with_seed(seed));
         let (mut bench, mut other_input) = (Bench::new(&program, &mut rng), Bench::new(&program, &mut rng));
@@ -200,4 +237,24 @@ fn optimized_code_matches_the_original_whatever_the_counts() {
         }
     }
     assert!(unused.is_empty() || seeds().count() < 20, "no program was changed by {unused:?}");
+}
+
+/// gcc's code for a `switch` on a byte, at a fixed address. The copy of the table has an entry for every byte.
+#[test]
+fn data_after_a_table_may_spell_an_address_in_the_copy() {
+    let (table, [case, default]) = (LOW + CONSTANTS + 8, [LOW + 14, LOW + 15]);
+    // cmp al, 16; ja default; movzx eax, al; jmp [table + rax * 8]; case: ret; default: ret
+    let code = [b"\x3c\x10\x77\x0b\x0f\xb6\xc0\xff\x24\xc5", &(table as u32).to_le_bytes()[..], b"\xc3\xc3"].concat();
+    let frames = vec![Frame::leaf(LOW..default + 1)];
+    let mut program = Generated { seed: 0, base: LOW, code, constants: Vec::new(), frames, stub: 0, trigger: 0 };
+    let words = [0].into_iter().chain([case; 17]).chain(program.room(3).take(239));
+    program.constants = words.flat_map(u64::to_le_bytes).collect();
+    let counts = |function: &Function| FunctionCounts {
+        blocks: function.blocks.iter().map(|it| BlockCount { range: it.start..it.end, runs: 9, taken: 0 }).collect(),
+        targets: [(LOW + 7, vec![(case, 9)])].into_iter().collect(),
+        loops: Vec::new(),
+    };
+    let (fragment, emitted) = program.optimize(program.decode(&[]), counts, &Options::default());
+    assert!(fragment.bytes.len() > 256 * 8, "the table was not copied");
+    assert_passes(&program, "a table", &emitted);
 }

@@ -7,7 +7,7 @@ use iced_x86::code_asm::*;
 use iced_x86::{BlockEncoderOptions, Code, IcedError, Instruction, MemoryOperand, Register};
 use reopt_image::{CallSite, Cfa, Frame, Handlers, Personality, RBP, RSP, Row, Rule, Types};
 
-use crate::program::{CONSTANTS, DATA, DATA_LEN, FAR, Generated};
+use crate::program::{CONSTANTS, DATA, FAR, Generated, WRITABLE_SLOT};
 
 type Done = Result<(), IcedError>;
 
@@ -42,6 +42,7 @@ struct Generator {
     next_variable: u64,
     stub: CodeLabel,
     trigger: CodeLabel,
+    writable_stub: CodeLabel,
     may_call: bool,
     /// How often the statement being generated runs in one call, and what that call has cost so far and may cost.
     repeats: u64,
@@ -80,7 +81,7 @@ fn build(seed: u64, base: u64, is_movable: bool) -> Generated {
     let (mut rng, mut a) = (Rng::with_seed(seed), CodeAssembler::new(64).unwrap());
     // The first number chooses the usual base.
     rng.u8(..3);
-    let (stub, trigger) = (a.create_label(), a.create_label());
+    let (stub, trigger, writable_stub) = (a.create_label(), a.create_label(), a.create_label());
     let (shapes, tables, next_constant, next_variable) = (Vec::new(), Vec::new(), base + CONSTANTS + 8, VARIABLES);
     let (may_call, repeats, cost, budget) = Default::default();
     let generator = Generator {
@@ -94,6 +95,7 @@ fn build(seed: u64, base: u64, is_movable: bool) -> Generated {
         next_variable,
         stub,
         trigger,
+        writable_stub,
         may_call,
         repeats,
         cost,
@@ -109,6 +111,8 @@ impl Generator {
         self.add(Instruction::with1(Code::Jmp_rm64, rip(self.base + CONSTANTS)))?;
         self.trigger = self.here()?;
         self.a.db(&[0x90, 0xc3])?;
+        self.writable_stub = self.here()?;
+        self.add(Instruction::with1(Code::Jmp_rm64, rip(self.base + WRITABLE_SLOT)))?;
         let count = self.rng.usize(4..9);
         (1..=count).try_for_each(|number| self.function(number == count))?;
 
@@ -172,7 +176,7 @@ impl Generator {
     /// A word that nothing else uses.
     fn private_word(&mut self) -> u64 {
         self.next_variable += 8;
-        assert!(self.next_variable <= DATA_LEN);
+        assert!(DATA + self.next_variable <= WRITABLE_SLOT);
         self.base + DATA + self.next_variable - 8
     }
 
@@ -249,7 +253,7 @@ impl Generator {
                 return self.a.jmp(register);
             }
             2 => self.branch(callee)?,
-            3 => return self.add(Instruction::with1(Code::Jmp_rm64, rip(self.base + CONSTANTS))),
+            3 | 4 => return self.add(Instruction::with1(Code::Jmp_rm64, self.slot_like(callee))),
             _ => {}
         }
         self.a.ret()
@@ -258,11 +262,19 @@ impl Generator {
     fn callee(&mut self) -> CodeLabel {
         let affordable = self.shapes.iter().filter(|shape| self.cost + shape.cost * self.repeats <= self.budget);
         let (label, cost) = match self.rng.choice(affordable.collect::<Vec<_>>()) {
+            Some(shape) if shape.start == self.shapes[0].start && self.rng.bool() => {
+                (self.writable_stub, shape.cost + 4)
+            }
             Some(shape) if self.rng.u8(..8) > 0 => (shape.start, shape.cost),
             _ => (self.stub, 4),
         };
         self.cost += cost * self.repeats;
         label
+    }
+
+    /// The writable slot where `callee` is its stub, or else the constant one.
+    fn slot_like(&self, callee: CodeLabel) -> MemoryOperand {
+        rip(self.base + if callee == self.writable_stub { WRITABLE_SLOT } else { CONSTANTS })
     }
 
     /// On whatever the flags hold.
@@ -427,7 +439,7 @@ impl Generator {
     fn switch(&mut self, depth: u8) -> Done {
         let [index, base, other, spare] = self.registers();
         let target = if self.rng.bool() { index } else { other };
-        let (form, bounded_by) = (self.rng.u8(..6), self.rng.u8(..8));
+        let (form, bounded_by) = (self.rng.u8(..6), self.rng.u8(..9));
         let mut cases: Vec<CodeLabel> = (0..self.rng.u8(2..5)).map(|_| self.a.create_label()).collect();
         let (table, mut end) = (self.next_constant, self.a.create_label());
         // In a block of its own, the table's address needs a guard.
@@ -459,6 +471,13 @@ impl Generator {
             }
             // Two cases, so that often one is the usual one.
             4 => self.add(Instruction::with2(Code::And_rm32_imm8, low32(index), 1)).map(|()| 2),
+            // Only the lowest byte is in range, and what follows the table is within the reach of a byte.
+            8 => {
+                self.add(Instruction::with2(Code::And_rm8_imm8, low8(index), 7))?;
+                self.add(Instruction::with2(Code::Cmp_rm8_imm8, low8(index), 5))?;
+                self.a.ja(end)?;
+                self.add(Instruction::with2(Code::Movzx_r32_rm8, low32(index), low8(index))).map(|()| 6)
+            }
             // No compiler's form, so the copy needs a guard.
             5 | 6 => {
                 self.a.and(index, 7)?;
@@ -531,7 +550,7 @@ impl Generator {
         let kind = self.rng.u8(..12);
         match kind {
             0..=4 => return self.a.call(callee),
-            5 => return self.add(Instruction::with1(Code::Call_rm64, rip(self.base + CONSTANTS))),
+            5 => return self.add(Instruction::with1(Code::Call_rm64, self.slot_like(callee))),
             6 => return self.a.call(self.trigger),
             _ => {}
         }

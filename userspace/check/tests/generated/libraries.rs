@@ -13,7 +13,8 @@ use crate::program::{CONTROL, Instrumented, SLOTS, candidate, path_copies, regio
 use crate::relocation::assert_same;
 
 const BIAS: u64 = 0x1234_5000_0000;
-const CACHE: u64 = BIAS + (1 << 29);
+const CACHE_DISTANCE: u64 = 1 << 29;
+const CACHE: u64 = BIAS + CACHE_DISTANCE;
 const FILES: &str = "/usr/bin/lua5.4:/usr/lib/x86_64-linux-gnu/libstdc++.so.6:/usr/lib/x86_64-linux-gnu/libc.so.6";
 
 /// A file, the original address behind each slot and each way into other copies, and the file's bias.
@@ -59,11 +60,11 @@ impl World for Loaded<'_> {
     }
 
     fn is_scratch(&self, at: u64) -> bool {
-        (CACHE - (1 << 27)..CACHE).contains(&at)
+        (CACHE_DISTANCE - (1 << 27)..CACHE_DISTANCE).contains(&at.wrapping_sub(self.3))
     }
 
     fn link(&self, at: u64) -> Option<u64> {
-        self.1.get(at.wrapping_sub(CACHE - (1 << 28)) as usize / 8).copied()
+        self.1.get(at.wrapping_sub(self.3 + CACHE_DISTANCE - (1 << 28)) as usize / 8).copied()
     }
 
     fn stands_for(&self, at: u64) -> Option<u64> {
@@ -122,11 +123,14 @@ fn relocating_a_system_library_equals_optimizing_it_there() {
 fn copies_of_system_libraries_pass() {
     for path in std::env::var("REOPT_FILES").unwrap_or(FILES.into()).split(':') {
         let image = Image::open(std::fs::File::open(path).unwrap()).unwrap();
-        let functions = functions(&image, BIAS);
+        // A program that is not position-independent keeps its address.
+        let bias = if image.extent().start.0 == 0 { BIAS } else { 0 };
+        let cache = bias + CACHE_DISTANCE;
+        let functions = functions(&image, bias);
         assert!(functions.len() > 100, "{path}");
-        let (room, data) = (CACHE..CACHE + (1 << 28), CACHE - (1 << 27));
+        let (room, data) = (cache..cache + (1 << 28), cache - (1 << 27));
         let environment = Environment { control: data + CONTROL, pairs: 0, targets: 0, atomic: false };
-        let mut linker = Instrumented::new(data, CACHE - (1 << 28) - SLOTS, true);
+        let mut linker = Instrumented::new(data, cache - (1 << 28) - SLOTS, true);
         let copy = instrument::emit(room.clone(), &environment, &functions, &mut linker).unwrap();
         let (map, regions) = (copy.fragment.map(), regions(&functions, counts));
         let requests = regions.iter().map(|(index, region)| Request {
@@ -142,14 +146,14 @@ fn copies_of_system_libraries_pass() {
         let counted = Candidate { entries, landings, observes: true, ..candidate(&copy.fragment).unwrap() };
         let units: Vec<_> =
             functions.into_iter().map(|function| Unit { counts: counts(&function), function }).collect();
-        let options = Options { counters: data..CACHE, ..Options::default() };
+        let options = Options { counters: data..cache, ..Options::default() };
         let optimized = candidate(&optimize::optimize(room, &units, &options).unwrap().fragment).unwrap();
 
         let sources: Vec<_> =
             units.iter().map(|unit| Source { frame: &unit.function.frame, bytes: &unit.function.bytes }).collect();
         for candidate in [counted, paths.candidate, optimized] {
             let faults =
-                reopt_check::check(&candidate, &sources, &mut Loaded(&image, &linker.slots, &paths.links, BIAS));
+                reopt_check::check(&candidate, &sources, &mut Loaded(&image, &linker.slots, &paths.links, bias));
             let faults = faults.err().unwrap_or_default();
             if let Some(fault) = faults.first() {
                 let source = sources.iter().find(|source| Some(source.frame.range.start) == fault.function);

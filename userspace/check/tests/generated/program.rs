@@ -14,6 +14,8 @@ use reopt_rewrite::{Callee, CalleeSummary, Fragment, Function, FunctionCounts, P
 pub const CONSTANTS: u64 = 0x4_0000;
 pub const DATA: u64 = 0x8_0000;
 pub const DATA_LEN: u64 = 0x1000;
+/// A slot of the loader's that the program could overwrite.
+pub const WRITABLE_SLOT: u64 = DATA + DATA_LEN - 8;
 pub const STACK_TOP: u64 = 0xb_0000;
 pub const CONTROL: u64 = 0xc_0000;
 pub const COUNTERS: u64 = 0xc_1000;
@@ -185,6 +187,16 @@ impl Generated {
         self.frames.last().unwrap().range.start
     }
 
+    /// A linker stub for `WRITABLE_SLOT`, which follows the trigger.
+    pub fn writable_stub(&self) -> u64 {
+        self.trigger + 2
+    }
+
+    /// What `WRITABLE_SLOT` holds while copies are made, and what a hook puts there, which is never copied.
+    pub fn bound_and_hook(&self) -> [u64; 2] {
+        if self.seed.is_multiple_of(5) { [FAR, self.trigger] } else { [self.frames[0].range.start, FAR] }
+    }
+
     pub fn bytes(&self, range: &Range<u64>) -> &[u8] {
         &self.code[(range.start - self.base) as usize..(range.end - self.base) as usize]
     }
@@ -299,6 +311,9 @@ impl Generated {
 
 impl Program for &Generated {
     fn callee(&mut self, target: u64) -> Callee {
+        if target == self.writable_stub() {
+            return self.bound(self.base + WRITABLE_SLOT).unwrap();
+        }
         let summary = |frame: &Frame| CalleeSummary::of(frame, self.bytes(&frame.range));
         let frame = self.frames.iter().find(|frame| frame.range.start == target);
         Callee {
@@ -310,7 +325,11 @@ impl Program for &Generated {
     }
 
     fn bound(&mut self, slot: u64) -> Option<Callee> {
-        (slot == self.base + CONSTANTS).then(|| self.callee(FAR))
+        match slot.wrapping_sub(self.base) {
+            CONSTANTS => Some(self.callee(FAR)),
+            WRITABLE_SLOT => Some(Callee { slot: Some(slot), ..self.callee(self.bound_and_hook()[0]) }),
+            _ => None,
+        }
     }
 
     fn constant(&mut self, at: u64, len: usize) -> Option<Vec<u8>> {

@@ -60,6 +60,7 @@ fn relocating_equals_emitting_for_the_moved_program() {
         let edges = old_bench.edges.iter();
         bench.edges =
             edges.map(|(&from, next)| (moved(from), next.iter().map(|(&to, &n)| (moved(to), n)).collect())).collect();
+        bench.steps = old_bench.steps.iter().map(|&at| moved(at)).collect();
 
         let targets = |bench: &Bench| -> Vec<Vec<u64>> {
             let offsets = |function: Function| function.jump_targets.iter().map(|to| to - bench.program.base).collect();

@@ -114,11 +114,6 @@ impl World for Surroundings<'_> {
     }
 
     fn constant(&mut self, at: u64, len: usize) -> Option<u64> {
-        let module = self.code.modules.at(at)?;
-        if let Some(&bound) = module.bindings.get(&at).filter(|_| len == 8) {
-            // It is read again, in case the binding has not held.
-            return self.code.process.read_u64(at).ok().filter(|&value| value == bound);
-        }
         let bytes = self.code.constant(at, len).filter(|bytes| bytes.len() == len)?;
         Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
     }

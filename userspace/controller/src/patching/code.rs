@@ -157,8 +157,13 @@ impl Code<'_> {
             _ => return None,
         }
         self.modules.at_mut(slot)?.bindings.insert(slot, value);
-        let callee = self.resolve(value, depth.min(MAX_DEPTH - 1));
-        Some(Callee { looks_at_caller: callee.looks_at_caller || by_name, ..callee })
+        let mut callee = self.resolve(value, depth.min(MAX_DEPTH - 1));
+        let writable = self.constant(slot, 8).is_none().then_some(slot);
+        // A guard tests one slot, and only shows that it leads to `value`.
+        if callee.slot.is_some() || (writable.is_some() && (callee.address != value || callee.is_trigger)) {
+            callee = Callee { address: value, kills_flags: false, is_trigger: false, ..callee };
+        }
+        Some(Callee { looks_at_caller: callee.looks_at_caller || by_name, slot: writable, ..callee })
     }
 }
 
@@ -197,6 +202,8 @@ impl Program for Code<'_> {
         let module = self.modules.at(at)?;
         let (here, segment) = (module.svma(at), module.image.segment_at(module.svma(at))?);
         let end = match &module.image.relro {
+            // A hooking library leaves a slot writable, and some static programs never protect theirs.
+            _ if module.image.loader_slot(here).is_some() && self.modules.is_writable(at) => return None,
             Some(relro) if relro.contains(&here) => relro.end.0,
             _ if !segment.writable => segment.start.0.saturating_add(segment.file_size),
             _ => return None,

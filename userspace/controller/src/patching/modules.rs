@@ -237,6 +237,8 @@ pub(crate) struct Modules {
     unreadable: Vec<Mapping>,
     /// Those whose file could not even be opened. They are tried again, since they may have been unmapped for a moment.
     unopened: Vec<Mapping>,
+    /// By address.
+    writable: Vec<Range<u64>>,
     selection: Selection,
 }
 
@@ -258,6 +260,7 @@ impl Modules {
         let (known, entry) = (self.next_id, LazyCell::new(|| process.entry_point()));
         let examined = self.list.iter().flat_map(|module| &module.text).chain(&self.unreadable);
         let mut examined: FxHashSet<u64> = examined.map(|mapping| mapping.range.start).collect();
+        self.writable = mappings.iter().filter(|it| it.writable).map(|it| it.range.clone()).collect();
         for mapping in mappings.iter().filter(|m| m.executable && matches!(m.backing, Backing::File { .. })) {
             if examined.contains(&mapping.range.start) || Spare::adopt(process, mapping, &mappings).is_some() {
                 continue;
@@ -297,6 +300,11 @@ impl Modules {
     fn near(&self, range: Range<u64>) -> Range<usize> {
         self.reach.partition_point(|&end| end <= range.start)
             ..self.list.partition_point(|it| it.extent.start < range.end)
+    }
+
+    /// As of the last `refresh`.
+    pub fn is_writable(&self, at: u64) -> bool {
+        self.writable.get(self.writable.partition_point(|range| range.end <= at)).is_some_and(|range| range.start <= at)
     }
 
     /// The main program, its preloads and all that they need. A name that two modules answer to proves nothing.

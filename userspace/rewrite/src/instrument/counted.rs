@@ -10,6 +10,7 @@ use super::observe::{Observation, Observer};
 use super::probe::{Spare, check, count};
 use crate::asm::{Asm, Label, To};
 use crate::regs::Regs;
+use crate::transfer::linked_exit;
 use crate::{Block, EmitError, Exit, Fragment, Function};
 
 /// Code without loops or calls burns fuel too, this much every this many blocks.
@@ -187,11 +188,14 @@ impl Emitter<'_> {
         if matches!(block.exit, Exit::IndirectCall | Exit::IndirectJump) {
             let last = function.last(block);
             let (site, scope) = (self.linker.site(function.start(), last.at), self.linker.scope(function.start()));
-            return self.helpers.transfer(&mut self.asm, function, last, site, scope);
+            return self.helpers.transfer(&mut self.asm, function, block, site, scope);
         }
-        let to = block.destination().map(|to| self.link(function, to.address));
-        self.asm.exit(function, block, |original| to.unwrap_or(To::Address(original)));
-        Ok(())
+        let Some(to) = block.destination() else {
+            self.asm.exit(function, block, To::Address);
+            return Ok(());
+        };
+        let link = self.link(function, to.address);
+        linked_exit(&mut self.asm, function, block, to, link)
     }
 
     fn count_edge(&mut self, function: &Function, to: u64) -> u64 {

@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use iced_x86::IcedError;
 use iced_x86::code_asm::*;
-use iced_x86::{Code, Encoder, IcedError, Register};
 use reopt_image::Frame;
 
 use super::{Environment, control};
-use crate::asm::{Asm, Label, Place, To};
+use crate::asm::{Asm, Label, To};
 use crate::runtime::RED_ZONE;
-use crate::{EmitError, Function, Insn};
+use crate::transfer::Transfer;
+use crate::{Block, EmitError, Function, Insn};
 
 /// Both tables are open-addressed, with 16-byte entries and some extra at the end in place of wrapping around.
 const INDEX_BITS: u32 = 17;
@@ -88,32 +89,31 @@ impl Helpers {
         Ok(Self { call: one(true)?, jump: one(false)? })
     }
 
-    /// Only counts the target that `push_target` has pushed for the jump `insn`, and gives the stack back.
+    /// Only counts the target that `Transfer::push_target` has pushed for the jump `insn`, and gives the stack back.
     pub fn count_jump(self, asm: &mut Asm, insn: &Insn, site: u32, scope: u16) {
         push_site(asm, insn, site, scope);
         asm.bare_call(To::Label(self.jump));
         asm.move_stack(DEPTH);
     }
 
-    /// Stands for the indirect call or jump `insn`.
+    /// Stands for the indirect call or jump that ends `block`.
     pub fn transfer(
         self,
         asm: &mut Asm,
         function: &Function,
-        insn: &Insn,
+        block: &Block,
         site: u32,
         scope: u16,
     ) -> Result<(), EmitError> {
-        let is_call = function.instruction(insn).is_call_near_indirect();
+        let (insn, is_call) = (function.last(block), block.is_call());
         asm.replaces(insn.at);
-        asm.move_stack(-RED_ZONE);
-        asm.probe(insn.at, RED_ZONE as u16);
-        push_target(asm, function, insn)?;
+        Transfer::of(function, block).push_target(asm)?;
         push_site(asm, insn, site, scope);
         asm.bare_call(To::Label(if is_call { self.call } else { self.jump }));
         if is_call {
             asm.move_stack(DEPTH);
-            asm.probe(insn.at, 0);
+            // It faults if the target is no address at all.
+            asm.stands(insn.at);
             asm.bytes(&[0xff, 0x54, 0x24, 0xf8]); // call [rsp - 8]
             asm.returns(insn);
         } else {
@@ -124,25 +124,6 @@ impl Helpers {
         }
         Ok(())
     }
-}
-
-/// Pushes where the indirect transfer `insn` goes, once the stack pointer is just below the red zone.
-pub(crate) fn push_target(asm: &mut Asm, function: &Function, insn: &Insn) -> Result<(), EmitError> {
-    let mut push = function.instruction(insn);
-    if push.is_ip_rel_memory_operand() {
-        asm.rip(&[0xff, 0x35], Place::Address(push.ip_rel_memory_address()), &[]);
-    } else {
-        push.set_code(Code::Push_rm64);
-        push.set_has_repne_prefix(false);
-        if push.memory_base() == Register::RSP {
-            push.set_memory_displacement64(push.memory_displacement64().wrapping_add(RED_ZONE as u64));
-            push.set_memory_displ_size(8);
-        }
-        let mut encoder = Encoder::new(64);
-        encoder.encode(&push, 0)?;
-        asm.bytes(&encoder.take_buffer());
-    }
-    Ok(())
 }
 
 fn push_site(asm: &mut Asm, insn: &Insn, site: u32, scope: u16) {

@@ -10,9 +10,10 @@ use iced_x86::{IcedError, Register};
 use reopt_image::{Cfa, Frame, RBP, RETURN_ADDRESS, RSP, Rule};
 
 use super::Linker;
-use super::indirect::{ADDRESS_BITS, count_pair, push_target};
+use super::indirect::{ADDRESS_BITS, count_pair};
 use crate::asm::{Asm, Label, To};
 use crate::runtime::RED_ZONE;
+use crate::transfer::Transfer;
 use crate::{Block, EmitError, Exit, Function, Insn, idioms};
 
 const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -61,8 +62,8 @@ impl Observer {
         {
             begin(asm, last);
             match block.exit {
-                Exit::IndirectCall => push_target(asm, function, last)?,
-                _ => asm.bytes(&PUSH_ZERO),
+                Exit::IndirectCall => Transfer::of(function, block).push_target(asm)?,
+                _ => push_first(asm, last, &PUSH_ZERO),
             }
             self.finish(asm, last, &push_return_address, site);
         }
@@ -70,7 +71,7 @@ impl Observer {
             && let Some(site) = site(Observation::Receiver)
         {
             begin(asm, last);
-            asm.bytes(&[0xff, if register == Register::RDI { 0x37 } else { 0x36 }]); // push [rdi] or push [rsi]
+            push_first(asm, last, &[0xff, if register == Register::RDI { 0x37 } else { 0x36 }]); // [rdi] or [rsi]
             self.finish(asm, last, &PUSH_ZERO, site);
         }
         Ok(())
@@ -91,8 +92,12 @@ impl Observer {
 fn begin(asm: &mut Asm, insn: &Insn) {
     asm.replaces(insn.at);
     asm.entries = false;
+}
+
+fn push_first(asm: &mut Asm, insn: &Insn, push: &[u8]) {
     asm.move_stack(-RED_ZONE);
     asm.probe(insn.at, RED_ZONE as u16);
+    asm.bytes(push);
 }
 
 /// An instruction that pushes the function's return address, once the stack is one word below the red zone.

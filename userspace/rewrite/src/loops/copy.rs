@@ -15,13 +15,14 @@ use iced_x86::code_asm::*;
 
 use super::region::{Edge, Lead, Region, RegionBlock};
 use crate::asm::{Asm, Label, POPFQ, PUSHFQ, Place, To, cc};
-use crate::instrument::indirect::{Helpers, push_target};
+use crate::instrument::indirect::Helpers;
 use crate::instrument::observe::Observer;
 use crate::instrument::probe::{Spare, check, count, with_flags};
 use crate::instrument::{CountedBlock, CountedFunction, Environment, Linker};
 use crate::regs::Regs;
 use crate::relocation::Width;
 use crate::runtime::RED_ZONE;
+use crate::transfer::{Transfer, linked_exit};
 use crate::{CodeMap, EmitError, Exit, Fragment, Function, Insn};
 
 const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -210,11 +211,11 @@ impl Emitter<'_> {
             }
             Exit::Call(callee) => {
                 let to = self.linker.copy_of(callee.address).unwrap_or(callee.address);
-                self.asm.call(function.last(block), To::Address(to));
+                linked_exit(self.asm, function, block, callee, To::Address(to))?;
             }
             Exit::IndirectCall => {
                 let (site, scope) = self.site(function.last(block));
-                self.helpers.transfer(self.asm, function, function.last(block), site, scope)?;
+                self.helpers.transfer(self.asm, function, block, site, scope)?;
             }
             Exit::Next | Exit::Jump(_) | Exit::Return => {}
         }
@@ -280,10 +281,7 @@ impl Emitter<'_> {
         let jump = function.last(&function.blocks[member.index]);
         let words_deep = |asm: &mut Asm, words: u16| asm.probe(jump.at, RED_ZONE as u16 + 8 * words);
         self.asm.stands(jump.at);
-        self.asm.move_stack(-RED_ZONE);
-        words_deep(self.asm, 0);
-        push_target(self.asm, function, jump)?;
-        words_deep(self.asm, 1);
+        Transfer::of(function, &function.blocks[member.index]).push_target(self.asm)?;
         self.asm.bytes(&[PUSHFQ]);
         let (site, scope) = self.site(jump);
         for (position, edge) in member.edges.iter().enumerate() {

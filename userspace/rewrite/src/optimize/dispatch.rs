@@ -196,7 +196,7 @@ impl<'a> Emitter<'a> {
             contents.push(places.collect::<Result<Vec<_>, _>>()?);
         }
         for ((table, places), &label) in graph.tables.iter().zip(contents).zip(&self.tables.labels) {
-            self.asm.start_data();
+            self.asm.start_data()?;
             self.asm.bind(label);
             for place in places {
                 match (table.form, place) {

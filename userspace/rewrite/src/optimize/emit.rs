@@ -128,7 +128,7 @@ impl Emitter<'_> {
                 self.goto(block.end, edge, next);
             }
             End::IndirectCall { next: edge } => {
-                self.asm.indirect_call(function, last);
+                self.asm.exit(function, block, To::Address);
                 self.goto(block.end, edge, next);
             }
             End::Enter(edge) => {
@@ -143,13 +143,13 @@ impl Emitter<'_> {
             }
             End::Guard { target, first, hit, miss } => {
                 if first {
-                    self.save_flags(node)?;
+                    self.transfer(node).begin_guard(&mut self.asm)?;
                 }
                 self.guard(node, target, [hit, miss], next)?;
             }
             End::Arrive(edge) => self.go_on(edge, next),
             End::Dispatch(ref dispatch) => self.dispatch(id, dispatch, next)?,
-            End::Leave => self.asm.copy(function, &[*last]),
+            End::Leave => self.asm.exit(function, block, To::Address),
         }
         Ok(())
     }

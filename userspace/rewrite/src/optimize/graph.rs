@@ -143,8 +143,10 @@ impl<'a> Graph<'a> {
             let is_guest = graph.is_guest(index);
             // Its landing pads and types would be out of reach.
             let has_handlers = units[index].function.frame.handlers.is_some();
-            let uses_own_data =
-                |block: usize| function.insns(&function.blocks[block]).iter().any(|insn| insn.rip_field != 0);
+            let uses_own_data = |index: usize| {
+                let block = &function.blocks[index];
+                block.slot().is_some() || function.insns(block).iter().any(|insn| insn.rip_field != 0)
+            };
             let counts = counts.per_block(function).into_iter().enumerate();
             for (block, counted) in counts
                 .filter(|(block, counted)| counted.runs > 0 && !(is_guest && (has_handlers || uses_own_data(*block))))
@@ -172,6 +174,8 @@ impl<'a> Graph<'a> {
             let (next, fall) = (edge(block.end, count), edge(block.end, count - taken));
             graph.nodes[id].end = match block.exit {
                 Exit::Next => End::Goto(next),
+                Exit::Jump(_) if block.slot().is_some() => End::Leave,
+                Exit::Call(_) if block.slot().is_some() => End::IndirectCall { next },
                 Exit::Jump(to) => End::Goto(edge(to.address, count)),
                 Exit::Branch { condition, to } => End::Branch { condition, taken: edge(to.address, taken), fall },
                 Exit::CountBranch(to) => End::CountBranch { taken: edge(to.address, taken), fall },
@@ -216,6 +220,9 @@ impl<'a> Graph<'a> {
 
     /// The targets of the node's indirect transfer, most frequent first, with its share of their counts.
     pub fn targets(&self, node: &Node) -> Vec<(u64, u64)> {
+        if let Some(bound) = self.block(node).destination() {
+            return vec![(bound.address, node.count)];
+        }
         let mut targets = self.units[node.unit].counts.ranked_targets(self.last(node).at);
         let total = targets.iter().map(|&(_, count)| count as f64).sum::<f64>().max(1.0);
         targets.iter_mut().for_each(|(_, count)| *count = (*count as f64 / total * node.count as f64) as u64);

@@ -1,11 +1,8 @@
 //! Indirect-call promotion: where a few targets take nearly all of a site's calls, compare and call them directly.
 //! That spares the trip through the callee's original entry, and lets it be inlined. An indirect jump that has no
-//! table, such as a tail call, is treated alike.
-
-use iced_x86::{OpKind, Register};
+//! table, such as a tail call, is treated alike, and so is a transfer through a writable slot of the loader's.
 
 use super::graph::{Edge, End, Goal, Graph, Node, NodeId, Outcome};
-use super::guard::saved_register;
 use super::{GuessKind, Options};
 use crate::regs::Regs;
 use crate::{Exit, Function};
@@ -26,11 +23,11 @@ pub(super) fn run(graph: &mut Graph, options: &Options) {
         let node = &graph.nodes[id];
         let next = match node.end {
             End::IndirectCall { next } => Some(next),
-            End::Leave if can_guard_jump(graph, node) => None,
+            End::Leave if graph.block(node).exit != Exit::Return && !graph.is_guest(node.unit) => None,
             _ => continue,
         };
         let is_banned = options.banned.contains(&(graph.last(node).at, GuessKind::CallTarget));
-        if node.count < options.hot_count || is_banned || !has_plain_operand(graph, node) {
+        if node.count < options.hot_count || is_banned {
             continue;
         }
         let share = |count: u64| count as f64 / node.count as f64;
@@ -39,28 +36,11 @@ pub(super) fn run(graph: &mut Graph, options: &Options) {
         let targets: Vec<_> = graph.targets(node).into_iter().filter(usable).take(MAX_TARGETS).collect();
         let hit_share = share(targets.iter().map(|(_, count)| count).sum());
         if hit_share >= min_hit_share {
-            promote(graph, id, &targets, next, 1.0 - hit_share <= MAX_COUNTED_SHARE);
+            // The controller reads the slots themselves.
+            let is_counted = 1.0 - hit_share <= MAX_COUNTED_SHARE && graph.block(node).slot().is_none();
+            promote(graph, id, &targets, next, is_counted);
         }
     }
-}
-
-/// Its guard moves the stack pointer, which neither its operand nor a landing pad must notice.
-fn can_guard_jump(graph: &Graph, node: &Node) -> bool {
-    let function = graph.function(node);
-    graph.block(node).exit == Exit::IndirectJump
-        && !graph.is_guest(node.unit)
-        && function.frame.handlers.is_none()
-        && function.instruction(graph.last(node)).memory_base() != Register::RSP
-}
-
-/// Not in the word that the guard borrows, with a register to spare, and with a displacement that can grow by four.
-fn has_plain_operand(graph: &Graph, node: &Node) -> bool {
-    let call = graph.function(node).instruction(graph.last(node));
-    let (base, displacement) = (call.memory_base(), call.memory_displacement64() as i64);
-    let lowest = if base == Register::RSP { 0 } else { i32::MIN.into() };
-    let is_narrow = base.is_gpr32() || call.memory_index().is_gpr32();
-    let is_in_range = !is_narrow && (lowest..(1 << 31) - 4).contains(&displacement);
-    (call.op0_kind() == OpKind::Register || base == Register::RIP || is_in_range) && saved_register(&call).is_some()
 }
 
 fn copied_at<'a>(graph: &Graph<'a>, target: u64) -> Option<&'a Function> {
@@ -68,13 +48,19 @@ fn copied_at<'a>(graph: &Graph<'a>, target: u64) -> Option<&'a Function> {
 }
 
 fn can_lead_to(graph: &Graph, site: &Node, target: u64) -> bool {
+    if graph.block(site).slot().is_some() {
+        return graph.copies.contains_key(&target)
+            || (graph.block(site).is_call() && graph.guests.contains_key(&target));
+    }
     // After `dlclose`, another library could pass the same guard.
-    copied_at(graph, target)
-        .is_some_and(|to| to.unloadable.is_none() || to.unloadable == graph.function(site).unloadable)
+    let stays = |to: &Function| to.unloadable.is_none() || to.unloadable == graph.function(site).unloadable;
+    // The checker could not tell a jump to itself from a copy that hangs.
+    copied_at(graph, target).is_some_and(stays) && target != graph.last(site).at
 }
 
-fn may_read_flags(graph: &Graph, target: u64) -> bool {
-    copied_at(graph, target).is_none_or(|function| function.live_at(target).meets(Regs::FLAGS))
+fn may_read_flags(graph: &Graph, site: NodeId, target: u64) -> bool {
+    graph.block(&graph.nodes[site]).destination().is_none_or(|bound| !bound.kills_flags)
+        && copied_at(graph, target).is_none_or(|function| function.live_at(target).meets(Regs::FLAGS))
 }
 
 /// A jump has no `next`.
@@ -86,7 +72,7 @@ fn promote(graph: &mut Graph, mut at: NodeId, targets: &[(u64, u64)], next: Opti
             Some(next) => End::Call { callee, next: Edge { count, ..next } },
             None => End::Arrive(Edge { to: callee, count }),
         };
-        graph.nodes[hit].after_guard = Some(Outcome::Hit { needs_flags: may_read_flags(graph, target) });
+        graph.nodes[hit].after_guard = Some(Outcome::Hit { needs_flags: may_read_flags(graph, at, target) });
         graph.nodes[miss].after_guard = Some(Outcome::Missed { is_counted });
         let (hit_edge, miss_edge) = (Edge { to: Goal::Node(hit), count }, Edge { to: Goal::Node(miss), count: missed });
         graph.nodes[at].count += count;

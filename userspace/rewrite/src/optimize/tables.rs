@@ -4,7 +4,7 @@
 //! that ran lead to their copies. The other entries are unchanged, so they still arrive in the original with the state
 //! that it expects. Guards send another table or an index beyond the copy to the original load.
 
-use iced_x86::{Code, Mnemonic, OpKind, Register};
+use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 use rustc_hash::FxHashMap;
 
 use super::graph::{Edge, End, Goal, Graph, Node, NodeId};
@@ -126,9 +126,11 @@ fn form(function: &Function, insns: &[Insn]) -> Option<(Form, usize)> {
     let target = jump.op0_register();
     let made = last_writer(&insns[..end], target)?;
     let maker = function.instruction(&insns[made]);
-    // In between, the register holds an address in the cache, so nothing may look at it.
-    let ignores =
-        |insns: &[Insn], what: Regs| insns.iter().all(|insn| !(insn.effects.reads | insn.effects.writes).meets(what));
+    // In between, the register holds an address in the cache, so nothing may look at it, not even a fault handler.
+    let ignores = |insns: &[Insn], what: Regs| {
+        let is_blind = |insn: &Insn| insn.is_nop || never_faults(&function.instruction(insn));
+        insns.iter().all(|insn| !(insn.effects.reads | insn.effects.writes).meets(what) && is_blind(insn))
+    };
     if maker.code() == Code::Mov_r64_rm64 && maker.memory_index_scale() == 8 {
         return ignores(&insns[made + 1..end], Regs::of(target)).then_some((Form::Pointer { target }, made));
     }
@@ -144,6 +146,21 @@ fn form(function: &Function, insns: &[Insn]) -> Option<(Form, usize)> {
         && ignores(&insns[made + 1..end], Regs::of(target) | Regs::FLAGS)
         && last_writer(&insns[load..], base).is_none();
     fits.then_some((Form::Offset { target, base }, load))
+}
+
+/// Arithmetic on general registers and immediates.
+fn never_faults(instruction: &Instruction) -> bool {
+    use Mnemonic::{
+        Add, And, Cmp, Dec, Inc, Lea, Mov, Movsx, Movsxd, Movzx, Neg, Not, Or, Sar, Shl, Shr, Sub, Test, Xor,
+    };
+    let is_plain =
+        |operand: u32| instruction.op_register(operand).is_gpr() || instruction.try_immediate(operand).is_ok();
+    match instruction.mnemonic() {
+        Lea => true,
+        Mov | Movzx | Movsx | Movsxd | Add | Sub | And | Or | Xor | Cmp | Test | Inc | Dec | Neg | Not | Shl | Shr
+        | Sar => (0..instruction.op_count()).all(is_plain),
+        _ => false,
+    }
 }
 
 /// A number that the register is certainly below after `insns`.
@@ -190,6 +207,10 @@ fn recognize(graph: &Graph, node: &Node, check: Option<RangeCheck>, options: &Op
     let in_use = table.entries.iter().take_while(|target| target.abs_diff(function.start()) < 1 << 28);
     let last_copied = in_use.enumerate().filter(|(_, target)| function.contains(**target)).last()?.0;
     table.entries.truncate(bound.unwrap_or(last_copied + 1));
+    // A jump to what is no address faults, and this one is not in a span that stands for it.
+    if matches!(form, Form::Pointer { .. }) && table.entries.iter().any(|entry| entry >> 47 != 0) {
+        return None;
+    }
     let (check_base, check_index) = (address.is_none(), bound.is_none());
     let dispatch =
         Dispatch { table: 0, block: node.block, load, check_base, check_index, range_check: check, usual: None };
