@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use reopt_profile::Live;
 
-use crate::support::{Scratch, marked};
+use crate::support::{Scratch, marked, without_bugs};
 
 /// `busy.c`, which checks its own results and ends when its input does.
 struct Busy {
@@ -90,13 +90,13 @@ fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 fn bursts_count_the_hot_code_and_leave_it_as_it_was() {
     let busy = Busy::start();
     let before = busy.code();
-    let mut recorder = busy.scratch.command(&busy.reopt("record --max-overhead 30% -o p")).spawn().unwrap();
+    let recorder = busy.scratch.spawn(&busy.reopt("record --max-overhead 30% -o p"));
     // The recorder goes by the work that the target does, so a loaded machine needs longer.
     eventually("nothing was patched", || busy.code() != before);
     let enough = busy.cpu_time() + Duration::from_secs(2);
     eventually("the target got no CPU", || busy.cpu_time() > enough);
     busy.scratch.run(&format!("kill -INT {}", recorder.id()));
-    assert!(recorder.wait().unwrap().success());
+    assert!(without_bugs(recorder.wait_with_output().unwrap()).status.success());
     assert!(busy.code() == before);
     assert!((busy.quarter() - 0.25).abs() < 0.01, "{}", busy.quarter());
     let report = busy.scratch.json("reopt report --json p");
@@ -134,10 +134,10 @@ fn exact_counts_of_a_running_process_add_up() {
 fn a_killed_recorder_leaves_a_process_that_runs_its_own_code_again() {
     let busy = Busy::start();
     let before = busy.code();
-    let mut recorder = busy.scratch.command(&busy.reopt("record --exact -o p")).spawn().unwrap();
+    let mut recorder = busy.scratch.spawn(&busy.reopt("record --exact -o p"));
     eventually("nothing was patched", || busy.code() != before);
     std::thread::sleep(Duration::from_millis(300));
-    recorder.kill().and_then(|()| recorder.wait()).unwrap();
+    without_bugs(recorder.kill().and_then(|()| recorder.wait_with_output()).unwrap());
     eventually("the code was not restored", || busy.code() == before);
     busy.scratch.run(&busy.reopt("detach"));
     assert!(!busy.scratch.path("p").exists());
@@ -176,7 +176,7 @@ fn samples_only_touches_nothing_and_ctrl_c_saves() {
 fn an_attach_can_be_queried_and_saved() {
     let busy = Busy::start();
     let pid = busy.child.id();
-    let mut attach = busy.scratch.command(&busy.reopt("attach --save p")).stdout(Stdio::null()).spawn().unwrap();
+    let attach = busy.scratch.spawn(&busy.reopt("attach --save p"));
     eventually("no live profile", || Live::open(pid).is_ok());
     let mut live = Live::open(pid).unwrap();
     eventually("nothing was counted", || live.profile().unwrap().summary().total > 0);
@@ -185,7 +185,7 @@ fn an_attach_can_be_queried_and_saved() {
     assert_eq!(function["deoptimizations"], serde_json::json!({}));
 
     busy.scratch.run(&format!("kill -INT {}", attach.id()));
-    assert!(attach.wait().unwrap().success());
+    assert!(without_bugs(attach.wait_with_output().unwrap()).status.success());
     assert!((busy.quarter() - 0.25).abs() < 0.01);
     assert!(live.profile().is_err() && busy.scratch.error(&busy.reopt("query mix")).contains("no `reopt attach`"));
     busy.finish();

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::Value;
 
@@ -16,6 +16,12 @@ pub fn data(name: &str) -> PathBuf {
 pub fn marked(source: &str, mark: &str) -> String {
     let text = fs::read_to_string(data(source)).unwrap();
     format!("{source}:{}", text.lines().position(|line| line.contains(&format!("line: {mark}"))).unwrap() + 1)
+}
+
+pub fn without_bugs(output: Output) -> Output {
+    let said = String::from_utf8_lossy(&output.stderr) + String::from_utf8_lossy(&output.stdout);
+    assert!(!said.contains("bug in reopt"), "{said}");
+    output
 }
 
 impl Scratch {
@@ -49,7 +55,7 @@ impl Scratch {
     }
 
     /// A shell command line, in which `reopt` is the program under test.
-    pub fn command(&self, line: &str) -> Command {
+    fn command(&self, line: &str) -> Command {
         let folder = Path::new(env!("CARGO_BIN_EXE_reopt")).parent().unwrap();
         let mut command = Command::new("sh");
         command.args(["-c", line]).current_dir(self.0.path()).env_remove("DEBUGINFOD_URLS");
@@ -58,8 +64,13 @@ impl Scratch {
         command
     }
 
+    /// With its messages in a pipe, for [`without_bugs`].
+    pub fn spawn(&self, line: &str) -> Child {
+        self.command(line).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
     pub fn output(&self, line: &str) -> Output {
-        self.command(line).output().unwrap()
+        without_bugs(self.command(line).output().unwrap())
     }
 
     /// The standard output of a command that must succeed.

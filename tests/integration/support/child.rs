@@ -1,4 +1,5 @@
-//! A process that a test started: its input, its output line by line, and its end. Dropping it kills it.
+//! A process that a test started: its input, its output line by line, and its end. Dropping it kills it, and
+//! fails the test if it has reported a bug in `reopt`.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Command, ExitStatus, Stdio};
@@ -137,6 +138,8 @@ impl Drop for Child {
         }
         let _ = self.child.kill();
         let _ = self.child.wait();
+        let output = self.stdout.so_far() + &self.stderr.so_far();
+        assert!(std::thread::panicking() || !output.contains("bug in reopt"), "{}:\n{output}", self.name);
     }
 }
 
