@@ -201,6 +201,7 @@ impl Session<'_> {
     fn finish(mut self, outcome: Result<()>) -> Result<Recording> {
         self.end();
         let restored = self.restore();
+        std::mem::take(&mut self.target.notes).into_iter().for_each(&mut *self.note);
         if self.began.is_none() {
             outcome?;
             return Err(Error::Quit);
