@@ -1,8 +1,10 @@
 //! Once code is optimized: following phases, evicting traces, and measuring whether they help.
 
+mod giving_back;
+
 use std::process::Command;
 
-use crate::support::{Build, Child, Reopt, STEADY_METRIC, Target, Tuning};
+use crate::support::{Build, Child, Mapping, Reopt, STEADY_METRIC, Target, Tuning, wait_until};
 
 fn phases() -> Target {
     Target::start(Build::new("adapting/phases.c").program())
@@ -125,15 +127,21 @@ fn faster_code_is_measured_as_such_and_stays_with_no_counter_in_it() {
     reopt.wait_until_measured();
     target.process().assert_runs_from_cache();
     let counters = || {
-        let data = target.process().mappings().into_iter().filter(|mapping| mapping.writable);
-        let caches = target.process().caches();
-        let data: Vec<_> = data.filter(|m| caches.iter().any(|c| c.end + (2 << 20) == m.range.start)).collect();
+        // The cache's data is mapped in whole steps, apart from the code before it.
+        let mappings = target.process().mappings();
+        let is_apart = |pair: &&[Mapping]| pair[0].name.is_empty() && pair[0].range.end < pair[1].range.start;
+        let data = mappings.windows(2).filter(is_apart).map(|pair| &pair[1]);
+        let data: Vec<_> =
+            data.filter(|map| map.writable && map.name.is_empty() && map.len() % (64 << 10) == 0).collect();
         assert!(!data.is_empty());
-        data.iter().map(|data| target.process().read(data.range.start, 8 << 20)).collect::<Vec<_>>()
+        data.iter().map(|data| target.process().read(data.range.start, data.len())).collect::<Vec<_>>()
     };
-    let before = counters();
-    target.process().samples(200);
-    assert!(before == counters(), "something still counts");
+    // The counts are cleared once.
+    wait_until("nothing to count", || {
+        let before = counters();
+        target.process().samples(200);
+        before == counters()
+    });
     let summary = reopt.interrupt().json();
     let [low, estimate, high] = ["low", "estimate", "high"].map(|key| summary["speedup"][key].as_f64().unwrap());
     assert!(1.0 < low && low < estimate && estimate < high && estimate > 1.5, "{summary}");

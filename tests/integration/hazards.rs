@@ -5,6 +5,7 @@
 mod code;
 mod idle;
 mod lifetime;
+mod memory;
 mod other_tools;
 mod policies;
 mod refused;

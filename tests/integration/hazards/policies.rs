@@ -34,17 +34,11 @@ fn address_space_keeps_its_mappings_and_its_room() {
 }
 
 #[test]
-fn address_space_that_is_limited_or_locked_is_refused() {
-    let program = build("address_space").program();
-    for (command, reason) in [
-        (Command::new("prlimit").arg("--as=400000000").arg(&program), "address space limit"),
-        (Command::new(&program).arg("locked"), "mlockall"),
-    ] {
-        let mut target = Target::start_command(command);
-        Reopt::attach(target.pid(), "").finish().failure(reason);
-        target.process().assert_text_is_original();
-        assert!(target.process().caches().iter().all(|cache| cache.end - cache.start == 4096));
-        assert_eq!(target.ask("met"), "0");
-        target.assert_same_output_as_untouched();
-    }
+fn address_space_that_is_locked_is_refused() {
+    let mut target = Target::start_command(Command::new(build("address_space").program()).arg("locked"));
+    Reopt::attach(target.pid(), "").finish().failure("mlockall");
+    target.process().assert_text_is_original();
+    assert!(target.process().caches().iter().all(|cache| cache.end - cache.start == 4096));
+    assert_eq!(target.ask("met"), "0");
+    target.assert_same_output_as_untouched();
 }

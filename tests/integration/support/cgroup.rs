@@ -11,16 +11,41 @@ impl Cgroup {
     #[track_caller]
     pub fn new(name: &str) -> Self {
         let mounts = fs::read_to_string("/proc/mounts").unwrap();
-        let mount = mounts.lines().find(|line| line.contains(" cgroup2 ")).expect("cgroup2 is mounted");
+        Self::within(mounts.lines().find(|line| line.contains(" cgroup2 ")).expect("cgroup2 is mounted"), name)
+    }
+
+    /// In whichever version of control groups governs memory here.
+    #[track_caller]
+    pub fn with_memory(name: &str, bytes: u64) -> Self {
+        let mounts = fs::read_to_string("/proc/mounts").unwrap();
+        let old = mounts.lines().find(|line| line.contains(" cgroup ") && line.contains("memory"));
+        let (group, limit) = match old {
+            Some(mount) => (Self::within(mount, name), "memory.limit_in_bytes"),
+            None => (Self::new(name), "memory.max"),
+        };
+        if !group.0.join(limit).exists() {
+            fs::write(group.0.with_file_name("cgroup.subtree_control"), "+memory").unwrap();
+        }
+        fs::write(group.0.join(limit), bytes.to_string()).unwrap();
+        group
+    }
+
+    #[track_caller]
+    fn within(mount: &str, name: &str) -> Self {
         let path = PathBuf::from(mount.split(' ').nth(1).unwrap()).join(name);
         fs::create_dir(&path).unwrap();
         Self(path)
     }
 
+    #[track_caller]
+    pub fn add(&self, process: Process) {
+        fs::write(self.0.join("cgroup.procs"), process.0.to_string()).unwrap();
+    }
+
     /// Moves a process in, and freezes it as `docker pause` does.
     #[track_caller]
     pub fn freeze(&self, process: Process) {
-        fs::write(self.0.join("cgroup.procs"), process.0.to_string()).unwrap();
+        self.add(process);
         fs::write(self.0.join("cgroup.freeze"), "1").unwrap();
         self.wait_until_frozen();
     }

@@ -7,6 +7,8 @@ use std::process::Command;
 use super::{Child, Outcome, Process, Reopt, wait_until};
 
 const SEEDS: u64 = 8;
+/// More than a test's instrumented code spans, and less than lies between that and optimized code.
+const REGION_DISTANCE: u64 = 32 << 20;
 
 pub struct Target {
     child: Child,
@@ -55,8 +57,10 @@ impl Target {
     #[track_caller]
     pub fn assert_met_both_caches(&mut self) {
         wait_until("the hazard to meet both kinds of copy", || {
-            let (places, caches) = (self.ask_numbers("met").split_off(1), self.process().caches());
-            caches.iter().filter(|cache| places.iter().any(|place| cache.contains(place))).count() >= 2
+            let (mut places, mappings) = (self.ask_numbers("met").split_off(1), self.process().mappings());
+            // A copy may have been unmapped since.
+            places.retain(|place| mappings.iter().all(|map| map.name.is_empty() || !map.range.contains(place)));
+            places.iter().any(|one| places.iter().any(|other| one.abs_diff(*other) >= REGION_DISTANCE))
         });
     }
 

@@ -21,6 +21,12 @@ pub struct Sleepers {
 }
 
 impl Process {
+    /// A size from its status file, such as `VmData`.
+    #[track_caller]
+    pub fn status_bytes(self, key: &str) -> u64 {
+        self.status(key).strip_suffix(" kB").unwrap().parse::<u64>().unwrap() << 10
+    }
+
     /// By their IDs.
     #[track_caller]
     pub fn threads(self) -> BTreeMap<i32, Thread> {

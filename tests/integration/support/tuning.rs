@@ -17,6 +17,8 @@ pub enum Tuning {
     Short,
     /// `tests/tuning/restless.toml`
     Restless,
+    /// `tests/tuning/changing.toml`
+    Changing,
 }
 
 impl Tuning {
@@ -25,6 +27,7 @@ impl Tuning {
             Self::Default => return None,
             Self::Short => "short.toml",
             Self::Restless => "restless.toml",
+            Self::Changing => "changing.toml",
         };
         Some(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/tuning").join(name))
     }

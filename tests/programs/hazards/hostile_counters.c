@@ -1,21 +1,28 @@
 /* Overwrites the counters in reopt's data with huge numbers after every round. A command asks how many so far. */
 #include "rounds.h"
+#include <fcntl.h>
 #include <sys/mman.h>
 
-enum { SEARCHED_PAGES = 4096 };
+/* Nothing of its own is this large. */
+enum { LEAST_BYTES = 2 << 20 };
+static int memory;
 static uint64_t noise = 1;
 static unsigned long spoiled;
 
-static void spoil(uint64_t *data) {
-    unsigned char resident[SEARCHED_PAGES];
-    CHECK(mincore(data, SEARCHED_PAGES * 4096, resident) == 0);
-    for (size_t page = 0; page < SEARCHED_PAGES; page++)
-        for (size_t i = page * 512; resident[page] & 1 && i < page * 512 + 512; i++)
-            if (data[i]) {
+/* A page may be unmapped at any time, so it goes through the kernel. */
+static void spoil(unsigned long data, unsigned long end) {
+    uint64_t words[512];
+    for (unsigned long page = data; page < end; page += 4096) {
+        unsigned char resident = 0;
+        if (mincore((void *)page, 4096, &resident) || !(resident & 1) || pread(memory, words, 4096, page) != 4096)
+            continue;
+        for (size_t i = 0; i < 512; i++)
+            if (words[i]) {
                 noise = mix(noise, i);
-                data[i] = noise & 1 ? noise : UINT64_MAX;
-                spoiled++;
+                words[i] = noise & 1 ? noise : UINT64_MAX;
+                spoiled += pwrite(memory, &words[i], 8, page + i * 8) == 8;
             }
+    }
 }
 
 static uint64_t one_round(uint64_t seed) {
@@ -25,8 +32,8 @@ static uint64_t one_round(uint64_t seed) {
     CHECK(maps);
     while (fgets(line, sizeof line, maps))
         if (sscanf(line, "%lx-%lx %4s", &start, &end, permissions) == 3 && permissions[1] == 'w' &&
-            end - start >= SEARCHED_PAGES * 4096)
-            spoil((uint64_t *)start);
+            end - start >= LEAST_BYTES)
+            spoil(start, end);
     fclose(maps);
     for (int i = 0; i < 10; i++)
         seed = churn(seed);
@@ -38,5 +45,6 @@ static void count(const char *line) {
 }
 
 int main(void) {
+    CHECK((memory = open("/proc/self/mem", O_RDWR)) >= 0);
     return run_rounds(one_round, count);
 }

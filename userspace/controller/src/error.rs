@@ -44,6 +44,8 @@ pub enum Error {
     NewerJournal { path: PathBuf, version: u64 },
     #[error("the memory that reopt may add to the target is used up (see --max-memory)")]
     MemoryCap,
+    #[error("the target has no memory to spare: {0}")]
+    NearLimit(String),
     #[error("the target refused memory for a code cache: {0}")]
     CacheRefused(String),
     #[error("a library was unloaded or changed")]
@@ -82,7 +84,7 @@ impl Error {
             Self::Controlled(_) | Self::AlreadyOptimized(_) | Self::NotRestored { .. } | Self::State { .. } => {
                 Failure::Passing
             }
-            Self::MemoryCap => Failure::MemoryCap,
+            Self::MemoryCap | Self::NearLimit(_) => Failure::MemoryCap,
             _ => Failure::Lasting,
         }
     }

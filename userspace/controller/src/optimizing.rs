@@ -7,4 +7,5 @@ pub mod meter;
 pub mod metric;
 pub mod optimizer;
 pub mod phases;
+pub mod reclaim;
 pub mod warm;

@@ -76,6 +76,14 @@ tuning! {
     /// The rest between rounds doubles and grows by this, while they change nothing or phases are brief.
     rest_step = 2.0,
     longest_rest = 600.0,
+    /// How long after a round its counters and instrumented code are given back. A round within that time is quicker.
+    copy_life = 30.0,
+    /// The least rest between two searches for addresses in code that is no longer used.
+    search_rest = 5.0,
+    /// How long leaving is put off for such a search.
+    last_search = 0.25,
+    /// How long one may take in a member of a family, after an install.
+    member_search = 10.0,
 
     /// How long code stays out after it has lost a trial. It grows fourfold with each loss in a row.
     first_back_off = 60.0,

@@ -67,6 +67,10 @@ impl<'a> Stopped<'a> {
         Position { ip: self.registers.rip, sp: self.registers.rsp }
     }
 
+    pub fn thread_pointer(&self) -> u64 {
+        self.registers.fs_base
+    }
+
     pub(crate) fn is_in_system_call(&self) -> bool {
         self.registers.orig_rax as i32 >= 0
     }

@@ -77,6 +77,11 @@ impl Syscall {
         Self::new("madvise", libc::SYS_madvise, [at, len, libc::MADV_HUGEPAGE as u64])
     }
 
+    /// Frees private anonymous pages, which read as zeros from then on.
+    pub fn discard(at: u64, len: u64) -> Self {
+        Self::new("madvise", libc::SYS_madvise, [at, len, libc::MADV_DONTNEED as u64])
+    }
+
     pub fn lock(at: u64, len: u64) -> Self {
         Self::new("mlock", libc::SYS_mlock, [at, len])
     }

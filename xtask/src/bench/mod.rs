@@ -7,6 +7,7 @@ mod links;
 mod loops;
 mod machine;
 mod mariadb;
+mod memory;
 mod optimizer;
 mod overhead;
 mod page;
@@ -23,6 +24,7 @@ mod stock;
 mod stops;
 mod triggers;
 mod warm_starts;
+mod worker;
 mod workloads;
 
 use std::path::PathBuf;
@@ -39,7 +41,7 @@ use self::workloads::Workload;
 use crate::host;
 
 /// In the order of the page.
-const SECTIONS: [Section; 15] = [
+const SECTIONS: [Section; 16] = [
     stock::SECTION,
     pgbench::SECTION,
     links::SECTION,
@@ -50,6 +52,7 @@ const SECTIONS: [Section; 15] = [
     warm_starts::SECTION,
     agent::SECTION,
     phases::SECTION,
+    memory::SECTION,
     passes::SECTION,
     loops::SECTION,
     triggers::SECTION,

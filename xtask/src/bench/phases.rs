@@ -1,15 +1,14 @@
 //! How soon a process has its speed-up again after it moves on to other code.
 
-use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
-use std::process::{Child, ChildStdout, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::optimizer::Optimizer;
-use super::race::{median, pinned};
+use super::race::median;
 use super::section::{Bench, Report, Section, Table};
+use super::worker::Worker;
 use super::workloads;
 
 pub const SECTION: Section =
@@ -21,30 +20,6 @@ const FINAL_STEPS: usize = 7;
 
 fn build(bench: &Bench) -> Result<PathBuf> {
     workloads::kernel(bench.sh, "phases", &[])
-}
-
-/// A running `kernels/phases.c`, which works all the time. It ends when its input does.
-struct Worker {
-    child: Child,
-    answers: BufReader<ChildStdout>,
-}
-
-impl Worker {
-    fn start(bench: &Bench) -> Result<Self> {
-        let mut child = pinned(true).arg(build(bench)?).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let mut worker = Self { answers: BufReader::new(child.stdout.take().context("it has no output")?), child };
-        worker.rounds().map(|_| worker)
-    }
-
-    fn ask(&mut self, command: &str) -> Result<String> {
-        writeln!(self.child.stdin.as_ref().context("it has no input")?, "{command}")?;
-        let mut lines = (&mut self.answers).lines().map_while(Result::ok);
-        lines.find_map(|line| line.strip_prefix("= ").map(str::to_owned)).context("the program has ended")
-    }
-
-    fn rounds(&mut self) -> Result<f64> {
-        Ok(self.ask("rounds")?.parse()?)
-    }
 }
 
 /// In each step of a phase.
@@ -64,8 +39,9 @@ fn time_to_reach(speed_ups: &[f64], goal: f64) -> String {
 }
 
 fn measure(bench: &Bench) -> Result<Report> {
-    let (mut twin, mut target, scratch) = (Worker::start(bench)?, Worker::start(bench)?, bench.sh.create_temp_dir()?);
-    let reopt = Optimizer::attach(&bench.reopt, target.child.id(), &[], scratch.path())?;
+    let (program, scratch) = (build(bench)?, bench.sh.create_temp_dir()?);
+    let (mut twin, mut target) = (Worker::start(&program)?, Worker::start(&program)?);
+    let reopt = Optimizer::attach(&bench.reopt, target.pid(), &[], scratch.path())?;
     let mut table = Table::new("From | Final speed-up | A third of the gain after | 80% of it after");
     for phase in 0..PHASES {
         [&mut twin, &mut target].into_iter().try_for_each(|worker| worker.ask(&format!("phase {phase}")).map(drop))?;
@@ -76,7 +52,7 @@ fn measure(bench: &Bench) -> Result<Report> {
         table.row(format!("{from} | {last:.2}x | {some} | {most}"));
     }
     reopt.stop()?;
-    [twin, target].into_iter().try_for_each(|mut worker| worker.child.wait().map(drop))?;
+    [twin, target].into_iter().try_for_each(Worker::finish)?;
     Ok(Report::new(
         table,
         format!(

@@ -44,8 +44,14 @@ pub fn build_dir(sh: &Shell) -> Result<PathBuf> {
 
 /// Builds `xtask/kernels/NAME.c` with `-O2` and `flags`.
 pub fn kernel(sh: &Shell, name: &str, flags: &[&str]) -> Result<PathBuf> {
+    program(sh, &format!("xtask/kernels/{name}.c"), flags)
+}
+
+/// Builds a C file, given from the top of the checkout.
+pub fn program(sh: &Shell, source: &str, flags: &[&str]) -> Result<PathBuf> {
     packages::install(sh, &["gcc", "libc6-dev"])?;
-    let source = host::root().join(format!("xtask/kernels/{name}.c"));
+    let source = host::root().join(source);
+    let name = source.file_stem().unwrap_or_default();
     let program = sh.create_dir(host::target_dir().join("kernels").join(flags.concat()))?.join(name);
     cmd!(sh, "gcc -O2 {flags...} {source} -o {program}").quiet().run()?;
     Ok(program)

@@ -22,7 +22,8 @@ import gdb
 from gdb.FrameDecorator import FrameDecorator
 
 MAGIC = b"reopt code cache"
-VERSION = 1
+# They differ only after the fields that are read here.
+VERSIONS = (1, 2)
 HEADER = struct.Struct("<16sQQ")
 # Start, end, search table, start and end of the spans, role, unused, ready.
 ENTRY = struct.Struct("<8Q")
@@ -59,7 +60,7 @@ def find_directory() -> int | None:
             magic, version, directory = HEADER.unpack(read(start, start + HEADER.size))
         except (gdb.error, OverflowError):
             continue
-        if magic == MAGIC and version != VERSION:
+        if magic == MAGIC and version not in VERSIONS:
             raise gdb.GdbError(f"reopt: the cache has format version {version}, which needs a newer reopt")
         if magic == MAGIC and directory:
             return int(directory)

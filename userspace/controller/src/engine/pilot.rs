@@ -2,6 +2,7 @@
 
 mod round;
 mod session;
+mod tidy;
 mod trial;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use reopt_profile::Profile;
 
 use self::round::Rounds;
 use self::session::Session;
+use self::tidy::Tidier;
 use self::trial::Trials;
 use crate::counting::triggers::Triggers;
 use crate::error::{Error, Result};
@@ -27,6 +29,7 @@ pub(super) struct Pilot {
     session: Session,
     rounds: Rounds,
     trials: Trials,
+    tidier: Tidier,
 }
 
 impl Pilot {
@@ -36,6 +39,7 @@ impl Pilot {
         target.journal.ensure_writable()?;
         target.modules.select(&options.selection).into_iter().for_each(|warning| report(Progress::Note(warning)));
         target.remote.patience = options.tuning.idle_time;
+        target.cache.check_limits(&target.process, &target.modules)?;
         if let Some(profile) = &options.profile {
             let main = target.modules.iter().find(|module| module.is_main);
             warm::check_build(profile, pid, &main.map(|module| module.build_id()).unwrap_or_default())?;
@@ -45,7 +49,7 @@ impl Pilot {
         if session.options.profile.is_none() {
             start_feeds(&mut session)?;
         }
-        Ok(Self { session, rounds, trials })
+        Ok(Self { session, rounds, trials, tidier: Tidier::default() })
     }
 
     pub fn run(&mut self, job: Job) -> Result<Outcome> {
@@ -65,7 +69,7 @@ impl Pilot {
     }
 
     fn dispatch(&mut self, job: Job) -> Result<Outcome> {
-        let Self { session, rounds, trials } = self;
+        let Self { session, rounds, trials, tidier } = self;
         if matches!(job, Job::Sample | Job::Build(Source::Profile) | Job::RollBack(_)) {
             trials.meter.take_out(&mut session.target)?;
         }
@@ -75,10 +79,15 @@ impl Pilot {
             (Job::Build(_), Some(profile)) => return rounds.build_from(session, &profile),
             (Job::Build(_) | Job::Publish, _) => return rounds.build(session, job != Job::Publish),
             (Job::Resume, _) => return rounds.resume(session),
-            (Job::Watch { time, adapts }, _) => return watch(session, time, adapts),
+            (Job::Watch { time, adapts }, _) => {
+                return watch(session, time, adapts, |session| tidier.step(session, rounds, &trials.meter));
+            }
             (Job::Trial { rough, adapts }, _) => return trials.run(session, rough, adapts, rounds.began.1),
             (Job::RollBack(time), _) => {
                 session.layouts.switch_off(&mut session.target)?;
+                if time.is_none_or(|time| time >= session.options.tuning.copy_life) {
+                    rounds.wanted_copy(&mut session.target, Duration::ZERO)?;
+                }
                 session.target.release_spares();
                 session.watch.sample_at(&session.target, 0)?;
                 wait(session, time)?;
@@ -106,7 +115,10 @@ impl Pilot {
         let is_kept = keep && self.put_back();
         let (profile, session) = (self.profile().cloned(), &mut self.session);
         session.target.remote.patience = Duration::ZERO;
+        // Memory that cannot be given back now keeps nothing from being restored.
+        let _ = self.tidier.finish(session, &mut self.rounds, &self.trials.meter);
         let restored = if is_kept { Ok(()) } else { restore::restore(&mut session.target) };
+        let _ = restored.is_ok().then(|| self.rounds.discard_copy(&mut session.target));
         let (ending, outcome) = match restored {
             _ if !session.target.process.is_alive() => (Ending::TargetGone, Ok(())),
             Ok(()) if is_kept => (Ending::Kept, Ok(())),
@@ -143,7 +155,7 @@ impl Pilot {
 
     /// For leaving in the middle of a round or a trial. Returns whether there is optimized code, and it is on.
     fn put_back(&mut self) -> bool {
-        let Self { session, rounds, trials } = self;
+        let Self { session, rounds, trials, .. } = self;
         if session.has_lost || trials.meter.take_out(&mut session.target).is_err() {
             return false;
         }
@@ -177,14 +189,22 @@ fn left(began: Instant, time: Option<Duration>, most: Duration) -> Option<Durati
     time.map_or(Some(most), |time| time.checked_sub(began.elapsed()).map(|left| left.min(most)))
 }
 
-fn watch(session: &mut Session, time: Option<Duration>, adapts: bool) -> Result<Outcome> {
+fn watch(
+    session: &mut Session,
+    time: Option<Duration>,
+    adapts: bool,
+    mut tidy: impl FnMut(&mut Session) -> Result<()>,
+) -> Result<Outcome> {
     session.enter(Phase::Optimized);
     let began = Instant::now();
-    while !(adapts && session.wants_round()) {
+    loop {
+        tidy(session)?;
+        if adapts && session.wants_round() {
+            return Ok(Outcome::MovedOn);
+        }
         let Some(left) = left(began, time, session.options.tuning.watch_tick) else { return Ok(Outcome::Finished) };
         session.observe(left, adapts)?;
     }
-    Ok(Outcome::MovedOn)
 }
 
 fn wait(session: &mut Session, time: Option<Duration>) -> Result<()> {

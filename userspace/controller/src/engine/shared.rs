@@ -13,7 +13,7 @@ use crate::counting::profiler::Counts;
 use crate::error::Result;
 use crate::optimizing::layouts::Layouts;
 use crate::optimizing::optimizer::{self, Draft};
-use crate::optimizing::warm;
+use crate::optimizing::{reclaim, warm};
 use crate::options::Options;
 use crate::patching::arena::Region;
 use crate::patching::modules::Module;
@@ -152,7 +152,7 @@ impl Variant {
     fn emit(target: &mut Target, profile: &Profile, options: &Options) -> Result<Self> {
         let counts = warm::counts(target, profile);
         let functions: Vec<&Counts> = counts.iter().collect();
-        let draft = optimizer::draft(target, &functions, &optimizer::options(options, &counts), &[])?;
+        let draft = optimizer::draft(target, &functions, &optimizer::options(options, &counts))?;
         let anchor = |arena: usize| {
             let arena_of = |start: u64| target.modules.at(start).and_then(|it| target.cache.arena_reaching(&it.extent));
             let function = draft.starts.iter().copied().find(|&start| arena_of(start) == Some(arena)).unwrap_or(0);
@@ -186,10 +186,13 @@ impl Variant {
         }
         for (part, &(function, counters)) in self.draft.parts.iter().zip(&self.anchors) {
             let Some(arena) = target.arena_at(function)? else { return Ok(false) };
-            let (base, in_text) = (part.optimized.fragment.base, cache_space::room_in_text(target, arena));
-            let room = |region| target.cache.arenas[arena].room(region).start;
-            let is_free = room(Region::Optimized) == base || in_text.is_some_and(|room| room.start == base);
-            if !is_free || room(Region::Data) != counters {
+            let (base, len) = (part.optimized.fragment.base, part.optimized.fragment.bytes.len() as u64);
+            let is_in_text = cache_space::room_in_text(target, arena).is_some_and(|room| room.contains(&base));
+            let (arena, region) =
+                (&mut target.cache.arenas[arena], if is_in_text { Region::InText } else { Region::Optimized });
+            if !arena.aim_at(region, base, len)
+                || !arena.aim_at(Region::Data, counters, part.optimized.guesses.len() as u64 * 8)
+            {
                 return Ok(false);
             }
         }
@@ -213,6 +216,7 @@ impl Variant {
         let mut layouts = Layouts::of_draft(target, draft)?;
         layouts.switch_on(target, |_| None)?;
         target.release_spares();
+        reclaim::sweep(target, &layouts.live_owners().collect())?;
         let patches = || layouts.entry_patches().filter(|&(at, _)| !hooks::is_site(target, at));
         Ok(Installed {
             lineage,

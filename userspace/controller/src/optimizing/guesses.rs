@@ -90,6 +90,12 @@ impl Guesses {
         Ok(recent)
     }
 
+    /// Forgets the counters that have been given back, since new ones may get their addresses.
+    pub fn forget_unused(&mut self, target: &Target) {
+        self.seen.retain(|&counter, _| target.cache.contains(counter));
+        self.suspects.retain(|&counter| target.cache.contains(counter));
+    }
+
     pub fn banned(&self) -> BTreeSet<(u64, GuessKind)> {
         self.strikes.iter().filter(|(_, strikes)| **strikes >= STRIKES).map(|(guess, _)| *guess).collect()
     }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 /// The least-run blocks that together do this share of the work are rare.
 const RARE_SHARE: f64 = 0.1;
 /// A layout serves a program while less than this share of the blocks that it runs suit the layout badly.
-const MISFIT_LIMIT: f64 = 0.05;
+pub(crate) const MISFIT_LIMIT: f64 = 0.05;
 /// What all earlier phases together weigh, beside the present one.
 const EARLIER_WEIGHT: f64 = 0.25;
 
@@ -55,8 +55,8 @@ impl Shape {
         Self(hot.map(|(end, (runs, taken))| (end, taken * 2.0 > runs)).collect())
     }
 
-    /// Whether few of the blocks that run are out of the hot code, or jump where they could fall through.
-    pub fn serves<'a>(&self, functions: impl Iterator<Item = &'a FunctionCounts>) -> bool {
+    /// The share of the blocks that run which are out of the hot code, or jump where they could fall through.
+    pub fn misfit<'a>(&self, functions: impl Iterator<Item = &'a FunctionCounts>) -> f64 {
         let (mut misfit, mut total) = (0.0, 0.0);
         for (end, (runs, taken)) in by_end(functions) {
             total += runs;
@@ -66,7 +66,7 @@ impl Shape {
                 Some(false) => (2.0 * taken - runs).max(0.0),
             };
         }
-        misfit <= total * MISFIT_LIMIT
+        (misfit / f64::max(total, 1.0)).min(1.0)
     }
 }
 
@@ -120,7 +120,8 @@ mod tests {
 
     #[test]
     fn a_layout_serves_until_its_branch_clearly_flips_or_a_cold_arm_runs() {
-        let serves = |then, now| Shape::of([&diamond(then)].into_iter(), 10).serves([&diamond(now)].into_iter());
+        let misfit = |then, now| Shape::of([&diamond(then)].into_iter(), 10).misfit([&diamond(now)].into_iter());
+        let serves = |then, now| misfit(then, now) <= MISFIT_LIMIT;
         assert!(serves(100, 400) && serves(480, 540) && serves(900, 600));
         assert!(!serves(100, 600) && !serves(900, 100));
         assert!(serves(0, 90) && !serves(0, 110));

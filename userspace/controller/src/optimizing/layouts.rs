@@ -3,27 +3,31 @@
 //! A layout is a group of functions that were laid out together, with one fragment in each arena that they need. Only
 //! entry patches lead into a layout from outside it. To evict one is to remove those and to turn its calls into jumps to
 //! the original's. Its bytes stay, since a parked coroutine may return there, and it is revived if it suits a later
-//! phase. See `reuse` for the one case in which they are overwritten.
+//! phase. Older ones are given back once `reclaim` finds that nothing can return into them.
 
 mod choose;
-mod reuse;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use reopt_rewrite::optimize::{Guess, Options};
-use reopt_rewrite::{CodeMap, FunctionCounts, SpanKind, sites};
+use reopt_rewrite::{CodeMap, FunctionCounts, sites};
 
 use crate::counting::profiler::Counts;
 use crate::error::Result;
 use crate::optimizing::heat::Shape;
 use crate::optimizing::optimizer::Draft;
-use crate::patching::arena::Region;
+use crate::patching::arena::{Owner, Region};
 use crate::patching::cache::{Installable, Placement, Slot};
 use crate::patching::patcher::Layer;
 use crate::patching::restore;
 use crate::patching::target::Target;
 use crate::patching::text::Bytes;
+
+/// Evicted layouts are kept for revival up to this many times the code of the live ones,
+const SPARE_PER_LIVE: u64 = 4;
+/// and up to this part of `--max-memory` with their tables.
+const SPARE_PART: u64 = 8;
 
 type LayoutId = usize;
 
@@ -38,10 +42,9 @@ struct Layout {
     guesses: Vec<Vec<Guess>>,
     /// One of its guesses has failed, so it suits no counts, however alike they look.
     is_discredited: bool,
-    /// Something that we cannot see may hold an address in it.
-    pinned: bool,
-    /// Code elsewhere that jumps back into it.
-    stubs: Vec<Range<u64>>,
+    owner: Owner,
+    /// The value of `Layouts::switches` when it was last in use.
+    last_on: usize,
 }
 
 impl Layout {
@@ -49,8 +52,10 @@ impl Layout {
         self.parts.iter().map(|(_, map)| map)
     }
 
-    fn serves<'a>(&self, counts: impl Iterator<Item = &'a FunctionCounts> + Clone) -> bool {
-        !self.is_discredited && self.shape.serves(counts)
+    /// The share of the blocks that run which suit it badly.
+    fn misfit<'a>(&self, counts: impl Iterator<Item = &'a FunctionCounts>) -> f64 {
+        // Its guards keep it right, so it can serve as a last resort.
+        if self.is_discredited { 1.0 } else { self.shape.misfit(counts) }
     }
 
     fn has(&self, function: u64) -> bool {
@@ -66,10 +71,10 @@ pub(crate) struct Layouts {
     next_id: LayoutId,
     /// The next to be evicted is first.
     live: VecDeque<LayoutId>,
-    /// Evicted layouts that may be overwritten.
-    vacant: Vec<LayoutId>,
+    /// How often layouts have been switched on.
+    switches: usize,
     /// The counts behind the latest layout of the whole working set, by function.
-    earlier: BTreeMap<u64, FunctionCounts>,
+    earlier: BTreeMap<u64, Counts>,
     is_on: bool,
     pub evictions: usize,
 }
@@ -155,10 +160,30 @@ impl Layouts {
         maps.find_map(|map| map.origin(at)).map(|(original, _)| original)
     }
 
-    /// Records code that jumps into the live layouts.
-    pub fn add_stubs(&mut self, stubs: Range<u64>) {
-        let live = self.known.iter_mut().filter(|(id, _)| self.live.contains(id));
-        live.for_each(|(_, layout)| layout.stubs.push(stubs.clone()));
+    pub fn live_owners(&self) -> impl Iterator<Item = Owner> {
+        self.live().map(|layout| layout.owner)
+    }
+
+    /// The owners of the live layouts, and of the evicted ones that are worth keeping for revival.
+    pub fn wanted_owners(&self, target: &Target) -> BTreeSet<Owner> {
+        let mut evicted: Vec<&Layout> = self.evicted().collect();
+        evicted.sort_unstable_by_key(|layout| std::cmp::Reverse(layout.last_on));
+        let (holdings, mut code, mut memory) = (target.cache.holdings(), 0, 0);
+        let most_code = self.bytes().max(evicted.first().map_or(0, |layout| layout.bytes)) * SPARE_PER_LIVE;
+        let spared = evicted.into_iter().filter(|layout| !layout.is_discredited).take_while(|layout| {
+            (code, memory) = (code + layout.bytes, memory + holdings.get(&layout.owner).unwrap_or(&0));
+            code <= most_code && memory <= target.limits.memory_bytes / SPARE_PART
+        });
+        spared.map(|layout| layout.owner).chain(self.live_owners()).collect()
+    }
+
+    fn evicted(&self) -> impl Iterator<Item = &Layout> {
+        self.known.iter().filter(|(id, _)| !self.live.contains(id)).map(|(_, layout)| layout)
+    }
+
+    /// Forgets the evicted layouts that these owners have.
+    pub fn drop_owners(&mut self, owners: &[Owner]) {
+        self.known.retain(|_, layout| !owners.contains(&layout.owner));
     }
 
     /// Leads threads into the live layouts, in place of the instrumented copy. Those in copied code are moved, for loops
@@ -166,6 +191,11 @@ impl Layouts {
     /// `origin` gives what an address in that copy stands for, and whether a thread can go on there.
     pub fn switch_on(&mut self, target: &mut Target, origin: impl Fn(u64) -> Option<(u64, bool)> + Sync) -> Result<()> {
         let entries: Vec<usize> = self.live().flat_map(|layout| &layout.parts).map(|(slot, _)| slot.entry).collect();
+        self.switches += 1;
+        for (_, layout) in self.known.iter_mut().filter(|(id, _)| self.live.contains(id)) {
+            layout.last_on = self.switches;
+            target.cache.entered.insert(layout.owner);
+        }
         restore::revive(target, &entries)?;
         // Where two layouts hold one function, the newer gets its entries.
         let patches = self.live.iter().flat_map(|id| &self.known[id].patches).copied().collect();
@@ -193,16 +223,12 @@ impl Layouts {
         let maps: Vec<CodeMap> = draft.parts.iter().map(|part| part.optimized.fragment.map()).collect();
         let way_in = |original: u64| maps.iter().find_map(|map| map.way_in(original));
         let (mut slots, mut patches, mut guesses) = (Vec::new(), Vec::new(), Vec::new());
-        let (process, cache) = (&target.process, &mut target.cache);
-        let mut pinned = draft.parts.len() > 1 || process.catches_signals();
+        let owner = target.cache.new_owner();
         for (part, verified) in draft.parts.into_iter().zip(&draft.verified) {
-            cache.take(process, part.arena, Region::Data, part.optimized.guesses.len() as u64 * 8)?;
+            target.take(part.arena, Region::Data, part.optimized.guesses.len() as u64 * 8, owner)?;
             guesses.push(part.optimized.guesses);
-            let fragment = &part.optimized.fragment;
-            pinned |= fragment.spans.iter().any(|span| span.kind == SpanKind::Return);
-            let vacancy = self.take_vacancy(fragment.base);
-            let placement = vacancy.as_ref().map_or(Placement::Optimized(part.arena), Placement::Over);
-            slots.push(cache.install(process, Installable::Verified(verified, fragment), placement)?);
+            let code = Installable::Verified(verified, &part.optimized.fragment);
+            slots.push(target.install(code, Placement::Optimized(part.arena, owner))?);
             patches.extend(part.optimized.sites.iter().filter_map(|&at| Some((at, sites::jump(at, way_in(at)?)?))));
         }
         // Functions that were left out count too: another try would leave them out again.
@@ -211,7 +237,7 @@ impl Layouts {
         self.next_id += 1;
         self.known.insert(
             self.next_id,
-            Layout { starts, parts, patches, bytes, shape, guesses, is_discredited: false, pinned, stubs: Vec::new() },
+            Layout { starts, parts, patches, bytes, shape, guesses, is_discredited: false, owner, last_on: 0 },
         );
         Ok(self.next_id)
     }

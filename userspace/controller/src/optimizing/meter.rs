@@ -12,7 +12,7 @@ use crate::counting::profiler::Counts;
 use crate::error::Result;
 use crate::optimizing::heat;
 use crate::optimizing::layouts::Layouts;
-use crate::patching::arena::Region;
+use crate::patching::arena::{Owner, Region};
 use crate::patching::cache::{Installable, Placement};
 use crate::patching::checker::{self, Links};
 use crate::patching::patcher::Layer;
@@ -32,6 +32,8 @@ const COUNTER_LEN: u64 = 64;
 
 #[derive(Default)]
 pub(crate) struct Meter {
+    /// Of its stubs and counters.
+    pub owner: Option<Owner>,
     /// For each arena, its first counter and their number.
     banks: Vec<(u64, usize)>,
     in_original: BTreeMap<u64, Bytes>,
@@ -60,16 +62,18 @@ struct Choice {
 
 impl Meter {
     /// Writes the stubs, but patches nothing. `parallelism` is the CPU time that the target uses per second.
-    pub fn build(target: &mut Target, layouts: &mut Layouts, counts: &[Counts], parallelism: f64) -> Result<Self> {
+    pub fn build(target: &mut Target, layouts: &Layouts, counts: &[Counts], parallelism: f64) -> Result<Self> {
         let mut by_arena: BTreeMap<usize, Vec<Choice>> = BTreeMap::new();
         for choice in choose(target, layouts, counts, parallelism.max(1.0)) {
             if let Some(arena) = target.arena_at(choice.site.at)? {
                 by_arena.entry(arena).or_default().push(choice);
             }
         }
-        let mut meter = Self::default();
+        let owner = target.cache.new_owner();
+        let mut meter = Self { owner: Some(owner), ..Self::default() };
         for (arena, choices) in by_arena {
-            let first = target.cache.take(&target.process, arena, Region::Data, choices.len() as u64 * COUNTER_LEN)?;
+            let first = target.take(arena, Region::Data, choices.len() as u64 * COUNTER_LEN, owner)?;
+            target.cache.links.extend(layouts.live_owners().map(|layout| (owner, layout)));
             let counters: Vec<ProgressCounter> = (choices.iter().zip((first..).step_by(COUNTER_LEN as usize)))
                 .map(|(Choice { function, site, places, .. }, counter)| ProgressCounter {
                     function,
@@ -87,7 +91,7 @@ impl Meter {
                 continue;
             };
             let code = Installable::Verified(&verified, &made.fragment);
-            layouts.add_stubs(target.cache.install(&target.process, code, Placement::Support(arena))?.code);
+            target.install(code, Placement::Support(arena, owner))?;
             for (at, to) in made.patches.into_iter().filter_map(|(at, stub)| Some((at, sites::jump(at, stub)?))) {
                 if layouts.contains(at) {
                     let mut from = Bytes::default();

@@ -5,20 +5,21 @@ use std::ops::Range;
 
 use reopt_check::Verified;
 use reopt_profile::{Kind, SummaryBuilder};
-use reopt_rewrite::Refusal;
 use reopt_rewrite::optimize::{self, Optimized, Options, Unit};
+use reopt_rewrite::{EmitError, Refusal};
 
 use crate::counting::profiler::Counts;
 use crate::error::Result;
 use crate::optimizing::heat;
-use crate::patching::arena::Region;
-use crate::patching::cache::Slot;
+use crate::patching::arena::{Arena, Region};
 use crate::patching::cache_space;
 use crate::patching::checker::{self, Links};
 use crate::patching::target::Target;
 
 /// Blocks that make up this many millionths of all that ran are hot; the others are only warm.
 const HOT_PERCENTILE: u32 = 999_900;
+/// Optimized code is seldom more than this many times as large as the blocks that it copies.
+const LIKELY_GROWTH: u64 = 3;
 
 /// Code for a group of functions. It has taken no space yet, so it must be installed or dropped before the next is made.
 #[derive(Clone, Default)]
@@ -58,9 +59,8 @@ pub(crate) fn options(chosen: &crate::options::Options, counts: &[Counts]) -> Op
     }
 }
 
-/// Each arena's part is made for the first of `vacancies` that holds it, or else for the program's own cache space,
-/// or else for the arena's free room.
-pub(crate) fn draft(target: &mut Target, counts: &[&Counts], options: &Options, vacancies: &[Slot]) -> Result<Draft> {
+/// Each arena's part is made for the program's own cache space, or else for the arena's room.
+pub(crate) fn draft(target: &mut Target, counts: &[&Counts], options: &Options) -> Result<Draft> {
     let mut by_arena: BTreeMap<usize, Vec<&Counts>> = BTreeMap::new();
     for function in counts.iter().filter(|function| !function.counts.blocks.is_empty()) {
         if let Some(arena) = target.arena_at(function.start)? {
@@ -75,7 +75,7 @@ pub(crate) fn draft(target: &mut Target, counts: &[&Counts], options: &Options, 
         let guests = guests(&units, counts, &target.cache.arenas[arena].range());
         units.extend(guests.into_iter().filter_map(|function| unit(target, function.clone())));
         let options = &Options { counters: target.cache.arenas[arena].room(Region::Data), ..options.clone() };
-        let (mut optimized, verified) = checked(target, arena, units, options, vacancies)?;
+        let (mut optimized, verified) = checked(target, arena, units, options)?;
         if let Some(dump) = optimized.dump.take() {
             let _ = std::io::Write::write_all(&mut std::io::stderr(), dump.as_bytes());
         }
@@ -96,21 +96,14 @@ fn checked(
     arena: usize,
     mut units: Vec<Unit>,
     options: &Options,
-    vacancies: &[Slot],
 ) -> Result<(Optimized, Verified)> {
     loop {
         units.retain(|unit| !target.failed_check(unit.function.start()));
         let in_text = cache_space::room_in_text(target, arena).filter(|room| fits_at_all(&units, room));
-        let mut optimized = match in_text.and_then(|room| optimize::optimize(room, &units, options).ok()) {
+        let optimized = match in_text.and_then(|room| optimize::optimize(room, &units, options).ok()) {
             Some(optimized) => optimized,
-            None => optimize::optimize(target.cache.arenas[arena].room(Region::Optimized), &units, options)?,
+            None => emit_low(&mut target.cache.arenas[arena], &units, options)?,
         };
-        if let Some(slot) = Slot::first_to_hold(vacancies, arena, &optimized.fragment)
-            && let Ok(moved) = optimize::optimize(slot.code.clone(), &units, options)
-            && slot.holds(&moved.fragment)
-        {
-            optimized = moved;
-        }
         let new_counters = options.counters.start..options.counters.start + optimized.guesses.len() as u64 * 8;
         let links = Links { new_counters, ..Links::default() };
         if let Some(verified) =
@@ -118,6 +111,18 @@ fn checked(
         {
             return Ok((optimized, verified));
         }
+    }
+}
+
+/// Emits into the lowest free stretch that is likely to hold the code, so that few huge pages are in use.
+fn emit_low(arena: &mut Arena, units: &[Unit], options: &Options) -> std::result::Result<Optimized, EmitError> {
+    let mut emit = |len: u64| {
+        arena.aim(Region::Optimized, len);
+        optimize::optimize(arena.room(Region::Optimized), units, options)
+    };
+    match emit(units.iter().map(|unit| heat::size(&unit.counts)).sum::<u64>() * LIKELY_GROWTH) {
+        Err(EmitError::Full) => emit(u64::MAX),
+        outcome => outcome,
     }
 }
 

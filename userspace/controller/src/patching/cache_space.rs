@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::patching::arena::Region;
+use crate::patching::arena::{Arena, Region};
 use crate::patching::modules::Module;
 use crate::patching::placement;
 use crate::patching::target::Target;
@@ -23,8 +23,13 @@ pub(crate) fn room_in_text(target: &mut Target, arena: usize) -> Option<Range<u6
     let lenders = served.iter().filter(|module| module.permanent && module.refusal.is_none());
     let spaces = lenders.filter_map(|module| Some((module.is_main, module.cache_space.as_ref().filter(serves_all)?)));
     let (_, space) = spaces.max_by_key(|&(is_main, space)| (is_main, space.end - space.start))?;
-    target.cache.arenas[arena].borrow_text(space);
+    if target.cache.arenas[arena].text().is_none() {
+        // An arena that has no more room may have had it before.
+        let earlier = target.cache.arenas.iter().flat_map(Arena::extents).filter(|(it, _)| space.contains(&it.start));
+        let start = earlier.map(|(extent, _)| extent.end).fold(space.start, u64::max);
+        target.cache.arenas[arena].borrow_text(start.min(space.end)..space.end);
+    }
     // An adopted header is the target's word.
     let room = target.cache.arenas[arena].room(Region::InText);
-    (space.start <= room.start && room.end == space.end).then_some(room)
+    (space.start <= room.start && room.end <= space.end).then_some(room)
 }

@@ -38,7 +38,7 @@ pub(crate) fn check<'a>(
     links: &Links,
 ) -> Result<Option<Verified>> {
     let sources: Vec<_> = functions.into_iter().map(|f| Source { frame: &f.frame, bytes: &f.bytes }).collect();
-    let data = target.cache.arenas[arena].used(Region::Data);
+    let data = target.cache.arenas[arena].used(Region::Data, 1);
     // The tables are made again for wherever they end up, and differ only in their own addresses.
     let candidate = candidate(fragment, target.cache.arenas[arena].room(Region::Counting).start, links)?;
     let faults = match reopt_check::check(&candidate, &sources, &mut Surroundings { code: target.code(), data, links })
@@ -103,7 +103,7 @@ fn candidate(fragment: &Fragment, tables_at: u64, links: &Links) -> Result<Candi
 
 struct Surroundings<'a> {
     code: Code<'a>,
-    data: std::ops::Range<u64>,
+    data: rangemap::RangeSet<u64>,
     links: &'a Links<'a>,
 }
 

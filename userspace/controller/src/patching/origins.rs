@@ -27,7 +27,10 @@ pub(crate) struct Origin {
 impl Origins {
     pub fn add(&self, fragment: &Fragment) {
         let placed = Placed { len: fragment.code_len, spans: fragment.spans.clone(), frames: fragment.frames.clone() };
-        self.0.write().unwrap_or_else(PoisonError::into_inner).insert(fragment.base, placed);
+        let mut origins = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        // Code that has been given back may have been there.
+        origins.extract_if(fragment.base..fragment.base + u64::from(fragment.code_len), |_, _| true).for_each(drop);
+        origins.insert(fragment.base, placed);
     }
 
     /// With `is_return`, `at` is a return address, and the answer is for the last byte of its call.

@@ -1,4 +1,5 @@
-//! Finding free address space within a 32-bit displacement of some code, out of the way of the heap and the stack.
+//! Finding free address space within a 32-bit displacement of some code, out of the way of the heap, the stack and the
+//! mappings that the program will make.
 
 use std::ops::Range;
 
@@ -16,6 +17,11 @@ pub(crate) fn reaches(a: &Range<u64>, b: &Range<u64>) -> bool {
     a.end.max(b.end) - a.start.min(b.start) <= REACH
 }
 
+/// Whether `at` is where the kernel loads programs, far from where it puts libraries and other mappings.
+fn is_apart(at: u64) -> bool {
+    at < 1 << 32 || (0x5500_0000_0000..0x6600_0000_0000).contains(&at)
+}
+
 /// `program_end` is where the heap will start if there is none yet. `stack_limit` is `None` if it is unlimited.
 pub(crate) fn find(
     mappings: &[Mapping],
@@ -31,10 +37,14 @@ pub(crate) fn find(
             let margin =
                 if above.backing == Backing::Stack { stack_limit?.saturating_add(STACK_MARGIN) } else { HUGE_PAGE };
             let top = above.range.start.saturating_sub(margin).min(code.start + REACH);
-            let start = top.checked_sub(len)? / HUGE_PAGE * HUGE_PAGE;
+            let highest = top.checked_sub(len)? / HUGE_PAGE * HUGE_PAGE;
+            let lowest = floor.max(code.end.saturating_sub(REACH)).next_multiple_of(HUGE_PAGE);
+            // The kernel puts a new mapping at the top of the highest gap that it fits, but never above the first libraries.
+            let start = if is_apart(code.start) { highest } else { lowest };
+            let is_in_demand = above.backing != Backing::Stack && !is_apart(above.range.start) && !is_apart(start);
             let heap_room = start.checked_sub(heap_end).unwrap_or(u64::MAX);
-            let fits = start >= floor && reaches(code, &(start..start + len)) && heap_room >= HEAP_MINIMUM;
-            fits.then_some((heap_room < HEAP_WISH, above.backing == Backing::Stack, start.abs_diff(code.start), start))
+            let fits = lowest <= highest && reaches(code, &(start..start + len)) && heap_room >= HEAP_MINIMUM;
+            fits.then_some((heap_room < HEAP_WISH, is_in_demand, start.abs_diff(code.start), start))
         });
     candidates.min().map(|(.., start)| start)
 }
@@ -72,11 +82,21 @@ mod tests {
     }
 
     #[test]
+    fn libraries_get_their_cache_where_new_mappings_come_last() {
+        let (program, library) = (0x5555_0000_0000, STACK - 1024 * MB);
+        let mut mappings = process(program);
+        mappings.insert(2, mapping(library..library + 2 * MB, Backing::Anonymous));
+        let place = |limit| find(&mappings, &(library..library + 2 * MB), 64 * MB, program + MB, Some(limit));
+        assert_eq!(place(8 * MB), Some(library + 4 * MB));
+        assert_eq!(place(800 * MB), Some(library + 2 * MB - REACH));
+    }
+
+    #[test]
     fn the_stack_keeps_its_room_to_grow() {
         let library = STACK - 1024 * MB;
         let mappings = [mapping(LOWEST..library + MB, Backing::Anonymous), mapping(STACK..STACK + MB, Backing::Stack)];
         let place = |limit| find(&mappings, &(library..library + MB), 64 * MB, 0, limit);
-        assert_eq!(place(Some(8 * MB)), Some(STACK - (8 + 256 + 64) * MB));
+        assert_eq!(place(Some(8 * MB)), Some(library + 4 * MB));
         assert_eq!(place(Some(800 * MB)), None);
         assert_eq!(place(None), None);
     }

@@ -12,8 +12,8 @@ use reopt_rewrite::unwinder::Service;
 use reopt_rewrite::{EmitError, Function, Refusal, Sweep, runtime, sites};
 use rustc_hash::FxHashMap;
 
-use super::arena::Region;
-use super::cache::{Cache, Installable, Placement};
+use super::arena::{Mapper, Owner, Region};
+use super::cache::{Cache, Installable, Placement, Slot};
 use super::code::{Callees, Code};
 use super::edit::Edit;
 use super::guardian::Guard;
@@ -161,11 +161,12 @@ impl Target {
         }
     }
 
-    /// The arena for the module that holds `at`, reserved now if need be.
+    /// The arena for the module that holds `at`, begun now if need be.
     pub fn arena_at(&mut self, at: u64) -> Result<Option<usize>> {
         let Some(module) = self.modules.at(at) else { return Ok(None) };
-        let (extent, huge_pages) = (&module.extent, self.limits.huge_pages);
-        let arena = self.cache.arena_for(&self.process, &mut self.remote, &self.modules, extent, huge_pages)?;
+        let extent = module.extent.clone();
+        let (cache, mut mapper, modules) = self.space();
+        let arena = cache.arena_for(&mut mapper, modules, &extent)?;
         if arena.is_none()
             && let Some(module) = self.modules.at_mut(at)
         {
@@ -174,14 +175,31 @@ impl Target {
         Ok(arena)
     }
 
-    /// Installs hand-written code, and returns where it starts.
+    /// The caches, and what it takes to change their size.
+    pub fn space(&mut self) -> (&mut Cache, Mapper<'_>, &Modules) {
+        let Self { cache, process, remote, limits, modules, .. } = self;
+        (cache, Mapper { process, remote, huge_pages: limits.huge_pages }, modules)
+    }
+
+    /// Takes the first `len` bytes of a region's room.
+    pub fn take(&mut self, arena: usize, region: Region, len: u64, owner: Owner) -> Result<u64> {
+        let (cache, mut mapper, modules) = self.space();
+        cache.take(&mut mapper, modules, (arena, region), len, owner)
+    }
+
+    pub fn install(&mut self, code: Installable, placement: Placement) -> Result<Slot> {
+        let (cache, mut mapper, modules) = self.space();
+        cache.install(&mut mapper, modules, code, placement)
+    }
+
+    /// Installs hand-written code for good, and returns where it starts.
     pub fn add_routine(
         &mut self,
         arena: usize,
         emit: impl FnOnce(Range<u64>) -> std::result::Result<Routine, EmitError>,
     ) -> Result<u64> {
         let routine = emit(self.cache.arenas[arena].room(Region::Counting))?;
-        Ok(self.cache.install(&self.process, Installable::Routine(&routine), Placement::Support(arena))?.code.start)
+        Ok(self.install(Installable::Routine(&routine), Placement::Support(arena, Owner::LASTING))?.code.start)
     }
 
     /// For a slot that we have redirected, before any copy was made of its module.
@@ -328,11 +346,12 @@ impl Target {
     fn edit_cache(&mut self, pages: &BTreeSet<u64>, is_removal: bool, change: impl Fn(&mut Pages)) -> Result<()> {
         for arena in &self.cache.arenas {
             for region in [Region::Counting, Region::Optimized] {
-                let pages = (
-                    pages.range(arena.used(region)).copied().collect(),
-                    region == Region::Optimized && self.limits.huge_pages,
-                );
-                self.swapper.edit_cache(&self.process, &mut self.remote, pages, is_removal, &change)?;
+                let is_huge = region == Region::Optimized && self.limits.huge_pages;
+                // What lies between two stretches may be the program's.
+                for stretch in arena.mapped(region) {
+                    let pages = (pages.range(stretch).copied().collect(), is_huge);
+                    self.swapper.edit_cache(&self.process, &mut self.remote, pages, is_removal, &change)?;
+                }
             }
         }
         Ok(())
@@ -345,7 +364,7 @@ impl Target {
         else {
             return Ok(false);
         };
-        let word = self.cache.take(&self.process, arena, Region::Data, 8)?;
+        let word = self.take(arena, Region::Data, 8, Owner::LASTING)?;
         let routine = self.add_routine(arena, |room| runtime::latch_hook(room, word))?;
         let jump = sites::jump(site, routine).map(|jump| (site, jump));
         self.patch(Layer::Latch, jump.into_iter().collect(), &[])?;

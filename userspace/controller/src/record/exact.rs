@@ -64,7 +64,6 @@ impl Session<'_> {
         let arrivals: BTreeMap<u64, u64> = arrivals.collect();
         let mut snapshot = exact.profiler.snapshot_with(|at, len| exact.shared.read(at, len))?;
         exact.uprobes.iter_mut().for_each(EntryProbes::remove);
-        exact.shared.use_up(&mut self.target);
         let counts = exact.settle(&mut snapshot, &arrivals);
         self.builder.add_counts(&exact.plan.shapes, &counts, true, |start| {
             let doubt = exact.has_expired.then_some(EXPIRED).or(exact.doubts.get(&start).copied());

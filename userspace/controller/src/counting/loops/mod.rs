@@ -71,7 +71,7 @@ impl Loops {
             let regions: Vec<_> =
                 indices.iter().map(|&index| (&*hot[index].0.function, &hot[index].0.region)).collect();
             let (records, otherwise) = match profiler.add_path_copies(target, arena, &regions) {
-                Err(Error::MemoryCap) => (vec![None; regions.len()], Rejection::NoMemory),
+                Err(Error::MemoryCap | Error::NearLimit(_)) => (vec![None; regions.len()], Rejection::NoMemory),
                 records => (records?, Rejection::NoWayIn),
             };
             for (index, at) in indices.into_iter().zip(records) {

@@ -109,11 +109,8 @@ impl Profiler {
         else {
             return self.add_gate_copies(target, arena, starts);
         };
-        target.cache.install(
-            &target.process,
-            Installable::Verified(&verified, &emitted.fragment),
-            Placement::Support(arena),
-        )?;
+        let owner = self.claim_owner(target);
+        target.install(Installable::Verified(&verified, &emitted.fragment), Placement::Support(arena, owner))?;
         self.gate_maps.push(emitted.fragment.map());
         self.gates.extend(emitted.patches);
         Ok(())

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::state::{Bank, Profiler, Requests, Slots};
 use crate::error::Result;
-use crate::patching::arena::Region;
+use crate::patching::arena::{Owner, Region};
 use crate::patching::cache::{Installable, Placement, Tables};
 use crate::patching::checker::{self, Links};
 use crate::patching::modules::Modules;
@@ -124,26 +124,29 @@ impl Profiler {
             Some(bank) => Tables { pairs: bank.environment.pairs, targets: bank.environment.targets },
             None => empty_tables(target, arena, self.atomic)?,
         };
-        let (process, cache) = (&target.process, &mut target.cache);
-        let control = cache.take(process, arena, Region::Data, control::LEN)?;
-        process.write(control + control::LOW, &control::CLOSED.to_le_bytes())?;
-        cache.add_control(process, control, tables)?;
+        let owner = self.claim_owner(target);
+        let control = target.take(arena, Region::Data, control::LEN, owner)?;
+        target.process.write(control + control::LOW, &control::CLOSED.to_le_bytes())?;
+        let (cache, mut mapper, _) = target.space();
+        cache.add_control(&mut mapper, control, tables)?;
         let environment = Environment { control, pairs, targets, atomic: self.atomic };
-        let counters = cache.arenas[arena].room(Region::Data).start;
-        self.banks.insert(arena, Bank { environment, counters: counters..counters });
+        self.banks.insert(arena, Bank { environment, counters: Default::default() });
         Ok(environment)
     }
 
     /// Takes counters for the arena's bank, which must exist. Returns the first one's address.
     pub(super) fn take_counters(&mut self, target: &mut Target, arena: usize, count: u64) -> Result<u64> {
-        let at = target.cache.take(&target.process, arena, Region::Data, count * 8)?;
-        self.banks.entry(arena).and_modify(|bank| bank.counters.end = at + count * 8);
+        let owner = self.claim_owner(target);
+        let at = target.take(arena, Region::Data, count * 8, owner)?;
+        // Up to the next one's place, so that they join.
+        let end = target.cache.arenas[arena].room(Region::Data).start;
+        self.banks.entry(arena).and_modify(|bank| bank.counters.extend((at < end).then_some(at..end)));
         Ok(at)
     }
 
     /// Returns false, having added none, if the copy of one fails its check.
     fn add(&mut self, target: &mut Target, arena: usize, functions: &[Function]) -> Result<bool> {
-        let environment = self.bank(target, arena)?;
+        let (environment, owner) = (self.bank(target, arena)?, self.claim_owner(target));
         let mut outgoing: Vec<u64> = Vec::new();
         for function in functions {
             let ends = function.blocks.iter().flat_map(onward);
@@ -151,7 +154,7 @@ impl Profiler {
         }
         outgoing.sort_unstable();
         outgoing.dedup();
-        let slots = target.cache.take(&target.process, arena, Region::Counting, outgoing.len() as u64 * 8)?;
+        let slots = target.take(arena, Region::Counting, outgoing.len() as u64 * 8, owner)?;
         let counters = target.cache.arenas[arena].room(Region::Data).start;
         let mut linker = BatchLinker::new(self, &target.modules, counters, slots);
         let emitted =
@@ -175,11 +178,7 @@ impl Profiler {
         };
         self.take_counters(target, arena, (next_counter - counters) / 8)?;
         target.process.write(slots.base, &slots.bytes())?;
-        target.cache.install(
-            &target.process,
-            Installable::Verified(&verified, &emitted.fragment),
-            Placement::Support(arena),
-        )?;
+        target.install(Installable::Verified(&verified, &emitted.fragment), Placement::Support(arena, owner))?;
         self.slots.push(slots);
         self.maps.push(emitted.fragment.map());
         self.starts.extend(emitted.block_starts);
@@ -232,14 +231,13 @@ impl Slots {
     }
 }
 
-/// Takes over an earlier run's tables if there are any. Once its code is dismissed, that starts no more searches, but a
+/// Takes over an earlier copy's tables if there are any. Once its code is dismissed, that starts no more searches, but a
 /// frame that returns into it may count a few stray pairs, which `exact` counts cannot have.
 fn empty_tables(target: &mut Target, arena: usize, exact: bool) -> Result<Tables> {
-    let Some(tables) = target.cache.spare_tables.take_if(|_| !exact) else {
-        let (process, cache) = (&target.process, &mut target.cache);
+    let Some(tables) = target.cache.spare_tables.filter(|_| !exact) else {
+        let owner = if exact { Owner::LASTING } else { Owner::TABLES };
         // Whole pages, so that no entry of a table straddles two.
-        let mut pages =
-            |region, len| cache.take(process, arena, region, len + PAGE).map(|at| at.next_multiple_of(PAGE));
+        let mut pages = |region, len| target.take(arena, region, len + PAGE, owner).map(|at| at.next_multiple_of(PAGE));
         return Ok(Tables {
             pairs: pages(Region::Data, PAIRS_LEN)?,
             targets: pages(Region::Counting, TargetMap::LEN)?,

@@ -9,7 +9,7 @@ use reopt_rewrite::instrument::{MAX_SITES, Observation, PAIRS_LEN};
 use super::snapshot::Snapshot;
 use super::state::{Observations, Profiler};
 use crate::error::Result;
-use crate::patching::arena::Region;
+use crate::patching::arena::{Owner, Region};
 use crate::patching::target::Target;
 
 /// For each observed transfer, how often each value was seen.
@@ -29,7 +29,7 @@ impl Observations {
 impl Profiler {
     /// Makes the copy count callers and receivers too. It must still be empty.
     pub fn observe_calls(&mut self, target: &mut Target, arena: usize) -> Result<()> {
-        let table = target.cache.take(&target.process, arena, Region::Data, PAIRS_LEN + PAGE)?;
+        let table = target.take(arena, Region::Data, PAIRS_LEN + PAGE, Owner::LASTING)?;
         self.observations = Some(Observations { table: table.next_multiple_of(PAGE), sites: Vec::new() });
         Ok(())
     }
@@ -41,8 +41,7 @@ impl Profiler {
         let tables = tables.map(|table| table..table + PAIRS_LEN).collect();
         let next = target.cache.arenas[arena].room(Region::Data).start;
         let page = next.next_multiple_of(PAGE);
-        target.cache.take(&target.process, arena, Region::Data, page - next)?;
-        self.banks.entry(arena).and_modify(|bank| bank.counters = page..page);
+        target.take(arena, Region::Data, page - next, Owner::LASTING)?;
         Ok((page, tables))
     }
 

@@ -71,7 +71,8 @@ impl Profiler {
     ) -> Result<bool> {
         let Some(environment) = self.banks.get(&arena).map(|bank| bank.environment) else { return Ok(true) };
         let len = record::LEN * wanted.len() as u64;
-        let first_record = target.cache.take(&target.process, arena, arena::Region::Data, len)?;
+        let owner = self.claim_owner(target);
+        let first_record = target.take(arena, arena::Region::Data, len, owner)?;
         // The linker needs the rest of the profiler meanwhile.
         let maps = std::mem::take(&mut self.maps);
         let mut requests = Vec::new();
@@ -105,11 +106,7 @@ impl Profiler {
         else {
             return Ok(false);
         };
-        target.cache.install(
-            &target.process,
-            Installable::Verified(&verified, &fragment),
-            Placement::Support(arena),
-        )?;
+        target.install(Installable::Verified(&verified, &fragment), Placement::Support(arena, owner))?;
         self.maps.push(fragment.map());
         self.path_copies.extend(copies);
         Ok(true)

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 /// Every counter at one time.
 #[derive(Clone, Default)]
 pub(crate) struct Snapshot {
-    /// Each bank's first address and values.
+    /// Each stretch of counters, as its first address and its values. Sorted.
     pub(super) banks: Vec<(u64, Vec<u64>)>,
     /// By site number and target.
     pub(super) pairs: FxHashMap<(u32, u64), u64>,
@@ -13,13 +13,16 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
+    fn place(&self, counter: u64) -> Option<(usize, usize)> {
+        let bank = self.banks.partition_point(|&(start, _)| start <= counter).checked_sub(1)?;
+        Some((bank, ((counter - self.banks[bank].0) / 8) as usize))
+    }
+
     pub(super) fn word(&mut self, counter: u64) -> Option<&mut u64> {
-        self.banks.iter_mut().find_map(|(start, values)| values.get_mut((counter.checked_sub(*start)? / 8) as usize))
+        self.place(counter).and_then(|(bank, index)| self.banks[bank].1.get_mut(index))
     }
 
     pub(super) fn get(&self, counter: u64) -> u64 {
-        let found =
-            self.banks.iter().find_map(|(start, values)| values.get((counter.checked_sub(*start)? / 8) as usize));
-        found.copied().unwrap_or(0)
+        self.place(counter).and_then(|(bank, index)| self.banks[bank].1.get(index).copied()).unwrap_or(0)
     }
 }

@@ -3,14 +3,18 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use rangemap::RangeSet;
 use reopt_process::Process;
 use reopt_rewrite::CodeMap;
-use reopt_rewrite::instrument::{CountedBlock, CountedFunction, Environment, Observation, TargetMap, control};
+use reopt_rewrite::instrument::{
+    CountedBlock, CountedFunction, Environment, Observation, PAIRS_LEN, TargetMap, control,
+};
 use reopt_rewrite::loops::Region;
 use rustc_hash::FxHashMap;
 
 use super::snapshot::Snapshot;
 use crate::error::Result;
+use crate::patching::arena::Owner;
 use crate::patching::target::Target;
 
 /// Lasts from a twentieth of a second in the tightest loop to a few seconds in straight code.
@@ -42,7 +46,7 @@ pub(super) struct Tracked {
 /// The part of the copy that is in one arena.
 pub(super) struct Bank {
     pub(super) environment: Environment,
-    pub(super) counters: Range<u64>,
+    pub(super) counters: RangeSet<u64>,
 }
 
 /// Pointers through which copied code reaches code that had no copy yet: each one's original address and value.
@@ -80,6 +84,8 @@ pub(super) struct PathCopy {
 pub(crate) struct Profiler {
     /// Whether counts stay exact when threads race.
     pub atomic: bool,
+    /// Of all its code and counters, once it has any.
+    pub owner: Option<Owner>,
     /// Without one, every gate is patched.
     pub gate_budget: Option<GateBudget>,
     pub(super) functions: BTreeMap<u64, Tracked>,
@@ -107,6 +113,11 @@ pub(crate) struct Profiler {
 impl Profiler {
     pub fn function_count(&self) -> usize {
         self.functions.len()
+    }
+
+    /// Exact counters are shared with the process's forks, so their place is never used again.
+    pub(super) fn claim_owner(&mut self, target: &mut Target) -> Owner {
+        *self.owner.get_or_insert_with(|| if self.atomic { Owner::LASTING } else { target.cache.new_owner() })
     }
 
     pub fn has_copies_in(&self, range: &Range<u64>) -> bool {
@@ -144,9 +155,26 @@ impl Profiler {
     }
 
     /// Makes a copy that has been dismissed ready to grow again. No patch may lead to a gate yet.
-    pub fn recall(&self, target: &Target) -> Result<()> {
+    pub fn recall(&self, target: &mut Target) -> Result<()> {
+        target.cache.entered.extend(self.owner);
         self.close(&target.process)?;
         self.set(&target.process, control::LEAVING, 0)
+    }
+
+    /// Sets all counts to zero, which frees their pages. The copy must have been dismissed.
+    pub fn clear_counts(&self, target: &mut Target) -> Result<()> {
+        let pairs = self.banks.values().next().map(|bank| bank.environment.pairs..bank.environment.pairs + PAIRS_LEN);
+        let counters = self.banks.values().flat_map(|bank| bank.counters.iter().cloned());
+        let (cache, mut mapper, _) = target.space();
+        cache.clear(&mut mapper, &counters.chain(pairs).collect::<Vec<_>>())
+    }
+
+    /// The same for a copy that will never be used again, and so needs no map of targets either.
+    pub fn discard(self, target: &mut Target) -> Result<()> {
+        self.clear_counts(target)?;
+        let map = self.banks.values().next().map(|bank| bank.environment.targets).map(|at| at..at + TargetMap::LEN);
+        let (cache, mut mapper, _) = target.space();
+        cache.discard(&mut mapper, map.as_slice())
     }
 
     fn set(&self, process: &Process, word: u64, value: u64) -> Result<()> {

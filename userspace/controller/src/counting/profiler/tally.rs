@@ -28,12 +28,13 @@ impl Profiler {
 
     pub fn snapshot_with(&self, read: impl Fn(u64, usize) -> Result<Vec<u8>>) -> Result<Snapshot> {
         let mut snapshot = Snapshot::default();
-        for range in self.banks.values().map(|bank| &bank.counters) {
+        for range in self.banks.values().flat_map(|bank| bank.counters.iter()) {
             let bytes = read(range.start, (range.end - range.start) as usize)?;
             snapshot
                 .banks
                 .push((range.start, bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect()));
         }
+        snapshot.banks.sort_unstable_by_key(|&(start, _)| start);
         if let Some(bank) = self.banks.values().next() {
             let table = read(bank.environment.pairs, PAIRS_LEN as usize)?;
             snapshot.pairs = instrument::pairs(&table).map(|(site, target, count)| ((site, target), count)).collect();

@@ -18,6 +18,7 @@ use crate::inspect::explain::decisions;
 use crate::inspect::status::Phase;
 use crate::optimizing::phases::Finding;
 use crate::optimizing::{heat, optimizer, warm};
+use crate::patching::arena::Owner;
 use crate::patching::target::Target;
 use crate::patching::{hooks, libraries};
 use crate::report::Progress;
@@ -37,6 +38,8 @@ pub(super) struct Rounds {
     survey: Survey,
     copies: Copies,
     is_hooked: bool,
+    /// When the instrumented copy was last used, until its counts have been cleared.
+    counted_at: Option<Time>,
     /// When the latest began, and the CPU time that the process had used by then.
     pub began: (Time, Duration),
     hot: HotCode,
@@ -57,9 +60,9 @@ struct Copies {
 
 impl Rounds {
     pub fn new(target: &Target) -> Self {
-        let (survey, copies, is_hooked, began, hot, obstacle, counts) = Default::default();
+        let (survey, copies, is_hooked, counted_at, began, hot, obstacle, counts) = Default::default();
         let bursts = Bursts::new(target, target.limits.overhead);
-        Self { bursts, survey, copies, is_hooked, began, hot, obstacle, counts }
+        Self { bursts, survey, copies, is_hooked, counted_at, began, hot, obstacle, counts }
     }
 
     fn begin(&mut self, session: &mut Session) -> Result<()> {
@@ -125,18 +128,42 @@ impl Rounds {
         self.hook(session)?;
         self.forget_stale_copies(session);
         self.survey.steps = 0;
-        self.survey.profiler.recall(&session.target)?;
+        self.survey.profiler.recall(&mut session.target)?;
         let counted = self.survey.count(&mut session.target, &mut session.watch, &mut self.bursts, &self.hot);
+        self.counted_at = Some(session.target.now());
         let call_free = self.copies.call_free;
         self.note_copies(&session.target, |rounds, extent| rounds.survey.profiler.has_copies_in(extent));
         self.copies.call_free = call_free;
-        self.copies.is_spoiled = !matches!(counted, Ok(_) | Err(Error::Quit | Error::MemoryCap));
+        self.copies.is_spoiled = !matches!(counted, Ok(_) | Err(Error::Quit | Error::MemoryCap | Error::NearLimit(_)));
         let judged;
         (self.counts, judged) = counted?;
         decisions::save(&session.target, &judged)?;
         let functions = self.counts.iter().filter(|function| !function.counts.blocks.is_empty()).count();
         session.say(Progress::Counted { functions, pages: pages(&self.counts), steps: self.survey.steps });
         Ok(())
+    }
+
+    /// The owner of the instrumented copy, for `life` after it has counted. Then its counts are cleared, so it must have
+    /// been dismissed.
+    pub fn wanted_copy(&mut self, target: &mut Target, life: Duration) -> Result<Option<Owner>> {
+        if self.counted_at.is_some_and(|at| target.now() >= at + life) {
+            self.survey.profiler.clear_counts(target)?;
+            self.counted_at = None;
+        }
+        Ok(self.counted_at.and(self.survey.profiler.owner))
+    }
+
+    /// Forgets the instrumented copy if one of these owners has it.
+    pub fn drop_owners(&mut self, owners: &[Owner]) {
+        if self.survey.profiler.owner.is_some_and(|owner| owners.contains(&owner)) {
+            self.survey = Survey::default();
+        }
+    }
+
+    /// For leaving, once the instrumented copy has been dismissed.
+    pub fn discard_copy(&mut self, target: &mut Target) -> Result<()> {
+        self.counted_at = None;
+        std::mem::take(&mut self.survey).profiler.discard(target)
     }
 
     /// Adds the counts to the pilot's profile, and first puts code for them in use if it `installs`.
@@ -213,7 +240,7 @@ impl Rounds {
         };
         let options = optimizer::options(&session.options, &self.counts);
         for functions in stages {
-            let draft = optimizer::draft(&mut session.target, &functions, &options, &[])?;
+            let draft = optimizer::draft(&mut session.target, &functions, &options)?;
             if session.layouts.is_on() {
                 session.layouts.switch_off(&mut session.target)?;
             }

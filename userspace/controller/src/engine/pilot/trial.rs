@@ -76,7 +76,7 @@ impl Trials {
         if let Some((counts, at, cpu_time)) = self.unmetered.take() {
             let parallelism = target.process.cpu_time()?.saturating_sub(cpu_time).div_duration_f64(at.elapsed());
             self.meter = match Meter::build(target, layouts, &counts, parallelism) {
-                Err(Error::MemoryCap) => Meter::default(),
+                Err(Error::MemoryCap | Error::NearLimit(_)) => Meter::default(),
                 other => other?,
             };
         }

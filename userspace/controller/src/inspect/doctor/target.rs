@@ -9,9 +9,6 @@ use crate::error::{Error, Result};
 use crate::options::Limits;
 use crate::patching::target::Target;
 
-/// An address space limit below this may leave too little for the smallest cache.
-const ROOMY_BYTES: u64 = 4 << 30;
-
 pub(super) fn examine(pid: i32, host: &Host, checks: &mut Vec<Check>) -> Option<Worth> {
     try_examine(pid, host, checks).map_err(|error| checks.push(explain(pid, error))).ok()
 }
@@ -25,9 +22,11 @@ fn try_examine(pid: i32, host: &Host, checks: &mut Vec<Check>) -> Result<Worth> 
         checks.push(Check::problem("state", "it is stopped", format!("kill -CONT {pid}")));
     }
     checks.extend(status.and_then(|status| seccomp(status.seccomp?, host)));
-    if let Some(limit) = process.stack_and_address_limits().1.filter(|&limit| limit < ROOMY_BYTES) {
-        let finding = format!("its address space is limited to {} MB, which may leave no room", limit >> 20);
-        checks.push(Check::warning("memory", finding, format!("prlimit --pid {pid} --as=unlimited")));
+    match target.cache.check_limits(process, &target.modules) {
+        Err(Error::NearLimit(why)) => {
+            checks.push(Check::problem("memory", format!("an attach refuses it: {why}"), "raise or remove that limit"))
+        }
+        outcome => outcome?,
     }
     if process.entry_point().is_some_and(|entry| process.is_locked(entry)) {
         let finding = "it locks its memory; if it locks future mappings too, an attach refuses it";

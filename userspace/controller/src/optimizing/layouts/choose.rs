@@ -3,7 +3,10 @@
 //! While everything fits there is one layout, since layout across functions is where the speed is. Otherwise the hottest
 //! functions come first, in pieces that can be evicted and revived one by one.
 
+use std::ops::Range;
+
 use reopt_rewrite::optimize::Options;
+use rustc_hash::FxHashSet;
 
 use super::{LayoutId, Layouts};
 use crate::counting::profiler::Counts;
@@ -15,6 +18,9 @@ use crate::patching::target::Target;
 const PIECES: u64 = 32;
 /// Functions that do less than this share of the work are not worth a piece of their own.
 const SLIGHT_SHARE: f64 = 0.02;
+/// Where evicted layouts cannot be given back, a known layout has to fit ever less well as the memory fills from the first
+/// share to the second. There any will do, so no more are made.
+const CROWDING: Range<f64> = 0.4..0.75;
 
 impl Layouts {
     /// Chooses the live layouts, emitting what is missing. The layouts must be off. Returns whether the choice is a new
@@ -25,21 +31,33 @@ impl Layouts {
             return Ok(false);
         }
 
-        self.find_vacancies(target)?;
-        let serves = |id: &LayoutId| self.known[id].serves(running.iter().map(|function| &function.counts));
-        let live = match self.by_preference().into_iter().find(serves) {
-            Some(id) if self.live.contains(&id) => return Ok(false),
-            Some(id) => vec![id],
+        let crowding = self.crowding(target)?;
+        let misfit = |&id: &LayoutId| (id, self.known[&id].misfit(running.iter().map(|function| &function.counts)));
+        let misfits: Vec<(LayoutId, f64)> = self.by_preference().iter().map(misfit).collect();
+        let best =
+            misfits.iter().min_by(|a, b| a.1.total_cmp(&b.1)).filter(|it| it.1 <= crowding && self.size.is_none());
+        let live = match misfits.iter().find(|(_, misfit)| *misfit <= heat::MISFIT_LIMIT).or(best) {
+            Some((id, _)) if self.live.contains(id) => return Ok(false),
+            Some(&(id, _)) => vec![id],
+            None if crowding >= 1.0 => self.fill(target, running, None)?,
             None => match self.emit_whole(target, counts, options)? {
                 Some(id) => vec![id],
-                None => self.fill(target, running, options)?,
+                None => self.fill(target, running, Some(options))?,
             },
         };
         self.evictions += self.live.iter().filter(|id| !live.contains(id)).count();
-        self.vacant.clear();
         let changed = self.live != live;
         self.live = live.into();
         Ok(changed)
+    }
+
+    /// From 0, with memory to spare, to 1.
+    fn crowding(&self, target: &Target) -> Result<f64> {
+        if self.evicted().next().is_none() {
+            return Ok(0.0);
+        }
+        let fullness = target.cache.fullness(&target.process, &target.modules)?;
+        Ok(((fullness - CROWDING.start) / (CROWDING.end - CROWDING.start)).clamp(0.0, 1.0))
     }
 
     /// The live layouts, then the evicted ones, each newest first.
@@ -55,26 +73,40 @@ impl Layouts {
             return Ok(None);
         }
         let present = counts.iter().map(|function| heat::work(&function.counts)).sum();
-        let scale = heat::earlier_scale(present, self.earlier.values().map(heat::work).sum());
+        let scale = heat::earlier_scale(present, self.earlier.values().map(|it| heat::work(&it.counts)).sum());
         let mut blended = counts.to_vec();
+        // An instrumented copy that has been made anew lacks the functions of earlier phases.
+        let counted: FxHashSet<u64> = counts.iter().map(|function| function.start).collect();
+        let missing = self.earlier.values().filter(|it| !counted.contains(&it.start) && heat::work(&it.counts) > 0.0);
+        blended.extend(missing.map(|it| Counts {
+            start: it.start,
+            entries: it.entries.clone(),
+            counts: Default::default(),
+        }));
+        blended.sort_by_key(|function| function.start);
         for function in &mut blended {
             if let Some(earlier) = self.earlier.get(&function.start) {
-                heat::blend(&mut function.counts, earlier, scale);
+                heat::blend(&mut function.counts, &earlier.counts, scale);
             }
         }
         let options = Options { hot_count: optimizer::hot_count(&blended), ..options.clone() };
         let functions: Vec<&Counts> = blended.iter().collect();
-        let draft = optimizer::draft(target, &functions, &options, &self.vacancies())?;
+        let draft = optimizer::draft(target, &functions, &options)?;
         if draft.bytes() > limit {
             return Ok(None);
         }
         let id = self.add(target, draft, &functions, &options)?;
-        self.earlier = blended.into_iter().map(|function| (function.start, function.counts)).collect();
+        self.earlier = blended.into_iter().map(|function| (function.start, function)).collect();
         Ok(Some(id))
     }
 
-    /// The live layouts for a cache that is too small, oldest first.
-    fn fill(&mut self, target: &mut Target, mut wanted: Vec<&Counts>, options: &Options) -> Result<Vec<LayoutId>> {
+    /// The live layouts for a cache that is too small, oldest first. Without `options`, none is made.
+    fn fill(
+        &mut self,
+        target: &mut Target,
+        mut wanted: Vec<&Counts>,
+        options: Option<&Options>,
+    ) -> Result<Vec<LayoutId>> {
         let size = self.size.unwrap_or(u64::MAX);
         let density = |function: &Counts| heat::work(&function.counts) / heat::size(&function.counts) as f64;
         wanted.sort_by(|a, b| density(b).total_cmp(&density(a)));
@@ -86,16 +118,16 @@ impl Layouts {
             let layout = &self.known[&id];
             let held: Vec<&Counts> = wanted.iter().copied().filter(|function| layout.has(function.start)).collect();
             let mostly_wanted = !held.is_empty() && held.len() * 2 >= layout.starts.len();
-            if mostly_wanted && layout.bytes <= room && layout.serves(held.iter().map(|held| &held.counts)) {
+            let serves = || options.is_none() || layout.misfit(held.iter().map(|it| &it.counts)) <= heat::MISFIT_LIMIT;
+            if mostly_wanted && layout.bytes <= room && serves() {
                 room -= layout.bytes;
                 wanted.retain(|function| !layout.has(function.start));
                 chosen.push(id);
             }
         }
-        self.vacant.retain(|id| !chosen.contains(id));
         let piece_size = if self.live.is_empty() { size } else { size / PIECES };
         let is_worthwhile = work(&wanted) > all_work * SLIGHT_SHARE;
-        while is_worthwhile && !wanted.is_empty() {
+        while let Some(options) = options.filter(|_| is_worthwhile && !wanted.is_empty()) {
             let mut total = 0;
             let fitting = wanted.iter().take_while(|function| {
                 total += heat::size(&function.counts);
@@ -124,7 +156,7 @@ impl Layouts {
             if piece.is_empty() {
                 return Ok(None);
             }
-            let draft = optimizer::draft(target, &piece, options, &self.vacancies())?;
+            let draft = optimizer::draft(target, &piece, options)?;
             match draft.bytes() {
                 0 => return Ok(None),
                 bytes if bytes <= room => return self.add(target, draft, &piece, options).map(Some),

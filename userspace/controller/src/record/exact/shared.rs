@@ -12,7 +12,7 @@ use reopt_process::{PAGE, Syscall};
 
 use crate::counting::profiler::Profiler;
 use crate::error::{Error, Result};
-use crate::patching::arena::Region;
+use crate::patching::arena::{Owner, Region};
 use crate::patching::target::Target;
 
 /// A block with its counters is seldom shorter than a counter is.
@@ -20,8 +20,7 @@ const COUNTER_BYTES_PER_CODE_BYTE: u64 = 2;
 
 pub(super) struct Shared {
     pid: i32,
-    /// Each with its arena.
-    parts: Vec<(usize, Range<u64>, File)>,
+    parts: Vec<(Range<u64>, File)>,
 }
 
 impl Shared {
@@ -47,44 +46,28 @@ impl Shared {
         for (arena, len) in wanted {
             let (start, tables) = profiler.add_paged_bank(target, arena)?;
             let end = (start + len).next_multiple_of(PAGE).min(target.cache.arenas[arena].room(Region::Data).end);
-            ranges.extend(
-                tables
-                    .into_iter()
-                    .filter(|_| arena == first)
-                    .chain(std::iter::once(start..end))
-                    .map(|range| (arena, range)),
-            );
+            // Later runs must not put their counters here, where the target's forks would share them.
+            let (cache, mut mapper, modules) = target.space();
+            cache.check_growth(mapper.process, modules, (arena, Region::Data), end - start)?;
+            cache.arenas[arena].set_aside(&mut mapper, Region::Data, end - start, Owner::LASTING)?;
+            ranges.extend(tables.into_iter().filter(|_| arena == first).chain(std::iter::once(start..end)));
         }
         let mut parts = Vec::new();
-        for (arena, range) in ranges {
+        for range in ranges {
             let mapped = target.remote.call(&target.process, Syscall::share(range.start, range.end - range.start))?;
             mapped.map_err(Error::from_mmap)?;
             let file = target.process.with_mapped(&range, File::open);
-            parts.push((
-                arena,
-                range,
-                file.map_err(|error| refuse(format!("its counters cannot be opened: {error}")))?,
-            ));
+            parts.push((range, file.map_err(|error| refuse(format!("its counters cannot be opened: {error}")))?));
         }
         Ok(Self { pid, parts })
     }
 
     pub fn read(&self, at: u64, len: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; len];
-        let part = self.parts.iter().find(|(_, range, _)| range.contains(&at)).ok_or(io::ErrorKind::NotFound.into());
-        match part.and_then(|(_, range, file)| file.read_exact_at(&mut bytes, at - range.start)) {
+        let part = self.parts.iter().find(|(range, _)| range.contains(&at)).ok_or(io::ErrorKind::NotFound.into());
+        match part.and_then(|(range, file)| file.read_exact_at(&mut bytes, at - range.start)) {
             Ok(()) => Ok(bytes),
             Err(error) => Err(Error::NotRecorded { pid: self.pid, why: format!("its counters are lost: {error}") }),
-        }
-    }
-
-    /// Keeps later runs from putting their counters here, where the target's forks would share them.
-    pub fn use_up(&self, target: &mut Target) {
-        for (arena, range, _) in &self.parts {
-            let arena = &mut target.cache.arenas[*arena];
-            let left = range.end.saturating_sub(arena.room(Region::Data).start);
-            // This fails only if the target has gone.
-            let _ = arena.take(&target.process, Region::Data, left);
         }
     }
 }
