@@ -21,7 +21,7 @@ main_job() {
     sqlite3 < <(yes "$query" || true) >answers &
     pid=$!
     await_answers $pid
-    "$reopt" attach -p $pid --keep --wait --max-pause 2s --max-overhead 100%
+    "$reopt" attach -p $pid --keep --metric-command "echo 1" --wait --max-pause 2s --max-overhead 100%
     await_answers $pid
     "$reopt" status -p $pid | grep kept
     # A loaded machine can keep a pause from starting in time.

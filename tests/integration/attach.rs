@@ -27,6 +27,20 @@ fn c_program_and_its_libc() {
 }
 
 #[test]
+fn each_of_many_hot_libraries_is_optimized_for_a_few_stops() {
+    const LIBRARIES: usize = 80;
+    let (folder, plugin) = (tempfile::tempdir().unwrap(), Build::new("hazards/plugin.c").flags("-DCONSTANT=70001"));
+    let (plugin, paths) =
+        (plugin.library("plugin.so"), (0..LIBRARIES).map(|it| folder.path().join(format!("{it}.so"))));
+    let copies = paths.inspect(|path| _ = std::fs::copy(&plugin, path).unwrap());
+    let target = Target::start_command(Command::new(Build::new("attach/many_libraries.c").program()).args(copies));
+    let reopt = Reopt::optimize(target.pid(), "--json");
+    let summary = target.finish_unharmed(reopt).json();
+    assert!(summary["functions_copied"].as_u64().unwrap() as usize >= LIBRARIES * 9 / 10, "{summary}");
+    assert!(summary["pauses"].as_u64().unwrap() as usize <= LIBRARIES * 8, "{summary}");
+}
+
+#[test]
 fn c_program_at_a_fixed_address() {
     let program = Build::new("attach/words.c").flags("-no-pie -fno-pie").program();
     assert!(optimize_and_compare(Target::start(program), "").contains(&"words".into()));

@@ -95,7 +95,13 @@ fn forged(process: Process, path: &Path) {
 
 #[test]
 fn a_forged_profile_cannot_make_a_program_wrong() {
-    for source in ["hazards/data_in_text", "hazards/branch_into_patch", "hazards/hidden_edges", "families/lent_table"] {
+    for source in [
+        "hazards/data_in_text",
+        "hazards/branch_into_patch",
+        "hazards/hidden_edges",
+        "families/lent_table",
+        "families/unmarked_tables",
+    ] {
         let (mut target, file) =
             (Target::start(Build::new(&format!("{source}.c")).program()), tempfile::NamedTempFile::new().unwrap());
         forged(target.process(), file.path());

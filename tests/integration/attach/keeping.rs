@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{Build, Outcome, Reopt, Target, Tuning};
+use crate::support::{Build, Outcome, Reopt, Target, Tuning, wait_until};
 
 /// It runs several times as fast outside the code that `wastes_in` names.
 fn lopsided(wastes_in: &str) -> Target {
@@ -45,6 +45,8 @@ fn code_that_cannot_be_measured_is_taken_out_and_not_kept() {
     let mut reopt = Tuning::Default.optimize(target.pid(), "--wait");
     reopt.progress("so the optimized code is taken out");
     target.process().assert_leaves_cache();
+    let phase = || Reopt::run(&format!("status --json -p {}", target.pid())).json()["phase"].clone();
+    wait_until("the status to say so", || phase() == "rolled_back");
     reopt.interrupt();
     target.process().assert_restored();
 }

@@ -116,11 +116,11 @@ impl Pilot {
             }
             (_, Outcome::MovedOn) => (RESTORE, None),
             (Job::Watch { .. }, _) if context.settings.keeps_at_once => {
-                (Job::Trial { rough: Rigour::Final, adapts: false }, None)
+                (Job::Trial { rigour: Rigour::Final, adapts: false }, None)
             }
             (Job::Watch { .. }, _) => {
                 let rigour = if self.has_moved_on { Rigour::Rough } else { Rigour::Full };
-                (Job::Trial { rough: rigour, adapts: self.adapts }, None)
+                (Job::Trial { rigour, adapts: self.adapts }, None)
             }
             (_, Outcome::Tried(verdict)) => self.after_trial(context, verdict),
             _ => (self.round(), None),

@@ -143,7 +143,7 @@ pub enum Job {
         adapts: bool,
     },
     Trial {
-        rough: Rigour,
+        rigour: Rigour,
         adapts: bool,
     },
     /// Takes the optimized code out of use, and waits.

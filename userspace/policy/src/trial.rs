@@ -32,11 +32,21 @@ pub struct Trial {
     series: usize,
     /// The time and the first pair of this series.
     began: (Time, usize),
+    /// The time of this series that has gone into switching.
+    excused: Duration,
 }
 
 impl Trial {
     pub fn new(tuning: &Tuning, now: Time, rigour: Rigour) -> Self {
-        Self { tuning: *tuning, rigour, pairs: Vec::new(), windows: 0, series: 1, began: (now, 0) }
+        Self {
+            tuning: *tuning,
+            rigour,
+            pairs: Vec::new(),
+            windows: 0,
+            series: 1,
+            began: (now, 0),
+            excused: Duration::ZERO,
+        }
     }
 
     /// The CPU time of the next window.
@@ -45,9 +55,14 @@ impl Trial {
         self.tuning.trial_window.mul_f64(WINDOWS[(self.windows - 1) % WINDOWS.len()])
     }
 
+    /// Switching many libraries makes a window long, however hard the program works.
+    pub fn excuse(&mut self, time: Duration) {
+        self.excused += time;
+    }
+
     /// Whether the program is too idle for this trial to end.
     pub fn is_hopeless(&self, now: Time) -> bool {
-        now > self.began.0 + self.tuning.longest_trial
+        now > self.began.0 + self.excused + self.tuning.longest_trial
     }
 
     /// `used` is the program's CPU time since its round began. `None` asks for another pair.
@@ -64,7 +79,7 @@ impl Trial {
             Some(speedup) if looks_bad && self.series > 1 && speedup.is_loss() => Some(Verdict::Loses(speedup)),
             Some(speedup) if !looks_bad || self.series == MOST_SERIES => Some(Verdict::Stands(speedup)),
             Some(_) => {
-                (self.series, self.began) = (self.series + 1, (now, self.pairs.len()));
+                (self.series, self.began, self.excused) = (self.series + 1, (now, self.pairs.len()), Duration::ZERO);
                 None
             }
         }

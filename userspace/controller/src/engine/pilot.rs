@@ -82,9 +82,13 @@ impl Pilot {
             (Job::Watch { time, adapts }, _) => {
                 return watch(session, time, adapts, |session| tidier.step(session, rounds, &trials.meter));
             }
-            (Job::Trial { rough, adapts }, _) => return trials.run(session, rough, adapts, rounds.began.1),
+            (Job::Trial { rigour, adapts }, _) => return trials.run(session, rigour, adapts, rounds.began.1),
             (Job::RollBack(time), _) => {
                 session.layouts.switch_off(&mut session.target)?;
+                if !std::mem::replace(&mut session.has_lost, true) {
+                    session.display.profile.withdrawn("not measured");
+                    session.enter(Phase::RolledBack);
+                }
                 if time.is_none_or(|time| time >= session.options.tuning.copy_life) {
                     rounds.wanted_copy(&mut session.target, Duration::ZERO)?;
                 }

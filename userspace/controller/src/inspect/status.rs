@@ -37,7 +37,7 @@ pub enum Phase {
     /// Optimized, and in a trial.
     Measuring,
     Optimized,
-    /// The optimized code was slower, and is out of use.
+    /// The optimized code was slower or could not be measured, and is out of use.
     RolledBack,
     /// Optimized, and left so on purpose or by a `fork`.
     Kept,

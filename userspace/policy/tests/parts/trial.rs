@@ -66,4 +66,6 @@ fn counters_that_never_move_measure_nothing() {
     let add = |second| trial.add(Time::from_secs(second), Duration::ZERO, Pair { on: side.clone(), off: side.clone() });
     assert_eq!((1..=5).find_map(add), Some(Verdict::Unmeasured));
     assert_eq!([30, 31].map(|second| trial.is_hopeless(Time::from_secs(second))), [false, true]);
+    trial.excuse(Duration::from_secs(10));
+    assert_eq!([40, 41].map(|second| trial.is_hopeless(Time::from_secs(second))), [false, true]);
 }

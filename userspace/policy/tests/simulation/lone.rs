@@ -80,7 +80,7 @@ fn a_new_phase_gets_a_round_and_a_rough_trial() {
     engine.run(10.0);
     assert_eq!(engine.notices(), [Notice::Measured(GAIN), Notice::NewPhase, Notice::Measured(GAIN)]);
     let trials: Vec<Job> = engine.jobs(PID).into_iter().filter(|&job| is_trial(job)).collect();
-    assert_eq!(trials, [Rigour::Full, Rigour::Rough].map(|rough| Job::Trial { rough, adapts: true }));
+    assert_eq!(trials, [Rigour::Full, Rigour::Rough].map(|rigour| Job::Trial { rigour, adapts: true }));
 }
 
 #[test]
@@ -154,7 +154,7 @@ fn a_warm_start_counts_nothing_is_first_tried_after_30_seconds_and_loses_for_goo
     (engine.programs[0].loses, engine.process(PID).phase) = (true, 1);
     engine.run(3.0 * DAY);
     let watch = Job::Watch { time: Some(secs(30.0)), adapts: false };
-    let trial = Job::Trial { rough: Rigour::Full, adapts: false };
+    let trial = Job::Trial { rigour: Rigour::Full, adapts: false };
     let jobs = [Job::Attach(Source::Profile), Job::Build(Source::Profile), watch, trial, Job::RollBack(None)];
     assert_eq!(engine.jobs(PID), jobs);
     assert_eq!(engine.notices(), [Notice::RolledBack { speedup: LOSS, retry_after: None }]);

@@ -1,11 +1,12 @@
 //! Choosing the gates to patch. Each costs a detour whenever it is met, also between bursts and after our death, so only
 //! those that are seldom met are used. The copy keeps a thread once it has it, which makes a few of them enough.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::snapshot::Snapshot;
 use super::state::{GateBudget, Profiler};
 use crate::error::Result;
+use crate::patching::patcher::Layer;
 use crate::patching::target::Target;
 
 /// The share of the target's time that the gates may cost at first. The true cost is some times higher, since a gate
@@ -24,6 +25,8 @@ const RARE_GATES: usize = 3;
 const MEETINGS_PER_PASS: u64 = 50;
 /// Fewer runs than this say nothing about how often a block runs.
 const LEAST_RUNS: u64 = 4;
+/// A change of gates costs a swap of each module that it touches, which is little for this many.
+const FEW_MODULES: usize = 16;
 
 impl GateBudget {
     pub fn new(outside: FxHashMap<u64, f64>, since: Snapshot) -> Self {
@@ -56,13 +59,39 @@ impl Profiler {
 
     /// The sites of the cheapest gates, as far as the budget goes. Without a gate_budget, all of them.
     pub(super) fn choose_gates(&mut self, target: &Target) -> Result<Vec<u64>> {
-        let chosen = match &self.gate_budget {
+        let mut chosen = match &self.gate_budget {
             None => self.gates.keys().copied().collect(),
             Some(gate_budget) if gate_budget.is_settled => gate_budget.chosen.clone(),
             Some(gate_budget) => self.affordable_gates(target, gate_budget)?,
         };
+        if !self.atomic {
+            self.spare_swaps(target, &mut chosen);
+        }
         self.gate_budget.iter_mut().for_each(|gate_budget| gate_budget.chosen.clone_from(&chosen));
         Ok(chosen)
+    }
+
+    /// Among many minor modules, each keeps the gates that it got first, and so is swapped once. The copy does not follow
+    /// calls into those that can be unloaded, so they get theirs at once and together, instead of in waves.
+    fn spare_swaps(&self, target: &Target, sites: &mut Vec<u64>) {
+        let id = |at: u64| target.modules.at(at).filter(|module| !module.is_main).map(|module| module.id);
+        let mut outside = FxHashMap::<_, f64>::default();
+        for (&function, share) in self.gate_budget.iter().flat_map(|gate_budget| &gate_budget.outside) {
+            *outside.entry(id(function)).or_default() += share;
+        }
+        let is_minor = |id: &usize| outside.get(&Some(*id)).is_none_or(|share| share * (FEW_MODULES as f64) < 1.0);
+        let modules =
+            |sites: &[u64]| sites.iter().filter_map(|&site| id(site)).filter(is_minor).collect::<FxHashSet<_>>();
+        let is_in = |modules: &FxHashSet<usize>, site: u64| id(site).is_some_and(|id| modules.contains(&id));
+        let unloadable: Vec<u64> = self.gates.keys().copied().filter(|&at| !target.modules.is_permanent(at)).collect();
+        let mut earlier: Vec<u64> = target.patcher.layer(Layer::Gates).into_keys().collect();
+        earlier.retain(|site| self.gates.contains_key(site));
+        for (chosen, theirs) in [(modules(&unloadable), unloadable), (modules(&earlier), earlier)] {
+            if chosen.len() > FEW_MODULES {
+                sites.retain(|&site| !is_in(&chosen, site));
+                sites.extend(theirs.into_iter().filter(|&site| is_in(&chosen, site)));
+            }
+        }
     }
 
     fn affordable_gates(&self, target: &Target, gate_budget: &GateBudget) -> Result<Vec<u64>> {

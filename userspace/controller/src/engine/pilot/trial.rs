@@ -118,6 +118,7 @@ impl Trials {
         switch(session, is_on)?;
         let cost = session.target.remote.catcher.stops.total - stopped;
         let earliest_end = began + cost.div_f64(session.options.limits.overhead);
+        trial.excuse(earliest_end.max(Instant::now()) - began);
         if let Some(command) = &self.metric_command {
             return command_window(session, command, adapts, earliest_end);
         }

@@ -3,6 +3,7 @@
 #include "../hazards/assembly.h"
 
 #define TABLE ".rept 4; .byte 0xb8, 1, 2, 3, 4, 0x90, 0x90, 0x90; .endr;"
+enum { TABLE_LEN = 32 };
 
 ASSEMBLY(lend, "xor eax, eax; jz 1f; .globl guarded, guarded_end; guarded:" TABLE
                "1: test rsp, rsp; jnz 2f; call abort@PLT;" TABLE "guarded_end:"
@@ -12,8 +13,8 @@ static const volatile char *volatile bounds[] = {guarded, guarded_end};
 
 static uint64_t one_round(uint64_t seed) {
     for (int i = 0; i < 2000; i++)
-        for (const volatile char *at = bounds[0]; at < bounds[1]; at++)
-            seed = lend(mix(seed, *at));
+        for (int at = 0; at < TABLE_LEN; at++)
+            seed = lend(mix(mix(seed, bounds[0][at]), bounds[1][at - TABLE_LEN]));
     return seed;
 }
 
