@@ -45,6 +45,30 @@ fn fault_handler() {
 }
 
 #[test]
+fn handlers_know_the_instructions_that_fault() {
+    let (mut target, reopt) = meet(build("known_faults").program());
+    assert_eq!(target.ask("set"), "own", "it is shown the handlers that it has set");
+    target.assert_works_on();
+    assert_eq!(target.ask("set"), "own");
+    reopt.interrupt();
+    assert_eq!(target.ask("kernel"), "own", "the wrappers are off");
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn handlers_that_are_set_after_reopt_has_left_know_the_instructions_that_fault() {
+    let mut target = Target::start(build("known_faults").program());
+    Reopt::keep(target.pid(), "");
+    assert_eq!(target.ask("set"), "own");
+    let before = target.ask_numbers("met")[0];
+    target.assert_works_on();
+    assert!(target.ask_numbers("met")[0] > before);
+    Reopt::detach(target.pid()).success();
+    assert_eq!(target.ask("kernel"), "own");
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
 fn looks_at_caller() {
     survives(build("looks_at_caller"));
 }

@@ -1,7 +1,8 @@
 //! Breakpoints and uprobes in the code, ours and others'.
 
+use super::rewriting::REWRITER;
 use super::{build, uprobe};
-use crate::support::{Reopt, Target, Tuning, wait_until};
+use crate::support::{Reopt, Signal, Target, Tuning, wait_until};
 
 #[test]
 fn code_with_a_foreign_breakpoint_is_left_alone_on_defaults() {
@@ -34,22 +35,37 @@ fn code_is_optimized_once_its_breakpoint_has_gone() {
 
 /// Removing a uprobe writes the file's first byte back, in front of whatever is there by then.
 #[test]
-fn foreign_uprobes_can_come_and_go() {
-    let mut target = Target::start(build("foreign_breakpoint").program());
-    let [start, _, end] = target.ask_numbers("locate")[..] else { panic!() };
-    let reopt = Reopt::settle(target.pid(), "");
-    let patch = target.process().changed_text().into_iter().map(|(at, _)| at).find(|at| (start..end).contains(at));
-    let on_entry = uprobe(&target, start);
-    assert_eq!(target.process().read(start, 1), [0xcc]);
-    drop(on_entry);
-    target.ask("rounds");
+fn foreign_uprobes_can_come_and_go_on_a_patch() {
+    const DOOR: u64 = 18;
+    let mut target = Target::start(build("rewriter").flags(REWRITER).program());
+    let (process, site) = (target.process(), target.ask_numbers("locate")[0] + DOOR);
+    let mut reopt = Reopt::settle(target.pid(), "");
+    reopt.signal(Signal::SIGKILL);
+    reopt.finish();
+    let patched = process.read(site, 7);
+    assert_eq!(patched[..2], [0x48, 0xe9]);
     // Not every kernel sets a breakpoint on an instruction that differs from the file.
-    let on_patch = uprobe(&target, patch.unwrap());
-    reopt.interrupt();
+    drop(uprobe(&target, site));
+    assert_eq!(process.read(site, 7), patched);
+    target.assert_works_on();
+    let on_patch = uprobe(&target, site);
+    Reopt::detach(target.pid()).success();
     drop(on_patch);
-    target.process().assert_text_is_original();
-    target.ask("rounds");
+    process.assert_text_is_original();
+    target.assert_works_on();
     target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn the_copy_of_a_function_is_withdrawn_once_it_is_probed() {
+    let mut target = Target::start(build("rewriter").unstripped().flags(REWRITER).program());
+    let mut reopt = Reopt::settle(target.pid(), "");
+    let function = target.ask_numbers("locate")[0];
+    let probe = uprobe(&target, function);
+    wait_until("the probe to be hit", || probe.counts().iter().any(|&(_, hits)| hits > 1000));
+    reopt.progress("some of its code was unloaded or changed");
+    drop(probe);
+    target.finish_unharmed(reopt);
 }
 
 #[test]

@@ -9,13 +9,15 @@ static volatile int faults;
 
 static void repair(int number, siginfo_t *info, void *context) {
     CHECK(info->si_addr == &page[7] && mprotect(page, 4096, PROT_READ | PROT_WRITE) == 0);
-    met_at((const void *)((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP]);
+    CHECK(!is_copy((const void *)((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP]));
     faults++;
 }
 
 OPAQUE static uint64_t fill(uint64_t value) {
     for (int i = 0; i < 50000; i++) {
         value = mix(value, i + 70000);
+        if (i % 4096 == 7)
+            MET();
         if (i % 16 == 15)
             page[7] = value;
     }

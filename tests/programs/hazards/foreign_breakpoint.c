@@ -5,6 +5,7 @@
 uint64_t probed(uint64_t);
 extern const char spare[], probed_end[];
 __asm__(".text; .p2align 6; .type probed, @function; probed: .cfi_startproc; mov $20000, %ecx; imul $1000003, %rdi, %rax;"
+        "add $0x12345, %rax; xor $0x54321, %rax;"
         "1: lea 1(%rax,%rax,4), %rax; dec %ecx; jnz 1b; ret; spare: nop; probed_end: .cfi_endproc");
 
 static uint64_t one_round(uint64_t seed) {

@@ -5,6 +5,7 @@
 uint64_t hot(uint64_t), seldom(void);
 extern const char returned[];
 __asm__(".text; .p2align 8; .type hot, @function; hot: .cfi_startproc; mov $50000, %ecx; imul $1000003, %rdi, %rax;"
+        "add $0x12345, %rax; xor $0x54321, %rax;"
         "1: lea 1(%rax,%rax,4), %rax; dec %ecx; jnz 1b; ret; .cfi_endproc;"
         ".p2align 6; .type seldom, @function; seldom: .cfi_startproc; xor %eax, %eax; mov $1, %al; returned = . - 1;"
         "ret; .cfi_endproc");

@@ -23,9 +23,11 @@ static uint64_t (*const functions[FUNCTIONS])(uint64_t) = {ALL(NAME)};
 static uint64_t expected[SEEDS];
 
 OPAQUE static uint64_t call_all(uint64_t value) {
-    for (int i = 0; i < FUNCTIONS * 20; i++)
-        value = functions[i % FUNCTIONS](value);
-    MET();
+    for (int i = 0; i < FUNCTIONS * 20; i++) {
+        value = functions[i % FUNCTIONS](value) * 1000003;
+        if (i % 512 == 0)
+            MET();
+    }
     return value;
 }
 

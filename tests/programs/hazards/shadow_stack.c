@@ -31,7 +31,8 @@ OPAQUE static uint64_t seldom(uint64_t value) {
 
 /* It has an exit that only the command takes. */
 OPAQUE static uint64_t inner(uint64_t value, int rare) {
-    return rare ? seldom(value) + 1 : mix(value, 70000);
+    value = mix(value, 3) + 0x12345;
+    return rare ? seldom(value) + 1 : mix(value ^ 0x54321, 70000);
 }
 
 OPAQUE static uint64_t outer(uint64_t value, int times, int rare) {

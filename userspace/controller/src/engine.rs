@@ -8,6 +8,7 @@ pub(crate) mod events;
 mod jobs;
 mod member;
 mod pilot;
+mod sentry;
 mod shared;
 mod worker;
 

@@ -48,7 +48,7 @@ pub enum Error {
     NearLimit(String),
     #[error("the target refused memory for a code cache: {0}")]
     CacheRefused(String),
-    #[error("a library was unloaded or changed")]
+    #[error("some of its code was unloaded or changed")]
     ModuleChanged,
     #[error("this is a bug in reopt: {0}")]
     Emit(EmitError),

@@ -67,6 +67,8 @@ tuning! {
     watch_period = 1.0 / 199.0,
     /// How often to look for libraries that have come or gone.
     library_check = 2.0,
+    /// How often to look for other tools' probes in code that has been copied.
+    probe_check = 0.4,
     /// Guesses are judged once in this much CPU time.
     guess_period = 0.5,
     /// A new phase must last for a third of what a round takes, but for at least this long

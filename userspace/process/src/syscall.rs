@@ -77,9 +77,20 @@ impl Syscall {
         Self::new("madvise", libc::SYS_madvise, [at, len, libc::MADV_HUGEPAGE as u64])
     }
 
-    /// Frees private anonymous pages, which read as zeros from then on.
+    /// Frees private pages. They read as their file's bytes from then on, or else as zeros.
     pub fn discard(at: u64, len: u64) -> Self {
         Self::new("madvise", libc::SYS_madvise, [at, len, libc::MADV_DONTNEED as u64])
+    }
+
+    /// Wakes nobody, and fails with `EFAULT` if the page cannot be read.
+    pub fn probe_page(at: u64) -> Self {
+        let operation = libc::FUTEX_CMP_REQUEUE | libc::FUTEX_PRIVATE_FLAG;
+        Self::new("futex", libc::SYS_futex, [at, operation as u64, 0, 0, at + 4])
+    }
+
+    /// `new` and `old` are the addresses of the kernel's `sigaction`, or zero.
+    pub fn signal_action(signal: u32, new: u64, old: u64) -> Self {
+        Self::new("rt_sigaction", libc::SYS_rt_sigaction, [signal.into(), new, old, size_of::<u64>() as u64])
     }
 
     pub fn lock(at: u64, len: u64) -> Self {

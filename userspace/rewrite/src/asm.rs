@@ -114,6 +114,8 @@ pub(crate) struct Asm {
     landing_spans: usize,
     /// Whether the spans being added are ways in.
     pub entries: bool,
+    /// Whether jumps are long even to a label that is near.
+    pub long_jumps: bool,
 }
 
 impl Asm {
@@ -133,6 +135,7 @@ impl Asm {
             code_end: None,
             landing_spans: 0,
             entries: true,
+            long_jumps: false,
         }
     }
 
@@ -351,7 +354,7 @@ impl Asm {
     pub fn jump(&mut self, condition: Option<u8>, to: To) {
         match self.route(to) {
             Ok(to) => {
-                let size = if matches!(to, Place::Label(_)) { 2 } else { long_size(condition) };
+                let size = if matches!(to, Place::Label(_)) && !self.long_jumps { 2 } else { long_size(condition) };
                 self.gaps.push(Gap { fixed: self.here().fixed, size, kind: GapKind::Jump { condition, to } });
             }
             Err(pointer) => {

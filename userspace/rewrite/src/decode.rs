@@ -9,7 +9,7 @@ use reopt_image::{Cfa, Frame, RSP};
 
 use crate::function::{Block, Destination, Exit, Function, Insn};
 use crate::regs::{Effects, Regs};
-use crate::sites::PATCH_LEN;
+use crate::sites::{Door, PATCH_LEN};
 use crate::{Refusal, table_guess, unwind};
 
 const PAGE: u64 = 4096;
@@ -60,6 +60,7 @@ pub fn decode(frame: Frame, bytes: Vec<u8>, entries: &[u64], program: &mut dyn P
     let unloadable = program.unloadable(frame.range.start);
     let mut walk = Walk {
         frame: &frame,
+        bytes: &bytes,
         decoder: Decoder::with_ip(64, &bytes, frame.range.start, DecoderOptions::NONE),
         factory: InstructionInfoFactory::new(),
         marks: vec![0; bytes.len()],
@@ -102,6 +103,7 @@ const MAY_BE_DATA: u8 = 16;
 
 struct Walk<'a> {
     frame: &'a Frame,
+    bytes: &'a [u8],
     decoder: Decoder<'a>,
     factory: InstructionInfoFactory,
     marks: Vec<u8>,
@@ -190,12 +192,10 @@ impl Walk<'_> {
         {
             self.marks[offset] |= MAY_BE_DATA;
         }
-        // Other tools patch NOPs, and put uprobes on first instructions: removing one writes back the file's first
-        // byte, whatever follows it by then. A write that crosses a page can be torn by our death.
-        let contested = is_nop || at == self.frame.range.start;
-        let patchable =
-            len >= PATCH_LEN && !contested && !instruction.has_lock_prefix() && at % PAGE + PATCH_LEN as u64 <= PAGE;
-        Ok(Insn { at, len: len as u8, rip_field, is_nop, patchable, effects, live: Regs::NONE })
+        // Other tools patch NOPs. A write that crosses a page can be torn by our death.
+        let fits = |door: &Door| !is_nop && at % PAGE + door.offset() + PATCH_LEN as u64 <= PAGE;
+        let door = Door::of(&self.bytes[(at - self.frame.range.start) as usize..][..len]).filter(fits);
+        Ok(Insn { at, len: len as u8, rip_field, is_nop, door, effects, live: Regs::NONE })
     }
 
     /// `None` if the instruction has to run in the original.
@@ -257,7 +257,7 @@ impl Walk<'_> {
 
     fn call(&self, callee: Callee, insn: &mut Insn) -> Option<Exit> {
         if callee.is_trigger {
-            *insn = Insn { is_nop: true, rip_field: 0, effects: Effects::default(), ..*insn };
+            *insn = Insn { is_nop: true, door: None, rip_field: 0, effects: Effects::default(), ..*insn };
             return Some(Exit::Next);
         }
         (!callee.looks_at_caller && !callee.unusual_entry && self.program.may_copy_calls())
@@ -313,7 +313,7 @@ impl Walk<'_> {
                 let alone = marks(&insn)[0] & INSIDE_INSN == 0
                     && marks(&insn)[1..].iter().all(|mark| mark & (STARTS_INSN | IS_TARGET) == 0);
                 is_code &= marks(&insn).iter().all(|mark| mark & MAY_BE_DATA == 0);
-                insns.push(Insn { patchable: insn.patchable && alone && is_code, ..insn });
+                insns.push(Insn { door: insn.door.filter(|_| alone && is_code), ..insn });
                 let mut later = self.decoded[index..].iter().take_while(|(next, _)| next.at <= insn.end());
                 match later.position(|(next, _)| next.at == insn.end() && marks(next)[0] & STARTS_BLOCK == 0) {
                     Some(step) if exit == Exit::Next => index += step,

@@ -3,9 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use iced_x86::Decoder;
 use reopt_image::Frame;
 
 use crate::relocation::{Move, Relocation};
+use crate::sites::PATCH_LEN;
 use crate::{EmitError, unwind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -206,6 +208,19 @@ impl CodeMap {
             }
         }
         Some(copies)
+    }
+
+    /// Each instruction that a jump to the original can replace, with the place that it stands for. `code` holds the
+    /// fragment's bytes as they were emitted.
+    pub fn ways_out(&self, code: &[u8]) -> Vec<(u64, u64)> {
+        let mut found = Vec::new();
+        for (piece, _) in self.pieces() {
+            let offsets = (piece.start - self.range.start) as usize..(piece.end - self.range.start) as usize;
+            let instructions = Decoder::with_ip(64, code.get(offsets).unwrap_or_default(), piece.start, 0);
+            let long = instructions.into_iter().filter(|it| it.len() >= PATCH_LEN && !it.is_invalid());
+            found.extend(long.filter_map(|it| Some((it.ip(), self.origin(it.ip()).filter(|&(_, exact)| exact)?.0))));
+        }
+        found
     }
 
     /// Each call in the fragment, with the original call that it stands for.

@@ -7,6 +7,7 @@ use iced_x86::{Decoder, DecoderOptions, Instruction};
 use reopt_image::Frame;
 
 use crate::regs::{Effects, Regs};
+use crate::sites::Door;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Insn {
@@ -15,8 +16,8 @@ pub struct Insn {
     /// The offset of its RIP-relative displacement, or zero.
     pub(crate) rip_field: u8,
     pub(crate) is_nop: bool,
-    /// A jump can replace it: see `sites`.
-    pub(crate) patchable: bool,
+    /// How a patch can make it lead elsewhere.
+    pub door: Option<Door>,
     pub(crate) effects: Effects,
     /// What some path from here may read before overwriting it.
     pub(crate) live: Regs,

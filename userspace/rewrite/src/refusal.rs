@@ -20,6 +20,12 @@ pub enum Refusal {
     SelfReading,
     #[error("its file is built to patch its own code")]
     SelfPatching,
+    #[error("the program has made some of its file's code or constants writable")]
+    Rewritten,
+    #[error("its file changes the protection of memory by a system call that cannot be watched")]
+    Unwatched,
+    #[error("it makes a system call that is watched for changes to code or to signal handlers")]
+    Watched,
     #[error("left out by --include or --exclude")]
     Excluded,
     #[error("part of the dynamic loader")]

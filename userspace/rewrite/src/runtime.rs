@@ -2,20 +2,25 @@
 
 mod backtraces;
 mod directory;
+mod faults;
 mod lookups;
+pub mod recall;
+pub mod system_calls;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 pub use directory::entry;
+pub use faults::{FAULTS, Handlers, IGNORE, MOST_HANDLERS, fault_wrappers};
 use iced_x86::code_asm::*;
 use iced_x86::{Mnemonic, OpKind, Register};
 use reopt_image::{Cfa, Frame, RBP, RSP};
 
 use crate::asm::{Asm, To};
+use crate::sites::Door;
 use crate::unwinder::Service;
 use crate::values::{Value, Values};
-use crate::{EmitError, Exit, Fragment, Function};
+use crate::{EmitError, Exit, Fragment, Function, Insn};
 
 pub(crate) const RED_ZONE: i32 = 128;
 
@@ -40,6 +45,29 @@ pub fn wrapper(room: Range<u64>, directory: u64, service: Service, real: u64) ->
         Service::Backtrace => backtraces::backtrace(&mut asm, directory, real)?,
     }
     Ok(Routine(asm.finish()?.0))
+}
+
+/// What each stub of `call_doors` starts with: `lea rsp, [rsp + 8]`.
+pub const DROP_RETURN_ADDRESS: [u8; 5] = [0x48, 0x8d, 0x64, 0x24, 8];
+
+/// For each call, with its frame and a place that stands for it: a stub that the call can lead to, which returns to that
+/// place instead. A jump there would leave the processor predicting every outer return wrongly.
+/// Also returns where the stubs start.
+pub fn call_doors(room: Range<u64>, doors: &[(Arc<Frame>, u64, u64)]) -> Result<(Routine, Vec<u64>), EmitError> {
+    const RETURN: u8 = 0xc3;
+    let (mut asm, mut stubs) = (Asm::new(room), Vec::new());
+    for &(ref frame, call, to) in doors {
+        asm.enter(frame);
+        stubs.push(asm.bound_label());
+        asm.probe(call, 8);
+        asm.bytes(&DROP_RETURN_ADDRESS);
+        asm.probe(call, 0);
+        asm.push_address(to);
+        asm.probe(call, 8);
+        asm.bytes(&[RETURN]);
+    }
+    let (fragment, labels) = asm.finish()?;
+    Ok((Routine(fragment), stubs.into_iter().map(|stub| labels.address(stub)).collect()))
 }
 
 /// Where in a `latch_hook` the address of its byte is.
@@ -83,7 +111,8 @@ pub fn caller_hook(room: Range<u64>, directory: u64, function: &Function) -> Res
         return Ok(None);
     };
     let insns = if block.is_call() { function.body(block) } else { function.insns(block) };
-    let Some(index) = insns.iter().position(|insn| insn.patchable) else { return Ok(None) };
+    let takes_all = |insn: &Insn| matches!(insn.door, Some(Door::Prefixed | Door::Jump));
+    let Some(index) = insns.iter().position(takes_all) else { return Ok(None) };
     let (site, mut values) = (&insns[index], Values::at_entry());
     let holds_it = |values: &Values, register| matches!(values.of(register), Value::ReturnAddress { .. });
     for instruction in insns[..index].iter().map(|insn| function.instruction(insn)) {

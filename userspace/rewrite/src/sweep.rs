@@ -109,7 +109,7 @@ impl Sweep {
 
     /// Leaves only proved instructions of `function` to be patched.
     pub fn restrict(&self, function: &mut Function) {
-        function.insns.iter_mut().for_each(|insn| insn.patchable &= self.is_proved(insn.at));
+        function.insns.iter_mut().for_each(|insn| insn.door = insn.door.filter(|_| self.is_proved(insn.at)));
     }
 
     fn has(&self, bits: &[u64], at: u64) -> bool {

@@ -54,7 +54,8 @@ impl<'a> Bench<'a> {
     }
 
     pub fn patch(&mut self, emitted: &Emitted) {
-        emitted.patches.iter().for_each(|&(site, to)| self.runner.write(site, &sites::jump(site, to).unwrap()));
+        let jumps = || emitted.patches.iter().map(|&(at, to)| (at, sites::jump(at, to).unwrap().to_vec())).collect();
+        emitted.doors.clone().unwrap_or_else(jumps).iter().for_each(|(at, bytes)| self.runner.write(*at, bytes));
     }
 
     pub fn load_instrumented(&mut self, copy: &Instrumented) {

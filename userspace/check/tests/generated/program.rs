@@ -8,7 +8,8 @@ use reopt_image::Frame;
 use reopt_rewrite::instrument::{self, CountedFunction, Environment, Gate, Linker, Observation, TargetMap};
 use reopt_rewrite::loops::{self, Flow, MAX_PATH_BITS, Region, Request, record};
 use reopt_rewrite::optimize::{self, Options, Unit};
-use reopt_rewrite::{Callee, CalleeSummary, Fragment, Function, FunctionCounts, Program, SpanKind, sites};
+use reopt_rewrite::sites::{self, Door};
+use reopt_rewrite::{Callee, CalleeSummary, Fragment, Function, FunctionCounts, Program, SpanKind, runtime};
 
 /// Offsets from the program's base, where its code is. The first constant is a bound slot that holds `FAR`.
 pub const CONSTANTS: u64 = 0x4_0000;
@@ -54,6 +55,8 @@ pub struct Emitted {
     pub links: HashMap<u64, u64>,
     /// What to patch, and where to.
     pub patches: Vec<(u64, u64)>,
+    /// What to write in place of plain jumps for `patches`, if those are in the original.
+    pub doors: Option<Vec<(u64, Vec<u8>)>>,
     /// For gate copies and path copies, which are returned without it.
     pub fragment: Option<Fragment>,
 }
@@ -178,6 +181,7 @@ pub fn path_copies(
         slots: Vec::new(),
         links: ways.map(|(original, at)| (at, original)).collect(),
         patches: probes.zip(made.entries).collect(),
+        doors: None,
         fragment: Some(made.fragment),
     }
 }
@@ -253,7 +257,7 @@ impl Generated {
         for function in functions {
             let entries = [function.start()].into_iter().chain(function.jump_targets.iter().copied());
             let mut gates: Vec<Gate> = Vec::new();
-            for site in entries.flat_map(|entry| sites::first_on_each_path(function, entry, |_| true, |_| true)) {
+            for site in entries.flat_map(|entry| sites::for_gates(function, entry, |_| true)) {
                 if gates.iter().all(|gate| gate.site.at != site.insn.at) {
                     let instrumented = maps.iter().find_map(|map| map.way_in(site.insn.at)).unwrap();
                     links.insert(instrumented, site.insn.at);
@@ -264,7 +268,21 @@ impl Generated {
         }
         let copies = instrument::emit_gate_copies(self.room(2), &self.environment(atomic), &gated).unwrap();
         let candidate = Candidate { entries: copies.patches.clone(), ..candidate(&copies.fragment).unwrap() };
-        Emitted { candidate, slots: Vec::new(), links, patches: copies.patches, fragment: Some(copies.fragment) }
+        let (mut room, mut doors) = (self.room(2), Vec::new());
+        room.start += copies.fragment.bytes.len() as u64;
+        for &(site, mut to) in &copies.patches {
+            if Door::of(self.code_from(site)) == Some(Door::Call) {
+                let function = functions.iter().find(|function| function.contains(site)).unwrap();
+                let (routine, stubs) =
+                    runtime::call_doors(room.clone(), &[(function.frame.clone(), site, to)]).unwrap();
+                doors.push((room.start, routine.fragment().bytes.clone()));
+                (to, room.start) = (stubs[0], room.start + routine.fragment().bytes.len() as u64);
+            }
+            let (at, bytes) = sites::patch(site, self.code_from(site), to).unwrap();
+            doors.push((at, bytes.to_vec()));
+        }
+        let fragment = Some(copies.fragment);
+        Emitted { candidate, slots: Vec::new(), links, patches: copies.patches, doors: Some(doors), fragment }
     }
 
     /// For as many of `regions` as have room for a record. Also returns the records.
@@ -300,7 +318,13 @@ impl Generated {
         let (map, candidate) = (optimized.fragment.map(), candidate(&optimized.fragment).unwrap());
         let patches: Vec<_> = optimized.sites.iter().filter_map(|&site| Some((site, map.way_in(site)?))).collect();
         let candidate = Candidate { entries: patches.clone(), ..candidate };
-        (optimized.fragment, Emitted { candidate, patches, ..Emitted::default() })
+        let doors = optimized.sites.iter().filter_map(|&at| sites::entry(at, self.code_from(at), |to| map.way_in(to)));
+        let doors = Some(doors.map(|(at, bytes)| (at, bytes.to_vec())).collect());
+        (optimized.fragment, Emitted { candidate, patches, doors, ..Emitted::default() })
+    }
+
+    fn code_from(&self, at: u64) -> &[u8] {
+        &self.code[(at - self.base) as usize..]
     }
 
     fn constant_bytes(&self, at: u64, len: usize) -> Option<&[u8]> {

@@ -115,10 +115,10 @@ impl Bursts {
             watch.limit_sampling(u64::MAX);
             let (stacks, began) = (self.admit(), Instant::now());
 
-            profiler.open(&target.process, &stacks)?;
+            profiler.open(target, &stacks)?;
             let fetched = if fetch { profiler.move_threads_in(target, &stacks) } else { Ok(()) };
             let used = fetched.and_then(|()| self.open_for(target, watch, profiler, &stacks, goal));
-            profiler.close(&target.process)?;
+            profiler.close(target)?;
             watch.limit_sampling(self.resting_rate());
             // With several threads, time lost by each at once is lost once.
             let used = used?.min(began.elapsed());
@@ -145,9 +145,9 @@ impl Bursts {
             return work(target, profiler);
         }
         let (stacks, began) = (self.admit(), Instant::now());
-        profiler.open(&target.process, &stacks)?;
+        profiler.open(target, &stacks)?;
         let outcome = work(target, profiler);
-        profiler.close(&target.process)?;
+        profiler.close(target)?;
         self.open_time += began.elapsed();
         outcome
     }
@@ -162,7 +162,7 @@ impl Bursts {
     ) -> Result<Duration> {
         let (began, before) = (Instant::now(), target.process.cpu_time()?);
         loop {
-            profiler.open(&target.process, stacks)?;
+            profiler.open(target, stacks)?;
             // An idle target needs no close watching.
             let poll = target.tuning.burst_poll;
             watch.nap(target, (began.elapsed() / 50).clamp(poll, poll * 10))?;

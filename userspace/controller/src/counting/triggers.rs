@@ -17,7 +17,7 @@ use crate::patching::modules::Module;
 use crate::patching::patcher::Layer;
 use crate::patching::target::Target;
 use crate::patching::text::Bytes;
-use crate::patching::trigger_calls::{NOP, removal};
+use crate::patching::trigger_calls::removal;
 
 /// The budget, in thresholds.
 const BUDGET: u64 = 8;
@@ -28,7 +28,7 @@ const REARM_SLACK: Duration = Duration::from_secs(1);
 
 fn starts_with_long_nop(bytes: &[u8]) -> bool {
     let prefixes = bytes.iter().take_while(|byte| matches!(byte, 0x66 | 0x2e)).count();
-    bytes[prefixes..].starts_with(&NOP[..2])
+    bytes[prefixes..].starts_with(&[0x0f, 0x1f])
 }
 
 #[derive(Default)]
@@ -113,7 +113,8 @@ impl Triggers {
                 changed = true;
             }
         }
-        if changed {
+        // A recall puts the calls back.
+        if changed || (!self.removed.is_empty() && !target.patcher.wanted.contains_key(&Layer::Triggers)) {
             let still_loaded = |at: &u64, _: &mut Bytes| target.modules.at(*at).is_some_and(|m| m.trigger.is_some());
             self.removed.retain(still_loaded);
             target.patch(Layer::Triggers, self.removed.clone(), &[])?;

@@ -6,6 +6,7 @@ use reopt_process::{Events, ProcessError, Sample, Sampler, Wake};
 
 use crate::counting::triggers::Triggers;
 use crate::error::{Error, Result};
+use crate::patching::libraries;
 use crate::patching::target::Target;
 
 pub(crate) struct Watch {
@@ -53,6 +54,7 @@ impl Watch {
         if wake == Wake::Quit || self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             return Err(Error::Quit);
         }
+        libraries::watch(target)?;
         self.triggers.service(target)
     }
 

@@ -15,6 +15,7 @@ use super::build::Build;
 use super::events::{BuildOverview, EventKind, Host, Overview};
 use super::jobs::{Custody, Findings, MemberJob};
 use super::member::{Change, Ledger, Member, report};
+use super::sentry::{Post, Sentry};
 use super::worker::{Mailbox, Message, Product, Worker};
 use crate::error::{Error, Result};
 use crate::options::Options;
@@ -33,6 +34,7 @@ pub(crate) struct Engine {
     pub members: BTreeMap<Pid, Member>,
     builds: BTreeMap<String, Build>,
     mailbox: Mailbox,
+    sentry: Sentry,
     messages: Receiver<(Pid, Message)>,
     began: Instant,
     longest_pause: Duration,
@@ -51,7 +53,8 @@ impl Engine {
             (Policy::new(options.tuning, settings(scope, options, max_processes)), Mailbox::new()?);
         let (options, began, (members, builds, longest_pause, rollbacks)) =
             (Arc::new(options.clone()), Instant::now(), Default::default());
-        Ok(Self { policy, scope, options, members, builds, mailbox, messages, began, longest_pause, rollbacks })
+        let sentry = Sentry::start(mailbox.clone(), options.tuning.probe_check)?;
+        Ok(Self { policy, scope, options, members, builds, mailbox, sentry, messages, began, longest_pause, rollbacks })
     }
 
     pub fn policy(&self) -> &Policy {
@@ -159,6 +162,7 @@ impl Engine {
         for (pid, message) in messages {
             match message {
                 Message::Progress(progress) => self.members[&pid].tell(host, EventKind::Progress(progress)),
+                Message::CodeChanged => self.inform(policy::Event::LibrariesChanged { pid }),
                 Message::Done(outcome, product) => {
                     let done = self.finish(pid, outcome, product, host, ledger);
                     self.decide(done, host, ledger);
@@ -271,6 +275,10 @@ impl Engine {
             Product::Member(task) => {
                 self.longest_pause = self.longest_pause.max(task.found.stops.longest);
                 member.custody = task.custody;
+                if let Some(Custody { post: post @ None, installed, .. }) = &mut member.custody {
+                    let (process, installed) = (Arc::clone(&member.process), Arc::clone(installed));
+                    self.sentry.watch(post.insert(Arc::new(Post { process, installed })));
+                }
                 if let Ok(outcome) = outcome {
                     report(member, build, (job, outcome), task.found, host, ledger);
                 }

@@ -7,6 +7,7 @@ use reopt_policy::{Job, Outcome, Speedup};
 use reopt_process::{Events, Facts, Process, ProcessError, Sample, Sampler, Stops, Wake};
 use reopt_rewrite::CodeMap;
 
+use super::sentry::Post;
 use super::shared::{Installed, SharedCode};
 use crate::detach;
 use crate::error::{Error, Result};
@@ -29,6 +30,8 @@ const ILL_SERVED: f64 = 0.3;
 /// What we hold for a member while it has its build's code.
 pub(super) struct Custody {
     pub installed: Arc<Installed>,
+    /// Once the sentry knows of it.
+    pub post: Option<Arc<Post>>,
     /// The size of its code when its libraries were last looked at.
     pub code_size: Option<u64>,
     perf_map: PerfMap,
@@ -142,11 +145,14 @@ impl MemberJob {
             });
         }
         let (code_size, perf_map, journal) = (installed.code_size, PerfMap::default(), Some(journal));
-        self.custody = Some(Custody { installed, code_size, perf_map, status, journal });
+        self.custody = Some(Custody { installed, post: None, code_size, perf_map, status, journal });
     }
 
     /// A library that it loads may bring an unwinder to hook, or a runtime that rules it out.
     fn recheck(&mut self) -> Result<()> {
+        if self.custody.as_ref().is_some_and(|custody| !custody.installed.still_serves(&self.process)) {
+            return Err(Error::ModuleChanged);
+        }
         let size = self.process.code_size();
         self.custody.iter_mut().for_each(|custody| custody.journal = None);
         let (mut target, _) = self.open()?;

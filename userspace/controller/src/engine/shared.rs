@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use reopt_image::Image;
 use reopt_process::{Lineage, Mapping, PAGE, Process};
 use reopt_profile::Profile;
+use reopt_rewrite::Refusal;
 use rustc_hash::FxHashMap;
 
 use crate::counting::profiler::Counts;
@@ -16,7 +17,9 @@ use crate::optimizing::optimizer::{self, Draft};
 use crate::optimizing::{reclaim, warm};
 use crate::options::Options;
 use crate::patching::arena::Region;
+use crate::patching::journal::Patch;
 use crate::patching::modules::Module;
+use crate::patching::originals::Originals;
 use crate::patching::target::Target;
 use crate::patching::text::Bytes;
 use crate::patching::{cache_space, hooks};
@@ -52,11 +55,13 @@ struct Variant {
     /// For each part: a function in it, and where its counters start.
     anchors: Vec<(u64, u64)>,
     skipped: Vec<Skipped>,
+    originals: Arc<Originals>,
 }
 
 struct Loaded {
     text: Vec<Mapping>,
     is_permanent: bool,
+    refusal: Option<Refusal>,
     bindings: BTreeMap<u64, u64>,
 }
 
@@ -66,6 +71,8 @@ pub(super) struct Installed {
     lineage: Lineage,
     /// The first and last patch. Mappings are swapped in order, so a process that has both has all.
     ends: Vec<(u64, Bytes)>,
+    patches: BTreeMap<u64, Patch>,
+    originals: Arc<Originals>,
     pub functions: usize,
     pub bytes: u64,
     pub memory_added: u64,
@@ -73,6 +80,17 @@ pub(super) struct Installed {
     pub is_call_free: bool,
     /// The size of its libraries and caches, which tells when it has loaded another.
     pub code_size: Option<u64>,
+}
+
+impl Installed {
+    fn has_ends_in(&self, process: &Process) -> bool {
+        self.ends.iter().all(|(at, bytes)| process.read_vec(*at, bytes.len()).is_ok_and(|now| now == bytes))
+    }
+
+    /// False once the process has recalled it, or another tool has changed what it was made from.
+    pub fn still_serves(&self, process: &Process) -> bool {
+        self.has_ends_in(process) && self.originals.changed(process, &self.patches).is_none()
+    }
 }
 
 impl SharedCode {
@@ -86,9 +104,8 @@ impl SharedCode {
 
     /// What the process was forked with, if that is this code.
     pub fn inherited_by(&self, process: &Process, lineage: Lineage) -> Option<Arc<Installed>> {
-        let is_there = |(at, bytes): &(u64, Bytes)| process.read_vec(*at, bytes.len()).is_ok_and(|now| now == bytes);
         let installed = self.state().installed.clone();
-        installed.into_iter().find(|it| it.lineage == lineage && !it.ends.is_empty() && it.ends.iter().all(is_there))
+        installed.into_iter().find(|it| it.lineage == lineage && !it.ends.is_empty() && it.has_ends_in(process))
     }
 
     /// Optimizes a process that has no patches. Also returns whether code had to be emitted for it.
@@ -161,6 +178,7 @@ impl Variant {
         let loaded = |module: &Module| Loaded {
             text: module.text.clone(),
             is_permanent: module.permanent,
+            refusal: module.refusal,
             bindings: module.bindings.clone(),
         };
         Ok(Self {
@@ -168,6 +186,7 @@ impl Variant {
             is_call_free: target.call_free.is_some(),
             anchors: draft.parts.iter().map(|part| anchor(part.arena)).collect(),
             skipped: target.describe_skipped(0),
+            originals: Arc::new(target.originals.clone()),
             draft,
         })
     }
@@ -178,8 +197,10 @@ impl Variant {
         let is_loaded = |loaded: &Loaded| {
             let module = loaded.text.first().and_then(|text| target.modules.at(text.range.start));
             let is_bound_alike = |(&slot, &value)| target.process.read_u64(slot).is_ok_and(|now| now == value);
-            module.is_some_and(|module| module.text == loaded.text && module.permanent == loaded.is_permanent)
-                && loaded.bindings.iter().all(is_bound_alike)
+            module.is_some_and(|module| {
+                module.text == loaded.text
+                    && (module.permanent, module.refusal) == (loaded.is_permanent, loaded.refusal)
+            }) && loaded.bindings.iter().all(is_bound_alike)
         };
         if target.call_free.is_some() != self.is_call_free || !self.modules.iter().all(is_loaded) {
             return Ok(false);
@@ -209,6 +230,7 @@ impl Variant {
                 module.bindings.extend(&loaded.bindings);
             }
         }
+        target.rely_on(self.originals.starts())?;
         let mut draft = self.draft.clone();
         for (part, &(function, _)) in draft.parts.iter_mut().zip(&self.anchors) {
             part.arena = target.arena_at(function)?.unwrap_or(part.arena);
@@ -217,10 +239,16 @@ impl Variant {
         layouts.switch_on(target, |_| None)?;
         target.release_spares();
         reclaim::sweep(target, &layouts.live_owners().collect())?;
-        let patches = || layouts.entry_patches().filter(|&(at, _)| !hooks::is_site(target, at));
+        let patches = || {
+            layouts
+                .entry_patches()
+                .filter(|(at, _)| target.patcher.applied.contains_key(at) && !hooks::is_site(target, *at))
+        };
         Ok(Installed {
             lineage,
             ends: patches().min().into_iter().chain(patches().max()).collect(),
+            patches: target.patcher.applied.clone(),
+            originals: Arc::clone(&self.originals),
             functions: layouts.functions(),
             bytes: layouts.bytes(),
             memory_added: target.cache.used_bytes(),

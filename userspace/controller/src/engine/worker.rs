@@ -17,6 +17,8 @@ use crate::report::{Progress, Summary};
 pub(super) enum Message {
     Progress(Progress),
     Done(Result<Outcome>, Product),
+    /// From the sentry.
+    CodeChanged,
 }
 
 /// What a job brings back besides its outcome.
@@ -110,7 +112,7 @@ fn serve(mut pilot: Option<Pilot>, jobs: &Receiver<Job>, scope: Scope, answer: i
     }
 }
 
-fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
+pub(super) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
     let failed = |error: std::io::Error| ProcessError::System { action: "starting a thread", source: error.into() };
     Ok(std::thread::Builder::new().name("worker".into()).spawn(work).map(drop).map_err(failed)?)
 }

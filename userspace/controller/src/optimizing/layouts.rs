@@ -6,12 +6,13 @@
 //! phase. Older ones are given back once `reclaim` finds that nothing can return into them.
 
 mod choose;
+mod entries;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use reopt_rewrite::optimize::{Guess, Options};
-use reopt_rewrite::{CodeMap, FunctionCounts, sites};
+use reopt_rewrite::{CodeMap, FunctionCounts};
 
 use crate::counting::profiler::Counts;
 use crate::error::Result;
@@ -20,9 +21,9 @@ use crate::optimizing::optimizer::Draft;
 use crate::patching::arena::{Owner, Region};
 use crate::patching::cache::{Installable, Placement, Slot};
 use crate::patching::patcher::Layer;
-use crate::patching::restore;
 use crate::patching::target::Target;
 use crate::patching::text::Bytes;
+use crate::patching::{restore, tripwires};
 
 /// Evicted layouts are kept for revival up to this many times the code of the live ones,
 const SPARE_PER_LIVE: u64 = 4;
@@ -73,6 +74,8 @@ pub(crate) struct Layouts {
     live: VecDeque<LayoutId>,
     /// How often layouts have been switched on.
     switches: usize,
+    /// Those that a recall would stop.
+    covered: VecDeque<LayoutId>,
     /// The counts behind the latest layout of the whole working set, by function.
     earlier: BTreeMap<u64, Counts>,
     is_on: bool,
@@ -199,6 +202,10 @@ impl Layouts {
         restore::revive(target, &entries)?;
         // Where two layouts hold one function, the newer gets its entries.
         let patches = self.live.iter().flat_map(|id| &self.known[id].patches).copied().collect();
+        if self.covered != self.live {
+            tripwires::cover(target, &self.live_maps().collect::<Vec<_>>(), &patches)?;
+            self.covered = self.live.clone();
+        }
         target.patch(Layer::Entries, patches, &[Layer::Gates])?;
         restore::dismiss_copies(target)?;
         self.is_on = true;
@@ -226,10 +233,10 @@ impl Layouts {
         let owner = target.cache.new_owner();
         for (part, verified) in draft.parts.into_iter().zip(&draft.verified) {
             target.take(part.arena, Region::Data, part.optimized.guesses.len() as u64 * 8, owner)?;
-            guesses.push(part.optimized.guesses);
+            guesses.push(part.optimized.guesses.clone());
             let code = Installable::Verified(verified, &part.optimized.fragment);
             slots.push(target.install(code, Placement::Optimized(part.arena, owner))?);
-            patches.extend(part.optimized.sites.iter().filter_map(|&at| Some((at, sites::jump(at, way_in(at)?)?))));
+            patches.extend(entries::patches(target, (part.arena, owner), &part.optimized, way_in)?);
         }
         // Functions that were left out count too: another try would leave them out again.
         let shape = Shape::of(functions.iter().map(|function| &function.counts), options.hot_count);

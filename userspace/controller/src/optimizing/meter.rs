@@ -15,7 +15,7 @@ use crate::optimizing::layouts::Layouts;
 use crate::patching::arena::{Owner, Region};
 use crate::patching::cache::{Installable, Placement};
 use crate::patching::checker::{self, Links};
-use crate::patching::patcher::Layer;
+use crate::patching::patcher::{self, Layer};
 use crate::patching::target::Target;
 use crate::patching::text::{Bytes, Change};
 use reopt_policy::Slice;
@@ -92,13 +92,13 @@ impl Meter {
             };
             let code = Installable::Verified(&verified, &made.fragment);
             target.install(code, Placement::Support(arena, owner))?;
-            for (at, to) in made.patches.into_iter().filter_map(|(at, stub)| Some((at, sites::jump(at, stub)?))) {
-                if layouts.contains(at) {
+            for (at, stub) in made.patches {
+                if !layouts.contains(at) {
+                    meter.in_original.extend(patcher::door(&target.modules, at, stub).filter(|_| target.may_patch(at)));
+                } else if let Some(to) = sites::jump(at, stub) {
                     let mut from = Bytes::default();
                     target.process.read(at, &mut from)?;
                     meter.in_layouts.push(Change { at, from, to });
-                } else {
-                    meter.in_original.insert(at, to);
                 }
             }
             meter.banks.push((first, choices.len()));

@@ -103,6 +103,7 @@ impl Reclaimer {
         let waited = target.now().checked_sub(self.next_search)?;
         let (cache, is_wary) = (&target.cache, switches_stacks(target));
         let mut candidates: BTreeSet<Owner> = cache.holdings().into_keys().collect();
+        candidates.remove(&target.hook_owner);
         candidates.retain(|&owner| !in_use.contains(&owner) && !(is_wary && can_be_parked(target, owner)));
         // An earlier run may have died before it retired its code.
         for entry in cache.entries.iter().filter(|entry| entry.role == Role::Optimized) {
@@ -129,8 +130,12 @@ pub(crate) fn sweep(target: &mut Target, in_use: &BTreeSet<Owner>) -> Result<()>
 
 /// Fails only if the process has gone. What else stays listed as theirs is searched for again.
 pub(crate) fn give_back(target: &mut Target, dead: &[Owner]) -> Result<()> {
+    if dead.is_empty() {
+        return Ok(());
+    }
+    let planned = target.update_recall_without(&Default::default(), dead);
     let (cache, mut mapper, _) = target.space();
-    match if dead.is_empty() { Ok(()) } else { cache.give_back(&mut mapper, dead) } {
+    match planned.and_then(|()| cache.give_back(&mut mapper, dead)) {
         Err(error) if error.is_gone() => Err(error),
         _ => Ok(()),
     }

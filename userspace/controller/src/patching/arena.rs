@@ -113,11 +113,12 @@ impl Arena {
         let is_aligned = |region| (arena.region(region).start | arena.region(region).end).is_multiple_of(region.step());
         let bounds = Region::OWN.map(|region| [arena.region(region).start, arena.region(region).end]);
         let Range { start: first, end: last } = *arena.region(Region::InText);
-        let is_text = |m: &Mapping| m.executable && !m.writable && m.range.start <= first && last <= m.range.end;
+        // A recall, or the program, may have split the text's mapping.
+        let text: RangeSet<u64> = mappings.iter().filter(|m| m.executable).map(|m| m.range.clone()).collect();
         let is_sound = arena.range().start == start
             && bounds.as_flattened().is_sorted()
             && Region::OWN.into_iter().all(|region| is_aligned(region) && is_there(region))
-            && (last == 0 || mappings.iter().any(is_text))
+            && (last == 0 || (first < last && text.gaps(&(first..last)).next().is_none()))
             && arena.directory().is_none_or(|at| match arena.header.is_version_1 {
                 true => arena.holds(Region::Counting, at),
                 false => at == start + PAGE && arena.holds(Region::Head, start),

@@ -161,10 +161,6 @@ impl Cache {
         self.arenas.iter().any(|arena| arena.contains(at))
     }
 
-    pub fn has_code_at(&self, at: u64) -> bool {
-        self.entries.iter().any(|entry| entry.code.contains(&at))
-    }
-
     /// An arena with room that reaches all of `code`.
     pub fn arena_reaching(&self, code: &Range<u64>) -> Option<usize> {
         self.arenas.iter().position(|arena| placement::reaches(&arena.range(), code) && arena.is_open())

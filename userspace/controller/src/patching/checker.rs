@@ -38,6 +38,10 @@ pub(crate) fn check<'a>(
     links: &Links,
 ) -> Result<Option<Verified>> {
     let sources: Vec<_> = functions.into_iter().map(|f| Source { frame: &f.frame, bytes: &f.bytes }).collect();
+    target.rely_on(sources.iter().map(|source| source.frame.range.start))?;
+    for Source { frame, bytes } in &sources {
+        target.modules.at(frame.range.start).inspect(|it| target.originals.add(it, frame.range.start, bytes));
+    }
     let data = target.cache.arenas[arena].used(Region::Data, 1);
     // The tables are made again for wherever they end up, and differ only in their own addresses.
     let candidate = candidate(fragment, target.cache.arenas[arena].room(Region::Counting).start, links)?;

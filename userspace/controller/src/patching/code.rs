@@ -49,6 +49,9 @@ impl Code<'_> {
         if module.trigger.is_some_and(|trigger| range.contains(&trigger)) {
             return Err(Refusal::Trigger);
         }
+        if module.findings.system_calls.iter().any(|call| range.contains(&call.at.loaded(module.bias))) {
+            return Err(Refusal::Watched);
+        }
         let sequences = module.restartable_sequences.get_or_init(|| rseq::sequences(self.process, module));
         if sequences.iter().any(|sequence| sequence.start < range.end && range.start < sequence.end) {
             return Err(Refusal::RestartableSequence);

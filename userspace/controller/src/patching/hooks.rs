@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use reopt_rewrite::{runtime, sites, unwinder};
+use reopt_rewrite::{runtime, unwinder};
 
 use super::arena::Region;
 use super::code::STUB_BYTES;
 use super::modules::Module;
-use super::patcher::Layer;
+use super::patcher::{self, Layer};
 use super::target::Target;
-use super::unwinders;
+use super::{tripwires, unwinders};
 use crate::error::Result;
 
 const CALLER_SENSITIVE: [&str; 4] = ["dlopen", "dlmopen", "dlsym", "dlvsym"];
@@ -27,12 +27,14 @@ pub(crate) fn is_site(target: &Target, at: u64) -> bool {
     let Some(module) = target.modules.at(at) else { return false };
     let start = module.function_at(at).map(|function| function.start);
     module.is_loader()
+        || tripwires::is_site(module, at)
         || caller_sensitive(module)
             .any(|(_, function)| start.map_or(at.wrapping_sub(function) < STUB_BYTES, |start| start == function))
 }
 
 /// Where that cannot be done, calls stay in the original, and `call_free` says why.
 pub(crate) fn install(target: &mut Target) -> Result<()> {
+    tripwires::install(target)?;
     if target.call_free.is_none() {
         target.call_free = unwinders::hook(target)?;
     }
@@ -53,8 +55,8 @@ fn hook_callers(target: &mut Target) -> Result<Option<String>> {
         let directory = target.cache.directory(&target.process)?;
         let room = target.cache.arenas[arena].room(Region::Counting);
         let Some((site, stub)) = runtime::caller_hook(room, directory, &function)? else { return failure() };
-        let stub = target.add_routine(arena, |_| Ok(stub))?;
-        patches.extend(sites::jump(site, stub).map(|jump| (site, jump)));
+        let stub = target.add_hook(arena, &stub)?;
+        patches.extend(patcher::door(&target.modules, site, stub));
     }
     target.patch(Layer::Hooks, patches, &[]).map(|()| None)
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use reopt_image::trigger_note::TriggerNote;
 use reopt_image::{Image, ImageError};
+use reopt_rewrite::runtime::system_calls::{self, SystemCall};
 use reopt_rewrite::unwinder::Unwinder;
 use rustc_hash::FxHashMap;
 
@@ -23,6 +24,7 @@ pub(crate) struct Findings {
     pub note: Option<TriggerNote>,
     pub has_rust: bool,
     pub unwinder: Unwinder,
+    pub system_calls: Vec<SystemCall>,
     /// Whether one of its functions computes with its return address. Found when first needed.
     pub computes_with_return_address: OnceLock<bool>,
 }
@@ -69,7 +71,8 @@ pub(crate) fn recognise(image: &Image, name: &str) -> Arc<Findings> {
     let find = || {
         let ((verdict, has_rust), unwinder) = (runtimes::recognise(image, name), Unwinder::of(image));
         let note = TriggerNote::from_file(image.file()).ok().flatten();
-        Arc::new(Findings { verdict, note, has_rust, unwinder, computes_with_return_address: OnceLock::new() })
+        let (system_calls, computes_with_return_address) = (system_calls::find(image), OnceLock::new());
+        Arc::new(Findings { verdict, note, has_rust, unwinder, system_calls, computes_with_return_address })
     };
     lock(&by_name).entry(name.to_owned()).or_insert_with(find).clone()
 }

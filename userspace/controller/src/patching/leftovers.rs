@@ -3,17 +3,16 @@
 use std::collections::BTreeMap;
 
 use reopt_process::{PAGE, Process};
-use reopt_rewrite::sites::{self, PATCH_LEN};
+use reopt_rewrite::runtime::DROP_RETURN_ADDRESS;
+use reopt_rewrite::sites::{self, CALL, JUMP, PATCH_LEN};
 
-use super::cache::Cache;
+use super::cache::{Cache, Role};
 use super::journal::Record;
 use super::modules::Modules;
 
 use super::text::{BREAKPOINT, Bytes, Change};
 use super::trigger_calls;
 use crate::error::Result;
-
-const JUMP: u8 = 0xe9;
 
 /// The changes that would undo earlier runs' patches, in order. The journal lists them, but a forked child has
 /// none and a journal can be damaged, so the code is also compared with its files.
@@ -42,9 +41,9 @@ pub(crate) fn find(process: &Process, modules: &Modules, cache: &Cache, records:
                 let is_patch = |at, mut from: Bytes, to: Bytes| {
                     // Another tool may have put a uprobe on it.
                     if from[0] == BREAKPOINT && from[1..] != to[1..] {
-                        from[0] = JUMP;
+                        from[0] = if to[0] == CALL { CALL } else { JUMP };
                     }
-                    sites::jump_target(at, from).is_some_and(|to| cache.has_code_at(to))
+                    sites::leads_to(at, from).is_some_and(|place| leads_in(process, cache, [from[0], to[0]], place))
                         || trigger_calls::removal(module, at, to) == Some(from)
                 };
                 let listed: Vec<u64> = found.extract_if(page..page + PAGE, |_, _| true).map(|(at, _)| at).collect();
@@ -54,6 +53,18 @@ pub(crate) fn find(process: &Process, modules: &Modules, cache: &Cache, records:
         }
     }
     Ok(found.into_values().collect())
+}
+
+/// Whether bytes that start with `now`, where the file has `was`, and that lead to `place`, are a patch. A call of an
+/// unwinder's that leads to a wrapper is none: it has to stay.
+fn leads_in(process: &Process, cache: &Cache, [now, was]: [u8; 2], place: u64) -> bool {
+    let Some(entry) = cache.entries.iter().find(|entry| entry.code.contains(&place)) else { return false };
+    let is_stub = || process.read_vec(place, DROP_RETURN_ADDRESS.len()).is_ok_and(|it| it == DROP_RETURN_ADDRESS);
+    match now {
+        JUMP => true,
+        CALL => was == CALL && (entry.role != Role::Support || is_stub()),
+        _ => now == was,
+    }
 }
 
 /// The changes, to be made in order, that undo the patches in one page: those at `listed`, and those that `is_patch`

@@ -1,17 +1,25 @@
 //! Keeping up with the libraries that a process loads and unloads.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use super::target::Target;
-use super::{hooks, obstacles, unwinders};
+use super::{hooks, obstacles, restore, tripwires, unwinders};
 use crate::error::{Error, Result};
 
 /// Fails with `ModuleChanged`, once, if what has changed outdates any copy for which `is_copied` answers, or the way in
 /// which copies are made.
 pub(crate) fn refresh(target: &mut Target, is_copied: impl Fn(&Range<u64>) -> bool) -> Result<()> {
+    let is_spoiled = target.ensure_current().is_err();
+    if is_spoiled {
+        restore::withdraw(target)?;
+    }
     let gone = target.refresh_modules()?;
     target.check_runtime()?;
-    let mut outdated = gone.iter().any(|(extent, _)| is_copied(extent));
+    let mut outdated = is_spoiled || gone.iter().any(|(extent, _)| is_copied(extent));
+    if target.fault_handlers.is_some() {
+        tripwires::install(target)?;
+    }
     if target.call_free.is_none() {
         target.call_free = obstacles::to_calls(&target.process, &target.modules);
         if target.call_free.is_none() && target.wrappers.is_some() {
@@ -24,6 +32,19 @@ pub(crate) fn refresh(target: &mut Target, is_copied: impl Fn(&Range<u64>) -> bo
         outdated |= target.call_free.is_some();
     }
     if outdated { Err(Error::ModuleChanged) } else { Ok(()) }
+}
+
+/// Withdraws all copies and fails with `ModuleChanged`, once, if the process has recalled them or if another tool has
+/// changed what they were made from.
+pub(crate) fn watch(target: &mut Target) -> Result<()> {
+    let is_due = target.compared.is_some_and(|at| at.elapsed() >= target.tuning.probe_check);
+    if is_due && target.patcher.uses_copies() {
+        target.compared = Some(Instant::now());
+        target.heed_recall();
+        let changed = target.originals.changed(&target.process, &target.patcher.applied);
+        changed.and_then(|at| target.modules.at_mut(at)).into_iter().for_each(|module| module.is_outdated = true);
+    }
+    target.ensure_current().or_else(|_| refresh(target, |_| true))
 }
 
 /// For when no copy is in use.

@@ -15,7 +15,7 @@ pub(crate) fn latch(process: &Process, modules: &Modules, is_ours: impl Fn(u64) 
         modules.iter().any(|module| module.is_main && !module.is_loader() && module.image.needed.is_empty());
     let (site, debug) = (site(loader).filter(|_| !is_static), loader.image.debug_state?.loaded(loader.bias));
     let word = |site: u64| {
-        let jump = sites::jump_target(site, process.read_vec(site, PATCH_LEN).ok()?.try_into().ok()?)?;
+        let jump = sites::leads_to(site, process.read_vec(site, PATCH_LEN).ok()?.try_into().ok()?)?;
         process.read_u64(jump + LATCH_WORD).ok().filter(|&word| is_ours(jump) && is_ours(word))
     };
     Some(Latch { word: site.and_then(word), site, debug })

@@ -31,6 +31,12 @@ pub(crate) struct Module {
     pub findings: Arc<Findings>,
     /// Its ways to the functions that unwinders need lead to our wrappers.
     pub is_hooked: bool,
+    /// Its system calls have their tripwires.
+    pub is_wired: bool,
+    /// Copies have been made of its code.
+    pub is_relied_on: bool,
+    /// Those copies may not be used, so it counts as changed.
+    pub is_outdated: bool,
     pub selected: Selected,
     /// Found when first needed.
     pub restartable_sequences: OnceLock<Vec<Range<u64>>>,
@@ -91,7 +97,21 @@ impl Module {
 
     /// Whether it is still the library that our copies were made from, bound to the same others.
     pub fn is_unchanged(&self, process: &Process, mappings: &[Mapping]) -> bool {
-        self.text.iter().all(|mapping| is_listed(mappings, mapping)) && self.has_its_bindings(process)
+        let is_mapped = || self.text.iter().all(|mapping| is_listed(mappings, mapping));
+        !self.is_outdated && is_mapped() && self.has_its_bindings(process)
+    }
+
+    /// The whole pages of its code, of its read-only data, and of what the loader makes read-only.
+    pub fn constant_parts(&self) -> impl Iterator<Item = Range<u64>> {
+        let fixed = self.image.segments.iter().filter(|segment| !segment.writable);
+        let fixed = fixed.map(|it| self.loaded(it.start..Svma(it.start.0.saturating_add(it.memory_size))));
+        let fixed = fixed.map(|range| range.start..range.end.saturating_add(PAGE - 1));
+        let relro = self.image.relro.clone().map(|relro| self.loaded(relro));
+        fixed.chain(relro).map(|it| it.start / PAGE * PAGE..it.end / PAGE * PAGE).filter(|pages| !pages.is_empty())
+    }
+
+    pub fn has_writable_constants(&self, mappings: &[Mapping]) -> bool {
+        self.constant_parts().any(|part| meeting(mappings, part).iter().any(|mapping| mapping.writable))
     }
 
     /// The same, quickly enough for a stop.
@@ -123,10 +143,15 @@ impl Module {
             && !self.lends(at)
     }
 
+    /// Where the last five bytes of its references to an unwinder's services are.
+    pub fn redirected_calls(&self) -> impl Iterator<Item = u64> {
+        self.findings.unwinder.references.iter().map(|it| it.end.loaded(self.bias).wrapping_sub(5))
+    }
+
     /// Puts the file's bytes back into `memory`, read from `start`, where it has a call to an unwinder's service.
     pub fn hide_redirected_calls(&self, start: u64, memory: &mut [u8]) {
         const CALL: u8 = 0xe8;
-        for at in self.findings.unwinder.references.iter().map(|it| it.end.loaded(self.bias).wrapping_sub(5)) {
+        for at in self.redirected_calls() {
             if let Some([CALL, displacement @ ..]) =
                 memory.get_mut(at.wrapping_sub(start) as usize..).and_then(<[u8]>::first_chunk_mut::<5>)
                 && let Some(original) = self.file_bytes(at + 1, 4)
@@ -196,6 +221,9 @@ impl Module {
             path: path.clone(),
             refusal: refusal(&image, &text, findings.verdict),
             is_hooked: false,
+            is_wired: false,
+            is_relied_on: false,
+            is_outdated: false,
             selected: Selected::default(),
             restartable_sequences: OnceLock::new(),
             is_main: entry.is_some_and(|entry| extent.contains(&entry)),
@@ -240,6 +268,8 @@ pub(crate) struct Modules {
     /// By address.
     writable: Vec<Range<u64>>,
     selection: Selection,
+    /// The files whose code or constants the process has made writable, with their biases.
+    rewritten: FxHashSet<(PathBuf, u64)>,
 }
 
 impl Modules {
@@ -275,7 +305,9 @@ impl Modules {
                     examined.extend(module.text.iter().map(|mapping| mapping.range.start));
                     let index = self.list.partition_point(|old| old.extent.start <= module.extent.start);
                     let selected = self.selection.apply(&module.path, &module.image);
-                    self.list.insert(index, Module { selected, ..module });
+                    let is_rewritten = self.rewritten.contains(&(module.path.clone(), module.bias));
+                    let refusal = module.refusal.or(is_rewritten.then_some(Refusal::Rewritten));
+                    self.list.insert(index, Module { selected, refusal, ..module });
                     self.update_reach(index);
                 }
                 None => self.unreadable.push(mapping.clone()),
@@ -334,6 +366,15 @@ impl Modules {
 
     pub fn iter(&self) -> impl Iterator<Item = &Module> {
         self.list.iter()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Module> {
+        self.list.iter_mut()
+    }
+
+    /// The module that holds `at` is left alone once it has been loaded again.
+    pub fn note_rewritten(&mut self, at: u64) {
+        self.rewritten.extend(self.index_at(at).map(|index| (self.list[index].path.clone(), self.list[index].bias)));
     }
 
     /// The permanent modules that have padding for a system call stub, and where.

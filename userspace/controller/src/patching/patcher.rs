@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use reopt_rewrite::sites::PATCH_LEN;
+use reopt_rewrite::sites::{self, PATCH_LEN};
 
 use super::journal::Patch;
 use super::modules::Modules;
@@ -12,7 +12,7 @@ use super::text::{BREAKPOINT, Bytes, Change};
 /// Where two layers want one instruction, the later wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Layer {
-    /// NOPs over trigger calls.
+    /// Trigger calls that are removed.
     Triggers,
     /// Jumps to progress counters. An entry that covers one leads to a copy that is counted.
     Progress,
@@ -22,10 +22,18 @@ pub(crate) enum Layer {
     Entries,
     /// Jumps to the stubs that translate return addresses.
     Hooks,
+    /// Jumps to the hooks on system calls.
+    Tripwires,
     /// The jump that makes the loader wait for a swap.
     Latch,
 }
 
+impl Layer {
+    /// Those that lead into no copy. They are the last to go.
+    pub const HOOKS: [Self; 3] = [Self::Hooks, Self::Tripwires, Self::Latch];
+}
+
+/// By the address of their five bytes, which is an instruction's or the next.
 pub(crate) type Patches = BTreeMap<u64, Bytes>;
 
 #[derive(Default)]
@@ -37,13 +45,7 @@ pub(crate) struct Patcher {
 impl Patcher {
     /// Makes `memory`, read from `start`, look as it would without our patches.
     pub fn hide_patches(&self, start: u64, memory: &mut [u8]) {
-        for patch in self.applied.range(start..start + memory.len() as u64).map(|(_, patch)| patch) {
-            if let Some(bytes) = memory[(patch.at - start) as usize..].first_chunk_mut()
-                && *bytes == patch.patched
-            {
-                *bytes = patch.original;
-            }
-        }
+        hide(&self.applied, start, memory);
     }
 
     pub fn layer(&self, layer: Layer) -> Patches {
@@ -53,6 +55,11 @@ impl Patcher {
     /// Whether some patches cost more than they give, and so must not outlive us.
     pub fn has_detours(&self) -> bool {
         [Layer::Progress, Layer::Gates].iter().any(|layer| self.wanted.get(layer).is_some_and(|it| !it.is_empty()))
+    }
+
+    /// Whether some patches lead into copies.
+    pub fn uses_copies(&self) -> bool {
+        [Layer::Gates, Layer::Entries].iter().any(|layer| self.wanted.contains_key(layer))
     }
 
     /// What should be there.
@@ -71,8 +78,30 @@ impl Patcher {
     }
 }
 
+/// Makes `memory`, read from `start`, look as it would without `patches`.
+pub(crate) fn hide(patches: &BTreeMap<u64, Patch>, start: u64, memory: &mut [u8]) {
+    for patch in patches.range(start..start + memory.len() as u64).map(|(_, patch)| patch) {
+        let offset = (patch.at - start) as usize;
+        let len = PATCH_LEN.min(memory.len() - offset);
+        if memory[offset..][..len] == patch.patched[..len] {
+            memory[offset..][..len].copy_from_slice(&patch.original[..len]);
+        }
+    }
+}
+
+/// The first bytes of the instruction at `site`, as its file has them.
+pub(crate) fn instruction(modules: &Modules, site: u64) -> Option<Vec<u8>> {
+    modules.at(site)?.file_bytes(site, PATCH_LEN + 1)
+}
+
+/// The patch that makes the door at `site` lead to `to`.
+pub(crate) fn door(modules: &Modules, site: u64, to: u64) -> Option<(u64, Bytes)> {
+    sites::patch(site, &instruction(modules, site)?, to)
+}
+
 /// The changes that undo a patch, even if another tool has since put a uprobe on it. The kernel replaces only the first
 /// byte, and when the uprobe goes it writes the file's first byte in front of whatever is there.
+/// That is the patch's own, but for a trigger call and the latch, where what follows it does not matter then.
 pub(crate) fn undoing(patch: &Patch) -> [Change; 3] {
     let ([ours, a, b, c, d], [first, e, f, g, h]) = (patch.patched, patch.original);
     [(ours, first), (BREAKPOINT, BREAKPOINT), (first, first)].map(|(now, then)| Change {

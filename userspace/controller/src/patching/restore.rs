@@ -4,14 +4,14 @@ use std::time::Instant;
 
 use reopt_process::ProcessError;
 use reopt_rewrite::CodeMap;
-use reopt_rewrite::instrument::control;
 
 use super::cache::Role;
 use super::journal::Record;
 use super::patcher::Layer;
+use super::recall::DISMISSAL;
 use super::target::Target;
 use super::text::Change;
-use super::{hooks, leftovers};
+use super::{hooks, leftovers, tripwires};
 use crate::error::{Error, Result};
 
 /// How often a thread is met in the hope that it is at a point from which it can be moved.
@@ -33,7 +33,7 @@ pub(crate) fn undo(target: &mut Target, records: &[Record]) -> Result<usize> {
 pub(crate) fn restore(target: &mut Target) -> Result<()> {
     target.unpatch(&[Layer::Triggers, Layer::Progress, Layer::Gates, Layer::Entries])?;
     evacuate(target)?;
-    target.unpatch(&[Layer::Hooks, Layer::Latch])?;
+    target.unpatch(&Layer::HOOKS)?;
     finish(target);
     Ok(())
 }
@@ -52,6 +52,7 @@ pub(crate) fn patiently<T>(target: &mut Target, mut attempt: impl FnMut(&mut Tar
 }
 
 fn finish(target: &mut Target) {
+    tripwires::finish(target);
     target.release_spares();
     target.swapper.latch.iter_mut().for_each(|latch| latch.word = None);
     target.journal.clear();
@@ -66,11 +67,9 @@ pub(crate) fn withdraw(target: &mut Target) -> Result<()> {
 /// Makes every gate copy and instrumented function leave at its next check. No patch may lead to a gate any more.
 pub(crate) fn dismiss_copies(target: &Target) -> Result<()> {
     for entry in target.cache.entries.iter().filter(|entry| entry.role == Role::Control) {
-        let set = |word: u64, value: u64| target.process.write(entry.code.start + word, &value.to_le_bytes());
-        set(control::FUEL, (i64::MIN / 2) as u64)?;
-        set(control::HIGH, 0)?;
-        set(control::LEAVING, 1)?;
-        set(control::LOW, 0)?;
+        for (word, value) in DISMISSAL {
+            target.process.write(entry.code.start + word, &value.to_le_bytes())?;
+        }
     }
     Ok(())
 }

@@ -16,6 +16,7 @@ use super::edit::{Draft, Edit};
 use super::latch::Latch;
 use super::mappings::Listing;
 use super::placement::HUGE_PAGE;
+use super::recall::State;
 use super::remote::Remote;
 use super::spare::Spare;
 use super::text::Pages;
@@ -35,6 +36,7 @@ const NEAR: u64 = 1 << 20;
 #[derive(Default)]
 pub(crate) struct Swapper {
     pub latch: Option<Latch>,
+    pub recall: Option<State>,
     /// Each with the mapping that it doubles, by that mapping's start.
     text_spares: BTreeMap<u64, (Mapping, Spare)>,
     listing: Listing,
@@ -100,8 +102,10 @@ impl Swapper {
         is_locked: bool,
     ) -> Result<Option<Vec<bool>>> {
         let (live, latch) = (&edit.mapping.range, self.latch.filter(|_| !edit.module.permanent));
+        let recall = self.recall;
         let while_there = |work: &mut dyn FnMut() -> reopt_process::Result<()>| {
-            Latch::hold(latch, process, || if edit.is_there(process) { work() } else { Ok(()) })
+            let work = || if edit.is_there(process) { work() } else { Ok(()) };
+            Latch::hold(latch, process, || State::hold(recall, process, work))
         };
         let spare = match self.text_spares.get(&live.start).filter(|(mapping, _)| mapping == edit.mapping) {
             Some((_, spare)) => spare.clone(),
@@ -228,13 +232,18 @@ impl Swapper {
             calls.push(Syscall::move_pages(next, run.end - run.start, run.start));
             next += run.end - run.start;
         }
-        let mut returned = Ok(0);
+        let (mut returned, recall) = (Ok(0), self.recall);
         remote.each(process, &calls, |detour, call| {
-            detour.call(call).map(|value| returned = value).map(|()| returned.is_ok())
+            State::hold(recall, process, || detour.call(call)).map(|value| returned = value).map(|()| returned.is_ok())
         })?;
         returned.map_err(Error::from_mremap)?;
         self.cache_spares[usize::from(huge_pages)] = self.useless.pop();
         Ok(())
+    }
+
+    /// Has a spare unmapped with the others.
+    pub fn discard(&mut self, spare: Option<Spare>) {
+        self.useless.extend(spare);
     }
 
     /// Unmaps the spares.

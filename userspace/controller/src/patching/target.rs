@@ -16,11 +16,14 @@ use super::arena::{Mapper, Owner, Region};
 use super::cache::{Cache, Installable, Placement, Slot};
 use super::code::{Callees, Code};
 use super::edit::Edit;
+use super::fault_handlers::Wrapped;
 use super::guardian::Guard;
 use super::journal::{Journal, Patch, Record};
 use super::latch::Latch;
 use super::modules::Modules;
+use super::originals::Originals;
 use super::patcher::{self, Layer, Patcher, Patches};
+use super::recall::Recall;
 use super::remote::Remote;
 use super::swap::Swapper;
 use super::text::{Change, Pages};
@@ -38,6 +41,13 @@ pub(crate) struct Target {
     pub modules: Modules,
     pub cache: Cache,
     pub patcher: Patcher,
+    /// Of this run's hooks, which a later run can give back once it has taken out their patches.
+    pub hook_owner: Owner,
+    pub recall: Option<Recall>,
+    pub fault_handlers: Option<Wrapped>,
+    pub originals: Originals,
+    /// When they were last compared with the process's code. `None` if our own probes are in it.
+    pub compared: Option<Instant>,
     callees: Callees,
     /// Why only call-free code is copied.
     pub call_free: Option<String>,
@@ -70,7 +80,8 @@ impl Target {
         modules.refresh(&process)?;
         let (mut remote, mut swapper) =
             (Remote::new(&process, &mappings, limits.pause), Swapper::adopt(&process, &mappings));
-        let cache = Cache::adopt(&process, limits.memory_bytes)?;
+        let mut cache = Cache::adopt(&process, limits.memory_bytes)?;
+        let hook_owner = cache.new_owner();
         remote.padding = modules.paddings().next().map(|(_, at)| at);
         swapper.latch = loader::latch(&process, &modules, |at| cache.contains(at));
         let (call_free, opened) = (obstacles::to_calls(&process, &modules), Instant::now());
@@ -84,6 +95,11 @@ impl Target {
             modules,
             cache,
             patcher,
+            hook_owner,
+            recall: None,
+            fault_handlers: None,
+            originals: Originals::default(),
+            compared: Some(opened),
             callees,
             call_free,
             wrappers,
@@ -131,8 +147,10 @@ impl Target {
     /// Catches up with loaded and unloaded libraries. Returns the extent of each that has gone or changed, and whether it
     /// was a permanent one.
     pub fn refresh_modules(&mut self) -> Result<Vec<(Range<u64>, bool)>> {
+        self.heed_recall();
         let gone = self.modules.refresh(&self.process)?;
         for module in &gone {
+            self.originals.forget(&module.extent);
             self.patcher.forget(&module.extent);
             self.skipped.retain(|at, _| !module.extent.contains(at));
             self.swept.retain(|at, _| !module.extent.contains(at));
@@ -202,6 +220,11 @@ impl Target {
         Ok(self.install(Installable::Routine(&routine), Placement::Support(arena, Owner::LASTING))?.code.start)
     }
 
+    /// Installs hand-written code that only a patch leads to, and returns where it starts.
+    pub fn add_hook(&mut self, arena: usize, hook: &Routine) -> Result<u64> {
+        Ok(self.install(Installable::Routine(hook), Placement::Support(arena, self.hook_owner))?.code.start)
+    }
+
     /// For a slot that we have redirected, before any copy was made of its module.
     pub fn forget_binding(&mut self, slot: u64) {
         if self.modules.at_mut(slot).and_then(|module| module.bindings.remove(&slot)).is_some() {
@@ -258,7 +281,10 @@ impl Target {
     /// Replaces a layer's patches, and removes those of the layers that it `displaces` in the same step. A patch whose
     /// instruction somebody else has changed is left out.
     pub fn patch(&mut self, layer: Layer, mut patches: Patches, displaces: &[Layer]) -> Result<()> {
-        patches.retain(|&at, _| self.may_patch(at));
+        self.ensure_current()?;
+        if !Layer::HOOKS.contains(&layer) {
+            self.keep_recallable(&mut patches);
+        }
         if patches.keys().any(|&at| !self.modules.is_permanent(at)) && layer != Layer::Latch && !self.install_latch()? {
             patches.retain(|&at, _| self.modules.is_permanent(at));
         }
@@ -285,6 +311,7 @@ impl Target {
     }
 
     pub fn unpatch(&mut self, layers: &[Layer]) -> Result<()> {
+        self.heed_recall();
         self.patcher.wanted.retain(|layer, _| !layers.contains(layer));
         let goal = self.patcher.goal(&self.modules);
         // Removing a patch can uncover that of a lower layer. If the journal lacks it, `detach` still knows it by sight.
@@ -294,11 +321,12 @@ impl Target {
 
     /// Swaps each mapping whose patches are not those of `goal`.
     fn commit(&mut self, goal: &BTreeMap<u64, Patch>, is_removal: bool) -> Result<()> {
-        let Self { process, remote, swapper, modules, patcher: Patcher { applied, .. }, .. } = self;
-        if applied == goal {
+        if self.patcher.applied == *goal {
             self.guard.take_if(|_| !self.patcher.has_detours());
             return Ok(());
         }
+        self.update_recall(goal).or_else(|error| if is_removal { Ok(()) } else { Err(error) })?;
+        let Self { process, remote, swapper, modules, patcher: Patcher { applied, .. }, .. } = self;
         let mappings = modules.text_as_now_mapped(&process.mappings()?);
         applied.retain(|at, _| mappings.iter().any(|(_, mapping)| mapping.range.contains(at)));
         for &(module, ref mapping) in &mappings {
@@ -322,6 +350,11 @@ impl Target {
 
     /// Makes changes that are no patches of this run: in the caches, or those that undo an earlier run's.
     pub fn rewrite(&mut self, changes: &[Change], is_removal: bool) -> Result<()> {
+        if is_removal {
+            self.heed_recall()
+        } else {
+            self.ensure_current()?
+        }
         let mut edits = BTreeMap::<u64, Edit>::new();
         for (change, module) in changes.iter().filter_map(|change| Some((change, self.modules.at(change.at)?))) {
             if let Some(mapping) = module.text.iter().find(|mapping| mapping.range.contains(&change.at)) {

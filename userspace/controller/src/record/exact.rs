@@ -20,6 +20,8 @@ use self::shared::Shared;
 use super::{Session, Source, TICK};
 use crate::counting::profiler::{Approach, Counts, Profiler, Snapshot};
 use crate::error::{Error, Result};
+use crate::patching::recall::State;
+use crate::patching::target::Target;
 
 /// Lasts for seconds in the tightest loop, so that the copy outlives our being kept from the CPU, but not our death.
 const FUEL: u64 = 1 << 30;
@@ -56,7 +58,7 @@ impl Session<'_> {
         let outcome = self.open_window(&mut exact).and_then(|()| self.keep_open(&mut exact));
         self.end();
         // This fails only if the target has gone.
-        let _ = exact.profiler.close(&self.target.process);
+        let _ = exact.profiler.close(&self.target);
         let arrivals = exact
             .probed
             .iter()
@@ -124,6 +126,7 @@ impl Session<'_> {
             );
         }
         leaky.sort_unstable();
+        self.target.compared = None;
         let process = &self.target.process;
         match (!leaky.is_empty()).then(|| EntryProbes::new(process.pid())).transpose() {
             Ok(uprobes) => exact.uprobes = uprobes,
@@ -150,7 +153,7 @@ impl Session<'_> {
 
     fn open_window(&mut self, exact: &mut Exact) -> Result<()> {
         if matches!(self.source, Source::Launched(_)) {
-            exact.refuel(&self.target.process)?;
+            exact.refuel(&self.target)?;
             return self.begin();
         }
         let mappings = self.target.process.mappings()?;
@@ -158,16 +161,18 @@ impl Session<'_> {
         // moment when that stack's thread stands still.
         let (threads, mut words) = (self.positions()?, Vec::new());
         let (process, catcher) = (&self.target.process, &mut self.target.remote.catcher);
-        let controls: Vec<u64> = exact.profiler.controls().collect();
+        let (controls, recall) = (Vec::from_iter(exact.profiler.controls()), self.target.swapper.recall);
         for (index, &(tid, seen)) in threads.iter().enumerate() {
             let below = threads.get(index + 1).map_or(ALL_THREADS.end, |(_, next)| seen.sp.midpoint(next.sp));
             let mut admit = |Position { ip, sp }| {
                 words.extend(stack_words(process, &mappings, sp).into_iter().chain([ip.wrapping_add(1)]));
-                refuel(process, &controls, below)
+                State::hold(recall, process, || {
+                    opening(&controls, below).try_for_each(|(at, value)| process.write(at, &value.to_le_bytes()))
+                })
             };
             catcher.look(process, tid, &mut admit)?.unwrap_or_else(|| admit(seen))?;
         }
-        exact.refuel(process)?;
+        exact.refuel(&self.target)?;
         exact
             .probed
             .iter_mut()
@@ -201,8 +206,8 @@ impl Session<'_> {
     fn keep_open(&mut self, exact: &mut Exact) -> Result<()> {
         let mut refreshed = Instant::now();
         loop {
-            let (fuelled, process) = (Instant::now(), &self.target.process);
-            exact.refuel(process)?;
+            let fuelled = Instant::now();
+            exact.refuel(&self.target)?;
             let napped = self.watch.nap(&mut self.target, TICK);
             for at in exact.profiler.controls() {
                 let word = |offset| self.target.process.read_u64(at + offset);
@@ -222,8 +227,8 @@ impl Session<'_> {
 }
 
 impl Exact {
-    fn refuel(&self, process: &Process) -> reopt_process::Result<()> {
-        refuel(process, &self.profiler.controls().collect::<Vec<_>>(), ALL_THREADS.end)
+    fn refuel(&self, target: &Target) -> Result<()> {
+        target.steer(opening(&self.profiler.controls().collect::<Vec<_>>(), ALL_THREADS.end))
     }
 
     /// Credits what ran in the original, and notes where that leaves doubt.
@@ -254,12 +259,10 @@ impl Exact {
     }
 }
 
-/// Lets in the threads whose stacks are `below` an address.
-fn refuel(process: &Process, controls: &[u64], below: u64) -> reopt_process::Result<()> {
+/// The words that let in the threads whose stacks are `below` an address.
+fn opening(controls: &[u64], below: u64) -> impl Iterator<Item = (u64, u64)> {
     let words = [(control::FUEL, FUEL), (control::HIGH, below), (control::LOW, ALL_THREADS.start)];
-    controls.iter().try_for_each(|at| {
-        words.into_iter().try_for_each(|(word, value)| process.write(at + word, &value.to_le_bytes()))
-    })
+    controls.iter().flat_map(move |at| words.map(|(word, value)| (at + word, value)))
 }
 
 /// The words on a thread's stack, among which are its return addresses.

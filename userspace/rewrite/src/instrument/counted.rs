@@ -176,7 +176,8 @@ impl Emitter<'_> {
         self.probes.push(self.asm.bound_label());
         // Every cycle has a transfer that goes backward or is indirect.
         let closes_cycle = block.jump_target().is_some_and(|target| target < block.end);
-        if closes_cycle || (*fuel_due > 0 && spare == Spare::Flags) {
+        // After a recall, no thread may get into a function.
+        if closes_cycle || block.start == function.start() || (*fuel_due > 0 && spare == Spare::Flags) {
             check(&mut self.asm, self.environment, at, std::mem::take(fuel_due).max(1), spare == Spare::Flags);
         }
         count(&mut self.asm, self.environment, at, counter, spare);

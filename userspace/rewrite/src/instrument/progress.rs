@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::Environment;
 use super::probe::{Spare, count};
 use crate::asm::{Asm, To};
-use crate::{EmitError, Exit, Fragment, Function, Insn};
+use crate::{EmitError, Exit, Fragment, Function, Insn, sites};
 
 pub struct ProgressCounter<'a> {
     pub function: &'a Function,
@@ -23,7 +23,8 @@ pub struct ProgressCounter<'a> {
 pub fn progress_sites(function: &Function, range: &Range<u64>) -> Vec<Insn> {
     let Some(block) = function.block_index(range.start).map(|index| &function.blocks[index]) else { return Vec::new() };
     let is_plain = !matches!(block.exit, Exit::IndirectCall | Exit::IndirectJump);
-    function.body(block).iter().filter(|insn| is_plain && insn.patchable && insn.at < range.end).copied().collect()
+    let fits = |insn: &&Insn| is_plain && sites::door(function, insn).is_some() && insn.at < range.end;
+    function.body(block).iter().filter(fits).copied().collect()
 }
 
 /// Whether `bytes`, at `place`, do just what `insn` does.

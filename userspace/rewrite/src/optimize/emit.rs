@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::dispatch::Tables;
 use super::graph::{Edge, End, Goal, Graph, NodeId};
+use super::ways_out::{LONG_NOP, WaysOut};
 use super::{Guess, GuessKind, Options, Pass};
 use crate::asm::{Asm, Label, Place, To};
 use crate::relocation::CACHE_LINE;
@@ -25,6 +26,7 @@ pub(super) fn emit(
     let (labels, tables) = (graph.nodes.iter().map(|_| asm.label()).collect(), Tables::new(&mut asm, graph));
     let mut emitter =
         Emitter { asm, graph, labels, tables, counters: options.counters.clone(), guesses: BTreeMap::new() };
+    let ways_out = WaysOut::find(graph, order);
     for (position, &id) in order.iter().enumerate() {
         let node = &graph.nodes[id];
         let before = position.checked_sub(1).map(|position| &graph.nodes[order[position]]);
@@ -43,7 +45,13 @@ pub(super) fn emit(
             emitter.repair_before(id)?;
         }
         emitter.asm.bind(emitter.labels[id]);
+        if ways_out.padded.contains(&id) {
+            emitter.asm.stands(graph.block(node).start);
+            emitter.asm.bytes(&LONG_NOP);
+        }
+        emitter.asm.long_jumps = ways_out.stretched.contains(&id);
         emitter.node(id, order.get(position + 1).copied())?;
+        emitter.asm.long_jumps = false;
     }
     emitter.finish_tables()?;
     Ok((emitter.asm.finish()?.0, emitter.guesses.into_values().collect()))

@@ -15,6 +15,7 @@ mod promote;
 mod range_check;
 mod tables;
 mod tails;
+mod ways_out;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -113,6 +114,8 @@ pub struct Optimized {
     pub fragment: Fragment,
     /// The original instructions that should jump to their copies.
     pub sites: Vec<u64>,
+    /// Those of them that should lead to the copy of the call itself, by `runtime::call_doors`.
+    pub looped_calls: Vec<u64>,
     /// Their counters are the first words of `Options::counters`.
     pub guesses: Vec<Guess>,
     pub dump: Option<String>,
@@ -123,10 +126,14 @@ impl Optimized {
     pub fn relocate(&self, new_base: u64, map: impl Fn(u64) -> Option<u64>) -> Result<Self, EmitError> {
         let moved = |address: u64| map(address).ok_or(EmitError::Unmapped(address));
         let guess = |old: &Guess| Ok(Guess { site: moved(old.site)?, counter: moved(old.counter)?, ..*old });
-        let mut sites = self.sites.iter().map(|&site| moved(site)).collect::<Result<Vec<_>, _>>()?;
-        sites.sort_unstable();
+        let sorted = |places: &[u64]| {
+            let mut places = places.iter().map(|&at| moved(at)).collect::<Result<Vec<_>, _>>()?;
+            places.sort_unstable();
+            Ok::<_, EmitError>(places)
+        };
+        let (sites, looped_calls) = (sorted(&self.sites)?, sorted(&self.looped_calls)?);
         let guesses = self.guesses.iter().map(guess).collect::<Result<_, EmitError>>()?;
-        Ok(Self { fragment: self.fragment.relocate(new_base, &map)?, sites, guesses, dump: None })
+        Ok(Self { fragment: self.fragment.relocate(new_base, &map)?, sites, looped_calls, guesses, dump: None })
     }
 }
 
@@ -144,5 +151,6 @@ pub fn optimize(room: Range<u64>, units: &[Unit], options: &Options) -> Result<O
         dump = Some(dump::text(&graph, order.iter().copied()));
     }
     let (fragment, guesses) = emit::emit(room, &graph, &order, options)?;
-    Ok(Optimized { fragment, sites: entries::sites(&graph), guesses, dump })
+    let (sites, looped_calls) = entries::sites(&graph);
+    Ok(Optimized { fragment, sites, looped_calls, guesses, dump })
 }

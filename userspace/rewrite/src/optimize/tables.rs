@@ -59,7 +59,7 @@ pub(super) fn run(graph: &mut Graph, options: &Options) {
             give_table(graph, &mut known, id, table, dispatch);
         }
     }
-    let sites = super::entries::sites(graph);
+    let sites = super::entries::sites(graph).0;
     for (id, (check, within)) in checked {
         let Goal::Node(jump) = within.to else { continue };
         let Some((table, dispatch)) = recognize(graph, &graph.nodes[jump], Some(check), options) else { continue };

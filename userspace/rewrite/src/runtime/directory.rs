@@ -43,6 +43,15 @@ pub(super) fn find_entry(
 
 /// Replaces an address of a copy, in `rdx`, with the original's. Changes `rax`, `rcx`, `rsi`, `rdi` and the flags.
 pub(super) fn to_original(a: &mut CodeAssembler, directory: u64) -> Result<(), IcedError> {
+    translate(a, directory, false)
+}
+
+/// The same for an instruction that has yet to run, and only if a thread can go on from the original's in its place.
+pub(super) fn to_original_instruction(a: &mut CodeAssembler, directory: u64) -> Result<(), IcedError> {
+    translate(a, directory, true)
+}
+
+fn translate(a: &mut CodeAssembler, directory: u64, is_exact: bool) -> Result<(), IcedError> {
     const KIND: i32 = PACKED_LEN as i32 - 1;
     let [mut halve, mut found, mut earlier, mut chosen, mut taken, mut keep, mut done] =
         [(); 7].map(|()| a.create_label());
@@ -70,18 +79,27 @@ pub(super) fn to_original(a: &mut CodeAssembler, directory: u64) -> Result<(), I
     a.cmovae(rcx, rdi)?;
     a.jmp(halve)?;
 
-    // A return point is an empty span, before others that start there too.
     a.set_label(&mut found)?;
-    a.lea(rdi, ptr(rcx + PACKED_LEN as i32))?;
-    a.set_label(&mut earlier)?;
-    a.sub(rdi, PACKED_LEN as i32)?;
-    a.cmp(rdi, qword_ptr(rax + entry::SPANS_START))?;
-    a.jb(chosen)?;
-    a.cmp(edx, dword_ptr(rdi))?;
-    a.jne(chosen)?;
-    a.cmp(byte_ptr(rdi + KIND), i32::from(PACKED_RETURN))?;
-    a.jne(earlier)?;
-    a.mov(rcx, rdi)?;
+    if is_exact {
+        a.cmp(byte_ptr(rcx + KIND), i32::from(PACKED_COPIED))?;
+        a.je(chosen)?;
+        a.cmp(byte_ptr(rcx + KIND), i32::from(PACKED_RETURN))?;
+        a.ja(keep)?;
+        a.cmp(edx, dword_ptr(rcx))?;
+        a.jne(keep)?;
+    } else {
+        // A return point is an empty span, before others that start there too.
+        a.lea(rdi, ptr(rcx + PACKED_LEN as i32))?;
+        a.set_label(&mut earlier)?;
+        a.sub(rdi, PACKED_LEN as i32)?;
+        a.cmp(rdi, qword_ptr(rax + entry::SPANS_START))?;
+        a.jb(chosen)?;
+        a.cmp(edx, dword_ptr(rdi))?;
+        a.jne(chosen)?;
+        a.cmp(byte_ptr(rdi + KIND), i32::from(PACKED_RETURN))?;
+        a.jne(earlier)?;
+        a.mov(rcx, rdi)?;
+    }
 
     a.set_label(&mut chosen)?;
     a.mov(rsi, qword_ptr(rcx + 4))?;

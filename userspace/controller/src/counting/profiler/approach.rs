@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use reopt_rewrite::sites::Site;
+use reopt_rewrite::sites::{Door, Site};
 use reopt_rewrite::{Exit, Function};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -79,11 +79,13 @@ impl Profiler {
                     continue;
                 }
                 owners.insert(index, number);
-                if let Some(insn) = function.insns(block).iter().find(|insn| self.gate_credits.contains_key(&insn.at)) {
-                    gated.push((number, Site { insn: *insn, path }));
+                let gate = function.insns(block).iter().find(|insn| self.gate_credits.contains_key(&insn.at));
+                gated.extend(gate.map(|insn| (number, Site { insn: *insn, path: path.clone() })));
+                if gate.is_some_and(|insn| insn.door != Some(Door::Branch)) {
                     continue;
                 }
-                let next = block.continues().then_some(block.end).into_iter().chain(block.jump_target());
+                let taken = block.jump_target().filter(|_| gate.is_none());
+                let next = block.continues().then_some(block.end).into_iter().chain(taken);
                 let next: Vec<Option<usize>> = next.map(|at| function.block_index(at)).collect();
                 // A call may never come back.
                 if block.is_call() || matches!(block.exit, Exit::Return | Exit::IndirectJump) || next.contains(&None) {

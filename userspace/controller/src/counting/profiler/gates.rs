@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use reopt_rewrite::instrument::{self, CountedFunction, Gate};
-use reopt_rewrite::sites::{self, Site};
-use reopt_rewrite::{Function, Insn};
+use reopt_rewrite::sites::{self, Door, Site};
+use reopt_rewrite::{Function, Insn, runtime};
 
 use super::state::Profiler;
 use crate::error::Result;
 use crate::patching::arena::Region;
 use crate::patching::cache::{Installable, Placement};
 use crate::patching::checker::{self, Links};
-use crate::patching::patcher::Layer;
+use crate::patching::patcher::{self, Layer};
 use crate::patching::target::Target;
 
 /// Each new gate costs its function another gate copy.
@@ -47,7 +47,8 @@ impl Profiler {
 
     pub fn patch_gates(&mut self, target: &mut Target) -> Result<()> {
         let sites = self.choose_gates(target)?.into_iter();
-        let jumps = sites.filter_map(|site| Some((site, sites::jump(site, self.gates[&site])?)));
+        let jumps = sites.filter(|&site| target.may_patch(site));
+        let jumps = jumps.filter_map(|site| patcher::door(&target.modules, site, self.gates[&site]));
         target.patch(Layer::Gates, jumps.collect(), &[])
     }
 
@@ -64,7 +65,7 @@ impl Profiler {
             for &(entry, is_needed) in &tracked.gate_entries {
                 let find = |may_save_flags: bool| {
                     let fits = |insn: &Insn| (may_save_flags || insn.flags_dead()) && self.way_in(insn.at).is_some();
-                    sites::first_on_each_path(&function, entry, |_| true, fits)
+                    sites::for_gates(&function, entry, fits)
                 };
                 // A gate that has to save the flags costs ten times as much, even when closed or if we are killed.
                 let mut new = find(self.atomic);
@@ -113,6 +114,17 @@ impl Profiler {
         target.install(Installable::Verified(&verified, &emitted.fragment), Placement::Support(arena, owner))?;
         self.gate_maps.push(emitted.fragment.map());
         self.gates.extend(emitted.patches);
+        let sites = found.iter().flat_map(|(function, sites)| sites.iter().map(move |site| (function, site.insn)));
+        let calls = sites.filter(|(_, insn)| insn.door == Some(Door::Call));
+        // Until it has its stub, a call must not be patched.
+        let calls: Vec<_> = calls
+            .filter_map(|(function, insn)| Some((function.frame.clone(), insn.at, self.gates.remove(&insn.at)?)))
+            .collect();
+        if !calls.is_empty() {
+            let (routine, stubs) = runtime::call_doors(target.cache.arenas[arena].room(Region::Counting), &calls)?;
+            target.install(Installable::Routine(&routine), Placement::Support(arena, owner))?;
+            self.gates.extend(calls.iter().map(|&(_, site, _)| site).zip(stubs));
+        }
         Ok(())
     }
 

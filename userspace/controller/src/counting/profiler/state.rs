@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rangemap::RangeSet;
-use reopt_process::Process;
 use reopt_rewrite::CodeMap;
 use reopt_rewrite::instrument::{
     CountedBlock, CountedFunction, Environment, Observation, PAIRS_LEN, TargetMap, control,
@@ -144,21 +143,18 @@ impl Profiler {
 
     /// Lets in the threads whose stack pointers are in `stacks`, and renews the fuel. It must be called again within
     /// some tens of milliseconds, or the copy expires.
-    pub fn open(&self, process: &Process, stacks: &Range<u64>) -> Result<()> {
-        self.set(process, control::FUEL, FUEL)?;
-        self.set(process, control::HIGH, stacks.end)?;
-        self.set(process, control::LOW, stacks.start)
+    pub fn open(&self, target: &Target, stacks: &Range<u64>) -> Result<()> {
+        self.set(target, &[(control::FUEL, FUEL), (control::HIGH, stacks.end), (control::LOW, stacks.start)])
     }
 
-    pub fn close(&self, process: &Process) -> Result<()> {
-        self.set(process, control::LOW, control::CLOSED)
+    pub fn close(&self, target: &Target) -> Result<()> {
+        self.set(target, &[(control::LOW, control::CLOSED)])
     }
 
     /// Makes a copy that has been dismissed ready to grow again. No patch may lead to a gate yet.
-    pub fn recall(&self, target: &mut Target) -> Result<()> {
+    pub fn reopen(&self, target: &mut Target) -> Result<()> {
         target.cache.entered.extend(self.owner);
-        self.close(&target.process)?;
-        self.set(&target.process, control::LEAVING, 0)
+        self.set(target, &[(control::LOW, control::CLOSED), (control::LEAVING, 0)])
     }
 
     /// Sets all counts to zero, which frees their pages. The copy must have been dismissed.
@@ -177,10 +173,9 @@ impl Profiler {
         cache.discard(&mut mapper, map.as_slice())
     }
 
-    fn set(&self, process: &Process, word: u64, value: u64) -> Result<()> {
-        for bank in self.banks.values() {
-            process.write(bank.environment.control + word, &value.to_le_bytes())?;
-        }
-        Ok(())
+    fn set(&self, target: &Target, words: &[(u64, u64)]) -> Result<()> {
+        let words: Vec<_> =
+            self.controls().flat_map(|at| words.iter().map(move |(word, value)| (at + word, *value))).collect();
+        if words.is_empty() { Ok(()) } else { target.steer(words) }
     }
 }

@@ -119,6 +119,7 @@ impl Rounds {
         session
             .say(Progress::Counting { samples: self.hot.samples.len(), trigger_sites: self.hot.trigger_sites.len() });
         if let Some(why) = self.obstacle.take() {
+            self.forget_stale_copies(session);
             outlook::copyable(&mut session.target, &self.hot.samples);
             session.note(format!("counting nothing for now: {why}"));
             session.say(Progress::Counted { functions: 0, pages: 0, steps: 0 });
@@ -128,7 +129,7 @@ impl Rounds {
         self.hook(session)?;
         self.forget_stale_copies(session);
         self.survey.steps = 0;
-        self.survey.profiler.recall(&mut session.target)?;
+        self.survey.profiler.reopen(&mut session.target)?;
         let counted = self.survey.count(&mut session.target, &mut session.watch, &mut self.bursts, &self.hot);
         self.counted_at = Some(session.target.now());
         let call_free = self.copies.call_free;

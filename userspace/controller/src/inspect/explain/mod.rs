@@ -10,6 +10,7 @@ use std::path::PathBuf;
 pub use decisions::{Block, Decisions, LeftAlone, Loop, LoopPath};
 use reopt_process::Process;
 pub use reopt_rewrite::listing::Line;
+use reopt_rewrite::sites::{self, Door, PATCH_LEN};
 use reopt_rewrite::{CodeMap, listing};
 
 use crate::error::{Error, Result};
@@ -89,7 +90,9 @@ impl Explanation {
 
     /// Where a patch on the instruction at `at` leads.
     pub fn patch_at(&self, at: u64) -> Option<u64> {
-        let to = reopt_rewrite::sites::jump_target(at, self.process.read_vec(at, 5).ok()?.try_into().ok()?)?;
+        let bytes = self.process.read_vec(at, PATCH_LEN + 1).ok()?;
+        let offset = Door::of(&bytes)?.offset();
+        let to = sites::leads_to(at + offset, *bytes[offset as usize..].first_chunk()?)?;
         self.origin(to).map(|_| to)
     }
 

@@ -1,0 +1,57 @@
+//! The code that copies were made from, kept to see whether another tool has put a breakpoint or a probe in it.
+
+use std::collections::BTreeMap;
+
+use reopt_process::{PAGE, Process};
+
+use super::journal::Patch;
+use super::modules::Module;
+use super::patcher;
+
+/// Pages that are this near each other are looked up in one reading of the page map.
+const NEAR: u64 = 1 << 20;
+
+/// Stretches of code by their starts. None crosses a page.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Originals(BTreeMap<u64, Vec<u8>>);
+
+impl Originals {
+    /// `bytes` are the file's, for a function at `start`.
+    pub fn add(&mut self, module: &Module, start: u64, bytes: &[u8]) {
+        if self.0.contains_key(&start) {
+            return;
+        }
+        let (mut at, end) = (start, start + bytes.len() as u64);
+        let redirected: Vec<u64> = module.redirected_calls().filter(|call| (start..end).contains(call)).collect();
+        while at < end {
+            let call = redirected.iter().copied().filter(|&call| call >= at).min();
+            let stop = call.map_or(end, |call| call + 1).min(end).min(at / PAGE * PAGE + PAGE);
+            self.0.insert(at, bytes[(at - start) as usize..(stop - start) as usize].to_vec());
+            at = if call == Some(stop - 1) { stop + 4 } else { stop };
+        }
+    }
+
+    pub fn starts(&self) -> impl Iterator<Item = u64> {
+        self.0.keys().copied()
+    }
+
+    pub fn forget(&mut self, range: &std::ops::Range<u64>) {
+        self.0.extract_if(range.clone(), |_, _| true).for_each(drop);
+    }
+
+    /// The start of a stretch that differs by more than `patches`.
+    pub fn changed(&self, process: &Process, patches: &BTreeMap<u64, Patch>) -> Option<u64> {
+        let starts: Vec<u64> = self.starts().collect();
+        let runs = starts
+            .chunk_by(|a, b| b - a < NEAR)
+            .map(|run| run[0] / PAGE * PAGE..run[run.len() - 1] / PAGE * PAGE + PAGE);
+        // Only a page that is no longer the file's can differ.
+        runs.flat_map(|run| process.private_pages(run).unwrap_or_default()).find_map(|page| {
+            let mut stretches = self.0.range(page..page + PAGE).peekable();
+            stretches.peek()?;
+            let mut memory = process.read_vec(page, PAGE as usize).ok()?;
+            patcher::hide(patches, page, &mut memory);
+            stretches.find(|(at, bytes)| !memory[(*at - page) as usize..].starts_with(bytes)).map(|(at, _)| *at)
+        })
+    }
+}
