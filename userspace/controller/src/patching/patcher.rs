@@ -57,6 +57,11 @@ impl Patcher {
         [Layer::Progress, Layer::Gates].iter().any(|layer| self.wanted.get(layer).is_some_and(|it| !it.is_empty()))
     }
 
+    /// Whether there is nothing, or optimized code with no detours. Between two bursts there may be hooks alone.
+    pub fn may_outlive_us(&self) -> bool {
+        !self.has_detours() && (self.wanted.is_empty() || self.wanted.contains_key(&Layer::Entries))
+    }
+
     /// Whether some patches lead into copies.
     pub fn uses_copies(&self) -> bool {
         [Layer::Gates, Layer::Entries].iter().any(|layer| self.wanted.contains_key(layer))

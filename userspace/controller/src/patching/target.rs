@@ -322,7 +322,7 @@ impl Target {
     /// Swaps each mapping whose patches are not those of `goal`.
     fn commit(&mut self, goal: &BTreeMap<u64, Patch>, is_removal: bool) -> Result<()> {
         if self.patcher.applied == *goal {
-            self.guard.take_if(|_| !self.patcher.has_detours());
+            self.guard.take_if(|_| self.patcher.may_outlive_us());
             return Ok(());
         }
         self.update_recall(goal).or_else(|error| if is_removal { Ok(()) } else { Err(error) })?;
@@ -344,7 +344,7 @@ impl Target {
             applied.retain(|at, _| !mapping.range.contains(at));
             applied.extend(wanted.zip(&written[undone..]).filter(|(_, is_in)| **is_in).map(|(patch, _)| patch));
         }
-        self.guard.take_if(|_| !self.patcher.has_detours());
+        self.guard.take_if(|_| self.patcher.may_outlive_us());
         Ok(())
     }
 
