@@ -1,4 +1,5 @@
-/* Has as many loads as are asked for: each turns the branches of its functions another way, so it needs another layout.
+/* Has as many loads as are asked for: each runs the next of four groups of functions, with most of their branches
+ * turned another way. So each needs another layout.
  *
  *   next         go on to another load
  *   place        where its code last ran, if that was a copy, or else 0
@@ -28,7 +29,7 @@ struct guest {
 static __thread struct guest *self;
 static struct guest guests[KINDS];
 static sem_t parked, woken;
-static uint32_t load;
+static uint32_t load, group;
 static uintptr_t last_place;
 static uint64_t expected;
 
@@ -66,13 +67,13 @@ OPAQUE static int visit(void) {
 static int (*volatile visitor)(void) = visit;
 static int (*volatile set_landing)(jmp_buf) = _setjmp;
 
-/* Both arms give the same result. */
+/* Both arms give the same result, and so do all functions. */
 #define ARMS                                                                                                           \
     ".set bit, 0\n.rept 32\nbt $bit, %1\njc 1f\nimul $3, %0, %0\nimul $5, %0, %0\nimul $7, %0, %0\njmp 2f\n"           \
     "1: imul $7, %0, %0\nimul $5, %0, %0\nimul $3, %0, %0\n2: .set bit, bit + 1\n.endr\nxor %2, %0"
 #define DEFINE(name)                                                                                                   \
     OPAQUE static uint64_t name(uint64_t x, uint32_t bits) {                                                           \
-        __asm__ volatile(ARMS : "+r"(x) : "r"(bits), "i"(0x10001 * __COUNTER__) : "cc");                               \
+        __asm__ volatile(ARMS : "+r"(x) : "r"(bits), "i"(0x1234567) : "cc");                                           \
         return x;                                                                                                      \
     }
 #define CALL(name) x = name(x, bits);
@@ -85,7 +86,17 @@ OPAQUE static uint64_t step(uint64_t start) {
     jmp_buf unused;
     uint64_t x = start;
     uint32_t bits = __atomic_load_n(&load, __ATOMIC_RELAXED);
-    ALL(CALL)
+    uint32_t chosen = __atomic_load_n(&group, __ATOMIC_RELAXED) % 4;
+    for (int i = 0; i < 4; i++)
+        if (chosen == 0) {
+            FOUR(CALL, a)
+        } else if (chosen == 1) {
+            FOUR(CALL, b)
+        } else if (chosen == 2) {
+            FOUR(CALL, c)
+        } else {
+            FOUR(CALL, d)
+        }
     /* So that it is as hot as they are. */
     for (int i = 0; i < 4; i++)
         __asm__ volatile(ARMS : "+r"(x) : "r"(bits), "i"(0x7654321) : "cc");
@@ -151,6 +162,7 @@ static void command(const char *line) {
         uint32_t flips = 0;
         while (__builtin_popcount(flips) < 20)
             flips = mix(++number, 77) >> 32;
+        __atomic_fetch_add(&group, 1, __ATOMIC_RELAXED);
         answer("%u", __atomic_xor_fetch(&load, flips, __ATOMIC_RELAXED));
     } else if (!strcmp(line, "place"))
         answer("%lu", last_place);

@@ -73,7 +73,7 @@ fn measure(bench: &Bench) -> Result<Report> {
     let mut report = Report::new(
         table,
         format!(
-            "`tests/programs/adapting/loads.c` turns most of its branches another way at each change, which counts if it \
+            "`tests/programs/adapting/loads.c` runs other functions and branches at each change, which counts if it \
              gets another layout. The next comes once that is in, and every {CHANGES_PER_TRIAL}th waits for a trial. \
              `reopt` runs with `--max-memory {CAP}` and the time constants of `tests/tuning/changing.toml`. The process's \
              mappings are read after each change."

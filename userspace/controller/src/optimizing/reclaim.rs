@@ -104,7 +104,7 @@ impl Reclaimer {
         let (cache, is_wary) = (&target.cache, switches_stacks(target));
         let mut candidates: BTreeSet<Owner> = cache.holdings().into_keys().collect();
         candidates.remove(&target.hook_owner);
-        candidates.retain(|&owner| !in_use.contains(&owner) && !(is_wary && can_be_parked(target, owner)));
+        candidates.retain(|&owner| !(in_use.contains(&owner) || (is_wary && can_be_parked(target, owner))));
         // An earlier run may have died before it retired its code.
         for entry in cache.entries.iter().filter(|entry| entry.role == Role::Optimized) {
             cache.owner_at(entry.code.start).filter(|&it| cache.is_inherited(it)).map(|it| candidates.remove(&it));
@@ -143,7 +143,7 @@ pub(crate) fn give_back(target: &mut Target, dead: &[Owner]) -> Result<()> {
 
 fn dead(target: &Target, mut candidates: BTreeSet<Owner>, findings: &Findings) -> Vec<Owner> {
     let is_wary = findings.is_moving || switches_stacks(target);
-    candidates.retain(|&owner| !findings.held.contains(&owner) && !(is_wary && can_be_parked(target, owner)));
+    candidates.retain(|&owner| !(findings.held.contains(&owner) || (is_wary && can_be_parked(target, owner))));
     let kept_stubs = target.cache.links.iter().filter(|(stubs, _)| !candidates.contains(stubs));
     let linked: BTreeSet<Owner> = kept_stubs.map(|&(_, owner)| owner).collect();
     let dead: Vec<Owner> = candidates.difference(&linked).copied().collect();
