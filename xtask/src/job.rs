@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,6 +13,29 @@ use nix::unistd::Pid;
 
 /// Whatever takes longer hangs.
 pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const BUG: &str = "bug in reopt";
+
+/// The lines in which ended jobs have reported a bug in `reopt`. A job that is dropped cannot return an error.
+static BUGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+fn bugs() -> MutexGuard<'static, Vec<String>> {
+    BUGS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Fails if a job that was dropped since the last call has reported a bug in `reopt`.
+pub fn ensure_no_bugs() -> Result<()> {
+    let lines = std::mem::take(&mut *bugs());
+    ensure!(lines.is_empty(), "{}", lines.join("\n"));
+    Ok(())
+}
+
+/// Runs a command, however long it takes. It must succeed, and report no bug in `reopt`.
+pub fn run_clean(command: &mut Command) -> Result<()> {
+    let output = command.output().with_context(|| format!("cannot start {command:?}"))?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success() && !said.contains(BUG), "{command:?} has ended with {}:\n{said}", output.status);
+    Ok(())
+}
 
 pub struct Job {
     name: String,
@@ -105,6 +129,7 @@ impl Drop for Job {
         if self.signal(self.last_signal).is_ok() && self.wait().is_err() {
             let _ = self.child.kill();
         }
+        bugs().extend(self.log().lines().filter(|line| line.contains(BUG)).map(String::from));
     }
 }
 
@@ -112,4 +137,23 @@ impl Drop for Job {
 pub fn ask(command: impl Into<Command>, dir: &Path) -> Result<String> {
     let mut job = Job::start(&mut command.into(), &dir.join("ask.log"), Signal::SIGKILL)?;
     job.wait_for_success().map(|()| job.log().trim().to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reported_bug_fails_though_the_command_succeeds() {
+        let folder = xshell::Shell::new().unwrap().create_temp_dir().unwrap();
+        for (message, is_clean) in [("reopt: optimized", true), ("reopt: this is a bug in reopt: leaving", false)] {
+            let says = || {
+                let mut command = Command::new("sh");
+                command.args(["-c", &format!("echo '{message}' >&2")]);
+                command
+            };
+            ask(says(), folder.path()).unwrap();
+            assert_eq!((ensure_no_bugs().is_ok(), run_clean(&mut says()).is_ok()), (is_clean, is_clean));
+        }
+    }
 }

@@ -130,7 +130,8 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     let mut failures = Vec::new();
     for section in chosen() {
         let began = Instant::now();
-        match (section.measure)(bench) {
+        let measured = (section.measure)(bench);
+        match crate::job::ensure_no_bugs().and(measured) {
             Ok(report) => {
                 let text = report.text(&args.command(section));
                 println!("## {}\n\n{text}\n", section.title);

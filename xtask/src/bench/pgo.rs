@@ -1,6 +1,7 @@
 //! `cargo xtask bench pgo`: what clang and BOLT gain on SQLite from reopt's profiles, beside what they gain from
 //! their own instrumentation.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use super::section::{Bench, Report, Section, Table, cells};
-use crate::{host, packages};
+use crate::{host, job, packages};
 
 pub const SECTION: Section = Section { name: "pgo", title: "Profile-guided builds", prepare, measure };
 const SQLITE_CRATE: &str = "libsqlite3-sys = \"=0.41.0\"";
@@ -91,7 +92,9 @@ impl Builder<'_> {
 
         for (name, flags) in [("lines", BY_LINE), ("probes", BY_PROBE)] {
             self.build(name, flags)?;
-            cmd!(sh, "{reopt} record --exact -o {name}.profile -- ./{name}").stdin(training()).ignore_stdout().run()?;
+            sh.write_file("training.txt", training())?;
+            let mut record = Command::from(cmd!(sh, "{reopt} record --exact -o {name}.profile -- ./{name}"));
+            job::run_clean(record.stdin(File::open(sh.current_dir().join("training.txt"))?))?;
             cmd!(sh, "{reopt} export {name}.profile -f llvm -o {name}.prof").run()?;
             let flags =
                 format!("{flags} {SAMPLE_USE} -fprofile-sample-use={name}.prof -mllvm -report-profile-staleness");

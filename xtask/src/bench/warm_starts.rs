@@ -69,7 +69,7 @@ fn clang(bench: &Bench, scratch: &Path, table: &mut Table) -> Result<()> {
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).args([format!("-DSEED={seed}"), format!("-DSIZE={size}")]).arg(&source);
         let began = Instant::now();
-        ensure!(command.arg("-o").arg(&object).status()?.success(), "{command:?} failed");
+        crate::job::run_clean(command.arg("-o").arg(&object))?;
         Ok((began.elapsed().as_secs_f64(), fs::read(object)?))
     };
     compile(&[&reopt, "record", "--max-overhead", "100%", "-F", "0", "-o", &saved, "--"], 2, LONG_COMPILE)?;

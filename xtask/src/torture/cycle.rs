@@ -200,7 +200,7 @@ fn is_full(log: &str) -> bool {
 fn finish(mut job: Job) -> Result<String> {
     let status = job.wait().map_err(|error| Broken(format!("{error:#}")))?;
     let log = job.log();
-    if !matches!(status.code(), Some(0 | 1)) || log.contains("bug in reopt") {
+    if !matches!(status.code(), Some(0 | 1)) || log.contains(crate::job::BUG) {
         bail!(Broken(format!("it ended with {status}:\n{log}")));
     }
     ensure!(status.success() || is_full(&log), "reopt failed:\n{log}");
