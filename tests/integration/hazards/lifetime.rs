@@ -35,13 +35,14 @@ fn another_library_at_the_same_address() {
 #[test]
 fn a_child_forked_while_counting_stops_counting_and_can_be_restored() {
     let mut target = Target::start(build("fork_and_exec").program());
+    let own = target.process().mappings();
     let mut reopt = Reopt::attach(target.pid(), "");
     let child = Process(target.ask("fork").parse().unwrap());
     reopt.kill();
     assert!(!child.changed_text().is_empty());
-    let data = child.mappings().into_iter().filter(|map| map.writable && map.range.end - map.range.start >= 16 << 20);
-    let data: Vec<u64> = data.map(|map| map.range.start).collect();
-    let counters = || data.iter().map(|&at| child.read(at, 16 << 20)).collect::<Vec<_>>();
+    let mut data = child.mappings();
+    data.retain(|map| map.writable && !own.iter().any(|it| it.range.start < map.range.end && map.range.start < it.range.end));
+    let counters = || data.iter().map(|map| child.read(map.range.start, map.len())).collect::<Vec<_>>();
     assert!(!data.is_empty());
     // Its loop would add millions. What runs once a round may be counted for longer, since it burns little fuel.
     wait_until("the child to stop counting its loop", || {

@@ -69,6 +69,19 @@ fn the_copy_of_a_function_is_withdrawn_once_it_is_probed() {
 }
 
 #[test]
+fn a_members_copies_are_withdrawn_once_one_is_probed() {
+    let mut target = Target::start(build("rewriter").flags(REWRITER).program());
+    let function = target.ask_numbers("locate")[0];
+    let mut reopt = Reopt::start(&format!("attach -p {} --children", target.pid()));
+    reopt.progress(": installed ");
+    let probe = uprobe(&target, function);
+    wait_until("the probe to be hit", || probe.counts().iter().any(|&(_, hits)| hits > 1000));
+    reopt.progress("some of its code was unloaded or changed");
+    drop(probe);
+    target.finish_unharmed(reopt);
+}
+
+#[test]
 fn a_trigger_that_starts_with_a_long_nop_is_not_probed() {
     for nop in ["0x0f,0x1f,0x44,0,0", "0x66,0x0f,0x1f,0x44,0,0"] {
         let target =

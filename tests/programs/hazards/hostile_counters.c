@@ -1,26 +1,29 @@
 /* Overwrites the counters in reopt's data with huge numbers after every round. A command asks how many so far. */
 #include "rounds.h"
-#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 
 /* Nothing of its own is this large. */
 enum { LEAST_BYTES = 2 << 20 };
-static int memory;
 static uint64_t noise = 1;
 static unsigned long spoiled;
 
 /* A page may be unmapped at any time, so it goes through the kernel. */
+static int copy(__typeof__(process_vm_readv) call, void *buffer, size_t len, unsigned long at) {
+    return call(getpid(), &(struct iovec){buffer, len}, 1, &(struct iovec){(void *)at, len}, 1, 0) == (ssize_t)len;
+}
+
 static void spoil(unsigned long data, unsigned long end) {
     uint64_t words[512];
     for (unsigned long page = data; page < end; page += 4096) {
         unsigned char resident = 0;
-        if (mincore((void *)page, 4096, &resident) || !(resident & 1) || pread(memory, words, 4096, page) != 4096)
+        if (mincore((void *)page, 4096, &resident) || !(resident & 1) || !copy(process_vm_readv, words, 4096, page))
             continue;
         for (size_t i = 0; i < 512; i++)
             if (words[i]) {
                 noise = mix(noise, i);
                 words[i] = noise & 1 ? noise : UINT64_MAX;
-                spoiled += pwrite(memory, &words[i], 8, page + i * 8) == 8;
+                spoiled += copy(process_vm_writev, &words[i], 8, page + i * 8);
             }
     }
 }
@@ -45,6 +48,5 @@ static void count(const char *line) {
 }
 
 int main(void) {
-    CHECK((memory = open("/proc/self/mem", O_RDWR)) >= 0);
     return run_rounds(one_round, count);
 }

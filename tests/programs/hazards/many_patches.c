@@ -12,6 +12,8 @@ OPAQUE static uint64_t leaf(uint64_t value) {
     OPAQUE __attribute__((aligned(1024))) static uint64_t function_##n(uint64_t value) {                               \
         for (int i = 0; i < 40; i++)                                                                                   \
             value = value & 8 ? mix(value, n * 100003) : leaf(value) * 1000003;                                        \
+        if (value % 16 == 0)                                                                                           \
+            MET();                                                                                                     \
         return value + 0x1000000 + n;                                                                                  \
     }
 #define NAME(n) function_##n,
@@ -23,11 +25,8 @@ static uint64_t (*const functions[FUNCTIONS])(uint64_t) = {ALL(NAME)};
 static uint64_t expected[SEEDS];
 
 OPAQUE static uint64_t call_all(uint64_t value) {
-    for (int i = 0; i < FUNCTIONS * 20; i++) {
-        value = functions[i % FUNCTIONS](value) * 1000003;
-        if (i % 512 == 0)
-            MET();
-    }
+    for (int i = 0; i < FUNCTIONS * 20; i++)
+        value = functions[i % FUNCTIONS](value);
     return value;
 }
 
