@@ -41,7 +41,9 @@ fn a_child_forked_while_counting_stops_counting_and_can_be_restored() {
     reopt.kill();
     assert!(!child.changed_text().is_empty());
     let mut data = child.mappings();
-    data.retain(|map| map.writable && !own.iter().any(|it| it.range.start < map.range.end && map.range.start < it.range.end));
+    data.retain(|map| {
+        map.writable && !own.iter().any(|it| it.range.start < map.range.end && map.range.start < it.range.end)
+    });
     let counters = || data.iter().map(|map| child.read(map.range.start, map.len())).collect::<Vec<_>>();
     assert!(!data.is_empty());
     // Its loop would add millions. What runs once a round may be counted for longer, since it burns little fuel.

@@ -168,14 +168,16 @@ impl Attacker {
         Ok(())
     }
 
-    /// With no `duration`, it exits as soon as it has installed optimized code, and leaves that running.
+    /// With no `duration`, it exits as soon as it has installed and tried optimized code, and leaves that running.
     fn attach(&mut self, victim: Victim, duration: Option<Duration>) -> Result<Job> {
         let ending = duration.map_or("--keep".into(), |duration| format!("--duration={}us", duration.as_micros()));
         let pid = victim.0.to_string();
         // More samples lead to more copied code, and to a slower cycle.
         let freq = if self.random.u32(..8) == 0 { "--freq=19997" } else { "--freq=1999" };
         let cache = format!("--cache-size={}K", 4 << self.random.u32(..8));
-        self.start(&["attach", "-p", &pid, "--wait", freq, &cache, &ending])
+        // A constant metric has the code kept, whatever it gains.
+        let metric = duration.is_none().then_some("--metric-command=echo 1");
+        self.start(&[&["attach", "-p", &pid, "--wait", freq, &cache, &ending], metric.as_slice()].concat())
     }
 
     fn detach(&mut self, victim: Victim) -> Result<()> {
