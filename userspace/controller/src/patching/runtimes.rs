@@ -1,5 +1,6 @@
 //! Files whose code must stay where it is, known by a section, a symbol or a string that survives `strip`.
 
+mod chunks;
 mod text_bounds;
 
 use std::ops::Range;
@@ -8,9 +9,8 @@ use memchr::memmem::Finder;
 use reopt_image::{Image, Svma};
 use reopt_rewrite::Refusal;
 
-const CHUNK_BYTES: u64 = 1 << 20;
-/// Bounds the time that a huge or malformed file takes.
-const MAX_CHUNKS: usize = 512;
+use self::chunks::{MAX_CHUNKS, chunks};
+
 const RUST: &str = "RUST_BACKTRACE";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,14 +89,6 @@ pub(crate) fn recognise(image: &Image, name: &str) -> (Option<Verdict>, bool) {
     // The loader takes its own bounds only to know its callers.
     let reads_itself = || image.debug_state.is_none() && text_bounds::are_taken(image);
     (found.or_else(|| reads_itself().then_some(Verdict::Module(Refusal::SelfReading))), texts.contains(&RUST))
-}
-
-/// The file's bytes in `range`, in pieces that overlap by more than any sign is long.
-fn chunks(image: &Image, range: Range<Svma>) -> impl Iterator<Item = (Svma, Vec<u8>)> {
-    const OVERLAP: u64 = 64;
-    (range.start.0..range.end.0).step_by(CHUNK_BYTES as usize).map(move |at| {
-        (Svma(at), image.read(Svma(at), (CHUNK_BYTES + OVERLAP).min(range.end.0 - at)).unwrap_or_default())
-    })
 }
 
 fn texts_in(image: &Image) -> Vec<&'static str> {

@@ -9,7 +9,7 @@ use memchr::memmem;
 use reopt_image::{Image, Svma};
 use reopt_rewrite::Sweep;
 
-use super::{MAX_CHUNKS, chunks};
+use super::chunks::{MAX_CHUNKS, chunks};
 
 /// A pointer stands in these if the file has a fixed address or packed relocations, and otherwise in the loader's tables.
 const DATA: [&str; 4] = [".data", ".data.rel.ro", ".got", ".rodata"];
