@@ -51,6 +51,19 @@ fn no_call_misses_a_hook_with_no_controller() {
 }
 
 #[test]
+fn patches_that_the_program_moves_with_its_code_keep_working() {
+    let mut target = start();
+    let mut reopt = Reopt::settle(target.pid(), "");
+    assert_eq!(target.ask("move"), "0");
+    reopt.progress("some of its code was unloaded or changed");
+    reopt.progress("counted ");
+    target.assert_works_on();
+    reopt.interrupt();
+    assert_eq!(target.ask("move"), "0");
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
 fn no_call_misses_a_hook_where_seccomp_denies_madvise() {
     let program = build("rewriter").flags(REWRITER).program();
     let mut target = Target::start_command(std::process::Command::new(program).arg("seccomp"));

@@ -2,6 +2,7 @@
  *
  *   hook HOW   makes what the loop calls return 1, not 0, and answers how many later calls missed that
  *   unhook     puts the saved bytes back, and answers likewise
+ *   move       moves its hot code to anonymous memory, as programs do that want it on huge pages
  *   locate     answers with the function's address
  *   fork HOW   hooks it in a child, and answers with the child's status
  *
@@ -84,6 +85,16 @@ static void hook(const char *how) {
     wanted = 1;
 }
 
+static void move_code(void) {
+    char *start = (char *)price, *end = start + 2 * PAGE;
+    char *copy = mmap(NULL, end - start, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(start < (char *)call_often && (char *)call_often < end);
+    memcpy(copy, start, end - start);
+    CHECK(mprotect(copy, end - start, RX) == 0);
+    CHECK(mremap(copy, end - start, end - start, MREMAP_MAYMOVE | MREMAP_FIXED, start) == start);
+    wanted = 0;
+}
+
 static void answer_misses(void) {
     for (unsigned long goal = calls + CALLS; calls < goal;)
         usleep(1000);
@@ -93,6 +104,9 @@ static void answer_misses(void) {
 static void command(const char *line) {
     if (!strncmp(line, "hook ", 5)) {
         hook(line + 5);
+        answer_misses();
+    } else if (!strcmp(line, "move")) {
+        move_code();
         answer_misses();
     } else if (!strcmp(line, "locate")) {
         answer("%lu", (unsigned long)price);

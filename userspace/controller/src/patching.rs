@@ -5,6 +5,7 @@
 pub mod arena;
 pub mod cache;
 pub mod cache_space;
+pub mod call_doors;
 pub mod checker;
 pub mod code;
 pub mod edit;

@@ -10,6 +10,9 @@ use crate::relocation::{Move, Relocation};
 use crate::sites::PATCH_LEN;
 use crate::{EmitError, unwind};
 
+/// A NOP at the start of a function that is reached with no call. No padding has this displacement.
+pub(crate) const WAY_INTO_FUNCTION: [u8; PATCH_LEN] = [0x0f, 0x1f, 0x44, 0, 1];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SpanKind {
     /// The original's instructions, at the same offsets from the span's start.
@@ -221,6 +224,17 @@ impl CodeMap {
             found.extend(long.filter_map(|it| Some((it.ip(), self.origin(it.ip()).filter(|&(_, exact)| exact)?.0))));
         }
         found
+    }
+
+    /// Each instruction by which a thread gets into another function with no call, with the place that it stands for.
+    pub fn ways_into_functions<'a>(&'a self, code: &'a [u8]) -> impl Iterator<Item = (u64, u64)> + 'a {
+        let ends = self.spans.iter().skip(1).map(|span| unpack(span).0).chain([code.len() as u64]);
+        self.spans.iter().map(unpack).zip(ends).filter_map(|((start, original, kind), end)| {
+            let bytes = code.get(start as usize..end as usize).filter(|_| kind == SpanKind::Stands)?;
+            // An inlined call pushes its return address.
+            let is_push = matches!(bytes, [0x68, _, _, _, _, ..] | [0xff, 0x35, _, _, _, _, ..]);
+            (is_push || bytes.starts_with(&WAY_INTO_FUNCTION)).then_some((self.range.start + start, original))
+        })
     }
 
     /// Each call in the fragment, with the original call that it stands for.

@@ -16,8 +16,8 @@ use iced_x86::code_asm::*;
 use iced_x86::{Mnemonic, OpKind, Register};
 use reopt_image::{Cfa, Frame, RBP, RSP};
 
-use crate::asm::{Asm, To};
-use crate::sites::Door;
+use crate::asm::{Asm, Place, To};
+use crate::sites::{self, Door};
 use crate::unwinder::Service;
 use crate::values::{Value, Values};
 use crate::{EmitError, Exit, Fragment, Function, Insn};
@@ -47,23 +47,43 @@ pub fn wrapper(room: Range<u64>, directory: u64, service: Service, real: u64) ->
     Ok(Routine(asm.finish()?.0))
 }
 
-/// What each stub of `call_doors` starts with: `lea rsp, [rsp + 8]`.
-pub const DROP_RETURN_ADDRESS: [u8; 5] = [0x48, 0x8d, 0x64, 0x24, 8];
+/// What each stub of `call_doors` starts with: `push rcx`, and the start of `mov rcx, imm64`.
+pub const CALL_DOOR_START: [u8; 3] = [0x51, 0x48, 0xb9];
 
-/// For each call, with its frame and a place that stands for it: a stub that the call can lead to, which returns to that
-/// place instead. A jump there would leave the processor predicting every outer return wrongly.
-/// Also returns where the stubs start.
-pub fn call_doors(room: Range<u64>, doors: &[(Arc<Frame>, u64, u64)]) -> Result<(Routine, Vec<u64>), EmitError> {
+/// A call that is to lead to a copy of itself.
+pub struct CallDoor {
+    pub frame: Arc<Frame>,
+    pub at: u64,
+    pub callee: u64,
+    /// The place that stands for it.
+    pub to: u64,
+}
+
+/// For each call: a stub that returns to its copy. A jump there would leave the processor predicting every outer return
+/// wrongly. After a recall, whose `state` this is, the stub goes on to the callee. Also returns where the stubs start.
+pub fn call_doors(room: Range<u64>, state: u64, doors: &[CallDoor]) -> Result<(Routine, Vec<u64>), EmitError> {
+    const LOAD_RCX: [u8; 3] = [0x48, 0x8b, 0x09];
+    const JRCXZ: u8 = 0xe3;
+    const POP_RCX: u8 = 0x59;
     const RETURN: u8 = 0xc3;
     let (mut asm, mut stubs) = (Asm::new(room), Vec::new());
-    for &(ref frame, call, to) in doors {
+    for &CallDoor { ref frame, at, callee, to } in doors {
         asm.enter(frame);
         stubs.push(asm.bound_label());
-        asm.probe(call, 8);
-        asm.bytes(&DROP_RETURN_ADDRESS);
-        asm.probe(call, 0);
+        asm.probe(at, 8);
+        asm.bytes(&CALL_DOOR_START[..1]);
+        asm.probe(at, 16);
+        asm.bytes(&[&CALL_DOOR_START[1..], &(state + recall::state::TOUCHED).to_le_bytes(), &LOAD_RCX].concat());
+        asm.bytes(&[JRCXZ, 6, POP_RCX]);
+        asm.probe(at, 8);
+        asm.rip(&[sites::JUMP], Place::Address(callee), &[]);
+        asm.probe(at, 16);
+        asm.bytes(&[POP_RCX]);
+        asm.probe(at, 8);
+        asm.move_stack(8);
+        asm.probe(at, 0);
         asm.push_address(to);
-        asm.probe(call, 8);
+        asm.probe(at, 8);
         asm.bytes(&[RETURN]);
     }
     let (fragment, labels) = asm.finish()?;

@@ -273,8 +273,10 @@ impl Generated {
         for &(site, mut to) in &copies.patches {
             if Door::of(self.code_from(site)) == Some(Door::Call) {
                 let function = functions.iter().find(|function| function.contains(site)).unwrap();
-                let (routine, stubs) =
-                    runtime::call_doors(room.clone(), &[(function.frame.clone(), site, to)]).unwrap();
+                let callee = sites::leads_to(site, *self.code_from(site).first_chunk().unwrap()).unwrap();
+                let door = runtime::CallDoor { frame: function.frame.clone(), at: site, callee, to };
+                // The room's last word is never written, so it says that there has been no recall.
+                let (routine, stubs) = runtime::call_doors(room.clone(), room.end - 8, &[door]).unwrap();
                 doors.push((room.start, routine.fragment().bytes.clone()));
                 (to, room.start) = (stubs[0], room.start + routine.fragment().bytes.len() as u64);
             }

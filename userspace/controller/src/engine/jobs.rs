@@ -18,7 +18,7 @@ use crate::patching::cache::{Cache, Role};
 use crate::patching::journal::{Journal, Record};
 use crate::patching::modules::Modules;
 use crate::patching::target::Target;
-use crate::patching::{libraries, restore, unwinders};
+use crate::patching::{libraries, restore, tripwires, unwinders};
 
 const INSPECTION_FREQUENCY: u64 = 499;
 const ENOUGH_SAMPLES: usize = 200;
@@ -159,6 +159,9 @@ impl MemberJob {
         target.check_runtime()?;
         let Some(custody) = &mut self.custody else { return Ok(()) };
         let makes_calls = !custody.installed.is_call_free;
+        if tripwires::are_missing(&target) {
+            return Err(Error::ModuleChanged);
+        }
         if makes_calls && (target.call_free.is_some() || unwinders::hook(&mut target)?.is_some()) {
             return Err(Error::ModuleChanged);
         }

@@ -205,6 +205,8 @@ impl Variant {
         if target.call_free.is_some() != self.is_call_free || !self.modules.iter().all(is_loaded) {
             return Ok(false);
         }
+        // What the proof has read is compared only once a change to it would be noticed.
+        target.rely_on(self.originals.starts())?;
         for (part, &(function, counters)) in self.draft.parts.iter().zip(&self.anchors) {
             let Some(arena) = target.arena_at(function)? else { return Ok(false) };
             let (base, len) = (part.optimized.fragment.base, part.optimized.fragment.bytes.len() as u64);
@@ -230,7 +232,6 @@ impl Variant {
                 module.bindings.extend(&loaded.bindings);
             }
         }
-        target.rely_on(self.originals.starts())?;
         let mut draft = self.draft.clone();
         for (part, &(function, _)) in draft.parts.iter_mut().zip(&self.anchors) {
             part.arena = target.arena_at(function)?.unwrap_or(part.arena);

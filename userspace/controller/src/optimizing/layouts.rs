@@ -15,7 +15,7 @@ use reopt_rewrite::optimize::{Guess, Options};
 use reopt_rewrite::{CodeMap, FunctionCounts};
 
 use crate::counting::profiler::Counts;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::optimizing::heat::Shape;
 use crate::optimizing::optimizer::Draft;
 use crate::patching::arena::{Owner, Region};
@@ -74,6 +74,8 @@ pub(crate) struct Layouts {
     live: VecDeque<LayoutId>,
     /// How often layouts have been switched on.
     switches: usize,
+    /// The modules that any layout has copies from, by their IDs, each with an address in it.
+    modules: BTreeMap<usize, u64>,
     /// Those that a recall would stop.
     covered: VecDeque<LayoutId>,
     /// The counts behind the latest layout of the whole working set, by function.
@@ -102,6 +104,11 @@ impl Layouts {
     /// Drops all layouts, which must be off, once the code that they copy may be gone.
     pub fn forget(&mut self) {
         *self = Self { evictions: self.evictions + self.live.len(), ..Self::new(self.size) };
+    }
+
+    /// Whether a module that some layout was made from has gone or changed.
+    pub fn are_stale(&self, target: &Target) -> bool {
+        self.modules.iter().any(|(&id, &at)| target.modules.at(at).is_none_or(|module| module.id != id))
     }
 
     /// Newest first.
@@ -193,6 +200,9 @@ impl Layouts {
     /// that have no instruction to patch.
     /// `origin` gives what an address in that copy stands for, and whether a thread can go on there.
     pub fn switch_on(&mut self, target: &mut Target, origin: impl Fn(u64) -> Option<(u64, bool)> + Sync) -> Result<()> {
+        if self.are_stale(target) {
+            return Err(Error::ModuleChanged);
+        }
         let entries: Vec<usize> = self.live().flat_map(|layout| &layout.parts).map(|(slot, _)| slot.entry).collect();
         self.switches += 1;
         for (_, layout) in self.known.iter_mut().filter(|(id, _)| self.live.contains(id)) {
@@ -227,6 +237,7 @@ impl Layouts {
     fn add(&mut self, target: &mut Target, draft: Draft, functions: &[&Counts], options: &Options) -> Result<LayoutId> {
         let (bytes, mut starts) = (draft.bytes(), draft.starts);
         starts.sort_unstable();
+        self.modules.extend(starts.iter().filter_map(|&at| Some((target.modules.at(at)?.id, at))));
         let maps: Vec<CodeMap> = draft.parts.iter().map(|part| part.optimized.fragment.map()).collect();
         let way_in = |original: u64| maps.iter().find_map(|map| map.way_in(original));
         let (mut slots, mut patches, mut guesses) = (Vec::new(), Vec::new(), Vec::new());

@@ -104,6 +104,10 @@ impl Reclaimer {
         let (cache, is_wary) = (&target.cache, switches_stacks(target));
         let mut candidates: BTreeSet<Owner> = cache.holdings().into_keys().collect();
         candidates.remove(&target.hook_owner);
+        // Code that the program has moved may hold an earlier run's patches.
+        if target.modules.iter().any(Module::has_remapped_code) {
+            candidates.retain(|&owner| !cache.is_inherited(owner));
+        }
         candidates.retain(|&owner| !(in_use.contains(&owner) || (is_wary && can_be_parked(target, owner))));
         // An earlier run may have died before it retired its code.
         for entry in cache.entries.iter().filter(|entry| entry.role == Role::Optimized) {

@@ -5,6 +5,7 @@
 
 mod header;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use rangemap::RangeSet;
@@ -338,6 +339,13 @@ impl Arena {
                 Err(ProcessError::Busy("it has mapped something where the cache was to grow").into())
             }
         }
+    }
+
+    pub fn keep_for_good(&mut self, process: &Process, owners: &BTreeSet<Owner>) -> Result<()> {
+        for (extent, _) in self.extents().filter(|(_, owner)| owners.contains(owner)).collect::<Vec<_>>() {
+            self.header.used.insert(extent, Owner::LASTING);
+        }
+        self.save(process)
     }
 
     /// Whether the header could describe it without what these owners have.

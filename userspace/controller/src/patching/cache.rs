@@ -357,6 +357,13 @@ impl Cache {
         holdings
     }
 
+    /// Lets nobody give back what this owner has, nor any code that is there now.
+    pub fn keep_for_good(&mut self, process: &Process, also: Owner) -> Result<()> {
+        let owners = self.entries.iter().filter_map(|entry| self.owner_at(entry.code.start));
+        let owners: BTreeSet<Owner> = owners.chain([also]).collect();
+        self.arenas.iter_mut().try_for_each(|arena| arena.keep_for_good(process, &owners))
+    }
+
     /// Whether a return address can point into the owner's code.
     pub fn makes_calls(&self, owner: Owner) -> bool {
         self.callers.contains(&owner)
@@ -445,7 +452,7 @@ impl Cache {
         (0..self.entries.len()).filter(|&index| self.entries[index].role == Role::Optimized).collect()
     }
 
-    /// The changes that replace each call in these fragments with a jump to the original call.
+    /// The changes that replace each call in these fragments, and each other way into a function, with a jump to the original.
     pub fn retirement(&mut self, process: &Process, indices: &[usize]) -> Result<Vec<Change>> {
         for &index in indices {
             if !self.retirements.contains_key(&index) {
@@ -467,7 +474,8 @@ impl Cache {
             let from = *bytes.get((at - code.start) as usize..)?.first_chunk()?;
             (at % PAGE + PATCH_LEN as u64 <= PAGE).then_some(Change { at, from, to: sites::jump(at, original)? })
         };
-        Ok(self.map_at(process, code.start).iter().flat_map(CodeMap::calls).filter_map(change).collect())
+        let Some(map) = self.map_at(process, code.start) else { return Ok(Vec::new()) };
+        Ok(map.calls().chain(map.ways_into_functions(&bytes)).filter_map(change).collect())
     }
 }
 

@@ -81,6 +81,10 @@ impl Code<'_> {
     pub fn for_hook(&mut self, start: u64) -> Result<Function, Refusal> {
         match self.function(start, &[]) {
             Err(Refusal::NoUnwindEntry) => self.decode(Frame::leaf(start..start + STUB_BYTES), &[]),
+            Err(Refusal::Rewritten) => {
+                let frame = self.modules.at(start).and_then(|it| it.image.frame(it.svma(start), it.bias).ok());
+                self.decode(frame.ok_or(Refusal::Rewritten)?, &[])
+            }
             decoded => decoded,
         }
     }
@@ -205,8 +209,8 @@ impl Program for Code<'_> {
         let module = self.modules.at(at)?;
         let (here, segment) = (module.svma(at), module.image.segment_at(module.svma(at))?);
         let end = match &module.image.relro {
-            // A hooking library leaves a slot writable, and some static programs never protect theirs.
-            _ if module.image.loader_slot(here).is_some() && self.modules.is_writable(at) => return None,
+            // A hooking library leaves a page writable, and some static programs never protect theirs.
+            _ if self.modules.is_writable(at) => return None,
             Some(relro) if relro.contains(&here) => relro.end.0,
             _ if !segment.writable => segment.start.0.saturating_add(segment.file_size),
             _ => return None,

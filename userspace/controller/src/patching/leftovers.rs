@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use reopt_process::{PAGE, Process};
-use reopt_rewrite::runtime::DROP_RETURN_ADDRESS;
+use reopt_rewrite::runtime::CALL_DOOR_START;
 use reopt_rewrite::sites::{self, CALL, JUMP, PATCH_LEN};
 
 use super::cache::{Cache, Role};
@@ -59,7 +59,7 @@ pub(crate) fn find(process: &Process, modules: &Modules, cache: &Cache, records:
 /// unwinder's that leads to a wrapper is none: it has to stay.
 fn leads_in(process: &Process, cache: &Cache, [now, was]: [u8; 2], place: u64) -> bool {
     let Some(entry) = cache.entries.iter().find(|entry| entry.code.contains(&place)) else { return false };
-    let is_stub = || process.read_vec(place, DROP_RETURN_ADDRESS.len()).is_ok_and(|it| it == DROP_RETURN_ADDRESS);
+    let is_stub = || process.read_vec(place, CALL_DOOR_START.len()).is_ok_and(|it| it == CALL_DOOR_START);
     match now {
         JUMP => true,
         CALL => was == CALL && (entry.role != Role::Support || is_stub()),

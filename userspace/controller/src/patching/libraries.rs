@@ -11,10 +11,10 @@ use crate::error::{Error, Result};
 /// which copies are made.
 pub(crate) fn refresh(target: &mut Target, is_copied: impl Fn(&Range<u64>) -> bool) -> Result<()> {
     let is_spoiled = target.ensure_current().is_err();
+    let gone = target.refresh_modules()?;
     if is_spoiled {
         restore::withdraw(target)?;
     }
-    let gone = target.refresh_modules()?;
     target.check_runtime()?;
     let mut outdated = is_spoiled || gone.iter().any(|(extent, _)| is_copied(extent));
     if target.fault_handlers.is_some() {

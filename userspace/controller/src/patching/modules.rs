@@ -33,7 +33,7 @@ pub(crate) struct Module {
     pub is_hooked: bool,
     /// Its system calls have their tripwires.
     pub is_wired: bool,
-    /// Copies have been made of its code.
+    /// It has patches, or copies have been made of its code.
     pub is_relied_on: bool,
     /// Those copies may not be used, so it counts as changed.
     pub is_outdated: bool,
@@ -110,8 +110,13 @@ impl Module {
         fixed.chain(relro).map(|it| it.start / PAGE * PAGE..it.end / PAGE * PAGE).filter(|pages| !pages.is_empty())
     }
 
-    pub fn has_writable_constants(&self, mappings: &[Mapping]) -> bool {
-        self.constant_parts().any(|part| meeting(mappings, part).iter().any(|mapping| mapping.writable))
+    /// The start of each stretch of them that is writable.
+    pub fn writable_constants(&self, mappings: &[Mapping]) -> Vec<u64> {
+        let within = |part: Range<u64>| {
+            let writable = meeting(mappings, part.clone()).iter().filter(|mapping| mapping.writable);
+            writable.map(move |mapping| mapping.range.start.max(part.start))
+        };
+        self.constant_parts().flat_map(within).collect()
     }
 
     /// The same, quickly enough for a stop.
@@ -141,6 +146,12 @@ impl Module {
         self.image.segment_at(self.svma(at)).is_some_and(|segment| segment.executable)
             && !self.has_code_at(at)
             && !self.lends(at)
+    }
+
+    pub fn has_remapped_code(&self) -> bool {
+        let code = self.image.segments.iter().filter(|segment| segment.executable && segment.file_size > 0);
+        let mapped: u64 = self.text.iter().map(|mapping| mapping.range.end - mapping.range.start).sum();
+        mapped < code.fold(0, |sum: u64, segment| sum.saturating_add(segment.file_size))
     }
 
     /// Where the last five bytes of its references to an unwinder's services are.

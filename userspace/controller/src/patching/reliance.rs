@@ -23,15 +23,13 @@ impl Target {
         }
         if is_new {
             self.recall.iter_mut().try_for_each(|recall| recall.watch(&self.process, &self.modules))?;
-            // It may have done so just before.
+            // It may have done so just before. What was writable all along has not been taken for constant.
             let mappings = self.process.mappings()?;
-            let mut rewritten = Vec::new();
-            for module in self.modules.iter_mut().filter(|it| it.is_relied_on && it.has_writable_constants(&mappings)) {
-                module.is_outdated = true;
-                // Or else the loader may still be at work.
-                rewritten.extend((module.permanent || module.is_relocated(&mappings)).then_some(module.extent.start));
+            let writable =
+                self.modules.iter().filter(|it| it.is_relied_on).flat_map(|it| it.writable_constants(&mappings));
+            for at in writable.filter(|&at| !self.modules.is_writable(at)).collect::<Vec<_>>() {
+                self.modules.at_mut(at).into_iter().for_each(|module| module.is_outdated = true);
             }
-            rewritten.into_iter().for_each(|at| self.modules.note_rewritten(at));
         }
         self.ensure_current()
     }
@@ -45,7 +43,12 @@ impl Target {
     /// Catches up with a recall that the process has made.
     pub fn heed_recall(&mut self) {
         let Some(touched) = self.recall.as_ref().and_then(|recall| recall.outcome(&self.process)) else { return };
-        self.modules.note_rewritten(touched);
+        // Or else it has put other memory where an unloaded library was.
+        if self.modules.at(touched).is_some_and(|module| module.permanent || module.is_still_loaded(&self.process)) {
+            self.modules.note_rewritten(touched);
+            // It may have copied patches with its code. If this fails, the process has gone.
+            let _ = self.cache.keep_for_good(&self.process, self.hook_owner);
+        }
         self.modules.iter_mut().for_each(|module| module.is_outdated |= module.is_relied_on);
         let is_there = |at: u64, patch: &Patch| {
             self.process
@@ -53,7 +56,7 @@ impl Target {
                 .is_ok_and(|now| now[1..] == patch.patched[1..] && now != patch.original)
         };
         self.patcher.applied.retain(|&at, patch| is_there(at, patch));
-        self.patcher.wanted.retain(|layer, _| matches!(layer, Layer::Hooks | Layer::Latch));
+        self.patcher.wanted.retain(|layer, _| *layer == Layer::Latch);
         self.drop_recall();
     }
 
@@ -83,10 +86,13 @@ impl Target {
         let controls: Vec<u64> =
             controls.filter(|&at| cache.owner_at(at).is_some_and(|it| !dead.contains(&it))).collect();
         let hooks: Patches = Layer::HOOKS.into_iter().flat_map(|layer| patcher.layer(layer)).collect();
+        // The program may be about to hook what a hook of ours is in. Only the loader's latch stays.
+        let latch = patcher.layer(Layer::Latch);
+        let stays = |at: u64| hooks.contains_key(&at) && (latch.contains_key(&at) || !self.can_drop(recall::page(at)));
         let mut drops = Vec::new();
         // One patch tells whether its page is still there, but the page may have either set.
         for patches in [&patcher.applied, goal] {
-            let mut firsts: Vec<&Patch> = patches.values().filter(|patch| !hooks.contains_key(&patch.at)).collect();
+            let mut firsts: Vec<&Patch> = patches.values().filter(|patch| !stays(patch.at)).collect();
             firsts.dedup_by_key(|patch| recall::page(patch.at));
             drops.append(&mut firsts);
         }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use reopt_process::ProcessError;
-use reopt_rewrite::CodeMap;
+use reopt_rewrite::{CodeMap, sites};
 
 use super::cache::Role;
 use super::journal::Record;
@@ -82,7 +82,10 @@ fn evacuate(target: &mut Target) -> Result<()> {
     if live.is_empty() {
         return Ok(());
     }
-    let changes = target.cache.retirement(&target.process, &live)?;
+    let mut changes = target.cache.retirement(&target.process, &live)?;
+    // Code that the program has moved keeps its patches, which would lead straight back.
+    let is_moved = |at: u64| target.modules.at(at).is_some_and(|module| module.is_remapped(at));
+    changes.retain(|change| !sites::leads_to(change.at, change.to).is_some_and(is_moved));
     target.rewrite(&changes, true)?;
     target.cache.set_roles(&target.process, &live, Role::Retired)?;
     move_out_of_retired(target)

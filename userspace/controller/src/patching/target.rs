@@ -281,7 +281,7 @@ impl Target {
     /// Replaces a layer's patches, and removes those of the layers that it `displaces` in the same step. A patch whose
     /// instruction somebody else has changed is left out.
     pub fn patch(&mut self, layer: Layer, mut patches: Patches, displaces: &[Layer]) -> Result<()> {
-        self.ensure_current()?;
+        self.rely_on(patches.keys().copied().filter(|_| layer != Layer::Latch))?;
         if !Layer::HOOKS.contains(&layer) {
             self.keep_recallable(&mut patches);
         }

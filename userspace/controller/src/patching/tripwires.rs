@@ -23,6 +23,16 @@ pub(crate) fn is_site(module: &Module, at: u64) -> bool {
     calls(module).filter_map(|call| call.taken.clone()).any(|taken| module.loaded(taken).contains(&at))
 }
 
+/// Whether a call that could be hooked, by this run or an earlier one, is not.
+pub(crate) fn are_missing(target: &Target) -> bool {
+    target.modules.iter().any(|module| {
+        let mut doors = calls(module).filter_map(|call| Some(module.loaded(call.taken.clone()?).start));
+        doors.any(|at| {
+            target.process.read_vec(at, sites::PATCH_LEN + 1).ok() == patcher::instruction(&target.modules, at)
+        })
+    })
+}
+
 /// Hooks the calls that are not hooked yet. Nothing may be copied before this has been done once.
 pub(crate) fn install(target: &mut Target) -> Result<()> {
     target.ensure_current()?;

@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use super::dispatch::Tables;
 use super::graph::{Edge, End, Goal, Graph, NodeId};
-use super::ways_out::{LONG_NOP, WaysOut};
+use super::ways_out::WaysOut;
 use super::{Guess, GuessKind, Options, Pass};
 use crate::asm::{Asm, Label, Place, To};
+use crate::fragment::WAY_INTO_FUNCTION;
 use crate::relocation::CACHE_LINE;
 use crate::{EmitError, Exit, Fragment};
 
@@ -47,7 +48,7 @@ pub(super) fn emit(
         emitter.asm.bind(emitter.labels[id]);
         if ways_out.padded.contains(&id) {
             emitter.asm.stands(graph.block(node).start);
-            emitter.asm.bytes(&LONG_NOP);
+            emitter.asm.bytes(&WAY_INTO_FUNCTION);
         }
         emitter.asm.long_jumps = ways_out.stretched.contains(&id);
         emitter.node(id, order.get(position + 1).copied())?;

@@ -6,11 +6,9 @@ use super::graph::{End, Goal, Graph, Node, NodeId};
 use crate::Insn;
 use crate::sites::PATCH_LEN;
 
-pub(super) const LONG_NOP: [u8; PATCH_LEN] = [0x0f, 0x1f, 0x44, 0, 0];
-
 #[derive(Default)]
 pub(super) struct WaysOut {
-    /// The starts of functions that are reached with no call, and that begin with a short instruction.
+    /// The starts of functions that are reached with no call.
     pub padded: FxHashSet<NodeId>,
     /// The nodes whose jump back may be the only long instruction in a loop.
     pub stretched: FxHashSet<NodeId>,
@@ -33,7 +31,7 @@ impl WaysOut {
                 let Goal::Node(to) = edge.to else { continue };
                 let (next, function) = (&graph.nodes[to], graph.function(&graph.nodes[to]).start());
                 let is_start = graph.block(next).start == function && graph.function(node).start() != function;
-                if is_start && next.after_guard.is_none() && !graph.body(next).first().is_some_and(is_long) {
+                if is_start && next.after_guard.is_none() {
                     found.padded.insert(to);
                 }
                 if placed[to] && !has_one(node) && !has_one(next) {

@@ -88,8 +88,8 @@ const MADVISE: u32 = 28;
 const MLOCK: u32 = 149;
 const MUNLOCK: u32 = 150;
 const FUTEX: u32 = 202;
-/// Some tenths of a second. Whoever it waits for may have died, or have been left behind by a `fork`.
-const SPINS: u32 = 10_000_000;
+/// Between some tenths of a second and some seconds, by processor. Whoever it waits for may have died, or have been left behind by a `fork`.
+const SPINS: u32 = 100_000_000;
 
 /// For just after `call`, whose arguments and result are in their registers. Changes those, `rcx`, `r11` and the flags.
 pub(super) fn after(a: &mut CodeAssembler, shared: Shared, call: Call) -> Result<(), IcedError> {

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use reopt_rewrite::instrument::{self, CountedFunction, Gate};
 use reopt_rewrite::sites::{self, Door, Site};
-use reopt_rewrite::{Function, Insn, runtime};
+use reopt_rewrite::{Function, Insn};
 
 use super::state::Profiler;
 use crate::error::Result;
 use crate::patching::arena::Region;
 use crate::patching::cache::{Installable, Placement};
+use crate::patching::call_doors;
 use crate::patching::checker::{self, Links};
 use crate::patching::patcher::{self, Layer};
 use crate::patching::target::Target;
@@ -114,17 +115,10 @@ impl Profiler {
         target.install(Installable::Verified(&verified, &emitted.fragment), Placement::Support(arena, owner))?;
         self.gate_maps.push(emitted.fragment.map());
         self.gates.extend(emitted.patches);
-        let sites = found.iter().flat_map(|(function, sites)| sites.iter().map(move |site| (function, site.insn)));
-        let calls = sites.filter(|(_, insn)| insn.door == Some(Door::Call));
+        let calls = found.iter().flat_map(|(_, sites)| sites).filter(|site| site.insn.door == Some(Door::Call));
         // Until it has its stub, a call must not be patched.
-        let calls: Vec<_> = calls
-            .filter_map(|(function, insn)| Some((function.frame.clone(), insn.at, self.gates.remove(&insn.at)?)))
-            .collect();
-        if !calls.is_empty() {
-            let (routine, stubs) = runtime::call_doors(target.cache.arenas[arena].room(Region::Counting), &calls)?;
-            target.install(Installable::Routine(&routine), Placement::Support(arena, owner))?;
-            self.gates.extend(calls.iter().map(|&(_, site, _)| site).zip(stubs));
-        }
+        let calls: Vec<_> = calls.filter_map(|site| self.gates.remove_entry(&site.insn.at)).collect();
+        self.gates.extend(call_doors::install(target, (arena, owner), calls)?);
         Ok(())
     }
 

@@ -100,7 +100,8 @@ impl Rounds {
         let (target, call_free) = (&session.target, session.target.call_free.is_some());
         let is_loaded =
             |(id, extent): &(usize, Range<u64>)| target.modules.at(extent.start).is_some_and(|m| m.id == *id);
-        if self.copies.is_spoiled || !self.copies.modules.iter().all(is_loaded) || self.copies.call_free != call_free {
+        let is_stale = session.layouts.are_stale(target) || !self.copies.modules.iter().all(is_loaded);
+        if self.copies.is_spoiled || is_stale || self.copies.call_free != call_free {
             (self.survey, self.copies) = Default::default();
             session.layouts.forget();
         }

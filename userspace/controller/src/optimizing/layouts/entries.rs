@@ -1,16 +1,13 @@
 //! The patches that lead into optimized code.
 
-use std::sync::Arc;
-
 use reopt_rewrite::optimize::Optimized;
-use reopt_rewrite::{runtime, sites};
+use reopt_rewrite::sites;
 
 use crate::error::Result;
-use crate::patching::arena::{Owner, Region};
-use crate::patching::cache::{Installable, Placement};
-use crate::patching::patcher;
+use crate::patching::arena::Owner;
 use crate::patching::target::Target;
 use crate::patching::text::Bytes;
+use crate::patching::{call_doors, patcher};
 
 /// Also installs the stubs that some of them need. `way_in` gives the copy of an original address.
 pub(super) fn patches(
@@ -23,16 +20,8 @@ pub(super) fn patches(
         optimized.sites.iter().partition(|at| optimized.looped_calls.binary_search(at).is_ok());
     let entry = |at: u64| sites::entry(at, &patcher::instruction(&target.modules, at)?, way_in);
     let mut patches: Vec<(u64, Bytes)> = direct.into_iter().filter_map(entry).collect();
-    let door = |at: u64| {
-        let module = target.modules.at(at)?;
-        Some((Arc::new(module.image.frame(module.svma(at), module.bias).ok()?), at, way_in(at)?))
-    };
-    let doors: Vec<_> = looped.into_iter().filter_map(door).collect();
-    if !doors.is_empty() {
-        let (routine, stubs) = runtime::call_doors(target.cache.arenas[arena].room(Region::Counting), &doors)?;
-        target.install(Installable::Routine(&routine), Placement::Support(arena, owner))?;
-        let patch = |(&(_, at, _), stub)| patcher::door(&target.modules, at, stub);
-        patches.extend(doors.iter().zip(stubs).filter_map(patch));
-    }
+    let stubs =
+        call_doors::install(target, (arena, owner), looped.into_iter().filter_map(|at| Some((at, way_in(at)?))))?;
+    patches.extend(stubs.into_iter().filter_map(|(at, stub)| patcher::door(&target.modules, at, stub)));
     Ok(patches)
 }
