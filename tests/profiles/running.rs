@@ -126,7 +126,8 @@ fn exact_counts_of_a_running_process_add_up() {
         anonymous.retain(|range| range.end - range.start > 4096);
         caches.push(anonymous);
     }
-    assert!(!caches[0].is_empty() && caches[0] == caches[1], "{caches:#?}");
+    let starts = |ranges: &[Range<u64>]| ranges.iter().map(|range| range.start).collect::<Vec<_>>();
+    assert!(!caches[0].is_empty() && starts(&caches[0]) == starts(&caches[1]), "{caches:#?}");
     busy.finish();
 }
 

@@ -70,6 +70,10 @@ fn changes_of_load_use_the_same_memory_again() {
     }
     let summary = target.finish_unharmed(reopt).json();
     assert!(summary["evictions"].as_u64().unwrap() >= 3 * CHANGES as u64, "{summary}");
+    // A round may just have begun, and its instrumented copy lies far below.
+    let highest = *places.iter().max().unwrap();
+    places.retain(|place| highest - place < 16 << 20);
+    assert!(places.len() > 2 * CHANGES, "{places:x?}");
     let (span, layout) = (places.iter().max().unwrap() - places.iter().min().unwrap(), &summary["bytes_copied"]);
     assert!(span < 2 * CHANGES as u64 * layout.as_u64().unwrap(), "{layout} bytes at each of {places:x?}");
 }

@@ -72,11 +72,11 @@ fn the_copy_of_a_function_is_withdrawn_once_it_is_probed() {
 fn a_members_copies_are_withdrawn_once_one_is_probed() {
     let mut target = Target::start(build("rewriter").flags(REWRITER).program());
     let function = target.ask_numbers("locate")[0];
-    let mut reopt = Reopt::start(&format!("attach -p {} --children", target.pid()));
+    let mut reopt = Reopt::attach_steady(target.pid(), "--children");
     reopt.progress(": installed ");
     let probe = uprobe(&target, function);
     wait_until("the probe to be hit", || probe.counts().iter().any(|&(_, hits)| hits > 1000));
-    reopt.progress("some of its code was unloaded or changed");
+    reopt.progress(": removed ");
     drop(probe);
     target.finish_unharmed(reopt);
 }

@@ -32,8 +32,16 @@ static _Unwind_Reason_Code walk_frame(_Unwind_Context *context, void *) {
     return _URC_NO_REASON;
 }
 
+// Calls to an unwinder in the same file are redirected for good, and no copy is entered from a page that has one.
+#define APART __attribute__((section("apart"), aligned(4096)))
+
+APART OPAQUE static void walk_frames() {
+    _Unwind_Backtrace(walk_frame, nullptr);
+    trail++;
+}
+
 // Arrays that are too short, and some that are long enough, on either side of what a wrapper keeps on its stack.
-OPAQUE static void fill_arrays(int depth) {
+APART OPAQUE static void fill_arrays(int depth) {
 #if __has_include(<execinfo.h>)
     static const int sizes[] = {0, 1, 3, 64, 65, 200};
     void *frames[200];
@@ -64,7 +72,7 @@ OPAQUE static void end(Ending ending, uint64_t value) {
     if (ending == THROW_ERROR)
         throw Overrun{{"too far"}};
     if (ending == TRACE) {
-        _Unwind_Backtrace(walk_frame, nullptr);
+        walk_frames();
         fill_arrays(60);
     }
 #ifdef THREADS

@@ -1,6 +1,7 @@
 //! From a running program to counts: samples and triggers, the instrumented copy, and its bursts.
 
 pub mod burst;
+mod callers;
 pub mod loops;
 pub(crate) mod outlook;
 pub mod profiler;

@@ -83,6 +83,7 @@ pub struct Summary {
     pub patches: usize,
     /// Layouts that were taken out of use for others.
     pub evictions: usize,
+    /// The most at any time.
     pub memory_added: u64,
     pub pauses: usize,
     pub longest_pause: Duration,

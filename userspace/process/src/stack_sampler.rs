@@ -17,8 +17,13 @@ pub struct StackSampler(Sampler);
 
 impl StackSampler {
     pub fn start(process: &Process, frequency: u64) -> Result<Self> {
-        let start = |ring_bytes| Sampler::start_with(process, frequency, Some(ring_bytes));
-        start(2 << 20).or_else(|_| start(512 << 10)).map(Self)
+        let large = Sampler::start_with(process, frequency, Some(2 << 20));
+        large.map(Self).or_else(|_| Self::start_small(process, frequency))
+    }
+
+    /// With room for 15 samples on each CPU.
+    pub fn start_small(process: &Process, frequency: u64) -> Result<Self> {
+        Sampler::start_with(process, frequency, Some(512 << 10)).map(Self)
     }
 
     /// Samples per second of each thread's CPU time. The kernel may allow fewer than were asked for.

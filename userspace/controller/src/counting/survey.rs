@@ -7,7 +7,7 @@ use reopt_process::Sample;
 use rustc_hash::FxHashMap;
 
 use crate::counting::burst::{Burst, Bursts};
-
+use crate::counting::callers::Callers;
 use crate::counting::loops::{self, Judged, Loops};
 use crate::counting::profiler::{Counts, GateBudget, Profiler, Requests, Snapshot};
 use crate::counting::watch::Watch;
@@ -44,6 +44,8 @@ const KEPT_SAMPLES: usize = 20_000;
 pub(crate) struct HotCode {
     pub samples: Vec<Sample>,
     pub trigger_sites: Vec<u64>,
+    /// Blocks whose calls lead to the samples.
+    callers: Vec<u64>,
 }
 
 /// Watches until the target has done enough work to judge by. Changes nothing in it but its trigger calls.
@@ -54,20 +56,23 @@ pub(crate) fn find_hot_code(
     idle_fails: bool,
 ) -> Result<HotCode> {
     watch.take_samples();
+    let mut callers = watch.sampler.is_some().then(|| Callers::start(target));
     loop {
         let (began, before, mut used) = (Instant::now(), target.process.cpu_time()?, Duration::ZERO);
         while used < target.tuning.sampling_time && began.elapsed() < target.tuning.idle_time {
             watch.nap(target, target.tuning.sampling_poll)?;
+            callers.iter_mut().for_each(Callers::drain);
             used = target.process.cpu_time()?.saturating_sub(before);
         }
         let parallelism = used.div_duration_f64(began.elapsed());
-        let hot = HotCode { samples: watch.take_samples(), trigger_sites: watch.triggers.hot.clone() };
-        if parallelism >= IDLE_SHARE && !(hot.samples.is_empty() && hot.trigger_sites.is_empty()) {
-            watch.triggers.hot.clear();
-            bursts.meet_threads(target.now(), &hot.samples, parallelism);
+        let samples = watch.take_samples();
+        if parallelism >= IDLE_SHARE && !(samples.is_empty() && watch.triggers.hot.is_empty()) {
+            let trigger_sites = std::mem::take(&mut watch.triggers.hot);
+            bursts.meet_threads(target.now(), &samples, parallelism);
             watch.limit_sampling(bursts.resting_rate());
             libraries::catch_up(target)?;
-            return Ok(hot);
+            let callers = callers.map(|callers| callers.finish(target)).unwrap_or_default();
+            return Ok(HotCode { samples, trigger_sites, callers });
         }
         if idle_fails && parallelism < IDLE_SHARE {
             return Err(Error::Idle(target.process.pid()));
@@ -158,7 +163,7 @@ impl Survey {
         let mut requests = Requests::default();
         hot.samples.iter().for_each(|sample| *requests.code.entry(sample.ip).or_default() += 1);
         requests.gates = gates(target, &requests.code);
-        for &site in &hot.trigger_sites {
+        for &site in hot.trigger_sites.iter().chain(&hot.callers) {
             requests
                 .gates
                 .extend(target.modules.function_at(site).into_iter().flat_map(|function| [function.start, site]));

@@ -148,7 +148,7 @@ impl Pilot {
             share_in_cache: session.phases.share_in_cache(),
             evictions: session.layouts.evictions,
             deoptimizations: session.guesses.totals(),
-            memory_added: target.cache.used_bytes(),
+            memory_added: target.cache.peak_bytes,
             pauses: target.remote.catcher.stops.count,
             longest_pause: target.remote.catcher.stops.longest,
             skipped: target.describe_skipped(display.samples),

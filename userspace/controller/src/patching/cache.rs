@@ -86,6 +86,8 @@ pub(crate) struct Cache {
     /// Entries that describe nothing, and in which no search of the directory can still be held up.
     vacant: BTreeSet<usize>,
     limit_bytes: u64,
+    /// The most that has been in use during this run.
+    pub peak_bytes: u64,
     /// This run's owners so far.
     owners: Range<u32>,
     /// The owners whose code makes calls, or may, as that of an earlier run.
@@ -109,6 +111,7 @@ impl Cache {
         arenas.iter_mut().for_each(|arena| arena.first_owner = Owner(first));
         let mut cache = Self {
             spare_tables: None,
+            peak_bytes: arenas.iter().map(Arena::used_bytes).sum(),
             arenas,
             entries: Vec::new(),
             retirements: BTreeMap::new(),
@@ -248,7 +251,9 @@ impl Cache {
             return Err(Error::MemoryCap);
         }
         self.check_growth(mapper.process, modules, (arena, region), len)?;
-        self.arenas[arena].take(mapper, region, len, owner)
+        let at = self.arenas[arena].take(mapper, region, len, owner)?;
+        self.peak_bytes = self.peak_bytes.max(self.used_bytes());
+        Ok(at)
     }
 
     /// Fails if the process's limits do not allow for using `len` bytes of a region's room.

@@ -200,15 +200,19 @@ fn recognize(graph: &Graph, node: &Node, check: Option<RangeCheck>, options: &Op
     let mut tables = candidates.map(|(at, bytes)| Table { address: *at, form, entries: entries(*at, bytes, form) });
     let mut table =
         tables.find(|table| !seen.is_empty() && seen.iter().all(|(target, _)| table.entries.contains(target)))?;
+    // A jump to what is no address faults, and these are not in a span that stands for it.
+    let can_fault = |entries: &[u64]| form != Form::Memory && entries.iter().any(|entry| entry >> 47 != 0);
     let bound = match check {
         Some(check) => Some(check.bound_on(function, before, index).filter(|&bound| bound <= table.entries.len())?),
-        None => static_bound(function, before, index).filter(|&bound| bound <= table.entries.len()),
+        // Such a bound often reaches past the table, into other data.
+        None => {
+            static_bound(function, before, index).filter(|&it| table.entries.get(..it).is_some_and(|it| !can_fault(it)))
+        }
     };
     let in_use = table.entries.iter().take_while(|target| target.abs_diff(function.start()) < 1 << 28);
     let last_copied = in_use.enumerate().filter(|(_, target)| function.contains(**target)).last()?.0;
     table.entries.truncate(bound.unwrap_or(last_copied + 1));
-    // A jump to what is no address faults, and this one is not in a span that stands for it.
-    if matches!(form, Form::Pointer { .. }) && table.entries.iter().any(|entry| entry >> 47 != 0) {
+    if can_fault(&table.entries) {
         return None;
     }
     let (check_base, check_index) = (address.is_none(), bound.is_none());
