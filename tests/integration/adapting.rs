@@ -4,7 +4,7 @@ mod giving_back;
 
 use std::process::Command;
 
-use crate::support::{Build, Child, Mapping, Reopt, STEADY_METRIC, Target, Tuning, wait_until};
+use crate::support::{Build, Child, Mapping, Reopt, STEADY_METRIC, Signal, Target, Tuning, wait_until};
 
 fn phases() -> Target {
     Target::start(Build::new("adapting/phases.c").program())
@@ -52,6 +52,23 @@ fn flipped_branches_get_a_new_layout_and_flipping_back_revives_the_old() {
     reopt.interrupt();
     target.process().assert_text_is_original();
     target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn optimized_code_stays_on_through_a_round() {
+    let mut target = phases();
+    let (mut reopt, process) = (Reopt::settle(target.pid(), ""), target.process());
+    let patched = process.changed_text();
+    target.ask("phase 1");
+    reopt.progress("counting the code behind");
+    reopt.signal(Signal::SIGSTOP);
+    let during = process.changed_text();
+    reopt.signal(Signal::SIGCONT);
+    let kept = patched.iter().filter(|byte| during.contains(byte)).count();
+    assert!(kept * 10 >= patched.len() * 9, "{patched:x?} {during:x?}");
+    reopt.wait_until_optimized();
+    process.assert_runs_from_cache();
+    target.finish_unharmed(reopt);
 }
 
 #[test]
@@ -146,6 +163,7 @@ fn faster_code_is_measured_as_such_and_stays_with_no_counter_in_it() {
     let [low, estimate, high] = ["low", "estimate", "high"].map(|key| summary["speedup"][key].as_f64().unwrap());
     assert!(1.0 < low && low < estimate && estimate < high && estimate > 1.5, "{summary}");
     assert_eq!(summary["rollbacks"], 0);
+    assert!(summary["speedup_age_seconds"].is_u64() && summary["cpu_seconds_saved"].is_f64(), "{summary}");
     target.process().assert_restored();
     target.assert_same_output_as_untouched();
 }

@@ -1,4 +1,4 @@
-//! The time constants with which a test runs `reopt`. Its logic and its limits are always those that users get.
+//! The time constants with which a test runs `reopt`. Its logic is always that which users get.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -51,12 +51,17 @@ impl Tuning {
         Reopt(Child::spawn(&mut self.reopt(arguments)))
     }
 
-    /// In a shorter time, a loaded machine can starve a busy process until it looks idle. Hence `--wait`. And a
+    /// In a shorter time, a loaded machine can starve a busy process until it looks idle. Hence `--wait`. It has no
+    /// CPU to spare either, so at the default overhead most of the time would go to waiting. And a
     /// plain `--keep` gets [`DRAW`], since most test programs are too small to be sure to pass a trial.
     pub fn attach_arguments(self, pid: i32, flags: &str) -> String {
         let has = |flag: &str| flags.split_whitespace().any(|word| word == flag);
         let metric = if has("--keep") && !has("-d") && !has("--metric-command") { DRAW } else { "" };
-        format!("attach -p {pid} {} {metric} {flags}", if self == Self::Default { "" } else { "--wait" })
+        let overhead = if has("--max-overhead") { "" } else { "--max-overhead 60%" };
+        match self {
+            Self::Default => format!("attach -p {pid} {metric} {flags}"),
+            _ => format!("attach -p {pid} --wait {overhead} {metric} {flags}"),
+        }
     }
 
     pub fn attach_command(self, pid: i32, flags: &str) -> Command {

@@ -10,6 +10,8 @@ __asm__(".text; waste: imul %rax, %rax; dec %rdi; jnz waste; ret");
 OPAQUE static uint64_t step(uint64_t value) {
     for (int i = 0; i < 2000; i++)
         value = mix(value, i + 70000);
+    /* A door, for a progress counter. */
+    __asm__ volatile("add $0x12345, %0" : "+r"(value));
     waste(MET() == wastes_in_copy ? 20000 : 1);
     return value;
 }

@@ -2,7 +2,8 @@
  * jump. */
 #include "assembly.h"
 
-ASSEMBLY(carry, "call MET; mov rax, rbx; mov rcx, -16;"
+/* The third instruction is a door. */
+ASSEMBLY(carry, "imul rax, rbx, 1000003; add rax, 0x12345; add rax, 0x54321; call MET; mov rax, rbx; mov rcx, -16;"
                 "1: imul rax, rax, 1000003; add rax, rcx; mov [rsp + rcx * 8], rax; inc rcx; jnz 1b;"
                 "mov ecx, 16; lea rsi, [rsp - 128]; xor edi, edi;"
                 "2: adc rax, [rsi]; mov edx, 0x12345678; jo 3f; lea rdi, [rdi + 0x1001]; js 4f;"
@@ -13,6 +14,8 @@ ASSEMBLY(carry, "call MET; mov rax, rbx; mov rcx, -16;"
 static uint64_t one_round(uint64_t seed) {
     for (int i = 0; i < 3000; i++)
         seed = mix(seed, carry(seed));
+    /* A door, for a progress counter. */
+    __asm__ volatile("add $0x12345, %0" : "+r"(seed));
     return seed;
 }
 

@@ -3,7 +3,8 @@
 
 #define STEP(name)                                                                                                     \
     OPAQUE static uint64_t name(uint64_t hash, uint64_t value) {                                                       \
-        return mix(hash, value + 1);                                                                                   \
+        /* The long constant gives it a door. */                                                                       \
+        return mix(hash, value + 1) + 0x12345;                                                                         \
     }
 STEP(first)
 STEP(second)

@@ -73,4 +73,6 @@ pub trait World {
     fn link(&self, at: u64) -> Option<u64>;
     /// If this is a way into code that was checked before: the original address that it stands for.
     fn stands_for(&self, at: u64) -> Option<u64>;
+    /// Called after each small piece of the work.
+    fn pause(&mut self) {}
 }

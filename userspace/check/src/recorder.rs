@@ -46,6 +46,10 @@ impl<'a> Recorder<'a> {
         *self.constants.entry((at, len)).or_insert_with(|| self.world.constant(at, len))
     }
 
+    pub fn pause(&mut self) {
+        self.world.pause();
+    }
+
     pub fn is_trigger(&mut self, at: u64) -> bool {
         let is_trigger = self.world.is_trigger(at);
         self.triggers.extend(is_trigger.then_some(at));

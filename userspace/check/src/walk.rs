@@ -24,6 +24,7 @@ const MAX_PATH_STEPS: usize = 1 << 14;
 const MAX_STEPS: usize = 1 << 20;
 const MAX_INLINED: usize = 1 << 10;
 const MIN_CALL_LEN: usize = 5;
+const CUTS_PER_PAUSE: usize = 1024;
 
 /// Whether a path goes on.
 #[derive(PartialEq, Eq)]
@@ -43,6 +44,7 @@ pub(crate) struct Walk<'a> {
     walked: Vec<u8>,
     walked_inlined: FxHashSet<Cut>,
     cuts: Vec<Cut>,
+    cuts_walked: usize,
     /// The paths that have forked off since the current cut.
     forks: Vec<State>,
     /// Where the current paths began, and whether that is a cut.
@@ -69,6 +71,7 @@ impl<'a> Walk<'a> {
             walked: vec![0; candidate.code_len as usize],
             walked_inlined: FxHashSet::default(),
             cuts: Vec::new(),
+            cuts_walked: 0,
             forks: Vec::new(),
             origin: 0,
             is_from_cut: false,
@@ -192,6 +195,10 @@ impl<'a> Walk<'a> {
         while let Some(cut) = self.cuts.pop() {
             if self.is_walked(&cut) {
                 continue;
+            }
+            self.cuts_walked += 1;
+            if self.cuts_walked.is_multiple_of(CUTS_PER_PAUSE) {
+                self.machine.original.world.pause();
             }
             let at = cut.at;
             // True inlining gives each address one list of return addresses.

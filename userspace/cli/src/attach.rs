@@ -207,7 +207,10 @@ pub fn describe(progress: Progress) -> String {
                 .to_owned()
         }
         Progress::RolledBack { speedup, retry_after } => {
-            let retry = retry_after.map(|time| format!("; trying again in {}", humantime::format_duration(time)));
+            let retry = retry_after.map(|time| match time.is_zero() {
+                true => "; counting more of the program".to_owned(),
+                false => format!("; trying again in {}", humantime::format_duration(time)),
+            });
             format!(
                 "rolled back the optimized code, which ran at {}{}",
                 show_speedup(speedup),
@@ -221,6 +224,15 @@ pub fn show_speedup(Speedup { estimate, low, high }: Speedup) -> String {
     format!("{estimate:.2}x (95% interval {low:.2} to {high:.2})")
 }
 
+pub fn show_measured(speedup: Option<Speedup>, age: Option<Duration>) -> String {
+    let age = age.map(|age| format!(", {} ago", humantime::format_duration(Duration::from_secs(age.as_secs().max(1)))));
+    speedup.map_or("not measured".into(), |speedup| show_speedup(speedup) + &age.unwrap_or_default())
+}
+
+pub fn show_saved(seconds: f64) -> String {
+    format!("{seconds:.1} s, net of all costs")
+}
+
 fn table(pid: i32, summary: &Summary) -> String {
     let mut lines = vec![match summary.ending {
         Ending::Restored => format!("Process {pid} runs its own code again."),
@@ -228,7 +240,8 @@ fn table(pid: i32, summary: &Summary) -> String {
         Ending::TargetGone => format!("Process {pid} has exited or started another program."),
     }];
     let mut row = |name: &str, value: String| lines.push(format!("  {name:<22}{value}"));
-    row("speed-up", summary.speedup.map_or("not measured".into(), show_speedup));
+    row("speed-up", show_measured(summary.speedup, summary.speedup_age));
+    row("CPU time saved", show_saved(summary.cpu_seconds_saved));
     if summary.rollbacks > 0 {
         row("rolled back", count(summary.rollbacks, "time"));
     }
@@ -265,6 +278,8 @@ fn json(pid: i32, summary: &Summary) -> serde_json::Value {
         "speedup": summary.speedup.map(|Speedup { estimate, low, high }| {
             serde_json::json!({ "estimate": estimate, "low": low, "high": high })
         }),
+        "speedup_age_seconds": summary.speedup_age.map(|age| age.as_secs()),
+        "cpu_seconds_saved": summary.cpu_seconds_saved,
         "rollbacks": summary.rollbacks,
         "share_in_cache": summary.share_in_cache,
         "functions_copied": summary.functions_copied,

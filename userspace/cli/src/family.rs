@@ -8,7 +8,7 @@ use reopt_controller::family::{self, BuildOverview, Event, EventKind, Outcome, R
 use reopt_controller::{Ending, Options};
 use reopt_process::Signals;
 
-use crate::attach::{describe, ending_name, show_speedup};
+use crate::attach::{describe, ending_name, show_measured, show_saved};
 use crate::say;
 use crate::units::{count, show_size};
 
@@ -101,7 +101,8 @@ pub fn table(outcome: &Outcome) -> String {
     for build in optimized(outcome) {
         row("program", format!("{}, build ID {}", build.name.escape_debug(), build.build_id));
         row("  optimized", count(build.processes, "process"));
-        row("  speed-up", build.speedup.map_or("not measured".into(), show_speedup));
+        row("  speed-up", show_measured(build.speedup, build.speedup_age));
+        row("  CPU time saved", show_saved(build.cpu_seconds_saved));
         row(
             "  in the cache",
             build.share_in_cache.map_or("not measured".into(), |share| format!("{:.1}%", share * 100.0)),
@@ -121,6 +122,8 @@ pub fn json(outcome: &Outcome) -> serde_json::Value {
             "name": build.name,
             "processes": build.processes,
             "speedup": build.speedup,
+            "speedup_age_seconds": build.speedup_age.map(|age| age.as_secs()),
+            "cpu_seconds_saved": build.cpu_seconds_saved,
             "share_in_cache": build.share_in_cache,
         })
     };

@@ -122,8 +122,7 @@ pub fn details(status: &Status, traces: usize) -> Vec<String> {
             _ => format!("{}; `reopt detach -p {pid}` undoes that", phase(status)),
         },
     );
-    let speedup = status.speedup.map(|s| format!("{:.2}x (95% interval {:.2} to {:.2})", s.estimate, s.low, s.high));
-    row("speed-up", speedup.unwrap_or("not measured".into()));
+    row("speed-up", crate::attach::show_measured(status.speedup, status.speedup_age()));
     if status.rollbacks > 0 {
         row("rolled back", count(status.rollbacks, "time"));
     }
@@ -162,6 +161,7 @@ fn json(status: &Status) -> serde_json::Value {
         "controller_pid": status.controller.map(|controller| controller.pid),
         "phase": status.phase,
         "speedup": status.speedup,
+        "speedup_age_seconds": status.speedup_age().map(|age| age.as_secs()),
         "rollbacks": status.rollbacks,
         "share_in_cache": status.share_in_cache,
         "functions_copied": status.functions_copied,

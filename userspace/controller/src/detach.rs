@@ -39,7 +39,7 @@ pub fn guard(controller: i32) -> Result<()> {
         && !claims.is_empty()
     {
         while events.wait_for(Some(controller.as_fd()), tuning.leave_patience) && !controller.has_ended() {
-            std::thread::sleep(tuning.burst_poll);
+            std::thread::sleep(tuning.burst_time);
         }
     }
     std::thread::scope(|scope| {

@@ -2,6 +2,7 @@
 //!
 //! Internal to `reopt`: nothing here is a stable interface.
 
+mod account;
 mod attach;
 mod counting;
 mod detach;

@@ -7,5 +7,6 @@ pub mod meter;
 pub mod metric;
 pub mod optimizer;
 pub mod phases;
+pub mod pool;
 pub mod reclaim;
 pub mod warm;

@@ -60,7 +60,7 @@ impl Default for Options {
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub pause: Duration,
-    /// The share of any five seconds that profiling may cost.
+    /// The share of any five seconds that all our work may cost, beyond what optimized code saves.
     pub overhead: f64,
     pub memory_bytes: u64,
     /// Whether optimized code goes on huge pages, which take 2 MB however little there is.
@@ -72,7 +72,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             pause: Duration::from_millis(5),
-            overhead: 0.1,
+            overhead: 0.07,
             memory_bytes: 256 << 20,
             huge_pages: true,
             loops: LoopLimits::default(),

@@ -23,6 +23,7 @@ pub mod modules;
 mod obstacles;
 pub mod originals;
 pub mod origins;
+pub mod pacing;
 pub mod patcher;
 mod personalities;
 pub mod placement;

@@ -75,8 +75,11 @@ pub struct Summary {
     pub ending: Ending,
     /// Of the latest samples, if any were taken after optimizing.
     pub share_in_cache: Option<f64>,
-    /// From the last trial of the latest optimized code.
+    /// From the last trial on the latest load.
     pub speedup: Option<Speedup>,
+    pub speedup_age: Option<Duration>,
+    /// Since the attach, net of all costs. It is negative until those have been earned back.
+    pub cpu_seconds_saved: f64,
     pub rollbacks: usize,
     pub functions_copied: usize,
     pub bytes_copied: u64,

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::hash::BuildHasher;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Mutex;
 use std::sync::OnceLock;
 
 use object::read::elf::{ElfFile64, FileHeader, ProgramHeader, Rela, SectionHeader};
@@ -14,6 +15,8 @@ use crate::frames::{Frame, FrameIndex};
 use crate::{ImageError, Svma};
 
 /// The most that one read takes from a file, whatever its headers claim.
+const PAGE: u64 = 4096;
+const SHORT_READ: usize = 64;
 const MAX_READ: u64 = 256 << 20;
 
 type Elf<'a> = ElfFile64<'a, LE, &'a ReadCache<&'a File>>;
@@ -37,6 +40,8 @@ pub struct Symbol {
 
 pub struct Image {
     file: File,
+    /// The page of the file that a short read has last met, by its offset.
+    last_page: Mutex<(u64, Vec<u8>)>,
     pub segments: Vec<Segment>,
     /// Writable in the file, but read-only once the loader has relocated it.
     pub relro: Option<Range<Svma>>,
@@ -97,6 +102,7 @@ impl Image {
         }
         let undefined = elf.dynamic_symbols().filter(|symbol| symbol.is_undefined());
         Ok(Self {
+            last_page: Mutex::new((u64::MAX, Vec::new())),
             segments: segments.collect(),
             relro: header_range(elf::PT_GNU_RELRO),
             eh_frame_hdr: header_range(elf::PT_GNU_EH_FRAME),
@@ -142,9 +148,27 @@ impl Image {
     pub fn read(&self, at: Svma, len: u64) -> Option<Vec<u8>> {
         let segment = self.segment_at(at)?;
         let len = len.min(segment.file_size - (at.0 - segment.start.0)).min(MAX_READ);
-        let mut bytes = vec![0; len as usize];
-        self.file.read_exact_at(&mut bytes, self.file_offset(at)?).ok()?;
-        Some(bytes)
+        self.read_file(self.file_offset(at)?, len as usize).filter(|bytes| bytes.len() as u64 == len)
+    }
+
+    /// Up to `len` bytes: fewer at the end of the file. Short reads that are near each other share a system call.
+    pub fn read_file(&self, offset: u64, len: usize) -> Option<Vec<u8>> {
+        let read = |offset: u64, len: usize| {
+            let mut bytes = vec![0; len];
+            let found = self.file.read_at(&mut bytes, offset).ok()?;
+            bytes.truncate(found);
+            Some(bytes)
+        };
+        let (page, within) = (offset / PAGE * PAGE, (offset % PAGE) as usize);
+        match self.last_page.try_lock() {
+            Ok(mut last) if len <= SHORT_READ && within + len <= PAGE as usize => {
+                if last.0 != page {
+                    *last = (page, read(page, PAGE as usize)?);
+                }
+                Some(last.1.iter().skip(within).take(len).copied().collect())
+            }
+            _ => read(offset, len),
+        }
     }
 
     pub fn file(&self) -> &File {

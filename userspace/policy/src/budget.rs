@@ -1,69 +1,92 @@
-//! The share of the program's time that profiling may cost.
+//! The share of the program's time that all our work may cost, as its clients would measure it.
+//!
+//! Costs and savings are in seconds of the whole service: one that loses a tenth of its speed for a second has paid 0.1 s.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::protocol::Time;
 
-/// What a sample costs in a virtual machine with no counters. Elsewhere it is less.
-const SAMPLE_COST: Duration = Duration::from_micros(20);
-/// Between bursts, sampling gets this share of the allowance.
-const SAMPLING_SHARE: f64 = 0.1;
-/// The share of a burst that is taken to be lost, unless more of its samples than this are in probes.
-const LEAST_LOSS: f64 = 0.75;
-/// Fewer samples than this say nothing about that.
-const LEAST_SAMPLES: usize = 20;
-/// Far beyond any limit that could bind.
-const MOST_SHARE: f64 = 1000.0;
+/// A cost is known only once it has been paid, so this much of the allowance is held back.
+const RESERVE: f64 = 0.15;
+/// This share of what optimized code has saved may be spent again.
+const REINVESTED: f64 = 0.8;
+/// Within `BRIEF`, spending may run at this many times its share, and no faster than `MOST_PACE`. Queues stay short then.
+const PACE: f64 = 3.0;
+const MOST_PACE: f64 = 0.3;
+const BRIEF: Duration = Duration::from_millis(50);
+/// Work that can wait gets this part of the share, or this part of the savings if that is more.
+const LEISURELY_SHARE: f64 = 0.4;
+const LEISURELY_SAVINGS: f64 = 0.12;
+const LEISURELY_SPAN: Duration = Duration::from_secs(1);
+/// What falls within this time shares an entry.
+const GRAIN: Duration = Duration::from_millis(5);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Haste {
+    /// Most of the gain is still to be had, or the code may be losing.
+    #[default]
+    Urgent,
+    Leisurely,
+}
+
+struct Entry {
+    at: Time,
+    cost: f64,
+    saved: f64,
+}
 
 pub struct Budget {
+    share: f64,
     window: Duration,
-    allowance: Duration,
-    /// The share of the last burst that was lost.
-    loss: f64,
-    /// When each recent cost was paid.
-    costs: VecDeque<(Time, Duration)>,
-    /// Until when sampling has been charged.
-    sampled: Time,
+    entries: VecDeque<Entry>,
+    /// Since when work has been waiting, and when it last asked.
+    waiting: Option<(Time, Time)>,
 }
 
 impl Budget {
-    /// `share` of any `window`.
+    /// `share` of any `window`. One or more is no limit.
     pub fn new(share: f64, window: Duration) -> Self {
-        let share = if share > 0.0 { share.min(MOST_SHARE) } else { 0.0 };
-        Self { window, allowance: window.mul_f64(share), loss: LEAST_LOSS, costs: VecDeque::new(), sampled: Time::ZERO }
+        Self { share, window, entries: VecDeque::new(), waiting: None }
     }
 
-    /// The samples a second that can be afforded between bursts.
-    pub fn resting_rate(&self) -> u64 {
-        let share = self.allowance.div_duration_f64(self.window);
-        if share < 1.0 { (share * SAMPLING_SHARE / SAMPLE_COST.as_secs_f64()) as u64 } else { u64::MAX }
+    pub fn share(&self) -> f64 {
+        self.share
     }
 
-    pub fn charge(&mut self, now: Time, cost: Duration) {
-        self.costs.extend((!cost.is_zero()).then_some((now, cost)));
-    }
-
-    /// For the samples that start a round. `parallelism` is the CPU time that the program uses per second.
-    pub fn charge_samples(&mut self, now: Time, samples: usize, parallelism: f64) {
-        self.sampled = now;
-        self.charge(now, SAMPLE_COST.mul_f64(samples as f64 / parallelism.max(1.0)));
-    }
-
-    pub fn charge_burst(&mut self, now: Time, length: Duration, samples: usize, in_probes: usize) {
-        if samples >= LEAST_SAMPLES {
-            self.loss = LEAST_LOSS.max(in_probes.min(samples) as f64 / samples as f64);
+    /// `saved` is negative for code that loses.
+    pub fn note(&mut self, now: Time, cost: f64, saved: f64) {
+        match self.entries.back_mut().filter(|last| now < last.at + GRAIN) {
+            Some(last) => (last.cost, last.saved) = (last.cost + cost, last.saved + saved),
+            None => self.entries.push_back(Entry { at: now, cost, saved }),
         }
-        self.charge(now, length.mul_f64(self.loss));
+        while self.entries.pop_front_if(|first| now > first.at + self.window.max(LEISURELY_SPAN)).is_some() {}
     }
 
-    /// How long a burst of up to `wanted` may be now. `None` if it is to wait, since the rest is not worth a burst.
-    pub fn grant(&mut self, now: Time, wanted: Duration) -> Option<Duration> {
-        let unpaid = now.saturating_sub(std::mem::replace(&mut self.sampled, now));
-        self.charge(now, self.allowance.mul_f64(SAMPLING_SHARE * unpaid.div_duration_f64(self.window).min(1.0)));
-        self.costs.retain(|(paid, _)| now.saturating_sub(*paid) < self.window);
-        let available = self.allowance.saturating_sub(self.costs.iter().map(|(_, cost)| *cost).sum());
-        let needed = wanted.min(self.allowance).mul_f64(self.loss).min(self.allowance / 4);
-        (available >= needed && !available.is_zero()).then(|| wanted.min(available.div_f64(self.loss)))
+    /// What was paid and saved within `span`, as shares of it.
+    fn rates(&self, now: Time, span: Duration) -> (f64, f64) {
+        let recent = self.entries.iter().rev().take_while(|entry| now < entry.at + span);
+        let (cost, saved) = recent.fold((0.0, 0.0), |(cost, saved), entry| (cost + entry.cost, saved + entry.saved));
+        (cost / span.as_secs_f64(), saved.max(0.0) / span.as_secs_f64())
+    }
+
+    /// Whether a few milliseconds may be spent now.
+    pub fn allows(&mut self, now: Time, haste: Haste) -> bool {
+        let since = self.waiting.filter(|&(_, asked)| now < asked + LEISURELY_SPAN).map_or(now, |(since, _)| since);
+        // All that is left then is the cost of waiting itself, which only the end of the work can stop.
+        if now > since + self.window + BRIEF {
+            self.entries.clear();
+        }
+        let has_room = self.has_room(now, haste);
+        self.waiting = (!has_room).then_some((since, now));
+        has_room
+    }
+
+    fn has_room(&self, now: Time, haste: Haste) -> bool {
+        let [(cost, saved), (brief, _), (lately, gain)] =
+            [self.window, BRIEF, LEISURELY_SPAN].map(|span| self.rates(now, span));
+        let is_paced = brief < (self.share * PACE + gain).min(MOST_PACE).max(self.share)
+            && (haste == Haste::Urgent || lately < f64::max(self.share * LEISURELY_SHARE, gain * LEISURELY_SAVINGS));
+        self.share >= 1.0 || (is_paced && cost < self.share * (1.0 - RESERVE) + saved * REINVESTED)
     }
 }

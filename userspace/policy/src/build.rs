@@ -24,11 +24,7 @@ pub(crate) struct Build {
 }
 
 impl Build {
-    pub fn new(tuning: &Tuning, now: Time, has_profile: bool) -> Self {
-        let mut after_success = Backoff::new(tuning.first_recount, tuning.longest_back_off);
-        if has_profile {
-            after_success.begin(now);
-        }
+    pub fn new(tuning: &Tuning, has_profile: bool) -> Self {
         Self {
             has_profile,
             generation: 0,
@@ -38,7 +34,7 @@ impl Build {
             is_blocked: false,
             after_loss: Backoff::new(tuning.first_back_off, tuning.longest_back_off),
             after_failure: Backoff::new(tuning.retry / 2, tuning.first_back_off),
-            after_success,
+            after_success: Backoff::new(tuning.first_recount, tuning.longest_back_off),
         }
     }
 
@@ -63,8 +59,8 @@ impl Build {
         let is_free =
             matches!(member.holding, Holding::Nothing | Holding::Code(_)) && member.changing.retry.is_over(now);
         let is_fit = is_free && member.load >= BUSY && member.age(now) >= tuning.pilot_age && !member.is_mere_parent();
-        let is_urgent = settings.keeps_at_once && !self.is_measured;
-        let is_due = !self.has_profile || is_urgent || self.after_success.is_over(now);
+        let wants_trial = !self.is_measured && member.mode == Mode::Optimize;
+        let is_due = !self.has_profile || wants_trial || self.after_success.is_over(now);
         if !is_fit || !is_due || !self.may_be_changed(now) || !self.after_failure.is_over(now) {
             return None;
         }
@@ -72,10 +68,7 @@ impl Build {
         match member.mode {
             Mode::Profile => may_count.then_some(Source::Counting),
             Mode::Optimize if may_count && (!self.has_profile || member.is_ill_served) => Some(Source::Counting),
-            // A trial costs its pilot half the gain for a while, so short-lived processes are spared.
-            Mode::Optimize if self.has_profile && member.is_changed() && !self.is_measured => {
-                (is_urgent || member.age(now) >= tuning.trial_age).then_some(Source::Profile)
-            }
+            Mode::Optimize if self.has_profile && member.is_changed() && !self.is_measured => Some(Source::Profile),
             _ => None,
         }
     }

@@ -13,6 +13,8 @@ use crate::tuning::Tuning;
 const PHASE_SHARE: f64 = 0.25;
 /// Or a change could never exceed it.
 const MOST_USUAL: f64 = 0.6;
+/// More counting pays once this share of the samples is in code that could have a copy and has none.
+const STRAY_SHARE: f64 = 0.04;
 
 #[derive(Default)]
 pub struct Drift {
@@ -39,11 +41,17 @@ impl Drift {
             Some(lasted) if !is_new || lasted <= self.rest + tuning.rest_step => self.rest * 2 + tuning.rest_step,
             _ => Duration::ZERO,
         };
+        self.rest = rest.min(tuning.longest_rest);
+        self.go_on(tuning, round, usual);
+    }
+
+    /// The same after a round that only added to the one before, which says nothing about how long phases last.
+    pub fn go_on(&mut self, tuning: &Tuning, round: std::ops::Range<Time>, usual: f64) {
         *self = Self {
             usual: usual.min(MOST_USUAL),
             patience: (round.end.saturating_sub(round.start) / 3).max(tuning.least_patience).min(tuning.most_patience),
             settled_at: Some(round.end),
-            rest: rest.min(tuning.longest_rest),
+            rest: self.rest,
             ..Self::default()
         };
     }
@@ -69,7 +77,16 @@ impl Drift {
 
     pub fn wants_round(&self, now: Time) -> bool {
         let has_moved = self.has_new_loop || self.unusual_since.is_some_and(|since| now >= since + self.patience);
-        has_moved && self.settled_at.is_some_and(|at| now >= at + self.rest)
+        has_moved && self.has_rested(now)
+    }
+
+    /// Whether to count the same load again, given the share of its samples that has no copy.
+    pub fn wants_more(&self, now: Time, strays: f64) -> bool {
+        strays >= STRAY_SHARE && self.unusual_since.is_none() && self.has_rested(now)
+    }
+
+    fn has_rested(&self, now: Time) -> bool {
+        self.settled_at.is_some_and(|at| now >= at + self.rest)
     }
 }
 

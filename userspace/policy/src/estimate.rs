@@ -31,6 +31,10 @@ impl Speedup {
         self.high < DRAW
     }
 
+    pub(crate) fn is_win(&self) -> bool {
+        self.low > 1.0
+    }
+
     /// Whether the code may be left with nobody to try it again.
     pub(crate) fn may_be_kept(&self) -> bool {
         self.estimate >= DRAW

@@ -15,11 +15,12 @@ mod member;
 mod pilot;
 mod pilots;
 mod protocol;
+mod savings;
 mod state;
 mod trial;
 mod tuning;
 
-pub use budget::Budget;
+pub use budget::{Budget, Haste};
 pub use drift::Drift;
 pub use estimate::{Pair, Slice, Speedup};
 pub use machine::{Policy, Standing};
@@ -27,5 +28,6 @@ pub use member::BUSY;
 pub use protocol::{
     Action, Event, Failure, Job, Mode, Notice, Outcome, Pid, Rigour, Scope, Settings, Source, Time, Verdict,
 };
+pub use savings::Savings;
 pub use trial::Trial;
 pub use tuning::Tuning;

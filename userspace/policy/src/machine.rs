@@ -98,7 +98,7 @@ impl State {
                 self.members.values_mut().for_each(Member::forget_failures);
             }
             Event::BuildFound { build, has_profile } => {
-                self.builds.entry(build).or_insert_with(|| Build::new(&self.tuning, self.now, has_profile));
+                self.builds.entry(build).or_insert_with(|| Build::new(&self.tuning, has_profile));
             }
             Event::Blocked { build, is_blocked } => {
                 self.builds.entry(build).and_modify(|build| build.is_blocked = is_blocked);

@@ -3,7 +3,7 @@
 //! ```text
 //! attach -> sample -> count -> build -> watch <-> trial
 //!             ^                           |         |
-//!             +-------- moved on ---------+         |
+//!             +---- moved on, or partial -+         |
 //!             +-------- back off <---- lost --------+
 //! ```
 //!
@@ -37,7 +37,10 @@ pub(crate) struct Pilot {
     is_measured: bool,
     /// The trials of that code that have brought none.
     in_vain: usize,
-    has_moved_on: bool,
+    /// Another round follows the trial.
+    is_partial: bool,
+    /// Partial code has lost, and the next round is to be thorough.
+    was_too_partial: bool,
     next_trial: Time,
 }
 
@@ -79,7 +82,8 @@ impl Pilot {
             restarts: 0,
             is_measured: false,
             in_vain: 0,
-            has_moved_on: false,
+            is_partial: false,
+            was_too_partial: false,
             next_trial: now,
         }
     }
@@ -94,7 +98,10 @@ impl Pilot {
             }
             Err(failure) => self.after_failure(&context, job, failure),
         };
-        self.may_be_kept &= result.is_ok() || !matches!(job, Job::Build(_));
+        // Other code may be in use after this, with no word of it.
+        if result.is_err() && matches!(job, Job::Build(_)) {
+            (self.is_measured, self.may_be_kept) = (false, false);
+        }
         match (self.recall, result) {
             (Some(recall), Ok(_) | Err(Failure::Cancelled)) => (self.release(recall.keep), notice),
             (Some(_), Err(_)) => (RESTORE, None),
@@ -106,20 +113,28 @@ impl Pilot {
         let is_alone = context.settings.scope == Scope::Process;
         match (job, outcome) {
             (Job::Wait(_), _) if let Some(again) = self.roll_back.take() => (again, None),
-            (Job::Sample, _) => (Job::Count, None),
-            (Job::Count, _) if self.mode == Mode::Profile => (Job::Publish, None),
-            (Job::Count, _) => (Job::Build(Source::Counting), None),
-            (_, Outcome::Built { has_code, is_new, .. }) => (self.after_build(&context, has_code, is_new), None),
+            (Job::Sample, _) => {
+                let is_only = context.settings.keeps_at_once || self.mode == Mode::Profile;
+                (Job::Count { is_thorough: is_only || self.was_too_partial }, None)
+            }
+            (Job::Count { .. }, _) if self.mode == Mode::Profile => (Job::Publish, None),
+            (Job::Count { .. }, _) => (Job::Build(Source::Counting), None),
+            (_, Outcome::Built { has_code, is_new, is_partial, .. }) => {
+                self.is_partial = is_partial && self.adapts;
+                (self.after_build(&context, has_code, is_new), None)
+            }
             (_, Outcome::MovedOn) if is_alone => {
-                self.has_moved_on = true;
+                // What was measured on another load says nothing about this one.
+                (self.is_measured, self.was_too_partial) = (false, false);
                 (self.round(), Some(Notice::NewPhase))
             }
             (_, Outcome::MovedOn) => (RESTORE, None),
+            (_, Outcome::Strayed) => (self.round(), None),
             (Job::Watch { .. }, _) if context.settings.keeps_at_once => {
                 (Job::Trial { rigour: Rigour::Final, adapts: false }, None)
             }
             (Job::Watch { .. }, _) => {
-                let rigour = if self.has_moved_on { Rigour::Rough } else { Rigour::Full };
+                let rigour = if self.is_partial { Rigour::Rough } else { Rigour::Full };
                 (Job::Trial { rigour, adapts: self.adapts }, None)
             }
             (_, Outcome::Tried(verdict)) => self.after_trial(context, verdict),
@@ -137,16 +152,25 @@ impl Pilot {
             (if is_alone && !is_last { Job::RollBack(retry_after) } else { RESTORE }, retry_after)
         };
         let (rest, notice) = match verdict {
+            // Threads that keep crossing between a few copies and the original can be slower than in either.
+            Verdict::Loses(speedup) if self.is_partial => {
+                (self.is_measured, self.may_be_kept, self.was_too_partial) = (false, false, true);
+                let retry_after = Some(Duration::ZERO);
+                return (Job::RollBack(retry_after), Some(Notice::RolledBack { speedup, retry_after }));
+            }
             Verdict::Loses(speedup) => {
                 (self.is_measured, self.may_be_kept) = (false, false);
                 let (next, retry_after) = take_out(self.adapts);
                 return (next, Some(Notice::RolledBack { speedup, retry_after }));
             }
+            // So few windows are not worth a word, and cannot clear code for being left behind.
+            Verdict::Stands(_) if self.is_partial => (Duration::ZERO, None),
             Verdict::Stands(speedup) => {
                 after_loss.reset();
                 (self.is_measured, self.may_be_kept) = (true, speedup.may_be_kept());
                 (tuning.next_trial, Some(Notice::Measured(speedup)))
             }
+            _ if self.is_partial => (Duration::ZERO, None),
             _ if self.is_measured || !is_alone && is_build_measured => (tuning.next_trial, None),
             // Code that does not run cannot lose, and is tried as soon as it does.
             Verdict::Idle if !is_last => (Duration::ZERO, None),
@@ -160,7 +184,11 @@ impl Pilot {
             }
         };
         self.next_trial = now + rest;
-        (if is_alone && !is_last { self.watch(now) } else { self.release(is_last) }, notice)
+        match () {
+            () if self.is_partial => (self.round(), notice),
+            () if is_alone && !is_last => (self.watch(now), notice),
+            () => (self.release(is_last), notice),
+        }
     }
 
     fn after_build(&mut self, context: &Context, has_code: bool, is_new: bool) -> Job {
@@ -168,12 +196,12 @@ impl Pilot {
         (self.has_result, self.has_code, self.is_measured) = (true, has_code, self.is_measured && !is_new);
         let (is_alone, keeps) = (settings.scope == Scope::Process, settings.keeps_at_once);
         if !self.is_measured {
-            let is_spared = self.source == Source::Profile && is_alone && !keeps;
-            self.next_trial = now + if is_spared { tuning.first_warm_trial } else { tuning.first_trial };
-            (self.may_be_kept, self.in_vain) = (false, 0);
+            self.next_trial = now + tuning.first_trial;
+            (self.may_be_kept, self.in_vain) = (self.may_be_kept && !is_new, 0);
         }
         match self.watch(now) {
             _ if !has_code && (keeps || !is_alone) => RESTORE,
+            _ if self.is_partial && !is_new => self.round(),
             Job::Watch { time, .. } if keeps => Job::Watch { time, adapts: false },
             watch => watch,
         }
@@ -182,7 +210,7 @@ impl Pilot {
     fn after_failure(&mut self, context: &Context, job: Job, failure: Failure) -> (Job, Option<Notice>) {
         match (job, failure) {
             (Job::Attach(_) | Job::Wait(_), _) => (RESTORE, None),
-            (Job::Sample | Job::Count | Job::Build(_), Failure::MemoryCap) if self.has_code => {
+            (Job::Sample | Job::Count { .. } | Job::Build(_), Failure::MemoryCap) if self.has_code => {
                 self.adapts = false;
                 (Job::Resume, Some(Notice::Capped))
             }

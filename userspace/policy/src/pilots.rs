@@ -2,7 +2,7 @@
 
 use crate::member::{BUSY, Holding};
 use crate::pilot::{Context, Pilot, Recall};
-use crate::protocol::{Action, Failure, Job, Notice, Outcome, Pid, Source};
+use crate::protocol::{Action, Failure, Job, Mode, Notice, Outcome, Pid, Source};
 use crate::state::State;
 
 /// Counting a large program takes a CPU and a few hundred megabytes.
@@ -120,8 +120,10 @@ impl State {
         let (Some(pilot), Some(member)) = (self.pilots.remove(&pid), self.members.get_mut(&pid)) else { return };
         let Some(build) = self.builds.get_mut(&member.build) else { return };
         if pilot.has_result && build.has_profile {
-            build.after_failure.reset();
             build.after_success.begin(self.now);
+        }
+        if pilot.has_result && build.has_profile && (build.is_measured || pilot.mode == Mode::Profile) {
+            build.after_failure.reset();
         } else {
             build.after_failure.begin(self.now);
         }

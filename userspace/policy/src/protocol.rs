@@ -117,9 +117,9 @@ pub enum Source {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rigour {
     Full,
-    /// A program that moves on must not spend its phases on trial, so a wider interval will do.
+    /// A few windows, which are enough to show a clear gain or loss. For code that is about to be improved on.
     Rough,
-    /// As rough, and in one series. No later trial can put it right, so code that looks slower loses.
+    /// One series. No later trial can put it right, so code that looks slower loses.
     Final,
 }
 
@@ -128,9 +128,12 @@ pub enum Job {
     /// Makes a process a pilot, after removing its build's code if it has that. The jobs up to `Release` are
     /// a pilot's.
     Attach(Source),
-    /// Takes the optimized code out of use, and finds the hot code.
+    /// Finds the hot code. Optimized code stays in use through a round.
     Sample,
-    Count,
+    /// Unless it `is_thorough`, the first rounds on a load are short, so that their gain pays for the later ones.
+    Count {
+        is_thorough: bool,
+    },
     /// Optimizes and installs.
     Build(Source),
     /// Makes a profile of the counts, and installs nothing.
@@ -170,13 +173,16 @@ pub enum Job {
 pub enum Outcome {
     /// From a job that has no more to say.
     Finished,
-    /// `is_new` code is in use, and the build has `learned` a new profile.
+    /// `is_new` code is in use, and the build has `learned` a new profile. If it `is_partial`, more counting would pay.
     Built {
         has_code: bool,
         is_new: bool,
         learned: bool,
+        is_partial: bool,
     },
     MovedOn,
+    /// The load is much the same, but runs code that has no copy.
+    Strayed,
     Tried(Verdict),
     Adopted(bool),
     /// `None` if it did too little to tell.

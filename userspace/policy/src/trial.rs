@@ -2,24 +2,28 @@
 //!
 //! The code goes off and on in pairs of short windows. A series of pairs that looks bad is followed by another at once,
 //! which costs nothing if it is right. Code loses only beyond doubt: in two series or more, and with an interval over
-//! all of them that excludes a draw.
+//! all of them that excludes a draw. Code that looks good stays on for a long rest between pairs.
 
 use std::time::Duration;
 
-use crate::estimate::{MIN_PAIRS, Pair, estimate};
+use crate::budget::Haste;
+use crate::estimate::{MIN_PAIRS, Pair, Speedup, estimate};
 use crate::protocol::{Rigour, Time, Verdict};
 use crate::tuning::Tuning;
 
 /// The length of each window in turn, over the mean. They differ so as to keep step with no cycle in the program.
 const WINDOWS: [f64; 7] = [0.85, 1.3, 1.0, 0.7, 1.19, 0.81, 1.09];
 const MOST_PAIRS: usize = 120;
-/// A series may end early after each this many pairs,
-const CHECK_PAIRS: usize = 8;
-/// if the interval is this narrow, or lies wholly below this.
+/// So many pairs come with no rest. After them, code that looks this good is off for one part of the time in so many.
+const FIRST_PAIRS: usize = 6;
+const PROMISING: f64 = 1.02;
+const PARTS: u32 = 20;
+/// A series ends early if the interval is this narrow, or within this share of the gain, or lies wholly below this.
 const NARROW: f64 = 0.03;
-const CLEAR_LOSS: f64 = 0.9;
-/// In a rough trial the interval is checked after every `MIN_PAIRS`, and this share of the gain will do.
 const ROUGH: f64 = 0.25;
+const CLEAR_LOSS: f64 = 0.92;
+/// A series that looks bad is not given longer than this many pairs.
+const DOUBTFUL_PAIRS: usize = 16;
 /// An estimate below this looks bad.
 const DOUBTFUL: f64 = 0.97;
 const MOST_SERIES: usize = 4;
@@ -29,6 +33,8 @@ pub struct Trial {
     rigour: Rigour,
     pairs: Vec<Pair>,
     windows: usize,
+    /// From all pairs so far.
+    estimate: Option<f64>,
     series: usize,
     /// The time and the first pair of this series.
     began: (Time, usize),
@@ -43,6 +49,7 @@ impl Trial {
             rigour,
             pairs: Vec::new(),
             windows: 0,
+            estimate: None,
             series: 1,
             began: (now, 0),
             excused: Duration::ZERO,
@@ -55,6 +62,17 @@ impl Trial {
         self.tuning.trial_window.mul_f64(WINDOWS[(self.windows - 1) % WINDOWS.len()])
     }
 
+    /// The time for which the code stays on before the next pair, given how long it was off in the last.
+    pub fn rest(&self, off: Duration) -> Duration {
+        let is_promising = self.pairs.len() >= FIRST_PAIRS && self.estimate.is_some_and(|it| it >= PROMISING);
+        if is_promising { (off * (PARTS - 2)).min(self.tuning.trial_time) } else { Duration::ZERO }
+    }
+
+    pub fn haste(&self) -> Haste {
+        let is_known = self.pairs.len() >= FIRST_PAIRS && self.estimate.is_some_and(|it| it >= DOUBTFUL);
+        if is_known && self.rigour == Rigour::Full { Haste::Leisurely } else { Haste::Urgent }
+    }
+
     /// Switching many libraries makes a window long, however hard the program works.
     pub fn excuse(&mut self, time: Duration) {
         self.excused += time;
@@ -65,11 +83,12 @@ impl Trial {
         now > self.began.0 + self.excused + self.tuning.longest_trial
     }
 
-    /// `used` is the program's CPU time since its round began. `None` asks for another pair.
-    pub fn add(&mut self, now: Time, used: Duration, pair: Pair) -> Option<Verdict> {
+    /// `None` asks for another pair.
+    pub fn add(&mut self, now: Time, pair: Pair) -> Option<Verdict> {
         self.pairs.push(pair);
+        self.estimate = estimate(&self.pairs).map(|found| found.estimate);
         let series = &self.pairs[self.began.1..];
-        if !self.is_enough(series, now.saturating_sub(self.began.0), used) {
+        if !self.is_enough(series, now.saturating_sub(self.began.0)) {
             return None;
         }
         let looks_bad = estimate(series).is_some_and(|found| found.estimate < DOUBTFUL);
@@ -85,16 +104,14 @@ impl Trial {
         }
     }
 
-    fn is_enough(&self, series: &[Pair], lasted: Duration, used: Duration) -> bool {
-        let is_rough = self.rigour != Rigour::Full;
-        let may_go_on = !is_rough && lasted < self.tuning.long_trial_time && used < self.tuning.round_and_trial;
-        let is_over = (lasted >= self.tuning.trial_time && !may_go_on) || series.len() >= MOST_PAIRS;
-        let is_clear = || {
-            let found = estimate(series)?;
-            let rough = if is_rough { (found.estimate - 1.0) * ROUGH } else { 0.0 };
-            Some(found.high - found.low < NARROW.max(rough) || found.high < CLEAR_LOSS)
+    fn is_enough(&self, series: &[Pair], lasted: Duration) -> bool {
+        let is_clear = |found: Speedup| {
+            let is_narrow = found.high - found.low < NARROW.max((found.estimate - 1.0) * ROUGH);
+            let is_rough = self.rigour == Rigour::Rough && (found.is_win() || series.len() >= FIRST_PAIRS);
+            let is_doubtful = found.estimate < DOUBTFUL && series.len() >= DOUBTFUL_PAIRS;
+            is_narrow || is_rough || found.high < CLEAR_LOSS || (is_doubtful && self.rigour != Rigour::Final)
         };
-        let is_due = series.len().is_multiple_of(if is_rough { MIN_PAIRS } else { CHECK_PAIRS });
-        series.len() >= MIN_PAIRS && (is_over || is_due && is_clear() == Some(true))
+        let is_over = lasted >= self.tuning.trial_time || series.len() >= MOST_PAIRS;
+        series.len() >= MIN_PAIRS && (is_over || estimate(series).is_some_and(is_clear))
     }
 }

@@ -27,36 +27,32 @@ macro_rules! tuning {
 
 tuning! {
     /// The CPU time over which the samples that start a round are taken.
-    sampling_time = 0.6,
-    sampling_poll = 0.05,
+    sampling_time = 0.3,
+    sampling_poll = 0.04,
     /// A process that uses next to no CPU for this long is idle.
     idle_time = 3.0,
-    /// A burst after which the instrumented copy grows.
-    growth_burst = 0.025,
-    /// A burst whose counts choose the layout.
-    counting_burst = 0.05,
-    /// How often a burst's fuel is renewed.
-    burst_poll = 0.004,
+    /// The CPU time of one burst. It is about what the burst adds to a request that it meets.
+    burst_time = 0.003,
+    /// The bursts after which the instrumented copy grows take this long together,
+    growth_burst = 0.01,
+    /// and so do those of each slice of the counts that choose the layout.
+    counting_burst = 0.025,
     /// The time of which `--max-overhead` is a share.
     overhead_window = 5.0,
-    /// Gates cost a few percent even while they are closed, so they come out in a wait that is longer than this.
-    gate_rest = 0.2,
+    /// Gates cost something even while they are closed, so they come out in a wait that is longer than this.
+    gate_rest = 0.5,
+    /// Counts lose half their weight in this time.
+    half_life = 3600.0,
 
     /// From installing new code to its first trial.
-    first_trial = 0.25,
-    /// The same for code from a saved profile. A trial costs half the gain, and such a program often ends soon.
-    first_warm_trial = 30.0,
+    first_trial = 0.05,
     next_trial = 600.0,
-    /// A trial takes this long, unless it is clear sooner or has too few windows.
+    /// A series of windows takes this long, unless it is clear sooner or has too few.
     trial_time = 5.0,
-    /// In a program's first phase it may go on until the process has used this much CPU time since the round began,
-    round_and_trial = 9.0,
-    /// but for no longer than this.
-    long_trial_time = 15.0,
     /// A program that has not filled enough windows by then is nearly idle.
     longest_trial = 30.0,
     /// The mean CPU time for which the code is on or off.
-    trial_window = 0.047,
+    trial_window = 0.037,
     /// How often the progress counters are read.
     trial_slice = 0.01,
     /// The CPU time after a switch that is not counted, while frames change sides and the processor's caches fill.
@@ -68,13 +64,13 @@ tuning! {
     /// How often to look for libraries that have come or gone.
     library_check = 2.0,
     /// How often to look for other tools' probes in code that has been copied.
-    probe_check = 0.4,
+    probe_check = 0.6,
     /// Guesses are judged once in this much CPU time.
     guess_period = 0.5,
     /// A new phase must last for a third of what a round takes, but for at least this long
     least_patience = 0.4,
     /// and at most this long.
-    most_patience = 5.0,
+    most_patience = 2.0,
     /// The rest between rounds doubles and grows by this, while they change nothing or phases are brief.
     rest_step = 2.0,
     longest_rest = 600.0,
@@ -103,16 +99,14 @@ tuning! {
     /// soon end sooner than that.
     fork_age = 1.0,
     exec_age = 0.1,
-    /// The age at which a member may be counted,
+    /// The age at which a member may be a pilot.
     pilot_age = 1.0,
-    /// and at which it may try a saved profile.
-    trial_age = 30.0,
     /// A pilot that has been idle for this long makes way for a member that is not.
     pilot_patience = 5.0,
     /// From one pilot's result to the next pilot of its build. It grows fourfold each time.
-    first_recount = 15.0,
+    first_recount = 5.0,
     /// Between samplings of members, once every busy build has had one.
-    inspection_rest = 10.0,
+    inspection_rest = 4.0,
 }
 
 fn seconds<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {

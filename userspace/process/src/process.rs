@@ -306,6 +306,12 @@ impl Process {
         })
     }
 
+    /// A thread's CPU time, and how often it has been given a CPU.
+    pub fn turns(&self, tid: i32) -> Option<(Duration, u64)> {
+        let found = self.directory.task_from_tid(tid).and_then(|task| task.schedstat()).ok()?;
+        Some((Duration::from_nanos(found.sum_exec_runtime), found.pcount))
+    }
+
     /// The CPU time of all its threads, past and present.
     pub fn cpu_time(&self) -> Result<Duration> {
         let time = nix::time::clock_getcpuclockid(Pid::from_raw(self.pid)).and_then(nix::time::clock_gettime);

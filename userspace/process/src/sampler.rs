@@ -53,6 +53,7 @@ pub struct Sampler {
     pub frequency: u64,
     /// The frequency, or less for the time being.
     rate: u64,
+    is_on: bool,
     rings: HashMap<i32, Ring>,
     events: Vec<OwnedFd>,
     /// The size of each buffer, if samples hold stacks.
@@ -76,6 +77,7 @@ impl Sampler {
                 clock,
                 frequency,
                 rate: frequency,
+                is_on: true,
                 rings: HashMap::new(),
                 events: Vec::new(),
                 stack_ring_bytes,
@@ -163,6 +165,17 @@ impl Sampler {
         for event in self.rings.values().map(|ring| &ring.event).chain(&self.events) {
             // SAFETY: it is an open perf event, and the request reads one word. If it fails, the rate stays.
             unsafe { libc::ioctl(event.as_raw_fd(), perf::PERIOD as _, &raw const value) };
+        }
+    }
+
+    /// While it is off, it takes no samples and adds next to nothing to a context switch. It starts on.
+    pub fn switch(&mut self, on: bool) {
+        if std::mem::replace(&mut self.is_on, on) == on {
+            return;
+        }
+        for event in self.rings.values().map(|ring| &ring.event).chain(&self.events) {
+            // SAFETY: it is an open perf event, and the request takes flags by value. If it fails, the event stays as it is.
+            unsafe { if on { ioctls::ENABLE(event.as_raw_fd(), 0) } else { ioctls::DISABLE(event.as_raw_fd(), 0) } };
         }
     }
 

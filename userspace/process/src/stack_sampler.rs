@@ -31,6 +31,10 @@ impl StackSampler {
         self.0.frequency
     }
 
+    pub fn switch(&mut self, on: bool) {
+        self.0.switch(on);
+    }
+
     pub fn drain(&mut self) -> Vec<StackSample> {
         let mut samples = Vec::new();
         self.0.visit(|_, _, rest| samples.extend(parse(rest)));

@@ -9,8 +9,8 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::time::TimeSpec;
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 
-/// How often the thread's clock looks whether it is in user code.
-const PERIOD_NANOSECONDS: u64 = 30_000;
+/// How often the thread's clock looks whether it is in user code. In a virtual machine, each look takes some 20 µs.
+const PERIOD_NANOSECONDS: u64 = 50_000;
 const F_SETSIG: i32 = 10;
 const F_SETOWN_EX: i32 = 15;
 const F_OWNER_TID: i32 = 0;

@@ -34,13 +34,14 @@ pub fn summary_without_frame(image: &Image, start: Svma, bias: u64) -> Option<Ca
 }
 
 /// Whether some function in the file reads what is at its return address, or goes on from near it. A copy could not call
-/// that one, and does not know where a call through a pointer leads.
-pub fn any_computes_with_it(image: &Image) -> bool {
+/// that one, and does not know where a call through a pointer leads. `pause` is called after each small piece of the work.
+pub fn any_computes_with_it(image: &Image, pause: &mut dyn FnMut()) -> bool {
     let starts: Vec<Svma> = image.function_starts().collect();
     let ends =
         starts.iter().skip(1).map(|end| end.0).chain(starts.last().map(|last| last.0.saturating_add(LONGEST_HELPER)));
     let (mut base, mut chunk) = (0, Vec::new());
     starts.iter().zip(ends).filter(|(start, end)| end - start.0 <= LONGEST_HELPER).any(|(&start, end)| {
+        pause();
         if end - base > chunk.len() as u64 {
             (base, chunk) = (start.0, image.read(start, CHUNK_BYTES).unwrap_or_default());
         }

@@ -117,7 +117,8 @@ pub(crate) fn any(code: &[u8], base: u64, start: u64, mut found: impl FnMut(&Ins
     /// A loop that pushes would otherwise go on for ever.
     const MOST_PATHS: usize = 1 << 14;
     let mut decoder = Decoder::with_ip(64, code, base, DecoderOptions::NONE);
-    let (mut pending, mut seen) = (vec![(start, Values::at_entry())], FxHashSet::default());
+    let (mut pending, mut seen) =
+        (vec![(start, Values::at_entry())], FxHashSet::with_capacity_and_hasher(64, Default::default()));
     while let Some((at, mut values)) = pending.pop().filter(|_| seen.len() < MOST_PATHS) {
         // What follows a call that never returns is reached with a wrong stack pointer too.
         if !seen.insert((at, values.of(Register::RSP))) || decoder.set_position(at.wrapping_sub(base) as usize).is_err()

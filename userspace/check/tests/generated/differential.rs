@@ -139,6 +139,36 @@ fn instrumented_code_and_gate_copies_match_the_original_and_count_exactly() {
 }
 
 #[test]
+fn tapped_code_matches_the_original_and_counts_only_while_the_window_is_open() {
+    let mut counted = 0;
+    for seed in seeds() {
+        let (program, mut rng) = (generate(seed), Rng::with_seed(seed));
+        let mut bench = Bench::new(&program, &mut rng);
+        let functions = bench.functions();
+        let copy = program.instrument(functions.split_at(functions.len() / 2).into(), false);
+        let (code, optimized) = program.optimize(bench.functions(), |f| bench.counts(f), &Options::default());
+        let taps = program.taps(&functions, &copy, &code);
+        assert_passes(&program, "taps", &taps);
+
+        bench.load_instrumented(&copy);
+        bench.load(&optimized);
+        bench.load(&taps);
+        bench.patch(&taps);
+        let entry = code.map().way_in(program.entry()).unwrap();
+        let mut burnt = |is_open, fuel| {
+            bench.set_window(is_open, fuel);
+            bench.run("taps", entry, Mode::Free);
+            fuel.wrapping_sub(bench.runner.read(program.base + CONTROL + control::FUEL, 1)[0])
+        };
+        assert_eq!(burnt(false, ENDLESS), 0, "seed {seed}");
+        let all = burnt(true, ENDLESS);
+        (0..8).for_each(|_| _ = burnt(true, rng.u64(..=all)));
+        counted += all;
+    }
+    assert!(counted > 0);
+}
+
+#[test]
 fn path_copies_match_the_original_and_keep_the_counts_exact() {
     let mut completed = 0;
     for seed in seeds() {

@@ -287,6 +287,32 @@ impl Generated {
         Emitted { candidate, slots: Vec::new(), links, patches: copies.patches, doors: Some(doors), fragment }
     }
 
+    /// One in each block of the `optimized` code that can have one.
+    pub fn taps(&self, functions: &[Function], copy: &Instrumented, optimized: &Fragment) -> Emitted {
+        let (maps, map) = (copy.parts.iter().map(|(part, _)| part.map()).collect::<Vec<_>>(), optimized.map());
+        let (mut taps, mut links) = (Vec::new(), HashMap::new());
+        for (function, block) in functions.iter().flat_map(|it| it.blocks.iter().map(move |block| (it, block))) {
+            taps.extend(instrument::tap_sites(function, block.start).find_map(|site| {
+                let (place, instrumented) = (map.way_in(site.at)?, maps.iter().find_map(|map| map.way_in(site.at))?);
+                let bytes = optimized.bytes[(place - optimized.base) as usize..].get(..site.len.into())?;
+                let after = map.way_in(site.end()).filter(|&after| after == place + u64::from(site.len))?;
+                instrument::is_copy_of(function, &site, place, bytes).then(|| {
+                    links.extend([(instrumented, site.at), (after, site.end())]);
+                    instrument::Tap { function, site, place, instrumented }
+                })
+            }));
+        }
+        let (fragment, stubs) = instrument::emit_taps(self.room(2), &self.environment(false), &taps).unwrap();
+        let entries = taps.iter().zip(&stubs).map(|(tap, &stub)| (tap.site.at, stub)).collect();
+        let patches = taps.iter().zip(stubs).map(|(tap, stub)| (tap.place, stub)).collect();
+        Emitted {
+            candidate: Candidate { entries, ..candidate(&fragment).unwrap() },
+            links,
+            patches,
+            ..Emitted::default()
+        }
+    }
+
     /// For as many of `regions` as have room for a record. Also returns the records.
     pub fn paths(
         &self,

@@ -32,7 +32,11 @@ pub fn render(overview: &Overview, figures: &Figures, store: &Store) -> String {
     add("processes", "The processes that are followed.", phases.collect());
     add("changed_processes", "The processes that may hold a patch.", one(overview.changed as f64));
     add("optimized_processes", "A build's optimized processes.", by_build(|b| b.optimized.map(|count| count as f64)));
-    add("speedup_ratio", "The speed-up in a build's last trial.", by_build(|b| b.speedup.map(|found| found.estimate)));
+    add(
+        "speedup_ratio",
+        "A build's speed-up on its present load, weighted by its processes' CPU time.",
+        by_build(|b| b.speedup.map(|found| found.estimate)),
+    );
     add("cache_share_ratio", "The share of a build's user time in optimized code.", by_build(|b| b.share_in_cache));
     add("longest_pause_seconds", "The longest that a process was stopped.", one(overview.longest_pause.as_secs_f64()));
     add("rollbacks_total", "Times that optimized code was slower, and was removed.", one(overview.rollbacks as f64));

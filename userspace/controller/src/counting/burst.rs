@@ -1,30 +1,38 @@
-//! Bursts of instrumented execution, spaced so that profiling stays within its share of the target's time.
+//! Bursts of instrumented execution: short, so that no request waits long, and each when the budget allows.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use reopt_policy::Budget;
 use reopt_process::Sample;
 
 use crate::counting::profiler::Profiler;
+use crate::counting::sampling;
 use crate::counting::watch::Watch;
 use crate::error::Result;
+use crate::patching::pacing;
 use crate::patching::patcher::Layer;
 use crate::patching::target::Target;
 
 /// Threads that count at once fight over the counters' cache lines, so no more than this many do.
 const MAX_THREADS: usize = 4;
 const STACK_SLACK: u64 = 512 << 10;
-/// The share of the program's time that closed gates are taken to cost.
-const CLOSED_GATES_LOSS: f64 = 0.05;
+/// The share of a burst that is taken to be lost, unless more of the samples than this are in probes.
+const LEAST_LOSS: f64 = 0.75;
+/// Fewer samples than this say nothing about that.
+const LEAST_SAMPLES: usize = 100;
+/// Between bursts, sampling gets this part of the overhead that is allowed.
+const RESTING_PART: f64 = 0.04;
+/// A burst is at least this many times as long as it takes to begin one, which grows with the number of threads.
+const TIME_PER_SETUP: u32 = 10;
+/// How often the fuel is renewed.
+const REFUELLING: Duration = Duration::from_millis(4);
 const ALL_THREADS: Range<u64> = 0..u64::MAX;
 
 pub(crate) struct Bursts {
-    budget: Budget,
-    never_rests: bool,
-    /// The time of all stops that have been charged.
-    stopped: Duration,
+    longest: Duration,
+    /// The samples in bursts, and how many of them were in probes.
+    probing: (usize, usize),
     /// Recent stack pointers by thread, if more threads run at once than may count.
     crowd: Vec<u64>,
     turn: usize,
@@ -41,27 +49,19 @@ pub(crate) struct Burst {
 }
 
 impl Bursts {
-    pub fn new(target: &Target, overhead: f64) -> Self {
-        let (budget, (crowd, turn, open_time, stopped)) =
-            (Budget::new(overhead, target.tuning.overhead_window), Default::default());
-        Self { budget, never_rests: false, stopped, crowd, turn, open_time }
+    /// Each takes up to `longest` of the target's CPU time.
+    pub fn new(longest: Duration) -> Self {
+        let (probing, crowd, turn, open_time) = Default::default();
+        Self { longest, probing, crowd, turn, open_time }
     }
 
     /// Counts even while the copy grows, which catches most of a phase that is soon over.
-    pub fn unlimited(target: &Target) -> Self {
-        Self { never_rests: true, ..Self::new(target, 2.0) }
-    }
-
-    /// The samples a second that can be afforded between bursts.
-    pub fn resting_rate(&self) -> u64 {
-        self.budget.resting_rate()
+    pub fn unlimited() -> Self {
+        Self::new(Duration::MAX)
     }
 
     /// Takes in the samples that start a round. `parallelism` is the CPU time that the target uses per second.
-    pub fn meet_threads(&mut self, now: Duration, samples: &[Sample], parallelism: f64) {
-        self.budget.charge_samples(now, samples.len(), parallelism);
-        // The stops of a trial have been paid for by its windows.
-        self.stopped = Duration::MAX;
+    pub fn meet_threads(&mut self, samples: &[Sample], parallelism: f64) {
         self.crowd = crowd(samples, parallelism);
     }
 
@@ -71,31 +71,8 @@ impl Bursts {
         stacks_in_turn(&self.crowd, self.turn)
     }
 
-    /// How much of `wanted` could run now, with no wait.
-    pub fn affordable(&mut self, target: &Target, wanted: Duration) -> Option<Duration> {
-        let stopped = target.remote.catcher.stops.total;
-        self.budget.charge(target.now(), stopped.saturating_sub(std::mem::replace(&mut self.stopped, stopped)));
-        self.budget.grant(target.now(), wanted)
-    }
-
-    /// Returns how long the burst may be.
-    fn wait_for(&mut self, target: &mut Target, watch: &mut Watch, wanted: Duration) -> Result<Duration> {
-        let (began, mut gates) = (Instant::now(), None);
-        // Taking the gates out and putting them back costs two swaps of each module that has any.
-        let swaps = 2 * target.modules_with(Layer::Gates) as u32;
-        let stops = target.remote.catcher.stops;
-        let price = (stops.total * swaps).div_f64(stops.count.max(1) as f64);
-        let patience = target.tuning.gate_rest.max(price.div_f64(CLOSED_GATES_LOSS));
-        loop {
-            if let Some(granted) = self.affordable(target, wanted) {
-                return gates.map_or(Ok(()), |gates| target.patch(Layer::Gates, gates, &[])).map(|()| granted);
-            }
-            if gates.is_none() && began.elapsed() > patience {
-                gates = Some(target.patcher.layer(Layer::Gates));
-                target.unpatch(&[Layer::Gates])?;
-            }
-            watch.nap(target, target.tuning.burst_poll * 10)?;
-        }
+    fn loss(&self) -> f64 {
+        LEAST_LOSS.max(self.probing.1 as f64 / self.probing.0.max(LEAST_SAMPLES) as f64)
     }
 
     /// Lets the target run instrumented until it has used `cpu_time`, however long that takes. With `fetch`, threads
@@ -109,25 +86,28 @@ impl Bursts {
         fetch: bool,
     ) -> Result<Burst> {
         let (mut burst, mut spent) = (Burst::default(), Duration::ZERO);
-        while spent < cpu_time {
-            let goal = self.wait_for(target, watch, cpu_time - spent)?;
+        while spent < cpu_time - cpu_time / 8 {
+            wait_for_budget(target, watch)?;
             burst.outside.append(&mut watch.take_samples());
+            let preparing = Instant::now();
             watch.limit_sampling(u64::MAX);
-            let (stacks, began) = (self.admit(), Instant::now());
+            let goal = self.longest.max(preparing.elapsed() * TIME_PER_SETUP).min(cpu_time - spent);
+            let (stacks, began, before) = (self.admit(), Instant::now(), target.process.cpu_time()?);
 
             profiler.open(target, &stacks)?;
             let fetched = if fetch { profiler.move_threads_in(target, &stacks) } else { Ok(()) };
-            let used = fetched.and_then(|()| self.open_for(target, watch, profiler, &stacks, goal));
+            let outcome = fetched.and_then(|()| keep_open(target, watch, profiler, &stacks, goal));
             profiler.close(target)?;
-            watch.limit_sampling(self.resting_rate());
-            // With several threads, time lost by each at once is lost once.
-            let used = used?.min(began.elapsed());
-            spent += used;
-            self.open_time += used;
+            let (used, lasted) = (target.process.cpu_time()?.saturating_sub(before), began.elapsed());
+            watch.limit_sampling(resting_rate(target));
+            outcome?;
+            spent += used.min(lasted);
+            self.open_time += used.min(lasted);
             let (inside, outside): (Vec<_>, Vec<_>) =
                 watch.take_samples().into_iter().partition(|sample| stacks.contains(&sample.sp));
-            let in_probes = inside.iter().filter(|sample| profiler.is_probe(sample.ip)).count();
-            self.budget.charge_burst(target.now(), used, inside.len(), in_probes);
+            self.probing.0 += inside.len();
+            self.probing.1 += inside.iter().filter(|sample| profiler.is_probe(sample.ip)).count();
+            target.purse.pay(used.min(lasted * MAX_THREADS as u32).mul_f64(self.loss()));
             burst.inside.extend(inside);
             burst.outside.extend(outside);
         }
@@ -141,7 +121,7 @@ impl Bursts {
         profiler: &mut Profiler,
         work: impl FnOnce(&mut Target, &mut Profiler) -> Result<T>,
     ) -> Result<T> {
-        if !self.never_rests {
+        if self.longest != Duration::MAX {
             return work(target, profiler);
         }
         let (stacks, began) = (self.admit(), Instant::now());
@@ -151,26 +131,50 @@ impl Bursts {
         self.open_time += began.elapsed();
         outcome
     }
+}
 
-    fn open_for(
-        &self,
-        target: &mut Target,
-        watch: &mut Watch,
-        profiler: &Profiler,
-        stacks: &Range<u64>,
-        goal: Duration,
-    ) -> Result<Duration> {
-        let (began, before) = (Instant::now(), target.process.cpu_time()?);
-        loop {
-            profiler.open(target, stacks)?;
-            // An idle target needs no close watching.
-            let poll = target.tuning.burst_poll;
-            watch.nap(target, (began.elapsed() / 50).clamp(poll, poll * 10))?;
-            let used = target.process.cpu_time()?.saturating_sub(before);
-            if used.min(began.elapsed()) >= goal {
-                return Ok(used);
-            }
+/// The samples a second that can be afforded between bursts.
+pub(crate) fn resting_rate(target: &Target) -> u64 {
+    let share = target.purse.share();
+    if share < 1.0 { sampling::rate_for(share * RESTING_PART) } else { u64::MAX }
+}
+
+fn wait_for_budget(target: &mut Target, watch: &mut Watch) -> Result<()> {
+    let (began, mut gates) = (Instant::now(), None);
+    // Taking the gates out and putting them back costs two swaps of each module that has any.
+    let (swaps, stops) = (2 * target.modules_with(Layer::Gates) as u32, target.remote.catcher.stops);
+    let price = (stops.total * swaps).div_f64(stops.count.max(1) as f64);
+    let is_worthwhile = |target: &Target| {
+        began.elapsed() > target.tuning.gate_rest && began.elapsed().mul_f64(target.purse.gate_loss) >= price
+    };
+    while !target.purse.allows() {
+        if gates.is_none() && is_worthwhile(target) {
+            gates = Some(target.patcher.layer(Layer::Gates));
+            target.unpatch(&[Layer::Gates])?;
         }
+        watch.nap(target, pacing::POLL)?;
+    }
+    gates.map_or(Ok(()), |gates| target.patch(Layer::Gates, gates, &[]))
+}
+
+/// Returns once the target has used `goal` of CPU time.
+fn keep_open(
+    target: &mut Target,
+    watch: &mut Watch,
+    profiler: &Profiler,
+    stacks: &Range<u64>,
+    goal: Duration,
+) -> Result<()> {
+    let (began, before, mut left) = (Instant::now(), target.process.cpu_time()?, goal);
+    loop {
+        // An idle target needs no close watching.
+        watch.nap(target, left.min(REFUELLING).max((began.elapsed() / 10).min(REFUELLING * 10)))?;
+        let used = target.process.cpu_time()?.saturating_sub(before).min(began.elapsed());
+        if used >= goal / 2 + goal / 4 {
+            return Ok(());
+        }
+        left = goal - used;
+        profiler.open(target, stacks)?;
     }
 }
 

@@ -6,54 +6,36 @@
 use std::collections::BTreeSet;
 
 use reopt_image::{Frame, RETURN_ADDRESS, RSP, Registers};
-use reopt_process::{StackSample, StackSampler};
+use reopt_process::StackSample;
 use reopt_rewrite::{Block, Exit, Function};
 use rustc_hash::FxHashMap;
 
+use crate::error::Result;
+use crate::patching::pacing;
 use crate::patching::target::Target;
 
-const FREQUENCY: u64 = 251;
-const MOST_STACKS: usize = 96;
 const MOST_FRAMES: usize = 64;
 
-pub(crate) struct Callers {
-    sampler: Option<StackSampler>,
-    samples: Vec<StackSample>,
-}
-
-impl Callers {
-    /// Finds none if stacks cannot be sampled, which costs only time.
-    pub fn start(target: &Target) -> Self {
-        Self { sampler: StackSampler::start_small(&target.process, FREQUENCY).ok(), samples: Vec::new() }
+/// The start of each block whose call is on a stack, and its end if the callee can return there. A walk can go astray, so
+/// only what decodes as a call counts.
+pub(crate) fn find(target: &mut Target, samples: &[StackSample]) -> Result<Vec<u64>> {
+    let (mut frames, mut functions) = (FxHashMap::default(), FxHashMap::<u64, Function>::default());
+    let stacks: Vec<_> = samples.iter().map(|sample| walk(target, &mut frames, sample)).collect();
+    for &start in frames.keys() {
+        pacing::prepare_module(target, start).and_then(|()| pacing::pause(target))?;
+        functions.extend(target.code().copyable(start, &[]).map(|function| (start, function)));
     }
-
-    /// Needed every 50 ms.
-    pub fn drain(&mut self) {
-        self.samples.extend(self.sampler.iter_mut().flat_map(StackSampler::drain));
-        self.samples.drain(..self.samples.len().saturating_sub(MOST_STACKS));
-    }
-
-    /// The start of each block whose call was on a stack, and its end if the callee can return there. A walk can go astray,
-    /// so only what decodes as a call counts.
-    pub fn finish(mut self, target: &mut Target) -> Vec<u64> {
-        self.drain();
-        self.sampler = None;
-        let mut frames = FxHashMap::default();
-        let stacks: Vec<_> = self.samples.iter().map(|sample| walk(target, &mut frames, sample)).collect();
-        let decode = |&start: &u64| Some((start, target.code().copyable(start, &[]).ok()?));
-        let functions: FxHashMap<u64, Function> = frames.keys().filter_map(decode).collect();
-        let returns = |callee: &Function| callee.blocks.iter().any(|block| block.exit == Exit::Return);
-        let mut found = BTreeSet::new();
-        for &[(callee, _), (caller, at)] in stacks.iter().flat_map(|stack| stack.array_windows()) {
-            let Some(function) = functions.get(&caller) else { continue };
-            let holds = |block: &&Block| block.is_call() && (function.last(block).at..block.end).contains(&at);
-            if let Some(block) = function.blocks.iter().find(holds) {
-                let goes_on = functions.get(&callee).is_some_and(returns) && function.block_index(block.end).is_some();
-                found.extend([block.start].into_iter().chain(goes_on.then_some(block.end)));
-            }
+    let returns = |callee: &Function| callee.blocks.iter().any(|block| block.exit == Exit::Return);
+    let mut found = BTreeSet::new();
+    for &[(callee, _), (caller, at)] in stacks.iter().flat_map(|stack| stack.array_windows()) {
+        let Some(function) = functions.get(&caller) else { continue };
+        let holds = |block: &&Block| block.is_call() && (function.last(block).at..block.end).contains(&at);
+        if let Some(block) = function.blocks.iter().find(holds) {
+            let goes_on = functions.get(&callee).is_some_and(returns) && function.block_index(block.end).is_some();
+            found.extend([block.start].into_iter().chain(goes_on.then_some(block.end)));
         }
-        found.into_iter().collect()
     }
+    Ok(found.into_iter().collect())
 }
 
 /// Each frame's function, and an address within its instruction, from the innermost on.
@@ -63,6 +45,7 @@ fn walk(target: &Target, frames: &mut FxHashMap<u64, Option<Frame>>, sample: &St
     let (mut registers, mut found) = (Registers::new(sample.registers), Vec::new());
     let mut step = |is_return: bool| {
         let at = registers.get(RETURN_ADDRESS)?.checked_sub(is_return.into())?;
+        let at = target.live_origin(at).map_or(at, |(original, _)| original);
         let module = target.modules.at(at)?;
         let start = module.function_at(at)?.start;
         found.push((start, at));

@@ -1,83 +1,69 @@
 //! From a running program to exact counts of its working set: sample, copy, run a burst, follow the exits, repeat.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use reopt_process::Sample;
 use rustc_hash::FxHashMap;
 
 use crate::counting::burst::{Burst, Bursts};
-use crate::counting::callers::Callers;
+use crate::counting::hot_code::{self, HotCode};
 use crate::counting::loops::{self, Judged, Loops};
 use crate::counting::profiler::{Counts, GateBudget, Profiler, Requests, Snapshot};
 use crate::counting::watch::Watch;
-use crate::error::{Error, Result};
-use crate::patching::libraries;
+use crate::error::Result;
 use crate::patching::target::Target;
+use crate::patching::{libraries, restore};
 
-/// A process that uses less than this share of a CPU is idle.
-const IDLE_SHARE: f64 = 0.02;
 /// Exits from the copy per block run: below the first, counts are fair; twice below the second, the copy is complete.
 const FAIR_EXIT_SHARE: f64 = 2e-3;
 pub(crate) const COVERED_EXIT_SHARE: f64 = 3e-4;
-const MAX_STEPS: usize = 24;
+pub(crate) const MAX_STEPS: usize = 24;
 /// If this share of two bursts in a row goes to the originals of copied functions, there are too few gates,
 const TOO_MUCH_OUTSIDE: f64 = 0.2;
 /// and so there are if one function has this share, as that of a thread which does little.
 const TOO_MUCH_IN_ONE: f64 = 0.05;
+/// If this share of two bursts in a row stays in optimized code, its taps do not serve, and it is switched off.
+const UNTAPPED_SHARE: f64 = 0.75;
 /// Before this step, that can also be for want of copies.
 const LEAKY_STEPS: usize = 6;
 /// A function with this share of a burst outside the copy may have a frame that seldom returns.
 const LONG_LIVED_SHARE: f64 = 0.02;
-/// The counts that choose the layout are taken in slices, for longer the more code there is.
-const FUNCTIONS_PER_SLICE: usize = 150;
-/// So little code is counted well enough in fewer slices, where more would mean a wait for the overhead's window.
+/// So little code is counted well enough by one round, in this many slices.
+const FEW_FUNCTIONS: usize = 150;
 const FEW_BLOCKS: usize = 1500;
-const FEWEST_SLICES: usize = 2;
-/// A program that takes long to come round needs more of them: while this share of its samples is in blocks that have
-/// not been seen to run, there can be so many more.
-const UNSEEN_SHARE: f64 = 0.03;
+const FEW_SLICES: usize = 4;
+/// Threads are fetched if less than one part in this many of a burst is spent in the copy.
+const FETCHING_PART: usize = 4;
 const EXTRA_SLICES: usize = 8;
 const KEPT_SAMPLES: usize = 20_000;
 
-#[derive(Default)]
-pub(crate) struct HotCode {
-    pub samples: Vec<Sample>,
-    pub trigger_sites: Vec<u64>,
-    /// Blocks whose calls lead to the samples.
-    callers: Vec<u64>,
+/// How much a round does.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Effort {
+    /// How often a copy that is no longer small may grow before it counts.
+    pub steps: usize,
+    pub slices: usize,
+    /// A program that takes long to come round needs more of them: there can be `EXTRA_SLICES` more, while this share of
+    /// its samples is in blocks that have not been seen to run. Code that threads keep leaving gains nothing.
+    pub unseen: f64,
+    pub counts_paths: bool,
 }
 
-/// Watches until the target has done enough work to judge by. Changes nothing in it but its trigger calls.
-pub(crate) fn find_hot_code(
-    target: &mut Target,
-    watch: &mut Watch,
-    bursts: &mut Bursts,
-    idle_fails: bool,
-) -> Result<HotCode> {
-    watch.take_samples();
-    let mut callers = watch.sampler.is_some().then(|| Callers::start(target));
-    loop {
-        let (began, before, mut used) = (Instant::now(), target.process.cpu_time()?, Duration::ZERO);
-        while used < target.tuning.sampling_time && began.elapsed() < target.tuning.idle_time {
-            watch.nap(target, target.tuning.sampling_poll)?;
-            callers.iter_mut().for_each(Callers::drain);
-            used = target.process.cpu_time()?.saturating_sub(before);
-        }
-        let parallelism = used.div_duration_f64(began.elapsed());
-        let samples = watch.take_samples();
-        if parallelism >= IDLE_SHARE && !(samples.is_empty() && watch.triggers.hot.is_empty()) {
-            let trigger_sites = std::mem::take(&mut watch.triggers.hot);
-            bursts.meet_threads(target.now(), &samples, parallelism);
-            watch.limit_sampling(bursts.resting_rate());
-            libraries::catch_up(target)?;
-            let callers = callers.map(|callers| callers.finish(target)).unwrap_or_default();
-            return Ok(HotCode { samples, trigger_sites, callers });
-        }
-        if idle_fails && parallelism < IDLE_SHARE {
-            return Err(Error::Idle(target.process.pid()));
-        }
-    }
+impl Effort {
+    pub const THOROUGH: Self = Self { steps: MAX_STEPS, slices: 16, unseen: 0.03, counts_paths: true };
+    /// For the first round on a load, and for later ones.
+    pub const FIRST: Self = Self { steps: 4, slices: 2, unseen: 0.12, counts_paths: false };
+    pub const LATER: Self = Self { steps: 4, slices: 10, ..Self::THOROUGH };
+}
+
+pub(crate) struct Counted {
+    pub counts: Vec<Counts>,
+    pub judged: Vec<Judged>,
+    /// How long the target ran instrumented for these counts.
+    pub time: Duration,
+    /// There is so little code that more counting would add nothing.
+    pub is_complete: bool,
 }
 
 #[derive(Default)]
@@ -89,60 +75,90 @@ pub(crate) struct Survey {
     was_outside: bool,
     /// Threads still leave for code that is not copied yet, which more gates would not cure.
     is_leaky: bool,
+    /// The copy was large and not complete when it last grew.
+    is_growing: bool,
     /// Recent samples from between the bursts, which show all that the program does.
     between: VecDeque<u64>,
 }
 
 impl Survey {
+    /// Optimized code gets taps at `taps`, which stay until the profiler is told to remove them.
     pub fn count(
         &mut self,
         target: &mut Target,
         watch: &mut Watch,
         bursts: &mut Bursts,
-        hot: &HotCode,
-    ) -> Result<(Vec<Counts>, Vec<Judged>)> {
+        (hot, taps): (&HotCode, &[u64]),
+        effort: Effort,
+    ) -> Result<Counted> {
         let earlier_rounds = self.profiler.snapshot(&target.process)?;
-        let before = self.cover(target, watch, bursts, hot)?;
-        let mut slices = (self.profiler.function_count() / FUNCTIONS_PER_SLICE).clamp(6, 9);
-
-        let so_far = self.profiler.counts(&self.profiler.snapshot(&target.process)?, &earlier_rounds, false);
-        let mut loops = Loops::instrument(target, &mut self.profiler, &so_far, &hot.trigger_sites)?;
-        if so_far.iter().map(|function| function.counts.blocks.len()).sum::<usize>() <= FEW_BLOCKS {
-            let slice = target.tuning.counting_burst;
-            let time = bursts.affordable(target, slice * (slices as u32 + 1)).unwrap_or_default();
-            // The last is left for the stops and samples that come with the others.
-            slices = (time.div_duration_f64(slice) as usize).saturating_sub(1).clamp(FEWEST_SLICES, slices);
-        }
+        let (before, open_before) = self.cover(target, watch, bursts, (hot, taps), effort.steps)?;
+        let mut last = self.profiler.snapshot(&target.process)?;
+        let so_far = self.profiler.counts(&last, &earlier_rounds, false);
+        let is_small = so_far.iter().map(|function| function.counts.blocks.len()).sum::<usize>() <= FEW_BLOCKS;
+        let is_complete = is_small && !self.is_growing;
+        let Effort { slices, unseen, counts_paths, .. } =
+            if is_complete { Effort { slices: FEW_SLICES, ..Effort::THOROUGH } } else { effort };
+        let mut loops = match counts_paths {
+            true => Loops::instrument(target, &mut self.profiler, &so_far, &hot.trigger_sites)?,
+            false => Loops::default(),
+        };
         drop(so_far);
         for slice in 0..slices {
             loops.grant(&target.process, slice, slices)?;
-            self.burst(target, watch, bursts, target.tuning.counting_burst)?;
-            self.profiler.patch_gates(target)?;
+            let burst = self.burst(target, watch, bursts, target.tuning.counting_burst)?;
+            if !is_complete && slice + 1 < slices {
+                let (requests, exits) = self.look_back(target, &burst, &mut last)?;
+                if exits > COVERED_EXIT_SHARE {
+                    self.profiler.grow(target, &requests)?;
+                    continue;
+                }
+            }
+            if self.was_outside && slice + 1 < slices {
+                self.profiler.patch_gates(target)?;
+            }
         }
-        self.count_the_unseen(target, watch, bursts)?;
+        drop(last);
+        self.count_the_unseen(target, watch, bursts, unseen)?;
         libraries::refresh(target, |range| self.profiler.has_copies_in(range))?;
         // Early steps favour the functions that were copied first, so they only say what can run.
         let mut counts = self.profiler.counts(&self.profiler.snapshot(&target.process)?, &before, true);
         let judged = loops.judge(&target.process)?;
         loops::add_paths(&mut counts, &judged);
-        Ok((counts, judged))
+        Ok(Counted { counts, judged, time: bursts.open_time - open_before, is_complete })
     }
 
-    fn count_the_unseen(&mut self, target: &mut Target, watch: &mut Watch, bursts: &mut Bursts) -> Result<()> {
-        for _ in 0..EXTRA_SLICES {
+    /// What the copy lacked in a burst, and the share of the blocks since `last` that left it. Brings `last` up to date.
+    fn look_back(&mut self, target: &mut Target, burst: &Burst, last: &mut Snapshot) -> Result<(Requests, f64)> {
+        libraries::refresh(target, |range| self.profiler.has_copies_in(range))?;
+        let (now, mut requests) = (self.profiler.snapshot(&target.process)?, self.request_samples(target, burst));
+        let exits = self.profiler.request_exits(target, &now, last, &mut requests);
+        *last = now;
+        Ok((requests, exits))
+    }
+
+    fn count_the_unseen(
+        &mut self,
+        target: &mut Target,
+        watch: &mut Watch,
+        bursts: &mut Bursts,
+        share: f64,
+    ) -> Result<()> {
+        for slice in 0..EXTRA_SLICES {
             libraries::refresh(target, |range| self.profiler.has_copies_in(range))?;
             let now = self.profiler.snapshot(&target.process)?;
             let is_unseen = |at: &u64| {
-                let function = target.modules.function_at(*at).map(|function| function.start);
-                function
-                    .is_ok_and(|start| !target.skipped.contains_key(&start) && !self.profiler.has_run(&now, start, *at))
+                let function = target.modules.function_at(*at).ok().filter(|_| target.live_copy(*at).is_none());
+                function.is_some_and(|it| {
+                    !target.skipped.contains_key(&it.start) && !self.profiler.has_run(&now, it.start, *at)
+                })
             };
             let unseen: Vec<u64> = self.between.iter().copied().filter(is_unseen).collect();
-            if unseen.len() as f64 <= self.between.len() as f64 * UNSEEN_SHARE {
+            if unseen.len() as f64 <= self.between.len() as f64 * share {
                 break;
             }
             // What is missing may be what the chosen gates do not lead to.
-            self.profiler.gate_budget = None;
+            self.profiler.gate_budget.take_if(|budget| slice % 2 == 1 && !budget.raise());
             let mut requests = Requests { code: unseen.into_iter().map(|at| (at, 0)).collect(), ..Requests::default() };
             self.profiler.request_exits(target, &now, &now, &mut requests);
             self.profiler.grow(target, &requests)?;
@@ -151,55 +167,60 @@ impl Survey {
         Ok(())
     }
 
-    /// Grows the instrumented copy until threads stop leaving it. Returns the counters from when they had nearly stopped.
+    /// Grows the instrumented copy until threads stop leaving it, or for `steps`. Returns the counters from when they had
+    /// nearly stopped, and how long the target had run instrumented by then.
     pub fn cover(
         &mut self,
         target: &mut Target,
         watch: &mut Watch,
         bursts: &mut Bursts,
-        hot: &HotCode,
-    ) -> Result<Snapshot> {
+        (hot, taps): (&HotCode, &[u64]),
+        steps: usize,
+    ) -> Result<(Snapshot, Duration)> {
         self.between = hot.samples.iter().map(|sample| sample.ip).collect();
-        let mut requests = Requests::default();
-        hot.samples.iter().for_each(|sample| *requests.code.entry(sample.ip).or_default() += 1);
-        requests.gates = gates(target, &requests.code);
-        for &site in hot.trigger_sites.iter().chain(&hot.callers) {
-            requests
-                .gates
-                .extend(target.modules.function_at(site).into_iter().flat_map(|function| [function.start, site]));
-        }
-        let start = self.profiler.snapshot(&target.process)?;
+        let mut requests = first_requests(target, hot);
+        let mut last = self.profiler.snapshot(&target.process)?;
         // Only samples can show that the gates are too few.
         let has_budget = !hot.samples.is_empty() && !self.profiler.atomic;
         self.profiler.gate_budget =
-            has_budget.then(|| GateBudget::new(shares_outside(target, &hot.samples), start.clone()));
-        let (mut before, mut quiet_since, mut baseline, mut quiet) = (start.clone(), start.clone(), start, 0);
-        loop {
+            has_budget.then(|| GateBudget::new(shares_outside(target, &hot.samples), last.clone()));
+        let (mut quiet_since, mut baseline, mut quiet) = (last.clone(), (last.clone(), bursts.open_time), 0);
+        let mut untapped = 0;
+        for step in 1.. {
             bursts.beside(target, &mut self.profiler, |target, profiler| profiler.grow(target, &requests))?;
-            self.steps += 1;
-            if quiet >= 2 || self.steps >= MAX_STEPS || self.profiler.function_count() == 0 {
-                return Ok(baseline);
+            if step == 1 {
+                self.profiler.add_taps(target, taps)?;
             }
-            let time = target.tuning.growth_burst * (1 + self.profiler.function_count() / 2000) as u32;
-            let burst = self.burst(target, watch, bursts, time)?;
-            libraries::refresh(target, |range| self.profiler.has_copies_in(range))?;
-            let now = self.profiler.snapshot(&target.process)?;
-            requests = self.request_samples(target, &burst);
-            let exits = self.profiler.request_exits(target, &now, &before, &mut requests);
-            self.is_leaky = exits > COVERED_EXIT_SHARE && self.steps < LEAKY_STEPS;
-            requests.gates.extend(self.profiler.rare_blocks(&now, LONG_LIVED_SHARE));
-            let wants_gates = self.was_outside && self.profiler.gate_budget.is_some();
+            let (functions, time) = (self.profiler.function_count(), target.tuning.growth_burst);
+            (self.steps, self.is_growing) = (step, quiet < 2 && functions > FEW_FUNCTIONS);
+            if quiet >= 2 || functions == 0 || step >= if self.is_growing { steps } else { MAX_STEPS } {
+                break;
+            }
+            let burst = self.burst(target, watch, bursts, time * (1 + functions / 2000) as u32)?;
+            let exits;
+            (requests, exits) = self.look_back(target, &burst, &mut last)?;
+            let optimized = burst.inside.iter().filter(|sample| target.live_origin(sample.ip).is_some()).count();
+            untapped = if optimized as f64 > burst.inside.len() as f64 * UNTAPPED_SHARE { untapped + 1 } else { 0 };
+            if untapped == 2 {
+                self.profiler.remove_taps(target)?;
+                restore::withdraw(target)?;
+                self.profiler.reopen(target)?;
+                requests.gates.extend(first_requests(target, hot).gates);
+            }
+            self.is_leaky = exits > COVERED_EXIT_SHARE && step < LEAKY_STEPS;
+            requests.gates.extend(self.profiler.rare_blocks(&last, LONG_LIVED_SHARE));
+            let wants_gates = untapped > 0 || (self.was_outside && self.profiler.gate_budget.is_some());
             quiet = if exits < COVERED_EXIT_SHARE && !wants_gates { quiet + 1 } else { 0 };
             match quiet {
-                0 => quiet_since = now.clone(),
+                0 => quiet_since = last.clone(),
                 1 => {}
-                _ => self.profiler.settle_gates(&now, &quiet_since),
+                _ => self.profiler.settle_gates(&last, &quiet_since),
             }
             if exits > FAIR_EXIT_SHARE || wants_gates {
-                baseline = now.clone();
+                baseline = (last.clone(), bursts.open_time);
             }
-            before = now;
         }
+        Ok(baseline)
     }
 
     pub fn burst(
@@ -212,11 +233,12 @@ impl Survey {
         let mut burst = bursts.run(target, watch, &self.profiler, time, false)?;
         // Loops with no instruction to patch never come in by themselves.
         let inside = burst.inside.iter().filter(|sample| self.profiler.is_instrumented(sample.ip)).count();
-        if inside * 2 <= burst.inside.len() {
+        if inside * FETCHING_PART <= burst.inside.len() {
             let again = bursts.run(target, watch, &self.profiler, time / 2, true)?;
             burst.outside.extend(again.outside);
         }
         self.review_gates(target, &burst);
+        hot_code::to_originals(target, &mut burst.outside);
         self.between.extend(burst.outside.iter().map(|sample| sample.ip).filter(|&at| !target.cache.contains(at)));
         self.between.drain(..self.between.len().saturating_sub(KEPT_SAMPLES));
         Ok(burst)
@@ -246,9 +268,25 @@ impl Survey {
             found
         };
         let escaped = originals(&burst.inside);
-        let code = originals(&burst.outside).into_keys().chain(escaped.keys().copied()).map(|at| (at, 0)).collect();
+        let optimized = burst.inside.iter().filter_map(|sample| Some(target.live_origin(sample.ip)?.0));
+        let code = originals(&burst.outside).into_keys().chain(escaped.keys().copied()).chain(optimized);
+        let code = code.map(|at| (at, 0)).collect();
         Requests { code, entries: Vec::new(), gates: gates(target, &escaped) }
     }
+}
+
+fn first_requests(target: &Target, hot: &HotCode) -> Requests {
+    let mut requests = Requests::default();
+    hot.samples.iter().for_each(|sample| *requests.code.entry(sample.ip).or_default() += 1);
+    requests.gates = gates(target, &requests.code);
+    for &site in hot.trigger_sites.iter().chain(&hot.callers) {
+        requests.gates.extend(target.modules.function_at(site).into_iter().flat_map(|function| [function.start, site]));
+    }
+    // Threads that are in optimized code meet no gate.
+    for at in requests.gates.extract_if(.., |at| target.live_copy(*at).is_some()) {
+        requests.code.entry(at).or_default();
+    }
+    requests
 }
 
 /// By function, the share of `samples` that is in its original.

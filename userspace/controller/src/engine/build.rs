@@ -3,37 +3,40 @@
 use std::collections::BTreeSet;
 use std::num::NonZeroU64;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use reopt_policy::Speedup;
 use reopt_profile::Profile;
 
-use super::shared::SharedCode;
-
-/// A profile in which less than this share of the work is new is not worth replacing every member's code for.
-const NOVEL_SHARE: f64 = 0.1;
+use super::shared::{SharedCode, Variant};
+use crate::account::Account;
+use crate::options::Options;
 
 pub(super) struct Build {
     pub name: String,
+    pub account: Account,
     pub code: Option<Arc<SharedCode>>,
+    /// What it had before its present pilot, whose counts each hold all that it has counted.
+    before_pilot: Option<Arc<Profile>>,
     /// The latest profile that its pilots have brought, even if its code has lost a trial since.
     pub counted: Option<Arc<Profile>>,
     /// What has been said about it.
     pub notes: BTreeSet<String>,
     /// How many members have had its code.
     pub processes: usize,
-    pub speedup: Option<Speedup>,
+    /// From the latest trial on the present load, and when that ended.
+    pub speedup: Option<(Speedup, SystemTime)>,
     pub share_in_cache: Option<f64>,
     pub last_member: Instant,
 }
 
 impl Build {
-    pub fn new(name: String, profile: Option<Arc<Profile>>) -> Self {
-        let (code, counted, notes, processes, speedup, share_in_cache) = Default::default();
-        let mut build =
-            Self { name, code, counted, notes, processes, speedup, share_in_cache, last_member: Instant::now() };
-        build.set_profile(profile);
-        build
+    pub fn new(name: String, profile: Option<Arc<Profile>>, options: &Options) -> Self {
+        let (before_pilot, counted, notes, processes, speedup, share_in_cache) = Default::default();
+        let (account, last_member) =
+            (Account::new(options.limits.overhead, options.tuning.overhead_window), Instant::now());
+        let code = profile.map(|profile| Arc::new(SharedCode::new(profile, None)));
+        Self { name, account, code, before_pilot, counted, notes, processes, speedup, share_in_cache, last_member }
     }
 
     pub fn profile(&self) -> Option<Arc<Profile>> {
@@ -41,42 +44,40 @@ impl Build {
     }
 
     pub fn set_profile(&mut self, profile: Option<Arc<Profile>>) {
-        (self.code, self.share_in_cache) = (profile.map(|profile| Arc::new(SharedCode::new(profile))), None);
+        (self.code, self.share_in_cache) = (profile.map(|profile| Arc::new(SharedCode::new(profile, None))), None);
     }
 
-    /// Takes in a pilot's counts if they hold something new, or if `is_collecting`. Returns the new profile if it did.
-    pub fn learn(&mut self, mut fresh: Profile, is_collecting: bool) -> Option<Arc<Profile>> {
-        if let Some(known) = self.profile() {
-            let is_worthwhile = is_collecting || novel_share(&known, &fresh) >= NOVEL_SHARE;
-            if !is_worthwhile || fresh.merge(&known, NonZeroU64::MIN).is_err() {
-                return None;
-            }
-        }
-        self.counted = Some(Arc::new(fresh));
-        self.set_profile(self.counted.clone());
+    pub fn begin_pilot(&mut self) {
+        self.before_pilot = self.profile();
+    }
+
+    /// Adds all that the pilot has counted, and takes the code that it has made. Returns the new profile.
+    pub fn learn(&mut self, mut fresh: Profile, variant: Option<Variant>) -> Option<Arc<Profile>> {
+        self.before_pilot.iter().try_for_each(|known| fresh.merge(known, NonZeroU64::MIN)).ok()?;
+        let profile = Arc::new(fresh);
+        (self.code, self.share_in_cache) = (Some(Arc::new(SharedCode::new(Arc::clone(&profile), variant))), None);
+        self.counted = Some(profile);
         self.profile()
     }
-}
 
-/// The share of the work in `fresh` that is in blocks which `known` has seldom or never seen run.
-fn novel_share(known: &Profile, fresh: &Profile) -> f64 {
-    let (mut novel, mut total) = (0.0, 0.0);
-    for (_, module) in fresh.modules() {
-        let theirs = known.modules().find(|(_, theirs)| theirs.build_id() == module.build_id());
-        for (&start, block) in module.blocks() {
-            let work = block.count as f64 * block.end.saturating_sub(start) as f64;
-            let is_known = theirs.and_then(|(id, _)| known.execution_count(id.at(start))).is_some_and(|runs| runs > 1);
-            (novel, total) = (novel + if is_known { 0.0 } else { work }, total + work);
-        }
+    /// That of all its members together: one with no optimized code counts as 1, by its CPU time.
+    pub fn weighted_speedup(&self) -> Option<Speedup> {
+        let (Speedup { estimate, low, high }, _) = self.speedup?;
+        // Code that has lost is out everywhere, and its figure says why.
+        let share = self.account.optimized_share().filter(|&share| share > 0.0).unwrap_or(1.0).min(1.0);
+        let [estimate, low, high] = [estimate, low, high].map(|figure| 1.0 + (figure - 1.0) * share);
+        Some(Speedup { estimate, low, high })
     }
-    novel / f64::max(total, 1.0)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use reopt_profile::{Function, Kind};
 
     use super::*;
+    use crate::account::Load;
 
     fn profile(counts: [u64; 2]) -> Profile {
         let mut profile = Profile::new(Kind::Instrumented);
@@ -88,11 +89,21 @@ mod tests {
     }
 
     #[test]
-    fn only_counts_with_new_work_replace_the_profile_and_the_old_work_stays() {
-        let mut build = Build::new("demo".into(), Some(Arc::new(profile([1000, 0]))));
-        assert!(build.learn(profile([950, 50]), false).is_none());
-        assert!(build.learn(profile([0, 500]), false).is_some());
-        assert_eq!(build.profile().as_deref(), Some(&profile([1000, 500])));
+    fn the_counts_of_all_pilots_add_up_and_none_is_added_twice() {
+        let mut build = Build::new("demo".into(), Some(Arc::new(profile([1000, 0]))), &Options::default());
+        for rounds in [&[[0, 100], [0, 500]][..], &[[7, 7]]] {
+            build.begin_pilot();
+            rounds.iter().for_each(|&counts| assert!(build.learn(profile(counts), None).is_some()));
+        }
+        assert_eq!(build.profile().as_deref(), Some(&profile([1007, 507])));
         assert_eq!(build.counted, build.profile());
+    }
+
+    #[test]
+    fn members_without_the_code_lower_the_speed_up_by_their_cpu_time() {
+        let mut build = Build::new("demo".into(), None, &Options::default());
+        build.speedup = Some((Speedup { estimate: 1.5, low: 1.25, high: 2.0 }, SystemTime::now()));
+        build.account.note_members(Load { all: 2.0, optimized: 0.5 }, Duration::ZERO);
+        assert_eq!(build.weighted_speedup(), Some(Speedup { estimate: 1.125, low: 1.0625, high: 1.25 }));
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use reopt_policy::{self as policy, Action, Job, Mode, Notice, Outcome, Pid, Policy, Scope, Source, Standing};
 use reopt_process::{Facts, Process};
@@ -17,6 +17,7 @@ use super::jobs::{Custody, Findings, MemberJob};
 use super::member::{Change, Ledger, Member, report};
 use super::sentry::{Post, Sentry};
 use super::worker::{Mailbox, Message, Product, Worker};
+use crate::account::Load;
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::report::Progress;
@@ -81,7 +82,7 @@ impl Engine {
     pub fn add_build(&mut self, build_id: &str, name: String, profile: Option<Arc<Profile>>, is_blocked: bool) {
         self.inform(policy::Event::BuildFound { build: build_id.into(), has_profile: profile.is_some() });
         self.inform(policy::Event::Blocked { build: build_id.into(), is_blocked });
-        self.builds.insert(build_id.into(), Build::new(name, profile));
+        self.builds.insert(build_id.into(), Build::new(name, profile, &self.options));
     }
 
     pub fn add(&mut self, facts: Facts, process: Process, build_id: String, mode: Mode) -> Result<()> {
@@ -117,7 +118,7 @@ impl Engine {
 
     /// Tells the policy how busy each member is, and which have loaded libraries.
     pub fn measure(&mut self, parents: &FxHashSet<Pid>) {
-        let mut events = Vec::new();
+        let (mut events, mut loads) = (Vec::new(), BTreeMap::<&str, (Load, Duration)>::new());
         for (&pid, member) in &mut self.members {
             let (since, before) = member.cpu_time;
             let Some(used) =
@@ -127,11 +128,23 @@ impl Engine {
             };
             member.cpu_time = (Instant::now(), used);
             let load = used.saturating_sub(before).div_duration_f64(since.elapsed());
+            let (total, optimized) = loads.entry(&member.build_id).or_default();
+            match self.policy.standing(pid) {
+                Some(Standing::Profiling) => {}
+                Some(Standing::Optimized) => {
+                    *total = Load { all: total.all + load, optimized: total.optimized + load };
+                    *optimized += used.saturating_sub(before);
+                }
+                _ => total.all += load,
+            }
             events.push(policy::Event::Measured { pid, load, is_parent: parents.contains(&pid) });
             let has_changed = |custody: &Custody| custody.code_size != member.process.code_size();
             if member.custody.as_ref().is_some_and(|it| (used != before || it.code_size.is_none()) && has_changed(it)) {
                 events.push(policy::Event::LibrariesChanged { pid });
             }
+        }
+        for (build_id, (load, optimized)) in loads {
+            self.builds.get(build_id).inspect(|build| build.account.note_members(load, optimized));
         }
         events.into_iter().for_each(|event| self.inform(event));
     }
@@ -200,10 +213,13 @@ impl Engine {
 
     fn start(&mut self, pid: Pid, job: Job, host: &mut dyn Host, ledger: &mut dyn Ledger) -> Result<()> {
         let member = self.members.get_mut(&pid).ok_or(Error::Quit)?;
-        let build = self.builds.get(&member.build_id).ok_or(Error::Quit)?;
+        let build = self.builds.get_mut(&member.build_id).ok_or(Error::Quit)?;
+        if let Job::Attach(_) = job {
+            build.begin_pilot();
+        }
         match job {
             Job::Attach(_) | Job::Install => ledger.note(member, Change::Coming, host),
-            Job::Count | Job::Build(_) => ledger.note(member, Change::Made, host),
+            Job::Count { .. } | Job::Build(_) => ledger.note(member, Change::Made, host),
             _ => {}
         }
         member.job = Some(job);
@@ -216,7 +232,8 @@ impl Engine {
             facts: member.facts.clone(),
             process: Arc::clone(&member.process),
             build_id: member.build_id.clone(),
-            code: build.code.clone(),
+            code: build.code.clone().filter(|_| member.mode == Mode::Optimize),
+            account: build.account.clone(),
             speedup: build.speedup,
             options: Arc::clone(&self.options),
             custody: member.custody.take(),
@@ -257,11 +274,12 @@ impl Engine {
         match product {
             Product::Nothing => {}
             Product::Counts(counts) => {
-                if let Some(profile) = build.learn(*counts, job == Job::Publish) {
+                if let Some(profile) = build.learn(counts.0, counts.1) {
                     member.tell(host, EventKind::Profiled(profile));
                     // The counts are good even if the process has ended since.
                     let has_code = matches!(outcome, Ok(Outcome::Built { has_code: true, .. }));
-                    outcome = Ok(Outcome::Built { has_code, is_new: true, learned: true });
+                    let is_partial = matches!(outcome, Ok(Outcome::Built { is_partial: true, .. }));
+                    outcome = Ok(Outcome::Built { has_code, is_new: true, learned: true, is_partial });
                 }
             }
             Product::Summary(summary) => {
@@ -278,6 +296,16 @@ impl Engine {
                 if let Some(Custody { post: post @ None, installed, .. }) = &mut member.custody {
                     let (process, installed) = (Arc::clone(&member.process), Arc::clone(installed));
                     self.sentry.watch(post.insert(Arc::new(Post { process, installed })));
+                }
+                if let Ok(Outcome::Inspected { is_ill_served: Some(true) }) = outcome {
+                    // The figure is of another load.
+                    build.speedup = None;
+                    build.account.set_speedup(None);
+                    member
+                        .custody
+                        .iter_mut()
+                        .flat_map(|it| &mut it.status)
+                        .for_each(|it| it.update(|it| it.set_speedup(None)));
                 }
                 if let Ok(outcome) = outcome {
                     report(member, build, (job, outcome), task.found, host, ledger);
@@ -325,11 +353,11 @@ impl Engine {
         };
         member.tell(host, EventKind::Progress(progress));
         if let Notice::Measured(speedup) | Notice::RolledBack { speedup, .. } = notice {
-            let (build_id, speedup) = (member.build_id.clone(), Some(speedup));
+            let (build_id, speedup) = (member.build_id.clone(), Some((speedup, SystemTime::now())));
             self.rollbacks += usize::from(matches!(notice, Notice::RolledBack { .. }));
             let siblings = self.members.values_mut().filter(|member| member.build_id == build_id);
             for publisher in siblings.filter_map(|member| member.custody.as_mut()?.status.as_mut()) {
-                publisher.update(|status| status.speedup = speedup);
+                publisher.update(|status| status.set_speedup(speedup));
             }
             self.builds.entry(build_id).and_modify(|build| build.speedup = speedup);
         }
@@ -361,7 +389,9 @@ impl Engine {
             name: build.name.clone(),
             processes: build.processes,
             optimized: optimized.get(&build_id[..]).copied(),
-            speedup: build.speedup,
+            speedup: build.weighted_speedup(),
+            speedup_age: build.speedup.and_then(|(_, at)| at.elapsed().ok()),
+            cpu_seconds_saved: build.account.saved_seconds(),
             share_in_cache: build.share_in_cache,
         };
         Overview { builds: self.builds.iter().map(describe).collect(), ..overview }

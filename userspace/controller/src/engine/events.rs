@@ -81,6 +81,10 @@ pub struct BuildOverview {
     pub processes: usize,
     /// How many are optimized now. `None` if no process of the build is to be.
     pub optimized: Option<usize>,
+    /// Of all its processes together, weighted by their CPU time.
     pub speedup: Option<Speedup>,
+    pub speedup_age: Option<Duration>,
+    /// Net of all costs.
+    pub cpu_seconds_saved: f64,
     pub share_in_cache: Option<f64>,
 }

@@ -1,7 +1,7 @@
 //! The jobs of a member that is no pilot. Between them it costs a few descriptors and nothing else.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use reopt_policy::{Job, Outcome, Speedup};
 use reopt_process::{Events, Facts, Process, ProcessError, Sample, Sampler, Stops, Wake};
@@ -9,6 +9,7 @@ use reopt_rewrite::CodeMap;
 
 use super::sentry::Post;
 use super::shared::{Installed, SharedCode};
+use crate::account::{Account, Purse};
 use crate::detach;
 use crate::error::{Error, Result};
 use crate::inspect::perf_map::PerfMap;
@@ -18,9 +19,10 @@ use crate::patching::cache::{Cache, Role};
 use crate::patching::journal::{Journal, Record};
 use crate::patching::modules::Modules;
 use crate::patching::target::Target;
-use crate::patching::{libraries, restore, tripwires, unwinders};
+use crate::patching::{libraries, pacing, restore, tripwires, unwinders};
 
-const INSPECTION_FREQUENCY: u64 = 499;
+/// A sampler that is on slows each context switch, so it is better fast and brief.
+const INSPECTION_FREQUENCY: u64 = 1999;
 const ENOUGH_SAMPLES: usize = 200;
 const FEWEST_SAMPLES: usize = 30;
 const LONGEST_INSPECTION: Duration = Duration::from_secs(5);
@@ -58,7 +60,8 @@ pub(super) struct MemberJob {
     pub process: Arc<Process>,
     pub build_id: String,
     pub code: Option<Arc<SharedCode>>,
-    pub speedup: Option<Speedup>,
+    pub speedup: Option<(Speedup, SystemTime)>,
+    pub account: Account,
     pub options: Arc<Options>,
     pub custody: Option<Custody>,
     pub found: Findings,
@@ -74,10 +77,10 @@ pub(super) struct Findings {
 }
 
 impl MemberJob {
-    pub fn run(&mut self, job: Job, events: &Events) -> Result<Outcome> {
+    pub fn run(&mut self, job: Job, events: &Arc<Events>) -> Result<Outcome> {
         match job {
             Job::Adopt => Ok(Outcome::Adopted(self.adopt().is_some())),
-            Job::Install => self.install().map(|()| Outcome::Finished),
+            Job::Install => self.install(events).map(|()| Outcome::Finished),
             Job::Recheck => self.recheck().inspect_err(|_| self.custody = None).map(|()| Outcome::Finished),
             Job::Inspect => self.inspect(events).map(|is_ill_served| Outcome::Inspected { is_ill_served }),
             _ => self.restore().map(|()| Outcome::Finished),
@@ -108,11 +111,20 @@ impl MemberJob {
         removed.map(|patches| self.found.patches_removed = patches)
     }
 
-    fn install(&mut self) -> Result<()> {
+    fn install(&mut self, events: &Arc<Events>) -> Result<()> {
         let Some(code) = self.code.clone() else { return Err(Error::Starting) };
         reopt_process::kernel::check()?;
+        // It runs what it has until it is its turn.
+        let mut purse = Purse::new(self.account.clone(), Arc::clone(events), None);
+        while !purse.allows() {
+            if purse.sleep(pacing::POLL) {
+                return Err(Error::Quit);
+            }
+            purse.settle(&self.process, Default::default());
+        }
         self.custody = None;
         let (mut target, records) = self.open()?;
+        target.purse = purse;
         let outcome = detach::undo(&mut target, &records).and_then(|_| {
             target.journal.ensure_writable()?;
             target.check_runtime()?;
@@ -125,6 +137,7 @@ impl MemberJob {
             // The next job tries again.
             let _ = restore::restore(&mut target);
         }
+        target.settle();
         self.found.stops = target.remote.catcher.stops;
         let installed;
         (installed, self.found.is_emitted) = outcome?;
@@ -137,7 +150,8 @@ impl MemberJob {
         let mut status = Publisher::new(self.facts.pid, self.facts.name.clone(), self.build_id.clone()).ok();
         if let Some(publisher) = &mut status {
             publisher.update(|status| {
-                (status.phase, status.speedup) = (Phase::Optimized, self.speedup);
+                status.phase = Phase::Optimized;
+                status.set_speedup(self.speedup);
                 (status.functions_copied, status.bytes_copied) = (installed.functions, installed.bytes);
                 (status.memory_added_bytes, status.skipped) = (installed.memory_added, installed.skipped.clone());
                 let Stops { count, longest, .. } = self.found.stops;
@@ -177,7 +191,7 @@ impl MemberJob {
         let (began, mut samples) = (Instant::now(), Vec::new());
         let mut sampler = Sampler::start(&self.process, INSPECTION_FREQUENCY)?;
         while samples.len() < ENOUGH_SAMPLES && began.elapsed() < LONGEST_INSPECTION {
-            if events.wait(&self.process, &[], self.options.tuning.watch_tick) != Wake::Continue {
+            if events.wait(&self.process, &[], self.options.tuning.sampling_poll) != Wake::Continue {
                 return Err(Error::Quit);
             }
             samples.append(&mut sampler.drain());

@@ -16,12 +16,13 @@ use self::round::Rounds;
 use self::session::Session;
 use self::tidy::Tidier;
 use self::trial::Trials;
+use super::shared::{SharedCode, Variant};
+use crate::account::{Account, Purse};
 use crate::counting::triggers::Triggers;
 use crate::error::{Error, Result};
 use crate::inspect::status::Phase;
 use crate::optimizing::warm;
 use crate::options::Options;
-use crate::patching::restore;
 use crate::patching::target::Target;
 use crate::report::{Ending, Progress, Summary};
 
@@ -34,8 +35,14 @@ pub(super) struct Pilot {
 
 impl Pilot {
     /// With a profile in `options`, nothing will be counted.
-    pub fn attach(pid: i32, options: Arc<Options>, events: Events, report: Box<dyn Fn(Progress)>) -> Result<Self> {
+    pub fn attach(
+        pid: i32,
+        options: Arc<Options>,
+        (account, events): (Account, Arc<Events>),
+        report: Box<dyn Fn(Progress)>,
+    ) -> Result<Self> {
         let mut target = Target::open_unpatched(pid, options.limits, options.tuning)?;
+        target.purse = Purse::new(account, Arc::clone(&events), Some(&target.process));
         target.journal.ensure_writable()?;
         target.modules.select(&options.selection).into_iter().for_each(|warning| report(Progress::Note(warning)));
         target.remote.patience = options.tuning.idle_time;
@@ -52,6 +59,16 @@ impl Pilot {
         Ok(Self { session, rounds, trials, tidier: Tidier::default() })
     }
 
+    /// For a member of a family, whose siblings have `code` and are to get what it makes.
+    pub fn join_family(&mut self, code: Option<Arc<SharedCode>>) {
+        (self.session.inherited, self.session.layouts.shares) = (code, true);
+    }
+
+    /// The code that it has just made.
+    pub fn take_variant(&mut self) -> Option<Variant> {
+        self.session.layouts.shared.take().map(|draft| Variant::of(&self.session.target, draft))
+    }
+
     pub fn run(&mut self, job: Job) -> Result<Outcome> {
         let outcome = self.dispatch(job);
         match &outcome {
@@ -59,9 +76,14 @@ impl Pilot {
                 let used = self.session.target.process.cpu_time().unwrap_or_default();
                 self.trials.unmetered = Some((std::mem::take(&mut self.rounds.counts), Instant::now(), used));
             }
-            Ok(Outcome::MovedOn) => self.session.display.profile.withdrawn("phase change"),
+            Ok(Outcome::MovedOn) => {
+                self.session.display.profile.withdrawn("phase change");
+                self.session.set_speedup(None);
+                self.rounds.start_over();
+            }
             Err(error) if matches!(error.failure(), Failure::Asleep | Failure::Loading | Failure::Passing) => {
                 self.session.display.profile.interrupted(error);
+                self.rounds.must_withdraw = true;
             }
             _ => {}
         }
@@ -75,16 +97,17 @@ impl Pilot {
         }
         match (job, session.options.profile.clone()) {
             (Job::Sample, _) => rounds.sample(session)?,
-            (Job::Count, _) => rounds.count(session)?,
+            (Job::Count { is_thorough }, _) => rounds.count(session, is_thorough)?,
             (Job::Build(_), Some(profile)) => return rounds.build_from(session, &profile),
             (Job::Build(_) | Job::Publish, _) => return rounds.build(session, job != Job::Publish),
             (Job::Resume, _) => return rounds.resume(session),
             (Job::Watch { time, adapts }, _) => {
                 return watch(session, time, adapts, |session| tidier.step(session, rounds, &trials.meter));
             }
-            (Job::Trial { rigour, adapts }, _) => return trials.run(session, rigour, adapts, rounds.began.1),
+            (Job::Trial { rigour, adapts }, _) => return trials.run(session, rigour, adapts),
             (Job::RollBack(time), _) => {
-                session.layouts.switch_off(&mut session.target)?;
+                rounds.switch_off(session)?;
+                rounds.start_over();
                 if !std::mem::replace(&mut session.has_lost, true) {
                     session.display.profile.withdrawn("not measured");
                     session.enter(Phase::RolledBack);
@@ -121,7 +144,7 @@ impl Pilot {
         session.target.remote.patience = Duration::ZERO;
         // Memory that cannot be given back now keeps nothing from being restored.
         let _ = self.tidier.finish(session, &mut self.rounds, &self.trials.meter);
-        let restored = if is_kept { Ok(()) } else { restore::restore(&mut session.target) };
+        let restored = if is_kept { Ok(()) } else { self.rounds.restore(&mut session.target) };
         let _ = restored.is_ok().then(|| self.rounds.discard_copy(&mut session.target));
         let (ending, outcome) = match restored {
             _ if !session.target.process.is_alive() => (Ending::TargetGone, Ok(())),
@@ -138,12 +161,17 @@ impl Pilot {
             (Ending::Restored, Err(_)) => session.display.status.leave(Phase::Abandoned),
             (Ending::Restored, Ok(())) => {}
         }
+        session.target.settle();
+        let (speedup, cpu_seconds_saved) = (session.speedup, session.saved_seconds());
         let Session { target, display, .. } = session;
         if ending == Ending::Kept || outcome.is_err() {
             display.perf_map.keep();
         }
         let summary = Summary {
             ending,
+            speedup: speedup.map(|(speedup, _)| speedup),
+            speedup_age: speedup.and_then(|(_, at)| at.elapsed().ok()),
+            cpu_seconds_saved,
             profile,
             share_in_cache: session.phases.share_in_cache(),
             evictions: session.layouts.evictions,
@@ -163,11 +191,10 @@ impl Pilot {
         if session.has_lost || trials.meter.take_out(&mut session.target).is_err() {
             return false;
         }
-        if session.layouts.is_on() {
-            return true;
-        }
-        rounds.forget_stale_copies(session);
-        session.layouts.functions() > 0 && rounds.switch_on(session).is_ok()
+        // A round may have left gates and taps.
+        rounds.forget_stale_copies(session).is_ok()
+            && session.layouts.functions() > 0
+            && rounds.switch_on(session).is_ok()
     }
 }
 
@@ -182,7 +209,7 @@ fn start_feeds(session: &mut Session) -> Result<()> {
         return Err(Error::Unsupported { pid, why: format!("sampling is off, and {cause}") });
     }
     let (name, threads) = (target.process.name(), target.process.threads()?.len());
-    let clock = watch.sampler.as_ref().map(|sampler| sampler.clock.name());
+    let clock = watch.sampler.as_ref().map(|sampler| sampler.clock().name());
     session.say(Progress::Attached { pid, name, threads, clock });
     problem.into_iter().for_each(|why| session.note(format!("not using the program's triggers, only samples: {why}")));
     Ok(())
@@ -205,6 +232,9 @@ fn watch(
         tidy(session)?;
         if adapts && session.wants_round() {
             return Ok(Outcome::MovedOn);
+        }
+        if adapts && session.phases.has_strayed(session.target.now()) {
+            return Ok(Outcome::Strayed);
         }
         let Some(left) = left(began, time, session.options.tuning.watch_tick) else { return Ok(Outcome::Finished) };
         session.observe(left, adapts)?;

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use crate::counting::profiler::Counts;
 use crate::error::Result;
 use crate::optimizing::layouts::Layouts;
-use crate::optimizing::optimizer::{self, Draft};
+use crate::optimizing::optimizer::{self, Draft, Part};
 use crate::optimizing::{reclaim, warm};
 use crate::options::Options;
 use crate::patching::arena::Region;
@@ -48,7 +48,7 @@ struct State {
 }
 
 /// Checked code for one arrangement of modules and arenas.
-struct Variant {
+pub(super) struct Variant {
     modules: Vec<Loaded>,
     is_call_free: bool,
     draft: Draft,
@@ -89,13 +89,15 @@ impl Installed {
 
     /// False once the process has recalled it, or another tool has changed what it was made from.
     pub fn still_serves(&self, process: &Process) -> bool {
-        self.has_ends_in(process) && self.originals.changed(process, &self.patches).is_none()
+        self.has_ends_in(process) && self.originals.changed(process, &self.patches, &mut Default::default()).is_none()
     }
 }
 
 impl SharedCode {
-    pub fn new(profile: Arc<Profile>) -> Self {
-        Self { profile, state: Mutex::default(), emitting: Mutex::default() }
+    /// A pilot may have made a `variant` already.
+    pub fn new(profile: Arc<Profile>, variant: Option<Variant>) -> Self {
+        let (used, variants) = (variant.is_some().then(Instant::now), variant.into_iter().map(Arc::new).collect());
+        Self { profile, state: Mutex::new(State { variants, used, ..State::default() }), emitting: Mutex::default() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -113,10 +115,6 @@ impl SharedCode {
         self.state().images = target.modules.iter().map(|module| Arc::clone(&module.image)).collect();
         target.modules.select(&options.selection);
         hooks::install(target)?;
-        // Only this needs a thread of the process, so nobody waits while one is looked for.
-        for start in warm::counted_modules(&target.modules, &self.profile) {
-            target.arena_at(start)?;
-        }
         let (variant, is_emitted) = self.variant_for(target, options)?;
         let installed = variant.install(target, lineage)?;
         let mut state = self.state();
@@ -129,7 +127,18 @@ impl SharedCode {
         Ok((installed, is_emitted))
     }
 
+    /// The code for a pilot that has its hooks. It is off.
+    pub fn layouts(&self, target: &mut Target, options: &Options) -> Result<Layouts> {
+        let (variant, _) = self.variant_for(target, options)?;
+        target.originals = Originals::clone(&variant.originals);
+        variant.layouts(target)
+    }
+
     fn variant_for(&self, target: &mut Target, options: &Options) -> Result<(Arc<Variant>, bool)> {
+        // Only this needs a thread of the process, so nobody waits while one is looked for.
+        for start in warm::counted_modules(&target.modules, &self.profile) {
+            target.arena_at(start)?;
+        }
         let mut unsuitable: Vec<Arc<Variant>> = Vec::new();
         let mut find = |target: &mut Target| -> Result<Option<Arc<Variant>>> {
             let variants = self.state().variants.clone();
@@ -170,10 +179,14 @@ impl Variant {
         let counts = warm::counts(target, profile);
         let functions: Vec<&Counts> = counts.iter().collect();
         let draft = optimizer::draft(target, &functions, &optimizer::options(options, &counts))?;
-        let anchor = |arena: usize| {
+        Ok(Self::of(target, draft))
+    }
+
+    pub fn of(target: &Target, draft: Draft) -> Self {
+        let anchor = |&Part { arena, counters, .. }: &Part| {
             let arena_of = |start: u64| target.modules.at(start).and_then(|it| target.cache.arena_reaching(&it.extent));
             let function = draft.starts.iter().copied().find(|&start| arena_of(start) == Some(arena)).unwrap_or(0);
-            (function, target.cache.arenas[arena].room(Region::Data).start)
+            (function, counters)
         };
         let loaded = |module: &Module| Loaded {
             text: module.text.clone(),
@@ -181,14 +194,14 @@ impl Variant {
             refusal: module.refusal,
             bindings: module.bindings.clone(),
         };
-        Ok(Self {
+        Self {
             modules: target.modules.iter().map(loaded).collect(),
             is_call_free: target.call_free.is_some(),
-            anchors: draft.parts.iter().map(|part| anchor(part.arena)).collect(),
+            anchors: draft.parts.iter().map(anchor).collect(),
             skipped: target.describe_skipped(0),
             originals: Arc::new(target.originals.clone()),
             draft,
-        })
+        }
     }
 
     /// Whether the checker's proof holds for this process too: the same files are at the same addresses, the code's
@@ -225,7 +238,7 @@ impl Variant {
     }
 
     /// Into the process that it was emitted for, or one that it `suits`.
-    fn install(&self, target: &mut Target, lineage: Lineage) -> Result<Installed> {
+    fn layouts(&self, target: &mut Target) -> Result<Layouts> {
         for loaded in &self.modules {
             // Each swap of a library that can be unloaded compares them again.
             if let Some(module) = loaded.text.first().and_then(|text| target.modules.at_mut(text.range.start)) {
@@ -236,7 +249,11 @@ impl Variant {
         for (part, &(function, _)) in draft.parts.iter_mut().zip(&self.anchors) {
             part.arena = target.arena_at(function)?.unwrap_or(part.arena);
         }
-        let mut layouts = Layouts::of_draft(target, draft)?;
+        Layouts::of_draft(target, draft)
+    }
+
+    fn install(&self, target: &mut Target, lineage: Lineage) -> Result<Installed> {
+        let mut layouts = self.layouts(target)?;
         layouts.switch_on(target, |_| None)?;
         target.release_spares();
         reclaim::sweep(target, &layouts.live_owners().collect())?;

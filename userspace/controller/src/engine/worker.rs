@@ -10,6 +10,7 @@ use reopt_profile::Profile;
 
 use super::jobs::MemberJob;
 use super::pilot::Pilot;
+use super::shared::Variant;
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::report::{Progress, Summary};
@@ -24,7 +25,7 @@ pub(super) enum Message {
 /// What a job brings back besides its outcome.
 pub(super) enum Product {
     Nothing,
-    Counts(Box<Profile>),
+    Counts(Box<(Profile, Option<Variant>)>),
     Summary(Box<Summary>),
     Member(Box<MemberJob>),
 }
@@ -60,7 +61,7 @@ impl Worker {
     pub fn for_job(mailbox: &Mailbox, job: Job, mut member: Box<MemberJob>) -> Result<Self> {
         let (mailbox, (events, quitter)) = (mailbox.clone(), Events::on_request()?);
         spawn(move || {
-            let outcome = unless_it_panics(|| member.run(job, &events));
+            let outcome = unless_it_panics(|| member.run(job, &Arc::new(events)));
             mailbox.post(member.facts.pid, Message::Done(outcome, Product::Member(member)));
         })?;
         Ok(Self { jobs: None, quitter: Some(quitter) })
@@ -76,7 +77,11 @@ impl Worker {
                 if scope == Scope::Family {
                     member.restore()?;
                 }
-                Pilot::attach(pid, Arc::new(options), events, report)
+                let mut pilot = Pilot::attach(pid, Arc::new(options), (member.account.clone(), events.into()), report)?;
+                if scope == Scope::Family {
+                    pilot.join_family(member.code.take());
+                }
+                Ok(pilot)
             });
             let (pilot, outcome) = match attached {
                 Ok(pilot) => (Some(pilot), Ok(Outcome::Finished)),
@@ -96,7 +101,13 @@ fn serve(mut pilot: Option<Pilot>, jobs: &Receiver<Job>, scope: Scope, answer: i
             (Ok(job), Some(pilot)) => {
                 let outcome = unless_it_panics(|| pilot.run(job));
                 let has_counted = matches!(job, Job::Build(Source::Counting) | Job::Publish) && scope == Scope::Family;
-                let counts = pilot.profile().filter(|_| has_counted).cloned().map(Box::new);
+                // Counts that have brought no new code are not worth giving every member its code again.
+                let is_news = match &outcome {
+                    Ok(outcome) => job == Job::Publish || matches!(outcome, Outcome::Built { is_new: true, .. }),
+                    Err(error) => error.is_gone(),
+                };
+                let counts = pilot.profile().filter(|_| has_counted && is_news).cloned();
+                let counts = counts.map(|profile| Box::new((profile, pilot.take_variant())));
                 answer(outcome, counts.map_or(Product::Nothing, Product::Counts));
             }
             (Ok(_), None) => answer(Err(Error::Quit), Product::Nothing),

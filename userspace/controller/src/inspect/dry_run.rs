@@ -6,7 +6,7 @@ use reopt_process::Events;
 
 use crate::counting::burst::Bursts;
 use crate::counting::watch::Watch;
-use crate::counting::{outlook, survey};
+use crate::counting::{hot_code, outlook};
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::patching::libraries;
@@ -37,8 +37,8 @@ pub fn dry_run(pid: i32, options: &Options, report: &mut dyn FnMut(Progress)) ->
     let warnings = target.modules.select(&options.selection);
     watch.sample_at(&target, options.frequency)?;
     warnings.into_iter().for_each(|warning| report(Progress::Note(warning)));
-    let mut bursts = Bursts::new(&target, options.limits.overhead);
-    let samples = match survey::find_hot_code(&mut target, &mut watch, &mut bursts, !options.wait) {
+    let mut bursts = Bursts::new(options.tuning.burst_time);
+    let samples = match hot_code::find(&mut target, &mut watch, &mut bursts, !options.wait) {
         Err(Error::Quit) => libraries::catch_up(&mut target).map(|()| watch.take_samples())?,
         hot => hot?.samples,
     };

@@ -71,6 +71,8 @@ pub struct Status {
     pub build_id: String,
     pub phase: Phase,
     pub speedup: Option<reopt_policy::Speedup>,
+    /// When that was measured, in seconds since 1970.
+    pub speedup_measured_at: Option<u64>,
     pub share_in_cache: Option<f64>,
     pub functions_copied: usize,
     pub bytes_copied: u64,

@@ -12,8 +12,8 @@ use crate::report::Deoptimization;
 
 /// Failures per CPU-second that cost less than a hundredth of it.
 const HARMLESS_RATE: f64 = 1_000_000.0;
-/// The counts cover a few tenths of a second of slowed code. This turns failures in them into a generous rate.
-const EXPECTED_TO_RATE: f64 = 60.0;
+/// The counts are for a second of slowed code. This turns failures in them into a generous rate.
+const EXPECTED_TO_RATE: f64 = 20.0;
 /// A site whose guess has failed this many times is no longer guessed about.
 const STRIKES: u32 = 2;
 

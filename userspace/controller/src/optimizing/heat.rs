@@ -1,6 +1,5 @@
 //! Arithmetic on counts: what is hot, what fits, and whether an older layout still suits the program.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use reopt_rewrite::{BlockCount, FunctionCounts};
@@ -10,8 +9,6 @@ use rustc_hash::FxHashMap;
 const RARE_SHARE: f64 = 0.1;
 /// A layout serves a program while less than this share of the blocks that it runs suit the layout badly.
 pub(crate) const MISFIT_LIMIT: f64 = 0.05;
-/// What all earlier phases together weigh, beside the present one.
-const EARLIER_WEIGHT: f64 = 0.25;
 
 /// A count of one says only that a block has run at some time.
 pub(crate) fn running(counts: &FunctionCounts) -> impl Iterator<Item = &BlockCount> {
@@ -80,33 +77,6 @@ fn by_end<'a>(functions: impl Iterator<Item = &'a FunctionCounts>) -> FxHashMap<
     totals
 }
 
-/// The factor for earlier counts, given the work that they and the present ones stand for.
-pub(crate) fn earlier_scale(present_work: f64, earlier_work: f64) -> f64 {
-    EARLIER_WEIGHT * present_work / earlier_work.max(1.0)
-}
-
-/// Adds `earlier`, multiplied by `scale`, to `counts`.
-pub(crate) fn blend(counts: &mut FunctionCounts, earlier: &FunctionCounts, scale: f64) {
-    let scaled = |count: u64| (count as f64 * scale) as u64;
-    let mut blocks = BTreeMap::<(u64, u64), (u64, u64)>::new();
-    let old = running(earlier).map(|block| (&block.range, scaled(block.runs), scaled(block.taken)));
-    for (range, runs, taken) in counts.blocks.iter().map(|block| (&block.range, block.runs, block.taken)).chain(old) {
-        let total = blocks.entry((range.start, range.end)).or_default();
-        *total = (total.0.saturating_add(runs), total.1.saturating_add(taken));
-    }
-    let block = |((start, end), (runs, taken))| BlockCount { range: start..end, runs, taken };
-    counts.blocks = blocks.into_iter().map(block).collect();
-    for (&site, old) in &earlier.targets {
-        let targets = counts.targets.entry(site).or_default();
-        for &(target, count) in old {
-            match targets.iter_mut().find(|(known, _)| *known == target) {
-                Some((_, total)) => *total = total.saturating_add(scaled(count)),
-                None => targets.push((target, scaled(count))),
-            }
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -131,14 +101,5 @@ mod tests {
     fn an_arm_is_rare_below_a_tenth_of_the_work() {
         assert_eq!(common_blocks([&diamond(190)].into_iter()), [10..20, 0..10]);
         assert_eq!(common_blocks([&diamond(210)].into_iter()), [20..30, 10..20, 0..10]);
-    }
-
-    #[test]
-    fn earlier_counts_keep_their_code_hot_but_do_not_outvote_the_present() {
-        let (mut present, earlier) = (diamond(1000), diamond(0));
-        let scale = earlier_scale(work(&present), work(&earlier));
-        blend(&mut present, &earlier, scale);
-        let counts: Vec<_> = present.blocks.iter().map(|block| (block.runs, block.taken)).collect();
-        assert_eq!(counts, [(1250, 1000), (250, 0), (1000, 0)]);
     }
 }

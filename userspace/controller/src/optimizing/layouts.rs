@@ -10,6 +10,7 @@ mod entries;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 
 use reopt_rewrite::optimize::{Guess, Options};
 use reopt_rewrite::{CodeMap, FunctionCounts};
@@ -17,10 +18,11 @@ use reopt_rewrite::{CodeMap, FunctionCounts};
 use crate::counting::profiler::Counts;
 use crate::error::{Error, Result};
 use crate::optimizing::heat::Shape;
-use crate::optimizing::optimizer::Draft;
+use crate::optimizing::optimizer::{self, Draft};
+use crate::optimizing::pool::{Fresh, Pool};
 use crate::patching::arena::{Owner, Region};
 use crate::patching::cache::{Installable, Placement, Slot};
-use crate::patching::patcher::Layer;
+use crate::patching::patcher::{Layer, Patches};
 use crate::patching::target::Target;
 use crate::patching::text::Bytes;
 use crate::patching::{restore, tripwires};
@@ -35,7 +37,7 @@ type LayoutId = usize;
 struct Layout {
     /// Its functions, sorted.
     starts: Vec<u64>,
-    parts: Vec<(Slot, CodeMap)>,
+    parts: Vec<(Slot, Arc<CodeMap>)>,
     patches: Vec<(u64, Bytes)>,
     bytes: u64,
     shape: Shape,
@@ -50,7 +52,7 @@ struct Layout {
 
 impl Layout {
     fn maps(&self) -> impl Iterator<Item = &CodeMap> {
-        self.parts.iter().map(|(_, map)| map)
+        self.parts.iter().map(|(_, map)| &**map)
     }
 
     /// The share of the blocks that run which suit it badly.
@@ -78,8 +80,10 @@ pub(crate) struct Layouts {
     modules: BTreeMap<usize, u64>,
     /// Those that a recall would stop.
     covered: VecDeque<LayoutId>,
-    /// The counts behind the latest layout of the whole working set, by function.
-    earlier: BTreeMap<u64, Counts>,
+    pub pool: Pool,
+    /// Whether to keep the latest draft of the whole working set, which other processes may use, and that draft.
+    pub shares: bool,
+    pub shared: Option<Draft>,
     is_on: bool,
     pub evictions: usize,
 }
@@ -95,7 +99,16 @@ impl Layouts {
         layouts.supersede(target, draft).map(|()| layouts)
     }
 
-    /// Makes a draft the one live layout. The layouts must be off.
+    /// Says what the live layouts, which were made elsewhere, were made from.
+    pub fn seed(&mut self, target: &Target, counts: Fresh) {
+        self.pool.add(target.now(), target.tuning.half_life, counts);
+        let functions = self.pool.functions();
+        for layout in self.known.values_mut() {
+            layout.shape = Shape::of(functions.iter().map(|it| &it.counts), optimizer::hot_count(functions));
+        }
+    }
+
+    /// Makes a draft the one live layout, for the next `switch_on`.
     pub fn supersede(&mut self, target: &mut Target, draft: Draft) -> Result<()> {
         self.live = [self.add(target, draft, &[], &Options::default())?].into();
         Ok(())
@@ -103,7 +116,7 @@ impl Layouts {
 
     /// Drops all layouts, which must be off, once the code that they copy may be gone.
     pub fn forget(&mut self) {
-        *self = Self { evictions: self.evictions + self.live.len(), ..Self::new(self.size) };
+        *self = Self { evictions: self.evictions + self.live.len(), shares: self.shares, ..Self::new(self.size) };
     }
 
     /// Whether a module that some layout was made from has gone or changed.
@@ -196,8 +209,8 @@ impl Layouts {
         self.known.retain(|_, layout| !owners.contains(&layout.owner));
     }
 
-    /// Leads threads into the live layouts, in place of the instrumented copy. Those in copied code are moved, for loops
-    /// that have no instruction to patch.
+    /// Leads threads into the live layouts, in place of the instrumented copy and of the layouts that were on. Those in
+    /// copied code are moved, for loops that have no instruction to patch.
     /// `origin` gives what an address in that copy stands for, and whether a thread can go on there.
     pub fn switch_on(&mut self, target: &mut Target, origin: impl Fn(u64) -> Option<(u64, bool)> + Sync) -> Result<()> {
         if self.are_stale(target) {
@@ -211,14 +224,28 @@ impl Layouts {
         }
         restore::revive(target, &entries)?;
         // Where two layouts hold one function, the newer gets its entries.
-        let patches = self.live.iter().flat_map(|id| &self.known[id].patches).copied().collect();
+        let patches: Patches = self.live.iter().flat_map(|id| &self.known[id].patches).copied().collect();
+        // The former code runs until it is retired.
+        let former = target.live.iter().filter(|(owner, _)| self.live_owners().all(|live| live != *owner));
+        let former: Vec<Arc<CodeMap>> = former.map(|(_, map)| Arc::clone(map)).collect();
+        let maps: Vec<&CodeMap> = self.live.iter().flat_map(|id| self.known[id].maps()).collect();
         if self.covered != self.live {
-            tripwires::cover(target, &self.live_maps().collect::<Vec<_>>(), &patches)?;
-            self.covered = self.live.clone();
+            let earlier = target.patcher.layer(Layer::Entries);
+            let all: Vec<&CodeMap> = maps.iter().copied().chain(former.iter().map(|map| &**map)).collect();
+            self.covered.clear();
+            tripwires::cover(target, &all, [&earlier, &patches])?;
         }
         target.patch(Layer::Entries, patches, &[Layer::Gates])?;
+        let parts = self.live().flat_map(|layout| layout.parts.iter().map(|(_, map)| (layout.owner, Arc::clone(map))));
+        target.live = parts.collect();
         restore::dismiss_copies(target)?;
-        self.is_on = true;
+        if !former.is_empty() {
+            let mut retiring = target.cache.optimized_entries();
+            retiring.retain(|entry| !entries.contains(entry));
+            restore::retire(target, &retiring)?;
+            tripwires::cover_only(target, &maps)?;
+        }
+        (self.is_on, self.covered) = (true, self.live.clone());
         target.move_threads(
             |range| self.has_copies_in(range),
             |reopt_process::Position { ip: at, .. }| {
@@ -251,7 +278,7 @@ impl Layouts {
         }
         // Functions that were left out count too: another try would leave them out again.
         let shape = Shape::of(functions.iter().map(|function| &function.counts), options.hot_count);
-        let parts = slots.into_iter().zip(maps).collect();
+        let parts = slots.into_iter().zip(maps.into_iter().map(Arc::new)).collect();
         self.next_id += 1;
         self.known.insert(
             self.next_id,

@@ -15,6 +15,7 @@ use crate::optimizing::layouts::Layouts;
 use crate::patching::arena::{Owner, Region};
 use crate::patching::cache::{Installable, Placement};
 use crate::patching::checker::{self, Links};
+use crate::patching::pacing;
 use crate::patching::patcher::{self, Layer};
 use crate::patching::target::Target;
 use crate::patching::text::{Bytes, Change};
@@ -64,7 +65,7 @@ impl Meter {
     /// Writes the stubs, but patches nothing. `parallelism` is the CPU time that the target uses per second.
     pub fn build(target: &mut Target, layouts: &Layouts, counts: &[Counts], parallelism: f64) -> Result<Self> {
         let mut by_arena: BTreeMap<usize, Vec<Choice>> = BTreeMap::new();
-        for choice in choose(target, layouts, counts, parallelism.max(1.0)) {
+        for choice in choose(target, layouts, counts, parallelism.max(1.0))? {
             if let Some(arena) = target.arena_at(choice.site.at)? {
                 by_arena.entry(arena).or_default().push(choice);
             }
@@ -139,7 +140,7 @@ impl Meter {
 }
 
 /// Code that is near in address tends to run at the same time, so parts by address cover all that the program does.
-fn choose(target: &mut Target, layouts: &Layouts, counts: &[Counts], parallelism: f64) -> Vec<Choice> {
+fn choose(target: &mut Target, layouts: &Layouts, counts: &[Counts], parallelism: f64) -> Result<Vec<Choice>> {
     let blocks = counts.iter().flat_map(|function| heat::running(&function.counts).map(move |block| (function, block)));
     let mut blocks: Vec<(&Counts, &BlockCount)> = blocks.collect();
     blocks.sort_unstable_by_key(|(_, block)| block.range.start);
@@ -156,6 +157,7 @@ fn choose(target: &mut Target, layouts: &Layouts, counts: &[Counts], parallelism
     for mut part in parts {
         let distance = |block: &BlockCount| (block.runs as f64 / ideal).ln().abs();
         part.sort_unstable_by(|a, b| distance(a.1).total_cmp(&distance(b.1)));
+        pacing::pause(target)?;
         let mut found = part.iter().take(TRIES_PER_PART).filter_map(|(f, block)| choose_in(target, layouts, f, block));
         choices.extend(found.find(|new| choices.iter().all(|old| old.site.at != new.site.at)));
     }
@@ -164,7 +166,7 @@ fn choose(target: &mut Target, layouts: &Layouts, counts: &[Counts], parallelism
         budget -= choice.runs as f64;
         budget >= 0.0
     });
-    choices
+    Ok(choices)
 }
 
 /// An instruction of the block that can be patched in every copy.

@@ -11,9 +11,10 @@ use reopt_rewrite::{EmitError, Refusal};
 use crate::counting::profiler::Counts;
 use crate::error::Result;
 use crate::optimizing::heat;
-use crate::patching::arena::{Arena, Region};
+use crate::patching::arena::Region;
 use crate::patching::cache_space;
 use crate::patching::checker::{self, Links};
+use crate::patching::pacing::{self, Pauses};
 use crate::patching::target::Target;
 
 /// Blocks that make up this many millionths of all that ran are hot; the others are only warm.
@@ -33,6 +34,8 @@ pub(crate) struct Draft {
 #[derive(Clone)]
 pub(crate) struct Part {
     pub arena: usize,
+    /// Where its counters start.
+    pub counters: u64,
     pub optimized: Optimized,
 }
 
@@ -69,8 +72,11 @@ pub(crate) fn draft(target: &mut Target, counts: &[&Counts], options: &Options) 
     }
     let mut draft = Draft::default();
     for (arena, functions) in by_arena {
-        let mut units: Vec<Unit> =
-            functions.into_iter().filter_map(|function| unit(target, function.clone())).collect();
+        let mut units = Vec::new();
+        for function in functions {
+            pacing::prepare_module(target, function.start).and_then(|()| pacing::pause(target))?;
+            units.extend(unit(target, function.clone()));
+        }
         draft.starts.extend(units.iter().map(|unit| unit.function.start()));
         let guests = guests(&units, counts, &target.cache.arenas[arena].range());
         units.extend(guests.into_iter().filter_map(|function| unit(target, function.clone())));
@@ -81,7 +87,7 @@ pub(crate) fn draft(target: &mut Target, counts: &[&Counts], options: &Options) 
         }
         if optimized.fragment.code_len > 0 {
             optimized.sites.retain(|&site| target.may_patch(site));
-            draft.parts.push(Part { arena, optimized });
+            draft.parts.push(Part { arena, counters: options.counters.start, optimized });
             draft.verified.push(verified);
         }
     }
@@ -100,9 +106,9 @@ fn checked(
     loop {
         units.retain(|unit| !target.failed_check(unit.function.start()));
         let in_text = cache_space::room_in_text(target, arena).filter(|room| fits_at_all(&units, room));
-        let optimized = match in_text.and_then(|room| optimize::optimize(room, &units, options).ok()) {
-            Some(optimized) => optimized,
-            None => emit_low(&mut target.cache.arenas[arena], &units, options)?,
+        let optimized = match in_text.map(|room| emit(target, room, &units, options)).transpose()? {
+            Some(Ok(optimized)) => optimized,
+            _ => emit_low(target, arena, &units, options)?,
         };
         let new_counters = options.counters.start..options.counters.start + optimized.guesses.len() as u64 * 8;
         let links = Links { new_counters, ..Links::default() };
@@ -114,16 +120,24 @@ fn checked(
     }
 }
 
+type Emitted = std::result::Result<Optimized, EmitError>;
+
+fn emit(target: &mut Target, room: Range<u64>, units: &[Unit], options: &Options) -> Result<Emitted> {
+    let mut pauses = Pauses(Ok(()));
+    let emitted = optimize::optimize_with_pauses(room, units, options, &mut || pauses.pause(target));
+    pauses.0.map(|()| emitted)
+}
+
 /// Emits into the lowest free stretch that is likely to hold the code, so that few huge pages are in use.
-fn emit_low(arena: &mut Arena, units: &[Unit], options: &Options) -> std::result::Result<Optimized, EmitError> {
-    let mut emit = |len: u64| {
-        arena.aim(Region::Optimized, len);
-        optimize::optimize(arena.room(Region::Optimized), units, options)
+fn emit_low(target: &mut Target, arena: usize, units: &[Unit], options: &Options) -> Result<Optimized> {
+    let mut within = |len: u64| {
+        target.cache.arenas[arena].aim(Region::Optimized, len);
+        emit(target, target.cache.arenas[arena].room(Region::Optimized), units, options)
     };
-    match emit(units.iter().map(|unit| heat::size(&unit.counts)).sum::<u64>() * LIKELY_GROWTH) {
-        Err(EmitError::Full) => emit(u64::MAX),
-        outcome => outcome,
-    }
+    Ok(match within(units.iter().map(|unit| heat::size(&unit.counts)).sum::<u64>() * LIKELY_GROWTH)? {
+        Err(EmitError::Full) => within(u64::MAX)??,
+        outcome => outcome?,
+    })
 }
 
 fn fits_at_all(units: &[Unit], room: &Range<u64>) -> bool {

@@ -9,18 +9,22 @@ use std::ops::Range;
 use reopt_process::Sample;
 use rustc_hash::FxHashSet;
 
-use crate::counting::survey::HotCode;
+use crate::counting::hot_code::HotCode;
 use crate::optimizing::layouts::Layouts;
 use crate::patching::target::Target;
 use reopt_policy::{Drift, Time};
 
 /// The share in the cache is of this many samples.
 const KEPT_SAMPLES: usize = 2000;
+/// And that of strays of this many.
+const STRAY_SAMPLES: usize = 600;
 
 #[derive(Clone, Copy)]
 struct Spot {
     in_cache: bool,
     unexpected: bool,
+    /// It is in code that could have a copy and has none.
+    is_stray: bool,
     /// The start of its function, if that may be copied.
     function: Option<u64>,
 }
@@ -43,15 +47,20 @@ pub(crate) struct Finding<'a> {
     pub common: Vec<Range<u64>>,
     /// Whether other layouts are live than before.
     pub changed: bool,
+    /// It has only added to the round before.
+    pub is_sequel: bool,
 }
 
 impl Phases {
-    pub fn learn(&mut self, target: &Target, layouts: &Layouts, Finding { began, hot, mut common, changed }: Finding) {
+    pub fn learn(&mut self, target: &Target, layouts: &Layouts, finding: Finding) {
+        let Finding { began, hot, mut common, changed, is_sequel } = finding;
+        if !changed || is_sequel {
+            common.append(&mut self.common);
+        }
         if changed {
             self.given_up.clear();
             self.tried_sites.clear();
         } else {
-            common.append(&mut self.common);
             let sampled: FxHashSet<u64> = hot.samples.iter().filter_map(|s| copyable(target, s.ip)).collect();
             let strays = self.recent.iter().rev().take(Drift::SAMPLES).filter(|spot| spot.unexpected && !spot.in_cache);
             self.given_up.extend(strays.filter_map(|spot| spot.function).filter(|start| sampled.contains(start)));
@@ -60,7 +69,11 @@ impl Phases {
         self.tried_sites.extend(&hot.trigger_sites);
         let rare = hot.samples.iter().filter(|sample| self.matters(copyable(target, sample.ip)));
         let rare = rare.filter(|sample| !self.is_common(layouts.origin(sample.ip).unwrap_or(sample.ip))).count();
-        self.drift.settle(&target.tuning, began..target.now(), changed, rare as f64 / hot.samples.len().max(1) as f64);
+        let (round, usual) = (began..target.now(), rare as f64 / hot.samples.len().max(1) as f64);
+        match is_sequel {
+            true => self.drift.go_on(&target.tuning, round, usual),
+            false => self.drift.settle(&target.tuning, round, changed, usual),
+        }
         self.recent.clear();
     }
 
@@ -81,7 +94,8 @@ impl Phases {
                 true => !self.is_common(at),
                 false => self.matters(function) && (!self.is_common(at) || layouts.way_in(at).is_some()),
             };
-            self.recent.push_back(Spot { in_cache, unexpected, function });
+            let is_stray = !in_cache && self.matters(function) && layouts.way_in(at).is_none();
+            self.recent.push_back(Spot { in_cache, unexpected, is_stray, function });
         }
         self.drift
             .note(target.now(), self.recent.range(self.recent.len() - samples.len()..).map(|spot| spot.unexpected));
@@ -95,6 +109,12 @@ impl Phases {
             self.drift.note_new_loop();
         }
         is_new
+    }
+
+    /// Whether more counting of the same load would pay.
+    pub fn has_strayed(&self, now: Time) -> bool {
+        let strays = self.recent.iter().rev().take(STRAY_SAMPLES).filter(|spot| spot.is_stray).count();
+        self.recent.len() >= STRAY_SAMPLES && self.drift.wants_more(now, strays as f64 / STRAY_SAMPLES as f64)
     }
 
     pub fn share_in_cache(&self) -> Option<f64> {

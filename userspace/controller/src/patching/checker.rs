@@ -5,7 +5,7 @@ use reopt_rewrite::{Fragment, Function, Program, Refusal, SpanKind};
 
 use crate::error::{Error, Result};
 use crate::patching::arena::Region;
-use crate::patching::code::Code;
+use crate::patching::pacing::Pauses;
 use crate::patching::target::Target;
 
 const MAX_INSTRUCTION_LEN: u64 = 15;
@@ -45,8 +45,10 @@ pub(crate) fn check<'a>(
     let data = target.cache.arenas[arena].used(Region::Data, 1);
     // The tables are made again for wherever they end up, and differ only in their own addresses.
     let candidate = candidate(fragment, target.cache.arenas[arena].room(Region::Counting).start, links)?;
-    let faults = match reopt_check::check(&candidate, &sources, &mut Surroundings { code: target.code(), data, links })
-    {
+    let mut world = Surroundings { target, pauses: Pauses(Ok(())), data, links };
+    let checked = reopt_check::check(&candidate, &sources, &mut world);
+    world.pauses.0?;
+    let faults = match checked {
         Ok(verified) => return Ok(Some(verified)),
         Err(faults) => faults,
     };
@@ -106,24 +108,25 @@ fn candidate(fragment: &Fragment, tables_at: u64, links: &Links) -> Result<Candi
 }
 
 struct Surroundings<'a> {
-    code: Code<'a>,
+    target: &'a mut Target,
+    pauses: Pauses,
     data: rangemap::RangeSet<u64>,
     links: &'a Links<'a>,
 }
 
 impl World for Surroundings<'_> {
     fn code(&mut self, at: u64) -> Option<Vec<u8>> {
-        let module = self.code.modules.at(at).filter(|module| module.has_code_at(at))?;
+        let module = self.target.modules.at(at).filter(|module| module.has_code_at(at))?;
         module.image.read(module.svma(at), MAX_INSTRUCTION_LEN)
     }
 
     fn constant(&mut self, at: u64, len: usize) -> Option<u64> {
-        let bytes = self.code.constant(at, len).filter(|bytes| bytes.len() == len)?;
+        let bytes = self.target.code().constant(at, len).filter(|bytes| bytes.len() == len)?;
         Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
     }
 
     fn is_trigger(&self, at: u64) -> bool {
-        self.code.modules.at(at).is_some_and(|module| module.trigger == Some(at))
+        self.target.modules.at(at).is_some_and(|module| module.trigger == Some(at))
     }
 
     fn is_scratch(&self, at: u64) -> bool {
@@ -138,5 +141,9 @@ impl World for Surroundings<'_> {
     fn stands_for(&self, at: u64) -> Option<u64> {
         let index = self.links.exits.binary_search_by_key(&at, |&(_, at)| at).ok()?;
         Some(self.links.exits[index].0)
+    }
+
+    fn pause(&mut self) {
+        self.pauses.pause(self.target);
     }
 }

@@ -239,7 +239,7 @@ impl Program for Code<'_> {
             *module
                 .findings
                 .computes_with_return_address
-                .get_or_init(|| return_address::any_computes_with_it(&module.image))
+                .get_or_init(|| return_address::any_computes_with_it(&module.image, &mut || {}))
         };
         self.may_copy_calls && !self.modules.at(from).is_some_and(computes)
     }

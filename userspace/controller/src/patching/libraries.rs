@@ -41,7 +41,7 @@ pub(crate) fn watch(target: &mut Target) -> Result<()> {
     if is_due && target.patcher.uses_copies() {
         target.compared = Some(Instant::now());
         target.heed_recall();
-        let changed = target.originals.changed(&target.process, &target.patcher.applied);
+        let changed = target.originals.changed(&target.process, &target.patcher.applied, &mut target.sound);
         changed.and_then(|at| target.modules.at_mut(at)).into_iter().for_each(|module| module.is_outdated = true);
     }
     target.ensure_current().or_else(|_| refresh(target, |_| true))

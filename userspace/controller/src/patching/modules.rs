@@ -89,10 +89,10 @@ impl Module {
     /// What the file has where `at` is mapped, padding included.
     pub fn file_bytes(&self, at: u64, len: usize) -> Option<Vec<u8>> {
         let mapping = self.text.iter().find(|mapping| mapping.range.contains(&at))?;
-        let mut bytes = vec![0; len];
-        let offset = mapping.file_offset + (at - mapping.range.start);
+        let mut bytes = self.image.read_file(mapping.file_offset + (at - mapping.range.start), len)?;
         // Past the end of the file a mapping holds zeros.
-        std::os::unix::fs::FileExt::read_at(self.image.file(), &mut bytes, offset).ok().map(|_| bytes)
+        bytes.resize(len, 0);
+        Some(bytes)
     }
 
     /// Whether it is still the library that our copies were made from, bound to the same others.

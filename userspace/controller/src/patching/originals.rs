@@ -1,8 +1,10 @@
 //! The code that copies were made from, kept to see whether another tool has put a breakpoint or a probe in it.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 
 use reopt_process::{PAGE, Process};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::journal::Patch;
 use super::modules::Module;
@@ -10,6 +12,7 @@ use super::patcher;
 
 /// Pages that are this near each other are looked up in one reading of the page map.
 const NEAR: u64 = 1 << 20;
+const PAGES_PER_READ: usize = 16;
 
 /// Stretches of code by their starts. None crosses a page.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -40,18 +43,35 @@ impl Originals {
     }
 
     /// The start of a stretch that differs by more than `patches`.
-    pub fn changed(&self, process: &Process, patches: &BTreeMap<u64, Patch>) -> Option<u64> {
+    pub fn changed(&self, process: &Process, patches: &BTreeMap<u64, Patch>, sound: &mut Sound) -> Option<u64> {
         let starts: Vec<u64> = self.starts().collect();
         let runs = starts
             .chunk_by(|a, b| b - a < NEAR)
             .map(|run| run[0] / PAGE * PAGE..run[run.len() - 1] / PAGE * PAGE + PAGE);
         // Only a page that is no longer the file's can differ.
-        runs.flat_map(|run| process.private_pages(run).unwrap_or_default()).find_map(|page| {
-            let mut stretches = self.0.range(page..page + PAGE).peekable();
-            stretches.peek()?;
-            let mut memory = process.read_vec(page, PAGE as usize).ok()?;
-            patcher::hide(patches, page, &mut memory);
-            stretches.find(|(at, bytes)| !memory[(*at - page) as usize..].starts_with(bytes)).map(|(at, _)| *at)
-        })
+        let pages: Vec<u64> = runs.flat_map(|run| process.private_pages(run).unwrap_or_default()).collect();
+        let before = std::mem::replace(sound, Sound { stretches: starts.len(), pages: FxHashMap::default() });
+        for run in pages.chunk_by(|a, b| a + PAGE == *b).flat_map(|run| run.chunks(PAGES_PER_READ)) {
+            let Ok(mut memory) = process.read_vec(run[0], run.len() * PAGE as usize) else { continue };
+            for (&page, memory) in run.iter().zip(memory.chunks_mut(PAGE as usize)) {
+                let hash = FxBuildHasher.hash_one(&*memory);
+                if before.stretches != starts.len() || before.pages.get(&page) != Some(&hash) {
+                    patcher::hide(patches, page, memory);
+                    let differs = |(at, bytes): &(&u64, &Vec<u8>)| !memory[(*at - page) as usize..].starts_with(bytes);
+                    if let Some((&at, _)) = self.0.range(page..page + PAGE).find(differs) {
+                        return Some(at);
+                    }
+                }
+                sound.pages.insert(page, hash);
+            }
+        }
+        None
     }
+}
+
+/// The hashes of the pages that were right at the last look, and how many stretches there were then.
+#[derive(Default)]
+pub(crate) struct Sound {
+    stretches: usize,
+    pages: FxHashMap<u64, u64>,
 }

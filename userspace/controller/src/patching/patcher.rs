@@ -40,6 +40,8 @@ pub(crate) type Patches = BTreeMap<u64, Bytes>;
 pub(crate) struct Patcher {
     pub wanted: BTreeMap<Layer, Patches>,
     pub applied: BTreeMap<u64, Patch>,
+    /// The optimized code has detours of its own.
+    pub has_taps: bool,
 }
 
 impl Patcher {
@@ -54,7 +56,10 @@ impl Patcher {
 
     /// Whether some patches cost more than they give, and so must not outlive us.
     pub fn has_detours(&self) -> bool {
-        [Layer::Progress, Layer::Gates].iter().any(|layer| self.wanted.get(layer).is_some_and(|it| !it.is_empty()))
+        self.has_taps
+            || [Layer::Progress, Layer::Gates]
+                .iter()
+                .any(|layer| self.wanted.get(layer).is_some_and(|it| !it.is_empty()))
     }
 
     /// Whether there is nothing, or optimized code with no detours. Between two bursts there may be hooks alone.

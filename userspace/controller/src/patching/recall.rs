@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use rangemap::RangeSet;
 use reopt_process::{PAGE, Process, ProcessError};
 use reopt_rewrite::instrument::control;
 use reopt_rewrite::runtime::recall::{Plan, Step, state};
@@ -172,5 +173,18 @@ impl Image {
             from += bytes.len() as u64;
         }
         Ok(Some(Self { spare, moves }))
+    }
+
+    /// Leaves out all pages but those of `maps`, since others may be given back.
+    pub fn narrow(&mut self, maps: &[&CodeMap]) {
+        let pages = |map: &&CodeMap| page(map.range.start)..map.range.end.next_multiple_of(PAGE);
+        let kept: RangeSet<u64> = maps.iter().map(pages).filter(|pages| !pages.is_empty()).collect();
+        for step in std::mem::take(&mut self.moves) {
+            let Step::Move { from, len, to } = step else { continue };
+            self.moves.extend(kept.overlapping(to..to + len).map(|pages| {
+                let (start, end) = (pages.start.max(to), pages.end.min(to + len));
+                Step::Move { from: from + (start - to), len: end - start, to: start }
+            }));
+        }
     }
 }

@@ -31,6 +31,7 @@ pub(crate) fn undo(target: &mut Target, records: &[Record]) -> Result<usize> {
 
 /// Removes this run's patches, and gets the threads out of the caches.
 pub(crate) fn restore(target: &mut Target) -> Result<()> {
+    target.live.clear();
     target.unpatch(&[Layer::Triggers, Layer::Progress, Layer::Gates, Layer::Entries])?;
     evacuate(target)?;
     target.unpatch(&Layer::HOOKS)?;
@@ -60,6 +61,7 @@ fn finish(target: &mut Target) {
 
 /// Stops using the instrumented and the optimized code.
 pub(crate) fn withdraw(target: &mut Target) -> Result<()> {
+    target.live.clear();
     target.unpatch(&[Layer::Gates, Layer::Entries])?;
     evacuate(target)
 }
@@ -74,20 +76,24 @@ pub(crate) fn dismiss_copies(target: &Target) -> Result<()> {
     Ok(())
 }
 
-/// Once no patch leads into the caches: sends what is still running there back to the original. Each call in the
-/// optimized code becomes a jump to the original call, so a frame leaves at its next one. Return points stay as they are.
+/// Once no patch leads into the caches: sends what is still running there back to the original.
 fn evacuate(target: &mut Target) -> Result<()> {
     dismiss_copies(target)?;
-    let live = target.cache.optimized_entries();
+    retire(target, &target.cache.optimized_entries())
+}
+
+/// For fragments into which no patch leads. Each call in them becomes a jump to the original call, so a frame leaves at its
+/// next one. Return points stay as they are.
+pub(crate) fn retire(target: &mut Target, live: &[usize]) -> Result<()> {
     if live.is_empty() {
         return Ok(());
     }
-    let mut changes = target.cache.retirement(&target.process, &live)?;
+    let mut changes = target.cache.retirement(&target.process, live)?;
     // Code that the program has moved keeps its patches, which would lead straight back.
     let is_moved = |at: u64| target.modules.at(at).is_some_and(|module| module.is_remapped(at));
     changes.retain(|change| !sites::leads_to(change.at, change.to).is_some_and(is_moved));
     target.rewrite(&changes, true)?;
-    target.cache.set_roles(&target.process, &live, Role::Retired)?;
+    target.cache.set_roles(&target.process, live, Role::Retired)?;
     move_out_of_retired(target)
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use reopt_image::ImageError;
@@ -9,7 +10,7 @@ use reopt_policy::Tuning;
 use reopt_process::{PAGE, Position, Process, STUB_LEN};
 use reopt_rewrite::runtime::Routine;
 use reopt_rewrite::unwinder::Service;
-use reopt_rewrite::{EmitError, Function, Refusal, Sweep, runtime, sites};
+use reopt_rewrite::{CodeMap, EmitError, Function, Refusal, Sweep, runtime, sites};
 use rustc_hash::FxHashMap;
 
 use super::arena::{Mapper, Owner, Region};
@@ -21,13 +22,14 @@ use super::guardian::Guard;
 use super::journal::{Journal, Patch, Record};
 use super::latch::Latch;
 use super::modules::Modules;
-use super::originals::Originals;
+use super::originals::{Originals, Sound};
 use super::patcher::{self, Layer, Patcher, Patches};
 use super::recall::Recall;
 use super::remote::Remote;
 use super::swap::Swapper;
 use super::text::{Change, Pages};
 use super::{images, leftovers, loader, obstacles};
+use crate::account::{Purse, Standing};
 use crate::error::{Error, Result};
 use crate::options::Limits;
 use crate::report::Skipped;
@@ -41,11 +43,15 @@ pub(crate) struct Target {
     pub modules: Modules,
     pub cache: Cache,
     pub patcher: Patcher,
+    pub purse: Purse,
+    /// The optimized code that patches lead into.
+    pub live: Vec<(Owner, Arc<CodeMap>)>,
     /// Of this run's hooks, which a later run can give back once it has taken out their patches.
     pub hook_owner: Owner,
     pub recall: Option<Recall>,
     pub fault_handlers: Option<Wrapped>,
     pub originals: Originals,
+    pub sound: Sound,
     /// When they were last compared with the process's code. `None` if our own probes are in it.
     pub compared: Option<Instant>,
     callees: Callees,
@@ -95,10 +101,13 @@ impl Target {
             modules,
             cache,
             patcher,
+            purse: Purse::default(),
+            live: Vec::new(),
             hook_owner,
             recall: None,
             fault_handlers: None,
             originals: Originals::default(),
+            sound: Sound::default(),
             compared: Some(opened),
             callees,
             call_free,
@@ -142,6 +151,22 @@ impl Target {
     /// The time since it was opened.
     pub fn now(&self) -> Duration {
         self.opened.elapsed()
+    }
+
+    /// Pays for all that has happened since the last call.
+    pub fn settle(&mut self) {
+        let has_gates = self.patcher.wanted.get(&Layer::Gates).is_some_and(|gates| !gates.is_empty());
+        let (stopped, is_optimized) = (self.remote.catcher.stops.total, !self.live.is_empty());
+        self.purse.settle(&self.process, Standing { stopped, has_gates, is_optimized });
+    }
+
+    /// The original code that an address in the live optimized code stands for, and whether a thread can go on there.
+    pub fn live_origin(&self, at: u64) -> Option<(u64, bool)> {
+        self.live.iter().find_map(|(_, map)| map.origin(at))
+    }
+
+    pub fn live_copy(&self, original: u64) -> Option<u64> {
+        self.live.iter().find_map(|(_, map)| map.way_in(original))
     }
 
     /// Catches up with loaded and unloaded libraries. Returns the extent of each that has gone or changed, and whether it
@@ -298,10 +323,20 @@ impl Target {
             self.patcher.wanted = earlier;
             return Err(error);
         }
+        self.guard_detours();
+        self.commit(&goal, false)
+    }
+
+    fn guard_detours(&mut self) {
         if self.patcher.has_detours() && self.guard.is_none() {
             self.guard = Some(Guard::new(&self.process));
         }
-        self.commit(&goal, false)
+    }
+
+    /// For before the first tap goes in, and after the last is out.
+    pub fn set_tapped(&mut self, has_taps: bool) {
+        self.patcher.has_taps = has_taps;
+        self.guard_detours();
     }
 
     /// The number of modules in which a layer has patches.

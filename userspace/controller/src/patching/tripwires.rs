@@ -97,8 +97,11 @@ fn prepare(target: &mut Target) -> Result<Option<Shared>> {
 }
 
 /// Lets a recall stop this optimized code, in place of what it covered before. No thread may be led into it before.
-pub(crate) fn cover(target: &mut Target, maps: &[&CodeMap], entries: &Patches) -> Result<()> {
-    let leads_there = |at: u64, copy: u64| entries.get(&at).and_then(|&it| sites::leads_to(at, it)) == Some(copy);
+/// `entries` are the patches that are there, and those that are to come.
+pub(crate) fn cover(target: &mut Target, maps: &[&CodeMap], entries: [&Patches; 2]) -> Result<()> {
+    let leads_there = |at: u64, copy: u64| {
+        entries.iter().any(|set| set.get(&at).and_then(|&it| sites::leads_to(at, it)) == Some(copy))
+    };
     let is_entered = |original: u64, copy: u64| leads_there(original, copy) || leads_there(original + 1, copy);
     let Some(recall) = &mut target.recall else { return Err(Error::ModuleChanged) };
     let new = Image::new(&target.process, &mut target.remote, maps, is_entered)?;
@@ -109,6 +112,12 @@ pub(crate) fn cover(target: &mut Target, maps: &[&CodeMap], entries: &Patches) -
         _ => target.swapper.discard(old.map(|image| image.spare)),
     }
     updated
+}
+
+/// For when all other code that a recall would stop has been retired.
+pub(crate) fn cover_only(target: &mut Target, maps: &[&CodeMap]) -> Result<()> {
+    target.recall.iter_mut().flat_map(|recall| &mut recall.image).for_each(|image| image.narrow(maps));
+    target.update_recall(&Default::default())
 }
 
 /// For when the hooks are out.

@@ -1,6 +1,7 @@
 //! The default way to record: find the hot code as `attach` does, then count it in short, evenly spaced bursts.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use reopt_profile::Coverage;
@@ -8,18 +9,19 @@ use reopt_rewrite::Refusal;
 
 use super::shape::{Shape, Shapes};
 use super::{Session, TICK};
-use crate::counting::burst::{Burst, Bursts};
+use crate::account::{Account, Purse};
+use crate::counting::burst::{self, Burst, Bursts};
+use crate::counting::hot_code;
 use crate::counting::loops::{self, Judged, Loops};
 use crate::counting::profiler::{Counts, Profiler, Snapshot};
-use crate::counting::survey::{self, COVERED_EXIT_SHARE, Survey};
+use crate::counting::survey::{COVERED_EXIT_SHARE, MAX_STEPS, Survey};
 use crate::error::Result;
 use crate::optimizing::heat;
 
 const SURVEY_FREQUENCY: u64 = 4999;
 const STEADY_FREQUENCY: u64 = 499;
 const BURST_TIME: Duration = Duration::from_millis(20);
-/// The share of the overhead limit that `Bursts` may spend. It expects code that runs at a quarter of the speed, and
-/// counting callers can make it slower than that.
+/// The share of the overhead limit that the steady bursts take. The rest is for samples and for growing.
 const BURST_SHARE: f64 = 0.7;
 const GROW_EVERY: Duration = Duration::from_secs(1);
 /// After the copy has grown by more than this factor, it grows again after the next burst.
@@ -49,13 +51,13 @@ struct Tally {
 impl Session<'_> {
     pub(super) fn count_in_bursts(&mut self) -> Result<()> {
         let overhead = self.options.limits.overhead;
+        if overhead < 1.0 {
+            let account = Account::new(overhead, self.options.tuning.overhead_window);
+            self.target.purse = Purse::new(account, Arc::clone(&self.watch.events), Some(&self.target.process));
+        }
         let mut tally = Tally {
             survey: Survey::default(),
-            bursts: if overhead < 1.0 {
-                Bursts::new(&self.target, overhead * BURST_SHARE)
-            } else {
-                Bursts::unlimited(&self.target)
-            },
+            bursts: if overhead < 1.0 { Bursts::new(BURST_TIME) } else { Bursts::unlimited() },
             shapes: Shapes::new(),
             decoded: BTreeMap::new(),
             early: None,
@@ -75,14 +77,14 @@ impl Session<'_> {
     }
 
     fn run_bursts(&mut self, tally: &mut Tally) -> Result<()> {
-        let hot = survey::find_hot_code(&mut self.target, &mut self.watch, &mut tally.bursts, false)?;
+        let hot = hot_code::find(&mut self.target, &mut self.watch, &mut tally.bursts, false)?;
         self.install_hooks()?;
         self.exclude_others();
         let main = self.target.modules.iter().find(|module| module.is_main).map_or(0, |module| module.extent.start);
         if let Some(arena) = self.target.arena_at(main)? {
             tally.survey.profiler.observe_calls(&mut self.target, arena)?;
         }
-        tally.survey.cover(&mut self.target, &mut self.watch, &mut tally.bursts, &hot)?;
+        tally.survey.cover(&mut self.target, &mut self.watch, &mut tally.bursts, (&hot, &[]), MAX_STEPS)?;
         self.read_counters(tally)?;
         tally.start = (tally.survey.profiler.snapshot(&self.target.process)?, tally.latest.1);
         tally.early = Some(tally.shapes.keys().copied().collect());
@@ -105,7 +107,7 @@ impl Session<'_> {
             if is_behind || grown.elapsed() > GROW_EVERY {
                 is_behind = self.grow(tally, &std::mem::take(&mut unused), &before)?;
                 self.watch.sample_at(&self.target, if is_behind { SURVEY_FREQUENCY } else { STEADY_FREQUENCY })?;
-                self.watch.limit_sampling(tally.bursts.resting_rate());
+                self.watch.limit_sampling(burst::resting_rate(&self.target));
                 grown = Instant::now();
             }
             let period = period.mul_f64(counted.div_duration_f64(BURST_TIME));

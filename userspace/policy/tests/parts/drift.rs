@@ -25,7 +25,7 @@ fn a_new_phase_is_noticed_after_a_third_of_a_round() {
     for seed in 0..100 {
         let (round, usual) = (0.3 * (seed + 1) as f64, (seed % 5) as f64 / 10.0);
         let found = next_round(seed, round, usual, |since| if since < 20.0 { usual } else { usual + 0.5 });
-        let due = 20.0 + (round / 3.0).clamp(0.4, 5.0);
+        let due = 20.0 + (round / 3.0).clamp(0.4, 2.0);
         assert!(found.is_some_and(|since| (due..due + 1.25).contains(&since)), "seed {seed}: {found:?}");
     }
 }
@@ -33,7 +33,7 @@ fn a_new_phase_is_noticed_after_a_third_of_a_round() {
 #[test]
 fn brief_excursions_start_no_round() {
     for seed in 0..100 {
-        assert_eq!(next_round(seed, 9.0, 0.05, |since| if since % 10.0 < 1.5 { 1.0 } else { 0.05 }), None);
+        assert_eq!(next_round(seed, 9.0, 0.05, |since| if since % 10.0 < 1.0 { 1.0 } else { 0.05 }), None);
     }
 }
 

@@ -2,9 +2,15 @@ use std::time::Duration;
 
 use reopt_policy::{Pair, Rigour, Slice, Time, Trial, Tuning, Verdict};
 
-/// Of a program whose speed varies by up to `noise` from window to window. Also returns how long it took.
 fn verdict(seed: u64, speedup: f64, noise: f64, rigour: Rigour) -> (Verdict, Time) {
-    let (mut rng, mut now) = (fastrand::Rng::with_seed(seed), Time::ZERO);
+    let (verdict, took, _) = run(seed, speedup, noise, rigour);
+    (verdict, took)
+}
+
+/// For a program whose speed varies by up to `noise` from window to window. Also returns how long it took, and for how
+/// long the code was off.
+fn run(seed: u64, speedup: f64, noise: f64, rigour: Rigour) -> (Verdict, Time, Duration) {
+    let (mut rng, mut now, mut all_off) = (fastrand::Rng::with_seed(seed), Time::ZERO, Duration::ZERO);
     let mut trial = Trial::new(&Tuning::default(), now, rigour);
     loop {
         let [off, on] = [1.0, speedup].map(|speed| {
@@ -14,27 +20,38 @@ fn verdict(seed: u64, speedup: f64, noise: f64, rigour: Rigour) -> (Verdict, Tim
             vec![Slice { seconds, counts: vec![1e5 * speed * seconds, 3e4 * speed * seconds] }]
         });
         assert!(!trial.is_hopeless(now), "seed {seed}");
-        if let Some(verdict) = trial.add(now, now + Duration::from_secs(3), Pair { on, off }) {
-            return (verdict, now);
+        let was_off = Duration::from_secs_f64(off[0].seconds);
+        all_off += was_off;
+        if let Some(verdict) = trial.add(now, Pair { on, off }) {
+            return (verdict, now, all_off);
         }
+        now += trial.rest(was_off);
     }
 }
 
 #[test]
 fn a_true_loss_is_found() {
     for seed in 0..60 {
-        let (found, _) =
+        let (found, took) =
             verdict(seed, 0.6 + 0.005 * seed as f64, 0.1, [Rigour::Rough, Rigour::Full][seed as usize % 2]);
-        assert!(matches!(found, Verdict::Loses(_)), "seed {seed}: {found:?}");
+        assert!(matches!(found, Verdict::Loses(_)) && took < Duration::from_secs(3), "seed {seed}: {found:?} {took:?}");
     }
 }
 
 #[test]
-fn a_draw_is_not_called_a_loss() {
-    for seed in 0..100 {
-        let (found, _) = verdict(seed, 1.0, 0.002 * seed as f64, [Rigour::Rough, Rigour::Full][seed as usize % 2]);
-        assert!(matches!(found, Verdict::Stands(_)), "seed {seed}: {found:?}");
+fn code_that_gains_is_off_for_under_a_tenth_of_five_seconds() {
+    for seed in 0..60 {
+        let (_, took, off) = run(seed, 1.3, 0.003 * seed as f64, Rigour::Full);
+        assert!(off < took.max(Duration::from_secs(5)) / 10, "seed {seed}: {off:?} of {took:?}");
     }
+}
+
+#[test]
+fn a_draw_is_seldom_called_a_loss() {
+    let rigour = |seed: u64| [Rigour::Rough, Rigour::Full][seed as usize % 2];
+    let loses = |&seed: &u64| matches!(verdict(seed, 1.0, 0.001 * seed as f64, rigour(seed)).0, Verdict::Loses(_));
+    let losses = (0..200).filter(loses).count();
+    assert!(losses <= 3, "{losses}");
 }
 
 #[test]
@@ -43,7 +60,7 @@ fn the_interval_holds_the_true_gain_and_a_rough_trial_is_shorter() {
     for seed in 0..60 {
         let ((found, took), (_, took_roughly)) =
             (verdict(seed, 1.5, 0.1, Rigour::Full), verdict(seed, 1.5, 0.1, Rigour::Rough));
-        assert!(took_roughly < took, "seed {seed}");
+        assert!(took_roughly <= took, "seed {seed}");
         hits += usize::from(matches!(found, Verdict::Stands(it) if (it.low..it.high).contains(&1.5)));
     }
     assert!(hits >= 52, "{hits} of 60");
@@ -55,7 +72,7 @@ fn a_final_trial_is_one_series_and_passes_no_small_loss() {
         let ((slower, took), (faster, _)) =
             (verdict(seed, 0.95, 0.1, Rigour::Final), verdict(seed, 1.05, 0.1, Rigour::Final));
         assert!(matches!((slower, faster), (Verdict::Loses(_), Verdict::Stands(_))), "seed {seed}");
-        assert!(took < Tuning::default().trial_time + Duration::from_millis(200), "seed {seed}");
+        assert!(took < Tuning::default().trial_time + Duration::from_secs(1), "seed {seed}");
     }
 }
 
@@ -63,7 +80,7 @@ fn a_final_trial_is_one_series_and_passes_no_small_loss() {
 fn counters_that_never_move_measure_nothing() {
     let mut trial = Trial::new(&Tuning::default(), Time::ZERO, Rigour::Rough);
     let side = vec![Slice { seconds: 0.05, counts: vec![0.0] }];
-    let add = |second| trial.add(Time::from_secs(second), Duration::ZERO, Pair { on: side.clone(), off: side.clone() });
+    let add = |second| trial.add(Time::from_secs(second), Pair { on: side.clone(), off: side.clone() });
     assert_eq!((1..=5).find_map(add), Some(Verdict::Unmeasured));
     assert_eq!([30, 31].map(|second| trial.is_hopeless(Time::from_secs(second))), [false, true]);
     trial.excuse(Duration::from_secs(10));

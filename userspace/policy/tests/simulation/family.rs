@@ -26,7 +26,7 @@ fn the_busiest_child_is_the_pilot_and_the_parent_gets_its_code_first() {
     let installed: Vec<Pid> = engine.starts(|job| job == Job::Install).into_iter().map(|(_, pid)| pid).collect();
     assert_eq!(installed, [1, 2, idle, busiest]);
     assert_eq!(engine.notices(), [Notice::Measured(GAIN)]);
-    assert_eq!(gaps(&engine.starts(|job| job == Job::Inspect))[..300], [10; 300]);
+    assert_eq!(gaps(&engine.starts(|job| job == Job::Inspect))[..300], [4; 300]);
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn members_that_move_on_are_counted_again_after_waits_that_grow_fourfold() {
         engine.process(1).phase = phase;
     }
     // A pilot takes nine seconds.
-    assert_eq!(gaps(&engine.starts(|job| job == Job::Sample)), [15 + 9, 60 + 9, 240 + 9]);
+    assert_eq!(gaps(&engine.starts(|job| job == Job::Sample)), [5 + 9, 20 + 9, 80 + 9]);
 }
 
 #[test]
@@ -109,13 +109,13 @@ fn a_build_that_yields_no_profile_is_counted_ever_less_often() {
 }
 
 #[test]
-fn a_given_profile_is_installed_at_once_and_tried_in_a_process_of_30_seconds() {
+fn a_given_profile_is_installed_at_once_and_tried_at_once() {
     let mut engine = family(Settings { has_given_profile: true, ..FAMILY }, true, &[1.0, 0.0]);
     engine.process(1).phase = 1;
     engine.run(1.0);
     assert_eq!(engine.with_code(), 2);
     engine.run(3600.0);
-    assert_eq!(engine.starts(|job| job == Job::Attach(Source::Profile)), [(29.0, 1)]);
+    assert_eq!(engine.starts(|job| job == Job::Attach(Source::Profile)), [(1.0, 1)]);
     assert_eq!((pilots(&engine).len(), engine.notices()), (1, vec![Notice::Measured(GAIN)]));
 }
 
@@ -123,8 +123,14 @@ fn a_given_profile_is_installed_at_once_and_tried_in_a_process_of_30_seconds() {
 fn profile_mode_publishes_and_installs_nothing() {
     let mut engine = family(FAMILY, false, &[1.0]);
     engine.set_mode(1, Mode::Profile);
-    engine.run(10.0);
-    let round = [Job::Attach(Source::Counting), Job::Sample, Job::Count, Job::Publish, Job::Release { keep: false }];
+    engine.run(8.0);
+    let round = [
+        Job::Attach(Source::Counting),
+        Job::Sample,
+        Job::Count { is_thorough: true },
+        Job::Publish,
+        Job::Release { keep: false },
+    ];
     assert_eq!(engine.jobs(1)[1..], round);
 }
 

@@ -73,7 +73,7 @@ impl Invariants {
         }
         match job {
             Job::Build(_) | Job::Install | Job::Adopt => require(process.mode == Mode::Optimize, "it is only profiled"),
-            Job::Count => require(!engine.settings.has_given_profile, "the profile is given"),
+            Job::Count { .. } => require(!engine.settings.has_given_profile, "the profile is given"),
             Job::Release { keep: true } => require(process.built_for.is_some() && !process.has_lost, "no good code"),
             Job::Attach(_) => {
                 let is_recalled =

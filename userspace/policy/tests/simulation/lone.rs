@@ -7,7 +7,8 @@ use crate::world::{GAIN, Health, LOSS, secs};
 
 const PID: Pid = 1;
 const DAY: f64 = 86400.0;
-const FIRST_ROUND: [Job; 4] = [Job::Attach(Source::Counting), Job::Sample, Job::Count, Job::Build(Source::Counting)];
+const FIRST_ROUND: [Job; 4] =
+    [Job::Attach(Source::Counting), Job::Sample, Job::Count { is_thorough: false }, Job::Build(Source::Counting)];
 
 fn attach(settings: Settings) -> Engine {
     let mut engine = Engine::new(settings);
@@ -34,7 +35,7 @@ fn good_code_is_built_once_and_tried_every_ten_minutes() {
     engine.run(DAY);
     assert_eq!(
         engine.jobs(PID)[..5],
-        [&FIRST_ROUND[..], &[Job::Watch { time: Some(secs(0.25)), adapts: true }]].concat()
+        [&FIRST_ROUND[..], &[Job::Watch { time: Some(secs(0.05)), adapts: true }]].concat()
     );
     assert_eq!(engine.starts(|job| job == Job::Sample).len(), 1);
     // Each trial takes five seconds.
@@ -73,14 +74,36 @@ fn a_roll_back_that_fails_is_tried_once_a_second_and_its_wait_is_not_skipped() {
 }
 
 #[test]
-fn a_new_phase_gets_a_round_and_a_rough_trial() {
+fn a_new_phase_gets_a_round_and_a_trial() {
     let mut engine = attach(LONE);
     engine.run(100.0);
     engine.process(PID).phase = 1;
     engine.run(10.0);
     assert_eq!(engine.notices(), [Notice::Measured(GAIN), Notice::NewPhase, Notice::Measured(GAIN)]);
     let trials: Vec<Job> = engine.jobs(PID).into_iter().filter(|&job| is_trial(job)).collect();
-    assert_eq!(trials, [Rigour::Full, Rigour::Rough].map(|rigour| Job::Trial { rigour, adapts: true }));
+    assert_eq!(trials, [Rigour::Full; 2].map(|rigour| Job::Trial { rigour, adapts: true }));
+}
+
+#[test]
+fn a_large_program_gets_code_from_a_short_round_and_then_better_code() {
+    let mut engine = attach(LONE);
+    engine.programs[0].is_large = true;
+    engine.run(100.0);
+    let steps = engine.jobs(PID).into_iter().filter(|&job| is_trial(job) || matches!(job, Job::Build(_)));
+    let [rough, full] = [Rigour::Rough, Rigour::Full].map(|rigour| Job::Trial { rigour, adapts: true });
+    let build = Job::Build(Source::Counting);
+    assert_eq!(steps.collect::<Vec<_>>(), [build, rough, build, full]);
+    assert_eq!(engine.notices(), [Notice::Measured(GAIN)]);
+}
+
+#[test]
+fn partial_code_that_loses_is_followed_by_a_thorough_round_and_only_then_backs_off() {
+    let mut engine = attach(LONE);
+    (engine.programs[0].is_large, engine.programs[0].loses) = (true, true);
+    engine.run(300.0);
+    assert_eq!(engine.back_offs(), [0, 60, 240]);
+    let counts = engine.jobs(PID).into_iter().filter(|job| matches!(job, Job::Count { .. }));
+    assert!(counts.eq([false, true, true].map(|is_thorough| Job::Count { is_thorough })));
 }
 
 #[test]
@@ -92,7 +115,7 @@ fn at_the_memory_cap_the_code_stays_and_rounds_end() {
         engine.process(PID).phase = phase;
         engine.run(100.0);
     }
-    assert_eq!(engine.notices(), [Notice::Measured(GAIN), Notice::NewPhase, Notice::Capped]);
+    assert_eq!(engine.notices(), [Notice::Measured(GAIN), Notice::NewPhase, Notice::Capped, Notice::Measured(GAIN)]);
     assert_eq!((engine.starts(|job| job == Job::Resume).len(), engine.with_code()), (1, 1));
 }
 
@@ -149,11 +172,11 @@ fn keep_with_a_duration_keeps_only_code_that_has_passed_a_trial() {
 }
 
 #[test]
-fn a_warm_start_counts_nothing_is_first_tried_after_30_seconds_and_loses_for_good() {
+fn a_warm_start_counts_nothing_is_tried_at_once_and_loses_for_good() {
     let mut engine = attach(Settings { has_given_profile: true, ..LONE });
     (engine.programs[0].loses, engine.process(PID).phase) = (true, 1);
     engine.run(3.0 * DAY);
-    let watch = Job::Watch { time: Some(secs(30.0)), adapts: false };
+    let watch = Job::Watch { time: Some(secs(0.05)), adapts: false };
     let trial = Job::Trial { rigour: Rigour::Full, adapts: false };
     let jobs = [Job::Attach(Source::Profile), Job::Build(Source::Profile), watch, trial, Job::RollBack(None)];
     assert_eq!(engine.jobs(PID), jobs);

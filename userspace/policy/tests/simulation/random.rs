@@ -65,6 +65,7 @@ fn simulate(settings: Settings, seed: u64) -> Vec<(Time, Action)> {
     for _ in 0..if is_family { 4 } else { 1 } {
         let build = engine.add_program(is_family && (has_given_profile || rng.u8(..4) == 0));
         engine.programs[build].is_barren = rng.u8(..10) == 0;
+        engine.programs[build].is_large = rng.bool();
         engine.spawn(build, 1.0);
     }
     for storm in 0..4 {

@@ -18,6 +18,8 @@ pub struct Program {
     pub loses: bool,
     /// Counting finds nothing in it.
     pub is_barren: bool,
+    /// One short round does not count all of it.
+    pub is_large: bool,
     pub has_profile: bool,
     /// Goes up with each profile.
     pub version: u64,
@@ -77,12 +79,13 @@ pub struct Process {
     /// As a pilot: the phase that it has optimized code for, whether that has lost, and whether it has been frozen.
     pub built_for: Option<u32>,
     pub has_lost: bool,
+    pub is_partial: bool,
     pub has_hung: bool,
     pub is_refused: bool,
 }
 
 pub fn adds_code(job: Job) -> bool {
-    matches!(job, Job::Attach(_) | Job::Count | Job::Build(_) | Job::Resume | Job::Trial { .. } | Job::Install)
+    matches!(job, Job::Attach(_) | Job::Count { .. } | Job::Build(_) | Job::Resume | Job::Trial { .. } | Job::Install)
 }
 
 /// The longest that a job takes in a process that is well.
@@ -91,7 +94,7 @@ pub fn duration(job: Job) -> Option<Duration> {
         Job::Watch { time, .. } | Job::RollBack(time) => time,
         Job::Wait(time) => Some(time),
         Job::Sample | Job::Inspect => Some(secs(0.6)),
-        Job::Count | Job::Build(_) => Some(secs(1.5)),
+        Job::Count { .. } | Job::Build(_) => Some(secs(1.5)),
         Job::Trial { .. } => Some(secs(5.0)),
         Job::Install => Some(secs(0.15)),
         _ => Some(secs(0.01)),
@@ -102,7 +105,7 @@ impl Process {
     fn failure(&self, job: Job) -> Option<Failure> {
         let has_wait = matches!(
             job,
-            Job::Sample | Job::Count | Job::Watch { .. } | Job::Trial { .. } | Job::RollBack(_) | Job::Wait(_)
+            Job::Sample | Job::Count { .. } | Job::Watch { .. } | Job::Trial { .. } | Job::RollBack(_) | Job::Wait(_)
         );
         match (self.health, job) {
             (Health::Dead, Job::Release { .. }) => None,
@@ -113,7 +116,7 @@ impl Process {
             (_, Job::Wait(_) | Job::Watch { .. } | Job::Publish) => None,
             (Health::Failing(failure), _) => Some(failure),
             (Health::Unfit(failure), _) if adds_code(job) || job == Job::Recheck => Some(failure),
-            (_, Job::Count) if self.is_full => Some(Failure::MemoryCap),
+            (_, Job::Count { .. }) if self.is_full => Some(Failure::MemoryCap),
             _ => None,
         }
     }
@@ -148,7 +151,10 @@ impl Process {
             Job::Attach(_) | Job::Restore | Job::Release { keep: false } => {
                 (self.code, self.is_known_changed, self.built_for, self.has_lost) = (None, false, None, false);
             }
-            Job::Count => self.code = Some(Code::Other),
+            Job::Count { is_thorough } => {
+                let is_first = self.built_for != Some(self.phase) || self.has_lost;
+                (self.code, self.is_partial) = (Some(Code::Other), program.is_large && is_first && !is_thorough);
+            }
             Job::Install => (self.code, self.is_known_changed) = (Some(Code::Shared(running.version)), true),
             Job::Build(_) | Job::Resume | Job::Publish => return Ok(self.build(job, program, is_alone)),
             Job::Trial { .. } if self.load == 0.0 => return Ok(Outcome::Tried(Verdict::Idle)),
@@ -178,10 +184,12 @@ impl Process {
             program.phases |= 1 << self.phase;
         }
         let has_code = job != Job::Publish && !program.is_barren;
-        let is_new = has_code && job != Job::Resume && self.built_for != Some(self.phase);
+        let is_better = has_counted && program.is_large;
+        let is_new = has_code && job != Job::Resume && (is_better || self.built_for != Some(self.phase));
+        self.is_partial &= has_counted;
         if has_code {
             (self.code, self.built_for, self.has_lost) = (Some(Code::Other), Some(self.phase), false);
         }
-        Outcome::Built { has_code, is_new, learned }
+        Outcome::Built { has_code, is_new, learned, is_partial: self.is_partial }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! A patch leads to a gate in the gate copy. While the window is open the gate passes the thread to the instrumented
 //! copy. Otherwise the thread stays at full speed, where going back to the original would meet the patch again.
+//! That matters only in a tight loop. Elsewhere the gate copy is just the patched instruction, which is far less work to make.
 
 use std::ops::Range;
 
@@ -11,6 +12,9 @@ use super::probe::{Spare, compare_stack, count, with_flags};
 use super::{Environment, control};
 use crate::asm::{Asm, Label, Place, To, cc};
 use crate::{EmitError, Fragment, Function, Insn};
+
+/// A loop of up to this many bytes is tight.
+const TIGHT_LOOP: u64 = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Gate {
@@ -34,10 +38,17 @@ pub fn emit_gate_copies(
 ) -> Result<GateCopies, EmitError> {
     let mut asm = Asm::new(room);
     asm.entries = false;
-    let blocks = functions.iter().flat_map(|(function, _)| &function.blocks);
+    let (whole, others): (Vec<_>, Vec<_>) = functions.iter().partition(|(function, gates)| is_tight(function, gates));
+    let blocks = whole.iter().flat_map(|(function, _)| &function.blocks);
     let labels: FxHashMap<u64, Label> = blocks.map(|block| (block.start, asm.label())).collect();
     let mut patches = Vec::new();
-    for (function, gates) in functions {
+    for (function, gates) in others {
+        asm.enter(&function.frame);
+        patches.extend(
+            gates.iter().filter_map(|gate| Some((gate.site.at, lone_gate(&mut asm, environment, function, gate)?))),
+        );
+    }
+    for (function, gates) in whole {
         asm.enter(&function.frame);
         // Going on to other gate copies would make the processor cache two copies of their functions.
         let own = |original: &u64| labels.get(original).filter(|_| function.contains(*original));
@@ -78,6 +89,32 @@ pub fn emit_gate_copies(
         fragment,
         patches: patches.into_iter().map(|(at, label)| (at, addresses.address(label))).collect(),
     })
+}
+
+fn is_tight(function: &Function, gates: &[Gate]) -> bool {
+    let loops = function.blocks.iter().filter_map(|block| Some(block.jump_target()?..block.end));
+    let mut tight = loops.filter(|it| it.start < it.end && it.end - it.start <= TIGHT_LOOP);
+    tight.any(|range| gates.iter().any(|gate| range.contains(&gate.site.at)))
+}
+
+fn lone_gate(asm: &mut Asm, environment: &Environment, function: &Function, gate: &Gate) -> Option<Label> {
+    let (block, position) =
+        function.locate(gate.site.at).map(|(index, position)| (&function.blocks[index], position))?;
+    let (start, detour, is_plain) = (asm.bound_label(), asm.label(), position < function.body(block).len());
+    if_open(asm, environment, &gate.site, To::Label(detour));
+    let stay = asm.bound_label();
+    if is_plain {
+        asm.copy(function, &[gate.site]);
+    } else {
+        asm.exit(function, block, To::Address);
+    }
+    if is_plain || block.continues() {
+        asm.stands(gate.site.end());
+        asm.jump(None, To::Address(gate.site.end()));
+    }
+    asm.bind(detour);
+    decide(asm, environment, gate, stay);
+    Some(start)
 }
 
 fn if_open(asm: &mut Asm, environment: &Environment, before: &Insn, to: To) {

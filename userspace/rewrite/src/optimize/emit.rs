@@ -16,12 +16,14 @@ use crate::{EmitError, Exit, Fragment};
 const MAX_PADDING: u8 = 15;
 /// Padding that is fallen through costs time, so jumps must outnumber falls by this much.
 const JUMPS_PER_FALL: u64 = 8;
+const NODES_PER_PAUSE: usize = 1024;
 
 pub(super) fn emit(
     room: Range<u64>,
     graph: &Graph,
     order: &[NodeId],
     options: &Options,
+    pause: &mut dyn FnMut(),
 ) -> Result<(Fragment, Vec<Guess>), EmitError> {
     let mut asm = Asm::new(room);
     let (labels, tables) = (graph.nodes.iter().map(|_| asm.label()).collect(), Tables::new(&mut asm, graph));
@@ -29,6 +31,9 @@ pub(super) fn emit(
         Emitter { asm, graph, labels, tables, counters: options.counters.clone(), guesses: BTreeMap::new() };
     let ways_out = WaysOut::find(graph, order);
     for (position, &id) in order.iter().enumerate() {
+        if position.is_multiple_of(NODES_PER_PAUSE) {
+            pause();
+        }
         let node = &graph.nodes[id];
         let before = position.checked_sub(1).map(|position| &graph.nodes[order[position]]);
         let falls = before

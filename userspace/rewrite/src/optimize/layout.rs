@@ -10,13 +10,14 @@ use super::{Options, Pass};
 /// Saving an unconditional jump saves its bytes too.
 const GOTO_BONUS: f64 = 1.05;
 
-pub(super) fn order(graph: &Graph, options: &Options) -> Vec<NodeId> {
+pub(super) fn order(graph: &Graph, options: &Options, pause: &mut dyn FnMut()) -> Vec<NodeId> {
     let mut members: Vec<Vec<NodeId>> = vec![Vec::new(); graph.units.len()];
     for (id, node) in graph.nodes.iter().enumerate().filter(|(_, node)| !graph.is_guest(node.home)) {
         members[node.home].push(id);
     }
     let (mut hot, mut warm) = (vec![Vec::new(); members.len()], vec![Vec::new(); members.len()]);
     for (unit, ids) in members.into_iter().enumerate() {
+        pause();
         let chains = if options.runs(Pass::BlockOrder) { chains(graph, unit, &ids) } else { vec![ids] };
         for chain in chains {
             let is_warm = chain.iter().all(|&id| graph.nodes[id].count < options.hot_count);

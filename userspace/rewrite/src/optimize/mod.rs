@@ -139,18 +139,30 @@ impl Optimized {
 
 /// A unit that is out of reach of `room` is a guest: it gets no copy of its own, but can be inlined.
 pub fn optimize(room: Range<u64>, units: &[Unit], options: &Options) -> Result<Optimized, EmitError> {
+    optimize_with_pauses(room, units, options, &mut || {})
+}
+
+/// Like [`optimize`], and calls `pause` after each small piece of the work.
+pub fn optimize_with_pauses(
+    room: Range<u64>,
+    units: &[Unit],
+    options: &Options,
+    pause: &mut dyn FnMut(),
+) -> Result<Optimized, EmitError> {
     let (mut graph, mut dump) = (Graph::build(units, &room), None);
     for &(pass, run) in GRAPH_PASSES.iter().filter(|(pass, _)| options.runs(*pass)) {
+        pause();
         run(&mut graph, options);
         if options.dump == Some(pass) {
             dump = Some(dump::text(&graph, 0..graph.nodes.len()));
         }
     }
-    let order = layout::order(&graph, options);
+    let order = layout::order(&graph, options, pause);
     if options.dump.is_some() && dump.is_none() {
         dump = Some(dump::text(&graph, order.iter().copied()));
     }
-    let (fragment, guesses) = emit::emit(room, &graph, &order, options)?;
+    let (fragment, guesses) = emit::emit(room, &graph, &order, options, pause)?;
+    pause();
     let (sites, looped_calls) = entries::sites(&graph);
     Ok(Optimized { fragment, sites, looped_calls, guesses, dump })
 }

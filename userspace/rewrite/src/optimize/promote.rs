@@ -2,6 +2,8 @@
 //! That spares the trip through the callee's original entry, and lets it be inlined. An indirect jump that has no
 //! table, such as a tail call, is treated alike, and so is a transfer through a writable slot of the loader's.
 
+use rustc_hash::FxHashSet;
+
 use super::graph::{Edge, End, Goal, Graph, Node, NodeId, Outcome};
 use super::{GuessKind, Options};
 use crate::regs::Regs;
@@ -19,6 +21,7 @@ const MAX_COUNTED_SHARE: f64 = 0.04;
 
 pub(super) fn run(graph: &mut Graph, options: &Options) {
     let min_hit_share = if graph.nodes.len() < LARGE_NODES { MIN_HIT_SHARE } else { MIN_HIT_SHARE_IF_LARGE };
+    let shut = hot_without_entries(graph, options);
     for id in 0..graph.nodes.len() {
         let node = &graph.nodes[id];
         let next = match node.end {
@@ -27,7 +30,14 @@ pub(super) fn run(graph: &mut Graph, options: &Options) {
             _ => continue,
         };
         let is_banned = options.banned.contains(&(graph.last(node).at, GuessKind::CallTarget));
-        if node.count < options.hot_count || is_banned {
+        let is_only_way = || {
+            graph
+                .targets(node)
+                .first()
+                .and_then(|it| graph.copies.get(&it.0))
+                .is_some_and(|&id| shut.contains(&graph.nodes[id].unit))
+        };
+        if is_banned || (node.count < options.hot_count && !is_only_way()) {
             continue;
         }
         let share = |count: u64| count as f64 / node.count as f64;
@@ -41,6 +51,21 @@ pub(super) fn run(graph: &mut Graph, options: &Options) {
             promote(graph, id, &targets, next, is_counted);
         }
     }
+}
+
+/// The units with hot loops that no patch leads into. However seldom they are called, only a guard can reach their copies.
+fn hot_without_entries(graph: &Graph, options: &Options) -> FxHashSet<usize> {
+    let sites = super::entries::sites(graph).0;
+    let has_entry = |unit: usize| {
+        let function = &graph.units[unit].function;
+        sites.get(sites.partition_point(|&at| at < function.start())).is_some_and(|&at| function.contains(at))
+    };
+    let has_loop = |it: &Function| {
+        it.blocks.iter().any(|block| block.jump_target().is_some_and(|to| to < block.end && it.contains(to)))
+    };
+    let hot: FxHashSet<usize> =
+        graph.nodes.iter().filter(|it| it.count >= options.hot_count).map(|it| it.unit).collect();
+    hot.into_iter().filter(|&unit| !has_entry(unit) && has_loop(&graph.units[unit].function)).collect()
 }
 
 fn copied_at<'a>(graph: &Graph<'a>, target: u64) -> Option<&'a Function> {

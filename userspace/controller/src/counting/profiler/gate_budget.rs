@@ -12,6 +12,8 @@ use crate::patching::target::Target;
 /// The share of the target's time that the gates may cost at first. The true cost is some times higher, since a gate
 /// that is seldom met has left the processor's caches.
 const FIRST_BUDGET: f64 = 0.004;
+const LOSS_PER_BUDGET: f64 = 1.5;
+const MOST_LOSS: f64 = 0.02;
 /// The budget grows by this factor each time that the gates prove too few.
 const RAISE: f64 = 5.0;
 /// A detour through a gate costs as much as this many blocks.
@@ -35,12 +37,17 @@ impl GateBudget {
 
     /// Returns false once the budget is no limit any more.
     pub fn raise(&mut self) -> bool {
-        self.budget *= RAISE;
+        (self.budget, self.is_settled) = (self.budget * RAISE, false);
         self.budget < 1.0
     }
 }
 
 impl Profiler {
+    /// The share of the target's time that the chosen gates are taken to cost while they are closed.
+    pub(super) fn gate_loss(&self) -> f64 {
+        self.gate_budget.as_ref().map_or(MOST_LOSS, |it| MOST_LOSS.min(it.budget * LOSS_PER_BUDGET))
+    }
+
     /// Each block of the function's copies: an address range, and its runs in this phase.
     fn runs<'a>(
         &'a self,

@@ -12,6 +12,7 @@ use crate::patching::arena::Region;
 use crate::patching::cache::{Installable, Placement};
 use crate::patching::call_doors;
 use crate::patching::checker::{self, Links};
+use crate::patching::pacing;
 use crate::patching::patcher::{self, Layer};
 use crate::patching::target::Target;
 
@@ -19,9 +20,11 @@ use crate::patching::target::Target;
 const MAX_GATE_ENTRIES: usize = 24;
 const BATCH_FUNCTIONS: usize = 1024;
 
+type Decoded = rustc_hash::FxHashMap<u64, Function>;
+
 impl Profiler {
-    /// Lets threads in soon after each of `addresses`, where their functions are copied.
-    pub(super) fn add_gates(&mut self, target: &mut Target, addresses: &[u64]) -> Result<()> {
+    /// Lets threads in soon after each of `addresses`, where their functions are copied. Some of those are `decoded`.
+    pub(super) fn add_gates(&mut self, target: &mut Target, addresses: &[u64], mut decoded: Decoded) -> Result<()> {
         let mut by_arena: BTreeMap<usize, Vec<u64>> = BTreeMap::new();
         for &at in addresses {
             let Ok(range) = target.modules.function_at(at) else { continue };
@@ -40,7 +43,7 @@ impl Profiler {
             starts.sort_unstable();
             starts.dedup();
             for batch in starts.chunks(BATCH_FUNCTIONS) {
-                self.add_gate_copies(target, arena, batch)?;
+                self.add_gate_copies(target, arena, batch, &mut decoded)?;
             }
         }
         self.patch_gates(target)
@@ -50,18 +53,28 @@ impl Profiler {
         let sites = self.choose_gates(target)?.into_iter();
         let jumps = sites.filter(|&site| target.may_patch(site));
         let jumps = jumps.filter_map(|site| patcher::door(&target.modules, site, self.gates[&site]));
-        target.patch(Layer::Gates, jumps.collect(), &[])
+        let jumps = jumps.collect();
+        target.purse.gate_loss = self.gate_loss();
+        target.patch(Layer::Gates, jumps, &[])
     }
 
-    fn add_gate_copies(&mut self, target: &mut Target, arena: usize, starts: &[u64]) -> Result<()> {
+    fn add_gate_copies(
+        &mut self,
+        target: &mut Target,
+        arena: usize,
+        starts: &[u64],
+        decoded: &mut Decoded,
+    ) -> Result<()> {
         let Some(environment) = self.banks.get(&arena).map(|bank| bank.environment) else { return Ok(()) };
         let mut found: Vec<(Function, Vec<Site>)> = Vec::new();
         for start in starts {
+            pacing::pause(target)?;
             if target.failed_check(*start) {
                 continue;
             }
             let tracked = &self.functions[start];
-            let Ok(function) = target.code().copyable(*start, &tracked.entries) else { continue };
+            let function = decoded.remove(start).or_else(|| target.code().copyable(*start, &tracked.entries).ok());
+            let Some(function) = function else { continue };
             let mut sites: Vec<Site> = Vec::new();
             for &(entry, is_needed) in &tracked.gate_entries {
                 let find = |may_save_flags: bool| {
@@ -109,7 +122,7 @@ impl Profiler {
         let Some(verified) =
             checker::check(target, arena, &emitted.fragment, found.iter().map(|(function, _)| function), &links)?
         else {
-            return self.add_gate_copies(target, arena, starts);
+            return self.add_gate_copies(target, arena, starts, decoded);
         };
         let owner = self.claim_owner(target);
         target.install(Installable::Verified(&verified, &emitted.fragment), Placement::Support(arena, owner))?;
@@ -124,10 +137,12 @@ impl Profiler {
 
     /// Moves the running threads that are in copied functions into the copy, for loops that have no instruction to patch.
     pub fn move_threads_in(&self, target: &mut Target, stacks: &std::ops::Range<u64>) -> Result<()> {
+        let live = target.live.clone();
         target.move_threads(
             |range| self.has_copies_in(range),
             |reopt_process::Position { ip: at, sp: stack }| {
-                let original = self.origin(at).map_or(Some(at), |(original, exact)| exact.then_some(original))?;
+                let origin = self.origin(at).or_else(|| live.iter().find_map(|(_, map)| map.origin(at)));
+                let original = origin.map_or(Some(at), |(original, exact)| exact.then_some(original))?;
                 self.way_in(original).filter(|_| stacks.contains(&stack) && !self.is_instrumented(at))
             },
         )

@@ -1,6 +1,6 @@
 //! Adding functions to the instrumented copy, and linking what is already there to them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use reopt_process::PAGE;
 use reopt_rewrite::instrument::{self, Environment, Linker, MAX_SCOPE, MAX_SITES, PAIRS_LEN, TargetMap, control};
@@ -13,11 +13,11 @@ use crate::patching::arena::{Owner, Region};
 use crate::patching::cache::{Installable, Placement, Tables};
 use crate::patching::checker::{self, Links};
 use crate::patching::modules::Modules;
-use crate::patching::restore;
 use crate::patching::target::Target;
+use crate::patching::{pacing, restore};
 
 /// The original code in one fragment, which bounds the controller's memory.
-const BATCH_BYTES: usize = 768 << 10;
+const BATCH_BYTES: usize = 256 << 10;
 const MAX_COPIES: usize = 6;
 
 impl Profiler {
@@ -30,10 +30,12 @@ impl Profiler {
                 None => target.skip(start, reopt_rewrite::Refusal::NoRoom, 0),
             }
         }
-        let mut copied = 0;
+        let gated: BTreeSet<u64> = requests.gates.iter().copied().collect();
+        let (mut copied, mut decoded) = (0, FxHashMap::default());
         for (arena, wanted) in by_arena {
             let (mut batch, mut bytes) = (Vec::new(), 0);
             for (index, (start, addresses)) in wanted.iter().enumerate() {
+                pacing::pause(target)?;
                 match self.decode(target, *start, addresses) {
                     Ok(function) => {
                         bytes += function.bytes.len();
@@ -49,12 +51,13 @@ impl Profiler {
                         self.functions.retain(|&start, known| !(known.copies.is_empty() && target.failed_check(start)));
                     }
                     (copied, bytes) = (copied + batch.len(), 0);
-                    batch.clear();
+                    let is_gated = |function: &Function| gated.range(function.frame.range.clone()).next().is_some();
+                    decoded.extend(batch.drain(..).filter(is_gated).map(|function| (function.start(), function)));
                 }
             }
         }
         self.link(target)?;
-        self.add_gates(target, &requests.gates)?;
+        self.add_gates(target, &requests.gates, decoded)?;
         Ok(copied)
     }
 
@@ -85,6 +88,10 @@ impl Profiler {
                 }
                 wanted.entry(start).or_default().push(at);
             }
+        }
+        for addresses in wanted.values_mut() {
+            addresses.sort_unstable();
+            addresses.dedup();
         }
         wanted
     }

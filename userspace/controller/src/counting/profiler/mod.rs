@@ -12,6 +12,7 @@ mod paths;
 mod snapshot;
 mod state;
 mod tally;
+mod taps;
 
 pub(crate) use approach::Approach;
 pub(crate) use observed::Observed;

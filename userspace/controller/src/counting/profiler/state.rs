@@ -15,6 +15,7 @@ use super::snapshot::Snapshot;
 use crate::error::Result;
 use crate::patching::arena::Owner;
 use crate::patching::target::Target;
+use crate::patching::text::Change;
 
 /// Lasts from a twentieth of a second in the tightest loop to a few seconds in straight code.
 const FUEL: u64 = 30_000_000;
@@ -107,6 +108,8 @@ pub(crate) struct Profiler {
     pub(super) gate_credits: FxHashMap<u64, usize>,
     pub(super) observations: Option<Observations>,
     pub(super) path_copies: Vec<PathCopy>,
+    /// The changes to optimized code that lead into the copy.
+    pub(super) taps: Vec<Change>,
 }
 
 impl Profiler {

@@ -3,24 +3,28 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use reopt_policy::{Outcome, Time};
+use reopt_policy::{Haste, Outcome, Time};
 use reopt_process::PAGE;
 use reopt_profile::Profile;
 use reopt_rewrite::optimize;
 
 use super::session::Session;
 use crate::counting::burst::Bursts;
+use crate::counting::hot_code::{self, HotCode};
 use crate::counting::outlook;
 use crate::counting::profiler::Counts;
-use crate::counting::survey::{self, HotCode, Survey};
+use crate::counting::survey::{Counted, Effort, Survey};
+use crate::engine::shared::SharedCode;
 use crate::error::{Error, Result};
 use crate::inspect::explain::decisions;
 use crate::inspect::status::Phase;
 use crate::optimizing::phases::Finding;
+use crate::optimizing::pool::Fresh;
 use crate::optimizing::{heat, optimizer, warm};
 use crate::patching::arena::Owner;
+use crate::patching::patcher::Layer;
 use crate::patching::target::Target;
-use crate::patching::{hooks, libraries};
+use crate::patching::{hooks, libraries, restore};
 use crate::report::Progress;
 
 const LOADER_POLL: Duration = Duration::from_millis(10);
@@ -31,6 +35,8 @@ const HEAD_START: Duration = Duration::from_millis(50);
 const LARGE_BYTES: u64 = 600 << 10;
 /// The share of the work that each stage then holds.
 const STAGE_SHARES: [f64; 2] = [0.93, 0.999];
+/// Taps go in the blocks that run least, until they are met in this share of all blocks.
+const TAPPED_SHARE: f64 = 0.001;
 
 /// What one round leaves for the next, and each of its jobs for the one after.
 pub(super) struct Rounds {
@@ -40,8 +46,19 @@ pub(super) struct Rounds {
     is_hooked: bool,
     /// When the instrumented copy was last used, until its counts have been cleared.
     counted_at: Option<Time>,
-    /// When the latest began, and the CPU time that the process had used by then.
-    pub began: (Time, Duration),
+    /// When the latest began.
+    began: Time,
+    /// How many there have been on this load.
+    done: usize,
+    /// Another is wanted on this load at once, and the latest was one such.
+    is_partial: bool,
+    is_sequel: bool,
+    /// How long the latest counts took.
+    counted_time: Duration,
+    /// A job has failed, and may have left the optimized code in any state.
+    pub must_withdraw: bool,
+    /// Patches may lead to the instrumented copy.
+    pub is_unfinished: bool,
     hot: HotCode,
     /// Why that code is not worth counting.
     obstacle: Option<String>,
@@ -61,27 +78,86 @@ struct Copies {
 impl Rounds {
     pub fn new(target: &Target) -> Self {
         let (survey, copies, is_hooked, counted_at, began, hot, obstacle, counts) = Default::default();
-        let bursts = Bursts::new(target, target.limits.overhead);
-        Self { bursts, survey, copies, is_hooked, counted_at, began, hot, obstacle, counts }
+        let (done, is_partial, is_sequel, counted_time, must_withdraw, is_unfinished) = Default::default();
+        let bursts = Bursts::new(target.tuning.burst_time);
+        Self {
+            bursts,
+            survey,
+            copies,
+            is_hooked,
+            counted_at,
+            began,
+            done,
+            is_partial,
+            is_sequel,
+            counted_time,
+            must_withdraw,
+            is_unfinished,
+            hot,
+            obstacle,
+            counts,
+        }
+    }
+
+    /// The next round is the first on its load.
+    pub fn start_over(&mut self) {
+        (self.done, self.is_partial) = (0, false);
+    }
+
+    pub fn switch_off(&mut self, session: &mut Session) -> Result<()> {
+        self.survey.profiler.remove_taps(&mut session.target)?;
+        session.layouts.switch_off(&mut session.target)
+    }
+
+    pub fn restore(&mut self, target: &mut Target) -> Result<()> {
+        // A tap that stays is in code that is retired.
+        let _ = self.survey.profiler.remove_taps(target);
+        target.set_tapped(false);
+        restore::restore(target)
     }
 
     fn begin(&mut self, session: &mut Session) -> Result<()> {
-        (session.has_bad_guess, self.began) = (false, (session.target.now(), session.target.process.cpu_time()?));
-        if self.is_hooked { session.layouts.switch_off(&mut session.target) } else { Ok(()) }
+        (session.has_bad_guess, self.began, self.is_sequel) = (false, session.target.now(), self.is_partial);
+        if self.must_withdraw && self.is_hooked {
+            self.switch_off(session)?;
+            self.start_over();
+        }
+        self.must_withdraw = false;
+        session.target.purse.haste = if self.done == 0 || self.is_partial { Haste::Urgent } else { Haste::Leisurely };
+        Ok(())
     }
 
     pub fn sample(&mut self, session: &mut Session) -> Result<()> {
         self.begin(session)?;
+        if let Some(code) = session.inherited.take() {
+            self.take_over(session, &code)?;
+        }
         session.enter(Phase::Sampling);
         let Session { target, watch, options, .. } = session;
         watch.sample_at(target, options.frequency)?;
-        self.hot = survey::find_hot_code(target, watch, &mut self.bursts, !self.is_hooked && !options.wait)?;
+        self.hot = hot_code::find(target, watch, &mut self.bursts, !self.is_hooked && !options.wait)?;
         session.display.samples += self.hot.samples.len();
         self.obstacle = outlook::obstacle(target, &self.hot.samples).filter(|_| self.hot.trigger_sites.is_empty());
         match self.obstacle.clone().filter(|_| !self.is_hooked && !options.wait) {
             Some(why) => Err(Error::Unsupported { pid: target.process.pid(), why }),
-            None => Ok(()),
+            None => self.forget_stale_copies(session),
         }
+    }
+
+    /// Gives a family's pilot the code that its siblings have.
+    fn take_over(&mut self, session: &mut Session, code: &SharedCode) -> Result<()> {
+        self.hook(session)?;
+        let layouts = code.layouts(&mut session.target, &session.options)?;
+        self.counts = warm::counts(&mut session.target, &code.profile);
+        let time = code.profile.duration.zip(code.profile.duty_cycle).and_then(|(lasted, duty)| {
+            Duration::try_from_secs_f64(lasted.as_secs_f64() * duty).ok().filter(|time| !time.is_zero())
+        });
+        session.layouts = layouts;
+        session.layouts.shares = true;
+        let time = time.unwrap_or(Duration::from_secs(1));
+        session.layouts.seed(&session.target, Fresh { counts: &self.counts, time, is_new_load: true });
+        self.note_copies(&session.target, |rounds, extent| rounds.counts.iter().any(|it| extent.contains(&it.start)));
+        self.switch_on(session)
     }
 
     fn hook(&mut self, session: &mut Session) -> Result<()> {
@@ -96,16 +172,21 @@ impl Rounds {
     }
 
     /// Starts afresh if a library that has copies has gone, or if copies may no longer make calls.
-    pub fn forget_stale_copies(&mut self, session: &mut Session) {
+    pub fn forget_stale_copies(&mut self, session: &mut Session) -> Result<()> {
         let (target, call_free) = (&session.target, session.target.call_free.is_some());
         let is_loaded =
             |(id, extent): &(usize, Range<u64>)| target.modules.at(extent.start).is_some_and(|m| m.id == *id);
         let is_stale = session.layouts.are_stale(target) || !self.copies.modules.iter().all(is_loaded);
         if self.copies.is_spoiled || is_stale || self.copies.call_free != call_free {
+            if self.is_hooked {
+                self.switch_off(session)?;
+            }
             (self.survey, self.copies) = Default::default();
             session.layouts.forget();
+            self.start_over();
         }
         self.copies.call_free = call_free;
+        Ok(())
     }
 
     fn note_copies(&mut self, target: &Target, is_copied: impl Fn(&Self, &Range<u64>) -> bool) {
@@ -115,34 +196,57 @@ impl Rounds {
     }
 
     /// Counts with the instrumented copy of earlier rounds, adding to it what is new.
-    pub fn count(&mut self, session: &mut Session) -> Result<()> {
+    pub fn count(&mut self, session: &mut Session, is_thorough: bool) -> Result<()> {
         session.enter(Phase::Counting);
-        session
-            .say(Progress::Counting { samples: self.hot.samples.len(), trigger_sites: self.hot.trigger_sites.len() });
+        let (samples, trigger_sites) = (self.hot.samples.len(), self.hot.trigger_sites.len());
+        self.say(session, Progress::Counting { samples, trigger_sites });
+        self.is_partial = false;
         if let Some(why) = self.obstacle.take() {
-            self.forget_stale_copies(session);
             outlook::copyable(&mut session.target, &self.hot.samples);
             session.note(format!("counting nothing for now: {why}"));
-            session.say(Progress::Counted { functions: 0, pages: 0, steps: 0 });
+            self.say(session, Progress::Counted { functions: 0, pages: 0, steps: 0 });
             self.counts.clear();
             return Ok(());
         }
         self.hook(session)?;
-        self.forget_stale_copies(session);
-        self.survey.steps = 0;
-        self.survey.profiler.reopen(&mut session.target)?;
-        let counted = self.survey.count(&mut session.target, &mut session.watch, &mut self.bursts, &self.hot);
-        self.counted_at = Some(session.target.now());
+        self.forget_stale_copies(session)?;
+        self.counts = Vec::new();
+        let is_thorough = is_thorough || session.options.cache_size.is_some();
+        let effort = match self.done {
+            _ if is_thorough => Effort::THOROUGH,
+            0 => Effort::FIRST,
+            _ => Effort::LATER,
+        };
+        let Session { target, watch, layouts, .. } = session;
+        let taps = taps(layouts.pool.functions(), &self.hot.callers);
+        self.is_unfinished = true;
+        self.survey.profiler.reopen(target)?;
+        let counted = self.survey.count(target, watch, &mut self.bursts, (&self.hot, &taps), effort);
+        self.counted_at = Some(target.now());
         let call_free = self.copies.call_free;
-        self.note_copies(&session.target, |rounds, extent| rounds.survey.profiler.has_copies_in(extent));
+        self.note_copies(target, |rounds, extent| rounds.survey.profiler.has_copies_in(extent));
         self.copies.call_free = call_free;
         self.copies.is_spoiled = !matches!(counted, Ok(_) | Err(Error::Quit | Error::MemoryCap | Error::NearLimit(_)));
-        let judged;
-        (self.counts, judged) = counted?;
-        decisions::save(&session.target, &judged)?;
+        let Counted { counts, judged, time, is_complete } = counted?;
+        self.is_partial = !is_complete && !is_thorough && self.done == 0;
+        (self.counts, self.counted_time) = (counts, time);
+        if !is_complete {
+            // So much code takes long to optimize.
+            target.unpatch(&[Layer::Gates])?;
+        }
+        if effort.counts_paths || is_complete {
+            decisions::save(target, &judged)?;
+        }
         let functions = self.counts.iter().filter(|function| !function.counts.blocks.is_empty()).count();
-        session.say(Progress::Counted { functions, pages: pages(&self.counts), steps: self.survey.steps });
+        self.say(session, Progress::Counted { functions, pages: pages(&self.counts), steps: self.survey.steps });
         Ok(())
+    }
+
+    /// Of the later rounds on a load, only new code is news.
+    fn say(&self, session: &Session, progress: Progress) {
+        if self.done == 0 {
+            session.say(progress);
+        }
     }
 
     /// The owner of the instrumented copy, for `life` after it has counted. Then its counts are cleared, so it must have
@@ -180,10 +284,12 @@ impl Rounds {
             display.profile.add(target, layouts, &self.counts, &self.hot.samples, self.bursts.open_time);
         }
         let (changed, common) = (changed?, heat::common_blocks(self.counts.iter().map(|function| &function.counts)));
-        session.phases.learn(target, layouts, Finding { began: self.began.0, hot: &self.hot, common, changed });
+        let finding = Finding { began: self.began, hot: &self.hot, common, changed, is_sequel: self.is_sequel };
+        session.phases.learn(target, layouts, finding);
         session.watch.take_samples();
         session.watch.triggers.hot.clear();
-        Ok(built(session, changed || had_lost))
+        self.done += 1;
+        Ok(built(session, changed || had_lost, self.is_partial))
     }
 
     /// Returns whether other layouts are live than before.
@@ -191,46 +297,62 @@ impl Rounds {
         let options = optimizer::options(&session.options, &self.counts);
         let options = optimize::Options { banned: session.guesses.banned(), ..options };
         let had_code = session.layouts.functions() > 0;
-        let changed = session.layouts.follow(&mut session.target, &self.counts, &options)?;
+        let fresh = Fresh { counts: &self.counts, time: self.counted_time, is_new_load: self.done == 0 };
+        let changed = session.layouts.follow(&mut session.target, fresh, &options)?;
         let is_new = changed || session.has_lost || !had_code;
         self.switch_on(session)?;
-        announce(session, is_new);
+        if is_new || self.done == 0 {
+            announce(session, is_new);
+        }
         if had_code && changed {
             session.watch.triggers.hasten();
         }
         Ok(changed)
     }
 
-    pub fn switch_on(&self, session: &mut Session) -> Result<()> {
-        session.layouts.switch_on(&mut session.target, |at| self.survey.profiler.origin(at))
+    pub fn switch_on(&mut self, session: &mut Session) -> Result<()> {
+        self.survey.profiler.remove_taps(&mut session.target)?;
+        session.layouts.switch_on(&mut session.target, |at| self.survey.profiler.origin(at))?;
+        self.is_unfinished = false;
+        Ok(())
     }
 
     /// For when there is no memory for new code.
-    pub fn resume(&self, session: &mut Session) -> Result<Outcome> {
+    pub fn resume(&mut self, session: &mut Session) -> Result<Outcome> {
         let had_lost = std::mem::take(&mut session.has_lost);
-        session.display.summary.speedup.take_if(|_| had_lost);
+        if had_lost {
+            session.set_speedup(None);
+        }
         session.sample_lightly()?;
-        self.switch_on(session).map(|()| built(session, had_lost))
+        self.switch_on(session).map(|()| built(session, had_lost, false))
     }
 
     /// Nothing is sampled or counted for this.
     pub fn build_from(&mut self, session: &mut Session, profile: &Profile) -> Result<Outcome> {
+        self.must_withdraw = true;
         self.begin(session)?;
         session.layouts.forget();
         wait_for_loader(session)?;
         session.enter(Phase::Optimizing);
-        self.hook(session)?;
-        self.counts = warm::counts(&mut session.target, profile);
-        self.note_copies(&session.target, |rounds, extent| rounds.counts.iter().any(|it| extent.contains(&it.start)));
-        match session.options.cache_size {
-            Some(_) => _ = self.install(session)?,
-            None => self.install_in_stages(session)?,
+        if let Some(code) = session.inherited.take() {
+            self.take_over(session, &code)?;
+            announce(session, true);
+        } else {
+            self.hook(session)?;
+            (self.counts, self.counted_time) = (warm::counts(&mut session.target, profile), Duration::from_secs(1));
+            let has_counts =
+                |rounds: &Self, extent: &Range<u64>| rounds.counts.iter().any(|it| extent.contains(&it.start));
+            self.note_copies(&session.target, has_counts);
+            match session.options.cache_size {
+                Some(_) => _ = self.install(session)?,
+                None => self.install_in_stages(session)?,
+            }
         }
         session.name_code();
         if let Err(error) = session.sample_lightly() {
             session.note(format!("the share of time in the cache is not measured: {error}"));
         }
-        Ok(built(session, true))
+        Ok(built(session, true, false))
     }
 
     /// A large program gets its densest code first, and runs that while the whole is made.
@@ -243,11 +365,8 @@ impl Rounds {
         let options = optimizer::options(&session.options, &self.counts);
         for functions in stages {
             let draft = optimizer::draft(&mut session.target, &functions, &options)?;
-            if session.layouts.is_on() {
-                session.layouts.switch_off(&mut session.target)?;
-            }
             session.layouts.supersede(&mut session.target, draft)?;
-            self.switch_on(session)?;
+            session.layouts.switch_on(&mut session.target, |_| None)?;
             announce(session, true);
             session.watch.nap(&mut session.target, Duration::ZERO)?;
         }
@@ -255,8 +374,25 @@ impl Rounds {
     }
 }
 
-fn built(session: &Session, is_new: bool) -> Outcome {
-    Outcome::Built { has_code: session.layouts.functions() > 0, is_new, learned: false }
+fn built(session: &Session, is_new: bool, is_partial: bool) -> Outcome {
+    Outcome::Built { has_code: session.layouts.functions() > 0, is_new, learned: false, is_partial }
+}
+
+/// Those of `blocks` in which optimized code can afford a tap.
+fn taps(pool: &[Counts], blocks: &[u64]) -> Vec<u64> {
+    let runs = |&at: &u64| {
+        let function = pool[..pool.partition_point(|function| function.start <= at)].last()?;
+        function.counts.blocks.iter().filter(|block| block.range.contains(&at)).map(|it| (it.runs, at)).max()
+    };
+    let mut ranked: Vec<(u64, u64)> = blocks.iter().filter_map(runs).collect();
+    ranked.sort_unstable();
+    let all = pool.iter().flat_map(|function| &function.counts.blocks).map(|block| block.runs as f64);
+    let mut left = all.sum::<f64>() * TAPPED_SHARE;
+    let is_affordable = |&(runs, _): &(u64, u64)| {
+        left -= runs as f64;
+        left >= 0.0
+    };
+    ranked.into_iter().take_while(is_affordable).map(|(_, at)| at).collect()
 }
 
 fn announce(session: &mut Session, is_new: bool) {
@@ -264,8 +400,9 @@ fn announce(session: &mut Session, is_new: bool) {
     let (layouts, summary) = (&session.layouts, &mut session.display.summary);
     let (functions, bytes, patches) = (layouts.functions(), layouts.bytes(), layouts.patches());
     (summary.functions_copied, summary.bytes_copied, summary.patches) = (functions, bytes, patches);
-    summary.speedup.take_if(|_| is_new);
-    session.has_lost = false;
+    if std::mem::take(&mut session.has_lost) {
+        session.set_speedup(None);
+    }
     session.say(if is_new { Progress::Optimized { functions, bytes, patches } } else { Progress::Unchanged });
 }
 

@@ -1,12 +1,14 @@
 //! What all of a pilot's jobs work with: the process, its samples, its optimized code, and what others see of them.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use reopt_policy::Time;
+use reopt_policy::{Speedup, Time};
 use reopt_process::{Events, Sample};
 
+use crate::counting::sampling;
 use crate::counting::watch::Watch;
+use crate::engine::shared::SharedCode;
 use crate::error::Result;
 use crate::inspect::perf_map::PerfMap;
 use crate::inspect::status::{Heat, Phase, Publisher};
@@ -19,6 +21,8 @@ use crate::patching::target::Target;
 use crate::record::published::Published;
 use crate::report::{Progress, Summary};
 
+/// Watching takes at most this part of the overhead that is allowed.
+const WATCHING_PART: f64 = 0.08;
 const MOST_DEOPTIMIZATIONS: usize = 20;
 
 pub(super) struct Session {
@@ -33,6 +37,10 @@ pub(super) struct Session {
     pub has_bad_guess: bool,
     /// The live layouts have been rolled back.
     pub has_lost: bool,
+    /// From the latest trial on this load, and when that ended.
+    pub speedup: Option<(Speedup, SystemTime)>,
+    /// The code of its family, until it has that too.
+    pub inherited: Option<Arc<SharedCode>>,
     refreshed: Time,
 }
 
@@ -50,12 +58,42 @@ pub(super) struct Display {
 }
 
 impl Session {
-    pub fn new(target: Target, options: Arc<Options>, events: Events, report: Box<dyn Fn(Progress)>) -> Result<Self> {
+    pub fn new(
+        target: Target,
+        options: Arc<Options>,
+        events: Arc<Events>,
+        report: Box<dyn Fn(Progress)>,
+    ) -> Result<Self> {
         let (profile, status, perf_map) = (Published::new(&target)?, Publisher::of(&target)?, PerfMap::default());
         let (summary, samples, heat, phases, guesses, has_bad_guess, has_lost, refreshed) = Default::default();
         let display = Display { report, status, profile, summary, samples, heat, perf_map, has_map_failed: false };
         let (watch, layouts) = (Watch::new(events, None), Layouts::new(options.cache_size));
-        Ok(Self { display, watch, target, options, layouts, phases, guesses, has_bad_guess, has_lost, refreshed })
+        let (speedup, inherited) = (None, None);
+        Ok(Self {
+            display,
+            watch,
+            target,
+            options,
+            layouts,
+            phases,
+            guesses,
+            has_bad_guess,
+            has_lost,
+            speedup,
+            inherited,
+            refreshed,
+        })
+    }
+
+    pub fn set_speedup(&mut self, speedup: Option<Speedup>) {
+        self.speedup = speedup.map(|speedup| (speedup, SystemTime::now()));
+        self.target.settle();
+        self.target.purse.account().inspect(|account| account.set_speedup(speedup));
+    }
+
+    /// Net of all costs.
+    pub fn saved_seconds(&self) -> f64 {
+        self.target.purse.account().map_or(0.0, |account| account.saved_seconds())
     }
 
     pub fn say(&self, progress: Progress) {
@@ -68,7 +106,9 @@ impl Session {
 
     pub fn sample_lightly(&mut self) -> Result<()> {
         let most = (1.0 / self.options.tuning.watch_period.as_secs_f64()).round().max(1.0) as u64;
-        self.watch.sample_at(&self.target, self.options.frequency.min(most))
+        self.watch.sample_at(&self.target, self.options.frequency.min(most))?;
+        self.watch.limit_sampling(sampling::rate_for(self.target.purse.share() * WATCHING_PART));
+        Ok(())
     }
 
     pub fn wants_round(&self) -> bool {
@@ -118,7 +158,8 @@ impl Session {
         status.update(|status| {
             status.phase = phase;
             status.note_costs(target);
-            (status.speedup, status.rollbacks) = (summary.speedup, summary.rollbacks);
+            status.set_speedup(self.speedup);
+            status.rollbacks = summary.rollbacks;
             (status.functions_copied, status.bytes_copied) = (layouts.functions(), layouts.bytes());
             status.share_in_cache = self.phases.share_in_cache().filter(|_| layouts.is_on());
             status.hottest = heat.hottest(&target.modules);

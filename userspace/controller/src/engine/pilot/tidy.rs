@@ -36,7 +36,7 @@ impl Tidier {
     pub fn finish(&mut self, session: &mut Session, rounds: &mut Rounds, meter: &Meter) -> Result<()> {
         let Session { target, layouts, options, .. } = session;
         self.0 = Reclaimer::default();
-        if !layouts.is_on() {
+        if !layouts.is_on() || rounds.is_unfinished {
             return Ok(());
         }
         rounds.wanted_copy(target, Duration::ZERO)?;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use reopt_policy::{BUSY, Outcome, Pair, Rigour, Slice, Trial, Verdict};
+use reopt_policy::{BUSY, Haste, Outcome, Pair, Rigour, Slice, Trial, Verdict};
 
 use super::session::Session;
 use crate::counting::profiler::Counts;
@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::inspect::status::Phase;
 use crate::optimizing::meter::Meter;
 use crate::optimizing::metric::Metric;
-use crate::patching::restore;
+use crate::patching::{pacing, restore};
 
 #[derive(Default)]
 pub(super) struct Trials {
@@ -31,15 +31,9 @@ enum Broken {
 type Window = std::result::Result<Vec<Slice>, Broken>;
 
 impl Trials {
-    /// Ends with the code on, unless it loses or this fails. `used_before` is the process's CPU time at the start of the
-    /// round.
-    pub fn run(
-        &mut self,
-        session: &mut Session,
-        rigour: Rigour,
-        adapts: bool,
-        used_before: Duration,
-    ) -> Result<Outcome> {
+    /// Ends with the code on, unless it loses or this fails.
+    pub fn run(&mut self, session: &mut Session, rigour: Rigour, adapts: bool) -> Result<Outcome> {
+        session.target.purse.haste = Haste::Urgent;
         if self.metric_command.is_none()
             && let Some(outcome) = wait_for_work(session, rigour, adapts)?
         {
@@ -50,7 +44,7 @@ impl Trials {
             if self.metric_command.is_none() && !self.put_in_meter(session)? {
                 return Ok(Outcome::Tried(Verdict::Unmeasured));
             }
-            match self.alternate(session, rigour, adapts, used_before)? {
+            match self.alternate(session, rigour, adapts)? {
                 Ok(verdict) => break Outcome::Tried(verdict),
                 Err(Broken::MovedOn) => break Outcome::MovedOn,
                 Err(Broken::TooIdle) => break Outcome::Tried(Verdict::Unmeasured),
@@ -59,7 +53,8 @@ impl Trials {
         };
         self.meter.take_out(&mut session.target)?;
         if let Outcome::Tried(verdict @ (Verdict::Stands(speedup) | Verdict::Loses(speedup))) = outcome {
-            (session.display.summary.speedup, session.has_lost) = (Some(speedup), matches!(verdict, Verdict::Loses(_)));
+            session.set_speedup(Some(speedup));
+            session.has_lost = matches!(verdict, Verdict::Loses(_));
         }
         switch(session, !session.has_lost)?;
         if session.has_lost {
@@ -92,40 +87,46 @@ impl Trials {
         session: &mut Session,
         rigour: Rigour,
         adapts: bool,
-        used_before: Duration,
     ) -> Result<std::result::Result<Verdict, Broken>> {
         let mut trial = Trial::new(&session.options.tuning, session.target.now(), rigour);
         loop {
-            let mut pair = Pair::default();
+            let (mut pair, mut off) = (Pair::default(), Duration::ZERO);
             for (is_on, slices) in [(false, &mut pair.off), (true, &mut pair.on)] {
+                let began = Instant::now();
                 match self.window(session, &mut trial, is_on, adapts)? {
                     Ok(found) => *slices = found,
                     Err(why) => return Ok(Err(why)),
                 }
+                off = if is_on { off } else { began.elapsed() };
             }
-            let used = session.target.process.cpu_time()?.saturating_sub(used_before);
-            if let Some(verdict) = trial.add(session.target.now(), used, pair) {
+            if let Some(verdict) = trial.add(session.target.now(), pair) {
                 return Ok(Ok(verdict));
             }
+            session.target.purse.haste = trial.haste();
+            let (began, rest) = (Instant::now(), trial.rest(off));
+            while began.elapsed() < rest || !session.target.purse.allows() {
+                let left = rest.saturating_sub(began.elapsed());
+                session.observe(left.min(session.options.tuning.watch_tick).max(pacing::POLL), adapts)?;
+                if adapts && session.wants_round() {
+                    return Ok(Err(Broken::MovedOn));
+                }
+            }
+            trial.excuse(began.elapsed());
         }
     }
 
-    /// Lasts until the process has used its CPU time, and for long enough that the stops of switching stay within the
-    /// allowed overhead.
+    /// Lasts until the process has used its CPU time.
     fn window(&self, session: &mut Session, trial: &mut Trial, is_on: bool, adapts: bool) -> Result<Window> {
-        let (began, stopped, tuning) =
-            (Instant::now(), session.target.remote.catcher.stops.total, session.options.tuning);
+        let (began, tuning) = (Instant::now(), session.options.tuning);
         switch(session, is_on)?;
-        let cost = session.target.remote.catcher.stops.total - stopped;
-        let earliest_end = began + cost.div_f64(session.options.limits.overhead);
-        trial.excuse(earliest_end.max(Instant::now()) - began);
+        trial.excuse(began.elapsed());
         if let Some(command) = &self.metric_command {
-            return command_window(session, command, adapts, earliest_end);
+            return command_window(session, command, adapts);
         }
         let (mut slices, mut left, mut warm_up) =
             (Vec::new(), trial.next_window().as_secs_f64(), tuning.trial_warm_up.as_secs_f64());
         let mut before = self.meter.read(&session.target.process)?;
-        while left > 0.0 || Instant::now() < earliest_end {
+        while left > 0.0 {
             let samples = session.observe(tuning.trial_slice, adapts)?;
             if adapts && session.wants_round() {
                 return Ok(Err(Broken::MovedOn));
@@ -181,7 +182,7 @@ fn switch(session: &mut Session, on: bool) -> Result<()> {
     Ok(())
 }
 
-fn command_window(session: &mut Session, command: &str, adapts: bool, earliest_end: Instant) -> Result<Window> {
+fn command_window(session: &mut Session, command: &str, adapts: bool) -> Result<Window> {
     let slice = session.options.tuning.trial_slice;
     session.observe(slice, adapts)?;
     let mut metric = Metric::start(command);
@@ -189,10 +190,8 @@ fn command_window(session: &mut Session, command: &str, adapts: bool, earliest_e
         session.observe(slice, adapts)?;
         match metric.as_mut().map_err(|why| why.clone()).and_then(Metric::poll) {
             Ok(Some(_)) if adapts && session.wants_round() => return Ok(Err(Broken::MovedOn)),
-            Ok(Some(figure)) if Instant::now() >= earliest_end => {
-                return Ok(Ok(vec![Slice { seconds: 1.0, counts: vec![figure] }]));
-            }
-            Ok(_) => {}
+            Ok(Some(figure)) => return Ok(Ok(vec![Slice { seconds: 1.0, counts: vec![figure] }])),
+            Ok(None) => {}
             Err(why) => {
                 session.note(format!("the metric command {why}; using progress counters instead"));
                 return Ok(Err(Broken::CommandFailed));

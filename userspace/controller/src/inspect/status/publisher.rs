@@ -2,7 +2,9 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use reopt_policy::Speedup;
 
 use super::{Identity, Phase, Status, Stored, VERSION};
 use crate::error::Result;
@@ -76,6 +78,15 @@ impl Drop for Publisher {
 }
 
 impl Status {
+    pub(crate) fn set_speedup(&mut self, measured: Option<(Speedup, SystemTime)>) {
+        self.speedup = measured.map(|(speedup, _)| speedup);
+        self.speedup_measured_at = measured.and_then(|(_, at)| Some(at.duration_since(UNIX_EPOCH).ok()?.as_secs()));
+    }
+
+    pub fn speedup_age(&self) -> Option<Duration> {
+        UNIX_EPOCH.checked_add(Duration::from_secs(self.speedup_measured_at?))?.elapsed().ok()
+    }
+
     /// Takes the figures that every process under control has.
     pub(crate) fn note_costs(&mut self, target: &Target) {
         self.memory_added_bytes = target.cache.used_bytes();

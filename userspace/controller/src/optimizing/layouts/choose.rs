@@ -6,11 +6,11 @@
 use std::ops::Range;
 
 use reopt_rewrite::optimize::Options;
-use rustc_hash::FxHashSet;
 
 use super::{LayoutId, Layouts};
 use crate::counting::profiler::Counts;
 use crate::error::Result;
+use crate::optimizing::pool::Fresh;
 use crate::optimizing::{heat, optimizer};
 use crate::patching::target::Target;
 
@@ -21,26 +21,34 @@ const SLIGHT_SHARE: f64 = 0.02;
 /// Where evicted layouts cannot be given back, a known layout has to fit ever less well as the memory fills from the first
 /// share to the second. There any will do, so no more are made.
 const CROWDING: Range<f64> = 0.4..0.75;
+/// A new layout for the same load pays once this share of all that has been counted suits the live one badly.
+const PAYING_MISFIT: f64 = 0.01;
 
 impl Layouts {
-    /// Chooses the live layouts, emitting what is missing. The layouts must be off. Returns whether the choice is a new
-    /// one. After a failure it is the old one.
-    pub fn follow(&mut self, target: &mut Target, counts: &[Counts], options: &Options) -> Result<bool> {
-        let running: Vec<&Counts> = counts.iter().filter(|function| heat::work(&function.counts) > 0.0).collect();
+    /// Chooses the layouts for the next `switch_on`, emitting what is missing. Returns whether the choice is a new one.
+    /// After a failure it is the old one.
+    pub fn follow(&mut self, target: &mut Target, fresh: Fresh, options: &Options) -> Result<bool> {
+        let running: Vec<&Counts> = fresh.counts.iter().filter(|function| heat::work(&function.counts) > 0.0).collect();
         if running.is_empty() {
             return Ok(false);
         }
 
+        self.pool.add(target.now(), target.tuning.half_life, fresh);
         let crowding = self.crowding(target)?;
         let misfit = |&id: &LayoutId| (id, self.known[&id].misfit(running.iter().map(|function| &function.counts)));
         let misfits: Vec<(LayoutId, f64)> = self.by_preference().iter().map(misfit).collect();
         let best =
             misfits.iter().min_by(|a, b| a.1.total_cmp(&b.1)).filter(|it| it.1 <= crowding && self.size.is_none());
-        let live = match misfits.iter().find(|(_, misfit)| *misfit <= heat::MISFIT_LIMIT).or(best) {
+        let pooled = || self.pool.functions().iter().map(|function| &function.counts);
+        let suits = |(id, misfit): &&(LayoutId, f64)| {
+            let may_be_rough = fresh.is_new_load || self.size.is_some();
+            *misfit <= heat::MISFIT_LIMIT && (may_be_rough || self.known[id].misfit(pooled()) <= PAYING_MISFIT)
+        };
+        let live = match misfits.iter().find(suits).or(best) {
             Some((id, _)) if self.live.contains(id) => return Ok(false),
             Some(&(id, _)) => vec![id],
             None if crowding >= 1.0 => self.fill(target, running, None)?,
-            None => match self.emit_whole(target, counts, options)? {
+            None => match self.emit_whole(target, options)? {
                 Some(id) => vec![id],
                 None => self.fill(target, running, Some(options))?,
             },
@@ -66,38 +74,25 @@ impl Layouts {
         self.live.iter().rev().chain(evicted).copied().collect()
     }
 
-    /// One layout for this phase and the earlier ones, if they fit together.
-    fn emit_whole(&mut self, target: &mut Target, counts: &[Counts], options: &Options) -> Result<Option<LayoutId>> {
-        let limit = self.size.unwrap_or(u64::MAX);
-        if counts.iter().map(|function| heat::size(&function.counts)).sum::<u64>() > limit {
-            return Ok(None);
-        }
-        let present = counts.iter().map(|function| heat::work(&function.counts)).sum();
-        let scale = heat::earlier_scale(present, self.earlier.values().map(|it| heat::work(&it.counts)).sum());
-        let mut blended = counts.to_vec();
-        // An instrumented copy that has been made anew lacks the functions of earlier phases.
-        let counted: FxHashSet<u64> = counts.iter().map(|function| function.start).collect();
-        let missing = self.earlier.values().filter(|it| !counted.contains(&it.start) && heat::work(&it.counts) > 0.0);
-        blended.extend(missing.map(|it| Counts {
-            start: it.start,
-            entries: it.entries.clone(),
-            counts: Default::default(),
-        }));
-        blended.sort_by_key(|function| function.start);
-        for function in &mut blended {
-            if let Some(earlier) = self.earlier.get(&function.start) {
-                heat::blend(&mut function.counts, &earlier.counts, scale);
+    /// One layout for all that has been counted, if that fits.
+    fn emit_whole(&mut self, target: &mut Target, options: &Options) -> Result<Option<LayoutId>> {
+        let (limit, pool) = (self.size.unwrap_or(u64::MAX), std::mem::take(&mut self.pool));
+        let functions: Vec<&Counts> = pool.functions().iter().collect();
+        let mut emit = || {
+            if functions.iter().map(|function| heat::size(&function.counts)).sum::<u64>() > limit {
+                return Ok(None);
             }
-        }
-        let options = Options { hot_count: optimizer::hot_count(&blended), ..options.clone() };
-        let functions: Vec<&Counts> = blended.iter().collect();
-        let draft = optimizer::draft(target, &functions, &options)?;
-        if draft.bytes() > limit {
-            return Ok(None);
-        }
-        let id = self.add(target, draft, &functions, &options)?;
-        self.earlier = blended.into_iter().map(|function| (function.start, function)).collect();
-        Ok(Some(id))
+            let options = Options { hot_count: optimizer::hot_count(pool.functions()), ..options.clone() };
+            let draft = optimizer::draft(target, &functions, &options)?;
+            if draft.bytes() > limit {
+                return Ok(None);
+            }
+            self.shared = self.shares.then(|| draft.clone());
+            self.add(target, draft, &functions, &options).map(Some)
+        };
+        let emitted = emit();
+        self.pool = pool;
+        emitted
     }
 
     /// The live layouts for a cache that is too small, oldest first. Without `options`, none is made.
