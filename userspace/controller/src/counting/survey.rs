@@ -47,13 +47,12 @@ pub(crate) struct Effort {
     /// A program that takes long to come round needs more of them: there can be `EXTRA_SLICES` more, while this share of
     /// its samples is in blocks that have not been seen to run. Code that threads keep leaving gains nothing.
     pub unseen: f64,
-    pub counts_paths: bool,
 }
 
 impl Effort {
-    pub const THOROUGH: Self = Self { steps: MAX_STEPS, slices: 16, unseen: 0.03, counts_paths: true };
+    pub const THOROUGH: Self = Self { steps: MAX_STEPS, slices: 16, unseen: 0.03 };
     /// For the first round on a load, and for later ones.
-    pub const FIRST: Self = Self { steps: 4, slices: 2, unseen: 0.12, counts_paths: false };
+    pub const FIRST: Self = Self { steps: 8, slices: 3, unseen: 0.04 };
     pub const LATER: Self = Self { steps: 4, slices: 10, ..Self::THOROUGH };
 }
 
@@ -62,8 +61,9 @@ pub(crate) struct Counted {
     pub judged: Vec<Judged>,
     /// How long the target ran instrumented for these counts.
     pub time: Duration,
-    /// There is so little code that more counting would add nothing.
-    pub is_complete: bool,
+    pub is_small: bool,
+    /// The program spends much time in code that has not been seen to run.
+    pub is_partial: bool,
 }
 
 #[derive(Default)]
@@ -97,12 +97,9 @@ impl Survey {
         let so_far = self.profiler.counts(&last, &earlier_rounds, false);
         let is_small = so_far.iter().map(|function| function.counts.blocks.len()).sum::<usize>() <= FEW_BLOCKS;
         let is_complete = is_small && !self.is_growing;
-        let Effort { slices, unseen, counts_paths, .. } =
+        let Effort { slices, unseen, .. } =
             if is_complete { Effort { slices: FEW_SLICES, ..Effort::THOROUGH } } else { effort };
-        let mut loops = match counts_paths {
-            true => Loops::instrument(target, &mut self.profiler, &so_far, &hot.trigger_sites)?,
-            false => Loops::default(),
-        };
+        let mut loops = Loops::instrument(target, &mut self.profiler, &so_far, &hot.trigger_sites)?;
         drop(so_far);
         for slice in 0..slices {
             loops.grant(&target.process, slice, slices)?;
@@ -119,13 +116,13 @@ impl Survey {
             }
         }
         drop(last);
-        self.count_the_unseen(target, watch, bursts, unseen)?;
+        let is_partial = !self.count_the_unseen(target, watch, bursts, unseen)? && !is_small;
         libraries::refresh(target, |range| self.profiler.has_copies_in(range))?;
         // Early steps favour the functions that were copied first, so they only say what can run.
         let mut counts = self.profiler.counts(&self.profiler.snapshot(&target.process)?, &before, true);
         let judged = loops.judge(&target.process)?;
         loops::add_paths(&mut counts, &judged);
-        Ok(Counted { counts, judged, time: bursts.open_time - open_before, is_complete })
+        Ok(Counted { counts, judged, time: bursts.open_time - open_before, is_small, is_partial })
     }
 
     /// What the copy lacked in a burst, and the share of the blocks since `last` that left it. Brings `last` up to date.
@@ -137,13 +134,14 @@ impl Survey {
         Ok((requests, exits))
     }
 
+    /// Returns whether it has got below that `share`.
     fn count_the_unseen(
         &mut self,
         target: &mut Target,
         watch: &mut Watch,
         bursts: &mut Bursts,
         share: f64,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         for slice in 0..EXTRA_SLICES {
             libraries::refresh(target, |range| self.profiler.has_copies_in(range))?;
             let now = self.profiler.snapshot(&target.process)?;
@@ -155,7 +153,7 @@ impl Survey {
             };
             let unseen: Vec<u64> = self.between.iter().copied().filter(is_unseen).collect();
             if unseen.len() as f64 <= self.between.len() as f64 * share {
-                break;
+                return Ok(true);
             }
             // What is missing may be what the chosen gates do not lead to.
             self.profiler.gate_budget.take_if(|budget| slice % 2 == 1 && !budget.raise());
@@ -164,7 +162,7 @@ impl Survey {
             self.profiler.grow(target, &requests)?;
             self.burst(target, watch, bursts, target.tuning.counting_burst)?;
         }
-        Ok(())
+        Ok(false)
     }
 
     /// Grows the instrumented copy until threads stop leaving it, or for `steps`. Returns the counters from when they had

@@ -227,16 +227,14 @@ impl Rounds {
         self.note_copies(target, |rounds, extent| rounds.survey.profiler.has_copies_in(extent));
         self.copies.call_free = call_free;
         self.copies.is_spoiled = !matches!(counted, Ok(_) | Err(Error::Quit | Error::MemoryCap | Error::NearLimit(_)));
-        let Counted { counts, judged, time, is_complete } = counted?;
-        self.is_partial = !is_complete && !is_thorough && self.done == 0;
+        let Counted { counts, judged, time, is_small, is_partial } = counted?;
+        self.is_partial = is_partial && !is_thorough && self.done == 0;
         (self.counts, self.counted_time) = (counts, time);
-        if !is_complete {
+        if !is_small {
             // So much code takes long to optimize.
             target.unpatch(&[Layer::Gates])?;
         }
-        if effort.counts_paths || is_complete {
-            decisions::save(target, &judged)?;
-        }
+        decisions::save(target, &judged)?;
         let functions = self.counts.iter().filter(|function| !function.counts.blocks.is_empty()).count();
         self.say(session, Progress::Counted { functions, pages: pages(&self.counts), steps: self.survey.steps });
         Ok(())
