@@ -12,7 +12,7 @@ pub struct LimitArguments {
     #[arg(long, value_name = "DURATION", default_value = "5ms", value_parser = pause)]
     max_pause: Duration,
     /// The share of any five seconds that the process may lose
-    #[arg(long, value_name = "PERCENT", default_value = "7%", value_parser = units::percentage)]
+    #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = units::percentage)]
     max_overhead: f64,
     /// The most memory that reopt adds to a process, over all attaches
     #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = units::size)]

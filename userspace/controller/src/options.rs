@@ -72,7 +72,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             pause: Duration::from_millis(5),
-            overhead: 0.07,
+            overhead: 0.1,
             memory_bytes: 256 << 20,
             huge_pages: true,
             loops: LoopLimits::default(),

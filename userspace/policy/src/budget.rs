@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::protocol::Time;
 
 /// A cost is known only once it has been paid, so this much of the allowance is held back.
-const RESERVE: f64 = 0.15;
+const RESERVE: f64 = 0.2;
 /// This share of what optimized code has saved may be spent again.
 const REINVESTED: f64 = 0.8;
 /// Within `BRIEF`, spending may run at this many times its share, and no faster than `MOST_PACE`. Queues stay short then.

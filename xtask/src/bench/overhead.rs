@@ -77,7 +77,7 @@ fn one_run(bench: &Bench, workload: Workload, limit: Option<&str>) -> Result<(f6
 
 fn measure(bench: &Bench) -> Result<Report> {
     let mut table = Table::new("Program | `--max-overhead` | Optimized after | Loss in the worst five seconds");
-    for (workload, limit) in WORKLOADS.into_iter().flat_map(|one| [Some("7%"), Some("3%"), None].map(|at| (one, at))) {
+    for (workload, limit) in WORKLOADS.into_iter().flat_map(|one| [Some("10%"), Some("3%"), None].map(|at| (one, at))) {
         let runs = (0..bench.repeat).map(|_| one_run(bench, workload, limit)).collect::<Result<Vec<_>>>()?;
         let (seconds, loss) = (median(runs.iter().map(|run| run.0)), median(runs.iter().map(|run| run.1)));
         let setting = limit.map_or("Nothing attached |".to_owned(), |limit| format!("{limit} | {seconds:.1} s"));

@@ -29,13 +29,15 @@ const UNTAPPED_SHARE: f64 = 0.75;
 const LEAKY_STEPS: usize = 6;
 /// A function with this share of a burst outside the copy may have a frame that seldom returns.
 const LONG_LIVED_SHARE: f64 = 0.02;
-/// So little code is counted well enough by one round, in this many slices.
+/// So little code is counted well enough by one round, in this many slices of half the length.
 const FEW_FUNCTIONS: usize = 150;
 const FEW_BLOCKS: usize = 1500;
 const FEW_SLICES: usize = 4;
 /// Threads are fetched if less than one part in this many of a burst is spent in the copy.
 const FETCHING_PART: usize = 4;
 const EXTRA_SLICES: usize = 8;
+/// They end once three of them leave more than this of what was unseen.
+const LEAST_PROGRESS: f64 = 0.9;
 const KEPT_SAMPLES: usize = 20_000;
 
 /// How much a round does.
@@ -103,7 +105,8 @@ impl Survey {
         drop(so_far);
         for slice in 0..slices {
             loops.grant(&target.process, slice, slices)?;
-            let burst = self.burst(target, watch, bursts, target.tuning.counting_burst)?;
+            let burst =
+                self.burst(target, watch, bursts, target.tuning.counting_burst / if is_complete { 2 } else { 1 })?;
             if !is_complete && slice + 1 < slices {
                 let (requests, exits) = self.look_back(target, &burst, &mut last)?;
                 if exits > COVERED_EXIT_SHARE {
@@ -134,7 +137,7 @@ impl Survey {
         Ok((requests, exits))
     }
 
-    /// Returns whether it has got below that `share`.
+    /// Returns false if it has not got below that `share`, and more slices would help.
     fn count_the_unseen(
         &mut self,
         target: &mut Target,
@@ -142,6 +145,7 @@ impl Survey {
         bursts: &mut Bursts,
         share: f64,
     ) -> Result<bool> {
+        let mut shares: Vec<f64> = Vec::new();
         for slice in 0..EXTRA_SLICES {
             libraries::refresh(target, |range| self.profiler.has_copies_in(range))?;
             let now = self.profiler.snapshot(&target.process)?;
@@ -153,6 +157,13 @@ impl Survey {
             };
             let unseen: Vec<u64> = self.between.iter().copied().filter(is_unseen).collect();
             if unseen.len() as f64 <= self.between.len() as f64 * share {
+                return Ok(true);
+            }
+            shares.push(unseen.len() as f64 / self.between.len() as f64);
+            // Samples can be where no door leads, which more counting does not cure.
+            if let [.., before, _, _, now] = shares[..]
+                && now > before * LEAST_PROGRESS
+            {
                 return Ok(true);
             }
             // What is missing may be what the chosen gates do not lead to.

@@ -361,7 +361,8 @@ impl Target {
             return Ok(());
         }
         self.update_recall(goal).or_else(|error| if is_removal { Ok(()) } else { Err(error) })?;
-        let Self { process, remote, swapper, modules, patcher: Patcher { applied, .. }, .. } = self;
+        let is_optimized = !self.live.is_empty();
+        let Self { process, remote, swapper, modules, purse, patcher: Patcher { applied, .. }, .. } = self;
         let mappings = modules.text_as_now_mapped(&process.mappings()?);
         applied.retain(|at, _| mappings.iter().any(|(_, mapping)| mapping.range.contains(at)));
         for &(module, ref mapping) in &mappings {
@@ -376,6 +377,8 @@ impl Target {
                 return Err(Error::ModuleChanged);
             }
             let written = swapper.edit(process, remote, &Edit { module, mapping, changes, is_removal })?;
+            // Hundreds of swaps take seconds, and each is paid for when it is made.
+            purse.settle(process, Standing { stopped: remote.catcher.stops.total, has_gates: false, is_optimized });
             applied.retain(|at, _| !mapping.range.contains(at));
             applied.extend(wanted.zip(&written[undone..]).filter(|(_, is_in)| **is_in).map(|(patch, _)| patch));
         }

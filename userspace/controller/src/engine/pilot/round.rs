@@ -35,6 +35,7 @@ const HEAD_START: Duration = Duration::from_millis(50);
 const LARGE_BYTES: u64 = 600 << 10;
 /// The share of the work that each stage then holds.
 const STAGE_SHARES: [f64; 2] = [0.93, 0.999];
+const FEW_MODULES: usize = 16;
 /// Taps go in the blocks that run least, until they are met in this share of all blocks.
 const TAPPED_SHARE: f64 = 0.001;
 
@@ -230,8 +231,8 @@ impl Rounds {
         let Counted { counts, judged, time, is_small, is_partial } = counted?;
         self.is_partial = is_partial && !is_thorough && self.done == 0;
         (self.counts, self.counted_time) = (counts, time);
-        if !is_small {
-            // So much code takes long to optimize.
+        if !is_small && target.modules_with(Layer::Gates) <= FEW_MODULES {
+            // So much code takes long to optimize, and this takes few swaps.
             target.unpatch(&[Layer::Gates])?;
         }
         decisions::save(target, &judged)?;
@@ -397,7 +398,9 @@ fn announce(session: &mut Session, is_new: bool) {
     std::mem::take(&mut session.target.notes).into_iter().for_each(|note| session.note(note));
     let (layouts, summary) = (&session.layouts, &mut session.display.summary);
     let (functions, bytes, patches) = (layouts.functions(), layouts.bytes(), layouts.patches());
-    (summary.functions_copied, summary.bytes_copied, summary.patches) = (functions, bytes, patches);
+    if functions > 0 {
+        (summary.functions_copied, summary.bytes_copied, summary.patches) = (functions, bytes, patches);
+    }
     if std::mem::take(&mut session.has_lost) {
         session.set_speedup(None);
     }
