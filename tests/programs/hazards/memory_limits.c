@@ -28,6 +28,7 @@ static void command(const char *line) {
         void *place = mmap((void *)at, filled_len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
         CHECK(place == (void *)at);
         filled = memset(place, 0x5a, filled_len);
+    /* cppcheck-suppress memleak */
     }
 #ifdef LOCKS
     if (!strcmp(line, "lock"))

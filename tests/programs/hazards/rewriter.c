@@ -61,6 +61,7 @@ static void put(const char *how, uint64_t bytes) {
         memcpy(copy, (void *)price, PAGE);
         copy[0] = bytes;
         int file = memfd_create("code", 0);
+        /* cppcheck-suppress leakReturnValNotUsed */
         CHECK(write(file, copy, PAGE) == PAGE && mmap(price, PAGE, RX, MAP_PRIVATE | MAP_FIXED, file, 0) == price);
         return;
     }
@@ -120,6 +121,7 @@ static void command(const char *line) {
         if (!child) {
             hook(line + 5);
             call_often(CALLS);
+            /* cppcheck-suppress invalidFunctionArgBool */
             _exit(misses != 0);
         }
         CHECK(waitpid(child, &status, 0) == child);

@@ -21,6 +21,7 @@ const char path[] = "/proc/self/mem";
 #endif
 
 __attribute__((section("summed"))) OPAQUE static uint64_t sum(uint64_t hash) {
+    /* cppcheck-suppress comparePointers */
     for (const volatile char *at = START; at < END; at++)
         hash = hash & 64 ? mix(hash, *at) : hash * 1000003 + *at;
     return hash;

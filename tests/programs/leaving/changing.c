@@ -34,6 +34,7 @@ static void command(const char *line) {
     } else if (!strncmp(line, "map ", 4)) {
         char path[600];
         snprintf(path, sizeof path, "%s\xe9", line + 4);
+        /* cppcheck-suppress [leakNoVarFunctionCall, leakReturnValNotUsed] */
         CHECK(mmap(NULL, 4096, PROT_READ, MAP_SHARED, open(path, O_RDWR | O_CREAT, 0600), 0) != MAP_FAILED);
         answer("mapped");
     } else if (!strcmp(line, "end")) {

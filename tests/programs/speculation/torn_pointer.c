@@ -58,6 +58,7 @@ int main(void) {
     const unsigned char code[] = {0xb8, SAME_LOWER, 0, 0, 0, 0xc3}; /* mov eax, SAME_LOWER; ret */
     uintptr_t at = (uintptr_t)usual + (1ul << 36);
     void *pages = (void *)(at & -4096ul);
+    /* cppcheck-suppress leakReturnValNotUsed */
     CHECK(mmap(pages, 8192, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == pages);
     same_lower = (Callee *)memcpy((void *)at, code, sizeof code);
     CHECK(mprotect(pages, 8192, PROT_READ | PROT_EXEC) == 0);

@@ -7,8 +7,7 @@ use reopt_policy::{Job, Outcome, Speedup};
 use reopt_process::{Events, Facts, Process, ProcessError, Sample, Sampler, Stops, Wake};
 use reopt_rewrite::CodeMap;
 
-use super::sentry::Post;
-use super::shared::{Installed, SharedCode};
+use super::shared::{Installed, Post, SharedCode};
 use crate::account::{Account, Purse};
 use crate::detach;
 use crate::error::{Error, Result};

@@ -7,17 +7,10 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use reopt_policy::Pid;
-use reopt_process::Process;
 
-use super::shared::Installed;
+use super::shared::Post;
 use super::worker::{self, Mailbox, Message};
 use crate::error::Result;
-
-/// A member is watched for as long as this is kept.
-pub(super) struct Post {
-    pub process: Arc<Process>,
-    pub installed: Arc<Installed>,
-}
 
 pub(super) struct Sentry(Sender<Weak<Post>>);
 

@@ -82,6 +82,12 @@ pub(super) struct Installed {
     pub code_size: Option<u64>,
 }
 
+/// The sentry watches a member for as long as this is kept.
+pub(super) struct Post {
+    pub process: Arc<Process>,
+    pub installed: Arc<Installed>,
+}
+
 impl Installed {
     fn has_ends_in(&self, process: &Process) -> bool {
         self.ends.iter().all(|(at, bytes)| process.read_vec(*at, bytes.len()).is_ok_and(|now| now == bytes))

@@ -6,18 +6,11 @@ use reopt_rewrite::runtime::{self, FAULTS, Handlers, IGNORE, MOST_HANDLERS};
 
 use super::arena::{Owner, Region};
 use super::cache::Cache;
-use super::target::Target;
+use super::target::{Target, Wrapped};
 use crate::error::Result;
 
 /// The kernel's `sigaction`, which starts with the handler.
 const ACTION_LEN: u64 = 32;
-
-#[derive(Clone)]
-pub(crate) struct Wrapped {
-    handlers: Handlers,
-    /// Those that were caught when we last looked.
-    signals: Vec<u32>,
-}
 
 pub(super) fn prepare(target: &mut Target, arena: usize) -> Result<Handlers> {
     if let Some(wrapped) = &target.fault_handlers {

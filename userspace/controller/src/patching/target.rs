@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use reopt_image::ImageError;
 use reopt_policy::Tuning;
 use reopt_process::{PAGE, Position, Process, STUB_LEN};
-use reopt_rewrite::runtime::Routine;
+use reopt_rewrite::runtime::{Handlers, Routine};
 use reopt_rewrite::unwinder::Service;
 use reopt_rewrite::{CodeMap, EmitError, Function, Refusal, Sweep, runtime, sites};
 use rustc_hash::FxHashMap;
@@ -17,7 +17,6 @@ use super::arena::{Mapper, Owner, Region};
 use super::cache::{Cache, Installable, Placement, Slot};
 use super::code::{Callees, Code};
 use super::edit::Edit;
-use super::fault_handlers::Wrapped;
 use super::guardian::Guard;
 use super::journal::{Journal, Patch, Record};
 use super::latch::Latch;
@@ -33,6 +32,14 @@ use crate::account::{Purse, Standing};
 use crate::error::{Error, Result};
 use crate::options::Limits;
 use crate::report::Skipped;
+
+/// The wrappers around the program's fault handlers.
+#[derive(Clone)]
+pub(crate) struct Wrapped {
+    pub handlers: Handlers,
+    /// Those that were caught when we last looked.
+    pub signals: Vec<u32>,
+}
 
 pub(crate) struct Target {
     pub process: Process,
