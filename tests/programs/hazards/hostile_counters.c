@@ -9,7 +9,6 @@ static uint64_t noise = 1;
 static unsigned long spoiled;
 
 /* A page may be unmapped at any time, so it goes through the kernel. */
-/* cppcheck-suppress unknownMacro */
 static int copy(__typeof__(process_vm_readv) call, void *buffer, size_t len, unsigned long at) {
     return call(getpid(), &(struct iovec){buffer, len}, 1, &(struct iovec){(void *)at, len}, 1, 0) == (ssize_t)len;
 }
