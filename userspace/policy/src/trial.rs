@@ -1,8 +1,9 @@
 //! How long a trial goes on, and its verdict.
 //!
 //! The code goes off and on in pairs of short windows. A series of pairs that looks bad is followed by another at once,
-//! which costs nothing if it is right. Code loses only beyond doubt: in two series or more, and with an interval over
-//! all of them that excludes a draw. Code that looks good stays on for a long rest between pairs.
+//! which costs nothing if it is right. Code loses in two series or more with an interval over all of them that excludes a
+//! draw, or if it still looks bad after the last series.
+//! Code that looks good stays on for a long rest between pairs.
 
 use std::time::Duration;
 
@@ -96,7 +97,10 @@ impl Trial {
             None => Some(Verdict::Unmeasured),
             Some(speedup) if self.rigour == Rigour::Final && !speedup.may_be_kept() => Some(Verdict::Loses(speedup)),
             Some(speedup) if looks_bad && self.series > 1 && speedup.is_loss() => Some(Verdict::Loses(speedup)),
-            Some(speedup) if !looks_bad || self.series == MOST_SERIES => Some(Verdict::Stands(speedup)),
+            Some(speedup) if self.series == MOST_SERIES && speedup.estimate < DOUBTFUL => Some(Verdict::Loses(speedup)),
+            Some(speedup) if self.series == MOST_SERIES || !(looks_bad || speedup.estimate < DOUBTFUL) => {
+                Some(Verdict::Stands(speedup))
+            }
             Some(_) => {
                 (self.series, self.began, self.excused) = (self.series + 1, (now, self.pairs.len()), Duration::ZERO);
                 None

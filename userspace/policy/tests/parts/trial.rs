@@ -39,6 +39,14 @@ fn a_true_loss_is_found() {
 }
 
 #[test]
+fn code_that_looks_slower_never_stands() {
+    for seed in 0..100 {
+        let (found, _) = verdict(seed, 0.96, 0.2, Rigour::Full);
+        assert!(!matches!(found, Verdict::Stands(it) if it.estimate < 0.97), "seed {seed}: {found:?}");
+    }
+}
+
+#[test]
 fn code_that_gains_is_off_for_under_a_tenth_of_five_seconds() {
     for seed in 0..60 {
         let (_, took, off) = run(seed, 1.3, 0.003 * seed as f64, Rigour::Full);
