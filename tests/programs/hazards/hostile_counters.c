@@ -8,8 +8,10 @@ enum { LEAST_BYTES = 2 << 20 };
 static uint64_t noise = 1;
 static unsigned long spoiled;
 
+typedef ssize_t transfer(pid_t, const struct iovec *, unsigned long, const struct iovec *, unsigned long, unsigned long);
+
 /* A page may be unmapped at any time, so it goes through the kernel. */
-static int copy(__typeof__(process_vm_readv) call, void *buffer, size_t len, unsigned long at) {
+static int copy(transfer *call, void *buffer, size_t len, unsigned long at) {
     return call(getpid(), &(struct iovec){buffer, len}, 1, &(struct iovec){(void *)at, len}, 1, 0) == (ssize_t)len;
 }
 
