@@ -1,69 +1,61 @@
-//! `cargo xtask demo`: shows SQLite's throughput before, while and after `reopt` is attached.
+//! `cargo xtask demo`: shows the speed of the distribution's SQLite before, while and after `reopt` is attached.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use xshell::{Shell, cmd};
 
-use crate::shop::{self, Comparison, Shop};
-use crate::{host, packages};
+use crate::bench::race::{self, Runner, median};
+use crate::bench::workloads::Workload;
+use crate::host;
 
+const BEFORE_SECONDS: u32 = 2;
 const MEASURED_SECONDS: u32 = 5;
-const TURNS_PER_SECOND: u32 = 5;
+const TURNS_OF_A_SECOND: Duration = Duration::from_millis(500);
 
-/// Build everything, start SQLite, attach to it, and show its throughput
+/// Build reopt, start the distribution's SQLite, attach to it, and show its speed
 #[derive(clap::Args)]
 pub struct Args {
-    /// Seconds that reopt gets to optimize before throughput is measured again
+    /// Seconds that reopt gets to optimize before the speed is measured again
     #[arg(long, default_value_t = 10)]
     settle: u32,
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
-    packages::install(sh, &["gcc", "libc6-dev"])?;
-    let reopt = host::build_reopt(sh)?;
-    let program = shop::build(sh, "gcc", "gcc", &[])?;
+    let (program, reopt, scratch) = (Workload::Sqlite.stock(sh)?, host::build_reopt(sh)?, sh.create_temp_dir()?);
     if let Some(sudo) = host::sudo(sh)? {
         // Ask for the password now, and not in the middle of the figures.
         cmd!(sh, "{sudo} true").run()?;
     }
 
-    let mut shops = [Shop::start(&mut Command::new(&program))?, Shop::start(&mut Command::new(&program))?];
-    let target = shops[1].pid();
-    println!("\nSQLite, built with gcc -O2 and stripped, is taking orders as process {target}.");
-    println!("An untouched twin takes turns with it, so that the machine's own drift shows in both.\n");
-    println!("  orders a second    twin  target");
-    let before = watch(&mut shops, "before", MEASURED_SECONDS)?;
+    let start = || Runner::start(Workload::Sqlite.program(sh, &program, scratch.path())?);
+    let mut pair = [start()?, start()?];
+    let target = pair[1].pid();
+    println!("\n{}, from the distribution's package, is answering queries as process {target}.", program.display());
+    println!("An untouched twin takes turns with it. Each line is one second, and its speed over the twin's.\n");
+    let before = watch(&mut pair, "before", BEFORE_SECONDS)?;
     println!("$ sudo reopt attach -p {target}");
     let mut attachment = Attachment::start(sh, &reopt, target)?;
-    watch(&mut shops, "settling", args.settle)?;
-    let attached = watch(&mut shops, "attached", MEASURED_SECONDS)?;
+    watch(&mut pair, "settling", args.settle)?;
+    let attached = watch(&mut pair, "attached", MEASURED_SECONDS)?;
     println!("^C");
     attachment.interrupt()?;
-    let restored = watch(&mut shops, "restored", MEASURED_SECONDS)?;
-
-    println!("\nMedians, with the same answers throughout:");
-    for (phase, comparison) in [("before", before), ("attached", attached), ("restored", restored)] {
-        show(phase, &comparison);
-    }
+    let restored = watch(&mut pair, "restored", BEFORE_SECONDS)?;
+    println!(
+        "\nThe answers were the same throughout. The speed was {before:.2}x before, and {restored:.2}x afterwards."
+    );
+    println!("With reopt attached it was {attached:.2}x.");
     Ok(())
 }
 
-/// Prints the throughput in each of the next `seconds`, and returns all their turns.
-fn watch([twin, target]: &mut [Shop; 2], phase: &str, seconds: u32) -> Result<Comparison> {
-    let mut all = Comparison::default();
-    for _ in 0..seconds {
-        let second = Comparison::measure(twin, target, TURNS_PER_SECOND)?;
-        show(phase, &second);
-        all.0.extend(second.0);
-    }
-    Ok(all)
-}
-
-fn show(phase: &str, figures: &Comparison) {
-    println!("  {phase:<15}{:>8.0}{:>8.0}   {:.2}x", figures.baseline(), figures.subject(), figures.speed_up());
+/// Prints the speed in each of the next `seconds`, and returns the median.
+fn watch(pair: &mut [Runner; 2], phase: &str, seconds: u32) -> Result<f64> {
+    let second =
+        |_| race::measure(pair, TURNS_OF_A_SECOND).map(|it| it[0]).inspect(|it| println!("  {phase:<10}{it:.2}x"));
+    (0..seconds).map(second).collect::<Result<Vec<f64>>>().map(median)
 }
 
 /// `reopt attach`, running as root. It ends by itself when its target does.

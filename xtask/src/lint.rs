@@ -15,7 +15,7 @@ const PYTHON_TOOLS: [&str; 3] = ["ruff==0.17.8", "mypy==2.5.0", "types-gdb==16.3
 /// The crates in `userspace/` whose files may form no import circle.
 const LAYERED_CRATES: [&str; 3] = ["policy", "controller", "process"];
 
-/// Lint the shell, C, C++, Python and JavaScript code, the playbooks and the demo's Rust, and find import circles
+/// Lint the shell, C, C++, Python and JavaScript code, the playbooks and the shop's Rust, and find import circles
 #[derive(clap::Args)]
 pub struct Args {
     /// Only look for import circles

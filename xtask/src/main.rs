@@ -8,7 +8,6 @@ mod host;
 mod job;
 mod lint;
 mod packages;
-mod shop;
 mod test;
 mod toolchains;
 mod torture;

@@ -1,6 +1,5 @@
 //! What the agent costs when it follows many processes.
 
-use std::fs;
 use std::process::Command;
 use std::time::Instant;
 
@@ -19,18 +18,10 @@ fn measure(bench: &Bench) -> Result<Report> {
     let folder = bench.sh.create_temp_dir()?;
     let scratch = folder.path();
     let postgres = Postgres::start(bench, scratch)?;
-    let (config, store) = (scratch.join("agent.toml"), scratch.join("store"));
-    let rest = format!("metrics.listen = '127.0.0.1:0'\n[[match]]\nname = '{}'\n", postgres.name);
-    fs::write(
-        &config,
-        format!("version = 1\nkill_switch = {:?}\nstore.path = {store:?}\n{rest}", scratch.join("off")),
-    )?;
     let mut crowd = postgres.load(&["-c", &FOLLOWED.to_string(), "-R", "1000", "-P", "1"])?;
     crowd.wait_for("it has connected", |job| job.log().contains(" tps,").then_some(()))?;
     let _busy = postgres.load(&["-c", "1"])?;
-    let (began, mut command) = (Instant::now(), Command::new(&bench.reopt));
-    let mut agent =
-        Job::start(command.args(["agent", "--config"]).arg(&config), &scratch.join("agent.log"), Signal::SIGTERM)?;
+    let (began, mut agent) = (Instant::now(), postgres.agent(&mut Command::new(&bench.reopt))?);
     let processes = postgres.family()?.len();
     let has_all = |job: &Job| (job.log().matches(r#""event":"optimized""#).count() >= FOLLOWED).then_some(());
     agent.wait_for("the backends are optimized", has_all)?;

@@ -7,9 +7,9 @@ use anyhow::Result;
 use super::optimizer::Optimizer;
 use super::race::pinned;
 use super::section::{Bench, Report, Section, Table, cells};
+use super::shop::{Comparison, Shop};
 use super::workloads;
 use crate::packages;
-use crate::shop::{Comparison, Shop};
 
 pub const SECTION: Section = Section { name: "loops", title: "Path traces", prepare, measure };
 /// The tables of `kernels/correlated.c`, and how the six branches behave on each.

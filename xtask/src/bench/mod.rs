@@ -6,26 +6,29 @@ mod kills;
 mod links;
 mod loops;
 mod machine;
-mod mariadb;
 mod memory;
+mod mix;
+mod mixes;
 mod optimizer;
-mod overhead;
 mod page;
 mod passes;
+mod peak;
 mod pgbench;
 mod pgo;
 mod phases;
 mod plot;
 mod postgres;
-mod race;
+pub mod race;
 mod rebuild;
 mod section;
+mod servers;
+mod shop;
 mod stock;
 mod stops;
 mod triggers;
 mod warm_starts;
 mod worker;
-mod workloads;
+pub mod workloads;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -43,12 +46,12 @@ use crate::host;
 /// In the order of the page.
 const SECTIONS: [Section; 16] = [
     stock::SECTION,
+    mixes::SECTION,
+    peak::SECTION,
     pgbench::SECTION,
     links::SECTION,
     stops::SECTION,
-    overhead::SECTION,
     kills::SECTION,
-    mariadb::SECTION,
     warm_starts::SECTION,
     agent::SECTION,
     phases::SECTION,
@@ -68,19 +71,19 @@ const DEFAULT_SECONDS: u64 = 5;
 pub struct Args {
     #[arg(
         value_parser = PossibleValuesParser::new(SECTIONS.map(|section| PossibleValue::new(section.name).help(section.title))),
-        default_values = ["stock", "pgbench", "links", "stops", "overhead", "kills"],
+        default_values = ["stock", "mixes", "peak", "pgbench", "links", "stops", "kills"],
     )]
     sections: Vec<String>,
     /// Only install and build what the sections need, which takes no quiet machine
     #[arg(long)]
     prepare: bool,
-    /// Of the sections stock, passes and bolt [default: all]
+    /// Of the sections stock, mixes, passes and bolt [default: all]
     #[arg(long, value_delimiter = ',')]
     workloads: Vec<Workload>,
     /// How long each copy is measured
     #[arg(long, default_value_t = DEFAULT_SECONDS, value_parser = clap::value_parser!(u64).range(1..))]
     seconds: u64,
-    /// Fresh processes for each figure of stock, overhead, mariadb, bolt and pgo; the median counts
+    /// Fresh processes for each figure of stock, mixes, peak, bolt and pgo; the median counts
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
     /// The page to write, from the top of the checkout

@@ -23,7 +23,8 @@ pub fn install(bench: &Bench) -> Result<()> {
 pub struct Postgres {
     pub server: Job,
     pub name: String,
-    data: PathBuf,
+    /// Its socket is here too.
+    pub data: PathBuf,
 }
 
 impl Postgres {
@@ -71,6 +72,14 @@ impl Postgres {
         let mut command = Command::new(&bench.reopt);
         command.args(["attach", "--children", "-p", &self.server.pid().to_string()]).args(flags);
         Job::start(&mut command, &self.data.with_extension("reopt"), Signal::SIGINT)
+    }
+
+    /// Runs `reopt` as an agent for this server alone, with an empty store.
+    pub fn agent(&self, reopt: &mut Command) -> Result<Job> {
+        let [config, store, switch, log] = ["toml", "store", "off", "agent"].map(|it| self.data.with_extension(it));
+        let rest = format!("metrics.listen = '127.0.0.1:0'\n[[match]]\nname = '{}'\n", self.name);
+        fs::write(&config, format!("version = 1\nkill_switch = {switch:?}\nstore.path = {store:?}\n{rest}"))?;
+        Job::start(reopt.args(["agent", "--config"]).arg(&config), &log, Signal::SIGTERM)
     }
 
     /// How many of its processes have code that differs from its file.

@@ -7,13 +7,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::workloads::Program;
+use super::workloads::{Program, Request};
 
 /// A command that will run on the CPU that is measured, or else on the others.
 pub fn pinned(measured: bool) -> Command {
     let last = std::thread::available_parallelism().map_or(0, |cpus| cpus.get() - 1);
+    on_cpus(&if measured { last.to_string() } else { format!("0-{}", last.saturating_sub(1)) })
+}
+
+pub fn on_cpus(list: &str) -> Command {
     let mut command = Command::new("taskset");
-    command.args(["--cpu-list", &if measured { last.to_string() } else { format!("0-{}", last.saturating_sub(1)) }]);
+    command.args(["--cpu-list", list]);
     command
 }
 
@@ -30,7 +34,8 @@ pub fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
 
 pub struct Runner {
     child: Child,
-    request: String,
+    request: Request,
+    rounds: u64,
     /// The time that its rounds have taken so far.
     pub busy: Duration,
 }
@@ -43,10 +48,9 @@ impl Runner {
             command.uid(user).gid(user);
         }
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-        let mut runner =
-            Self { child, request: program.setup.unwrap_or_else(|| program.request.clone()), busy: Duration::ZERO };
-        runner.round().with_context(|| format!("{} does not work", program.path.display()))?;
-        runner.request = program.request;
+        let mut runner = Self { child, request: program.request, rounds: 0, busy: Duration::ZERO };
+        let first = program.setup.unwrap_or_else(|| (runner.request)(0));
+        runner.ask(&first).with_context(|| format!("{} does not work", program.path.display()))?;
         Ok(runner)
     }
 
@@ -56,8 +60,13 @@ impl Runner {
 
     /// Returns how long the round took, and the words of its answer.
     pub fn round(&mut self) -> Result<(f64, Vec<String>)> {
+        self.rounds += 1;
+        self.ask(&(self.request)(self.rounds - 1))
+    }
+
+    fn ask(&mut self, request: &str) -> Result<(f64, Vec<String>)> {
         let (Some(input), Some(output)) = (&mut self.child.stdin, &mut self.child.stdout) else { unreachable!() };
-        let (began, request, mut answer) = (Instant::now(), self.request.as_bytes(), String::new());
+        let (began, request, mut answer) = (Instant::now(), request.as_bytes(), String::new());
         // Neither a request nor an answer need fit in a pipe.
         std::thread::scope(|scope| {
             scope.spawn(|| input.write_all(request));

@@ -101,10 +101,10 @@ fn measure(bench: &Bench) -> Result<Report> {
         format!("![Settled speed-up by program]({CHART})\n\n{gains}\n\n{costs}"),
         "The programs and libraries are the distribution's packages, and the Verilator model is built with `-O2`. A \
          process and its twin take turns on one CPU, a round of work at a time, and every answer must be identical. \
-         `reopt` runs on the other CPUs. *Settled* is the median ratio of their times once the first trial is over. \
-         *Net* is the ratio of their total times from the attach on, so it pays for counting and the trial. *Optimized \
-         after* is in the process's own working time. Each program repeats one round, and gains less on a load that \
-         keeps changing. Fresh processes differ by several percent, so use `--repeat 3` before drawing a conclusion \
+         `reopt` runs on the other CPUs. *Net* is the ratio of their total times from the attach on, so it pays for \
+         counting and trials. *Settled* is the median ratio after that, and after the first verdict. *Optimized \
+         after* is in the process's own working time. Each program repeats one round, unlike [those \
+         below](#loads-that-never-repeat). Fresh processes differ by several percent, so use `--repeat 3` before drawing a conclusion \
          from a small difference.",
     ))
 }

@@ -9,8 +9,8 @@ use xshell::cmd;
 use super::optimizer::Optimizer;
 use super::race::pinned;
 use super::section::{Bench, Report, Section, Table};
+use super::shop::{self, Comparison, Shop};
 use crate::packages;
-use crate::shop::{self, Comparison, Shop};
 
 pub const SECTION: Section =
     Section { name: "triggers", title: "Triggers", prepare: |bench| build(bench).map(drop), measure };

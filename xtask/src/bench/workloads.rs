@@ -25,12 +25,19 @@ pub enum Workload {
     Python,
 }
 
+/// Gives the text for a round, by its number.
+pub type Request = Box<dyn Fn(u64) -> String>;
+
+fn always(text: String) -> Request {
+    Box::new(move |_| text.clone())
+}
+
 /// A process that answers `request` on its standard input with output that ends in `ROUND_END`.
 pub struct Program {
     pub path: PathBuf,
     pub arguments: Vec<String>,
     pub setup: Option<String>,
-    pub request: String,
+    pub request: Request,
     pub user: Option<u32>,
 }
 
@@ -92,7 +99,7 @@ impl Workload {
     pub fn program(self, sh: &Shell, path: &Path, scratch: &Path) -> Result<Program> {
         let with = |arguments: &[&str]| {
             let arguments = arguments.iter().map(ToString::to_string).collect();
-            Program { path: path.into(), arguments, setup: None, request: "\n".into(), user: None }
+            Program { path: path.into(), arguments, setup: None, request: always("\n".into()), user: None }
         };
         let script = |name: &str| with(&[&driver(name).to_string_lossy()]);
         let setup = Some(format!("{TABLE}{END}"));
@@ -106,10 +113,13 @@ impl Workload {
                 }
                 let flags = ["--single", "-F", "-c", "jit=off", "-c", "synchronous_commit=off", "-D"];
                 let program = with(&[&flags[..], &[&data.to_string_lossy(), "postgres"]].concat());
-                Program { path: copy, setup, request: statements(60), user: Some(NOBODY), ..program }
+                Program { path: copy, setup, request: always(statements(60)), user: Some(NOBODY), ..program }
             }
-            Self::Sqlite => Program { setup, request: statements(300), ..with(&["-batch", ":memory:"]) },
-            Self::Llvm => with(&[&build_dir(sh)?.join("compile_input.bc").to_string_lossy()]),
+            Self::Sqlite => Program { setup, request: always(statements(300)), ..with(&["-batch", ":memory:"]) },
+            Self::Llvm => Program {
+                request: always(format!("{}\n", bitcode(sh, &driver("compile_input.cpp"))?.display())),
+                ..with(&[])
+            },
             Self::Verilator => with(&[]),
             Self::Php => script("pages.php"),
             Self::Lua => script("orders.lua"),
@@ -141,17 +151,19 @@ pub fn cluster(sh: &Shell, scratch: &Path) -> Result<PathBuf> {
 
 fn compiler(sh: &Shell) -> Result<PathBuf> {
     packages::install(sh, &["clang-22", "llvm-22-dev", "gcc", "g++"])?;
-    let (program, bitcode) = (build_dir(sh)?.join("compile"), build_dir(sh)?.join("compile_input.bc"));
+    let (program, source) = (build_dir(sh)?.join("compile"), driver("compile.c"));
+    let flags = cmd!(sh, "llvm-config-22 --cflags --ldflags --libs").quiet().read()?;
+    cmd!(sh, "cc -O2 {source} -o {program}").args(flags.split_whitespace()).quiet().run()?;
+    bitcode(sh, &driver("compile_input.cpp")).map(|_| program)
+}
+
+/// A C++ file, before any optimization. It is compiled once.
+pub fn bitcode(sh: &Shell, source: &Path) -> Result<PathBuf> {
+    let bitcode = build_dir(sh)?.join(source.file_name().unwrap_or_default()).with_extension("bc");
     if !bitcode.exists() {
-        let (flags, source, input) = (
-            cmd!(sh, "llvm-config-22 --cflags --ldflags --libs").read()?,
-            driver("compile.c"),
-            driver("compile_input.cpp"),
-        );
-        cmd!(sh, "cc -O2 {source} -o {program}").args(flags.split_whitespace()).run()?;
-        cmd!(sh, "clang++-22 -O2 -Xclang -disable-llvm-passes -emit-llvm -c {input} -o {bitcode}").run()?;
+        cmd!(sh, "clang++-22 -O2 -Xclang -disable-llvm-passes -emit-llvm -c {source} -o {bitcode}").quiet().run()?;
     }
-    Ok(program)
+    Ok(bitcode)
 }
 
 /// 48 PicoRV32 cores, compiled by Verilator with extra `flags`.
@@ -168,7 +180,7 @@ pub fn model(sh: &Shell, name: &str, flags: &[&str]) -> Result<PathBuf> {
     Ok(dir.join("Vcores"))
 }
 
-const END: &str = "SELECT 'ROUND_' || 'END';\n";
+pub const END: &str = "SELECT 'ROUND_' || 'END';\n";
 const TABLE: &str = "CREATE TABLE item (id integer PRIMARY KEY, k integer, c text, hits integer);\n\
     INSERT INTO item WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 20000) \
     SELECT i, i * 31 % 20000 + 1, 'item-' || (i * 17 % 9973), 0 FROM n;\n\

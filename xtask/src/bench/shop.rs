@@ -82,21 +82,7 @@ impl Comparison {
         (0..turns).map(|_| Ok([baseline.throughput()?, subject.throughput()?])).collect::<Result<_>>().map(Self)
     }
 
-    pub fn baseline(&self) -> f64 {
-        self.median(|[baseline, _]| baseline)
-    }
-
-    pub fn subject(&self) -> f64 {
-        self.median(|[_, subject]| subject)
-    }
-
     pub fn speed_up(&self) -> f64 {
-        self.median(|[baseline, subject]| subject / baseline)
-    }
-
-    fn median(&self, figure: fn([f64; 2]) -> f64) -> f64 {
-        let mut figures: Vec<f64> = self.0.iter().copied().map(figure).collect();
-        figures.sort_by(f64::total_cmp);
-        figures.get(figures.len() / 2).copied().unwrap_or(f64::NAN)
+        super::race::median(self.0.iter().map(|[baseline, subject]| subject / baseline))
     }
 }
