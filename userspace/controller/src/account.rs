@@ -56,7 +56,7 @@ impl Books {
         let (then, own_then) = std::mem::replace(&mut self.entered, (now, own));
         if now - then <= LONGEST_GAP {
             let cost = own.saturating_sub(own_then).as_secs_f64() * self.headroom.loss(process);
-            let gain = self.speedup.map_or(0.0, |it| 1.0 - 2.0 / (it.low + it.estimate));
+            let gain = self.speedup.map_or(0.0, |it| 1.0 - it.cautious().recip());
             let saved = (now - then).as_secs_f64() * gain * self.load().optimized / self.load().all;
             self.budget.note(self.began.elapsed(), cost, saved);
         }

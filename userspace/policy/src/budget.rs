@@ -17,7 +17,7 @@ const MOST_PACE: f64 = 0.3;
 const BRIEF: Duration = Duration::from_millis(50);
 /// Work that can wait gets this part of the share, or this part of the savings if that is more.
 const LEISURELY_SHARE: f64 = 0.4;
-const LEISURELY_SAVINGS: f64 = 0.12;
+const LEISURELY_SAVINGS: f64 = 0.33;
 const LEISURELY_SPAN: Duration = Duration::from_secs(1);
 /// What falls within this time shares an entry.
 const GRAIN: Duration = Duration::from_millis(5);

@@ -2,8 +2,11 @@
 
 use crate::backoff::Backoff;
 use crate::member::{BUSY, Holding, Member};
-use crate::protocol::{Mode, Scope, Settings, Source, Time};
+use crate::protocol::{Mode, Scope, Service, Settings, Source, Time};
 use crate::tuning::Tuning;
+
+/// Code that has served for so many inspections has proved that counting helps.
+const PROVING_INSPECTIONS: usize = 3;
 
 #[derive(Debug)]
 pub(crate) struct Build {
@@ -15,6 +18,8 @@ pub(crate) struct Build {
     pub is_inspected: bool,
     /// It did well enough in that trial to be left behind.
     pub may_be_kept: bool,
+    /// How many inspections have found this generation to serve, until one has not.
+    served: Option<usize>,
     /// A member has crashed.
     pub is_blocked: bool,
     /// After optimized code has lost a trial, after a pilot has brought no counts, and after one has brought some.
@@ -31,6 +36,7 @@ impl Build {
             is_measured: false,
             is_inspected: false,
             may_be_kept: false,
+            served: None,
             is_blocked: false,
             after_loss: Backoff::new(tuning.first_back_off, tuning.longest_back_off),
             after_failure: Backoff::new(tuning.retry / 2, tuning.first_back_off),
@@ -42,10 +48,20 @@ impl Build {
         !self.is_blocked && self.after_loss.is_over(now)
     }
 
+    /// A change of load after a time of good service is counted at once, however many pilots there have been.
+    pub fn note_service(&mut self, service: Service) {
+        if service != Service::Poor {
+            self.served = self.served.map(|count| count.saturating_add(1));
+        } else if self.served.take().is_some_and(|count| count >= PROVING_INSPECTIONS) {
+            self.after_success.reset();
+        }
+    }
+
     /// Has every member's code replaced.
     pub fn change_profile(&mut self, has_profile: bool) {
         (self.has_profile, self.generation) = (has_profile, self.generation + 1);
         (self.is_measured, self.is_inspected, self.may_be_kept) = (false, false, false);
+        self.served = Some(0);
     }
 
     /// Where the counts would come from, if the member could serve as a pilot now, were there no other.

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use crate::estimate::Speedup;
 use crate::protocol::Time;
 use crate::tuning::Tuning;
 
@@ -15,6 +16,10 @@ const PHASE_SHARE: f64 = 0.25;
 const MOST_USUAL: f64 = 0.6;
 /// More counting pays once this share of the samples is in code that could have a copy and has none.
 const STRAY_SHARE: f64 = 0.04;
+/// A large program's first counts miss much of what it does now and then. So code that gains this much is counted until
+/// there are counts for this long, or they bring nothing new.
+const PAYING_SPEEDUP: f64 = 1.03;
+const ENOUGH_COUNTING: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Drift {
@@ -23,6 +28,8 @@ pub struct Drift {
     recent: VecDeque<bool>,
     unusual_since: Option<Time>,
     has_new_loop: bool,
+    /// The latest round has put new code in use.
+    has_learned: bool,
     /// How long a change must last.
     patience: Duration,
     settled_at: Option<Time>,
@@ -42,16 +49,17 @@ impl Drift {
             _ => Duration::ZERO,
         };
         self.rest = rest.min(tuning.longest_rest);
-        self.go_on(tuning, round, usual);
+        self.go_on(tuning, round, is_new, usual);
     }
 
     /// The same after a round that only added to the one before, which says nothing about how long phases last.
-    pub fn go_on(&mut self, tuning: &Tuning, round: std::ops::Range<Time>, usual: f64) {
+    pub fn go_on(&mut self, tuning: &Tuning, round: std::ops::Range<Time>, is_new: bool, usual: f64) {
         *self = Self {
             usual: usual.min(MOST_USUAL),
             patience: (round.end.saturating_sub(round.start) / 3).max(tuning.least_patience).min(tuning.most_patience),
             settled_at: Some(round.end),
             rest: self.rest,
+            has_learned: is_new,
             ..Self::default()
         };
     }
@@ -80,9 +88,12 @@ impl Drift {
         has_moved && self.has_rested(now)
     }
 
-    /// Whether to count the same load again, given the share of its samples that has no copy.
-    pub fn wants_more(&self, now: Time, strays: f64) -> bool {
-        strays >= STRAY_SHARE && self.unusual_since.is_none() && self.has_rested(now)
+    /// Whether to count the same load again, given the share of its samples that has no copy, and if it is a large program,
+    /// for how long it has been counted.
+    pub fn wants_more(&self, now: Time, strays: f64, counted: Option<Duration>, speedup: Option<Speedup>) -> bool {
+        let pays = self.has_learned && speedup.is_some_and(|it| it.cautious() >= PAYING_SPEEDUP);
+        let is_thin = pays && counted.is_some_and(|time| time < ENOUGH_COUNTING);
+        (strays >= STRAY_SHARE || is_thin) && self.unusual_since.is_none() && self.has_rested(now)
     }
 
     fn has_rested(&self, now: Time) -> bool {

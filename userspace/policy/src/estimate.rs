@@ -15,6 +15,8 @@ const OUTLIER: f64 = 16.0;
 const RIDGE: f64 = 0.01;
 /// Measuring disturbs the program a little, so a loss of under 1% is not believed.
 const DRAW: f64 = 0.99;
+const NARROW: f64 = 0.03;
+const ROUGH: f64 = 0.25;
 const FITS: usize = 12;
 const SWEEPS: usize = 20;
 
@@ -27,8 +29,18 @@ pub struct Speedup {
 }
 
 impl Speedup {
+    /// What to count on.
+    pub fn cautious(&self) -> f64 {
+        self.low.midpoint(self.estimate)
+    }
+
     pub(crate) fn is_loss(&self) -> bool {
         self.high < DRAW
+    }
+
+    /// Whether the interval is narrow, or within a small share of the gain.
+    pub(crate) fn is_precise(&self) -> bool {
+        self.high - self.low < NARROW.max((self.estimate - 1.0) * ROUGH)
     }
 
     pub(crate) fn is_win(&self) -> bool {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::build::Build;
 use crate::member::{BUSY, Holding, Member, Running};
-use crate::protocol::{Action, Failure, Job, Mode, Outcome, Pid};
+use crate::protocol::{Action, Failure, Job, Mode, Outcome, Pid, Service};
 use crate::state::State;
 
 /// How many members are worked on at once. A job that has taken `SLOW_JOB` may be waiting for a process that is frozen
@@ -120,8 +120,9 @@ impl State {
             (Job::Inspect, _) if running.generation != build.generation => {}
             (Job::Inspect, _) => {
                 build.is_inspected = true;
-                if let Ok(Outcome::Inspected { is_ill_served: Some(is_ill_served) }) = result {
-                    member.is_ill_served = is_ill_served;
+                if let Ok(Outcome::Inspected(Some(service))) = result {
+                    member.is_ill_served = service != Service::Good;
+                    build.note_service(service);
                 }
             }
             (Job::Recheck, Ok(_)) => {}

@@ -26,7 +26,7 @@ pub use estimate::{Pair, Slice, Speedup};
 pub use machine::{Policy, Standing};
 pub use member::BUSY;
 pub use protocol::{
-    Action, Event, Failure, Job, Mode, Notice, Outcome, Pid, Rigour, Scope, Settings, Source, Time, Verdict,
+    Action, Event, Failure, Job, Mode, Notice, Outcome, Pid, Rigour, Scope, Service, Settings, Source, Time, Verdict,
 };
 pub use savings::Savings;
 pub use trial::Trial;

@@ -37,6 +37,8 @@ pub(crate) struct Pilot {
     is_measured: bool,
     /// The trials of that code that have brought none.
     in_vain: usize,
+    /// And the latest in a row that have left a wide interval.
+    imprecise: u32,
     /// Another round follows the trial.
     is_partial: bool,
     /// Partial code has lost, and the next round is to be thorough.
@@ -82,6 +84,7 @@ impl Pilot {
             restarts: 0,
             is_measured: false,
             in_vain: 0,
+            imprecise: 0,
             is_partial: false,
             was_too_partial: false,
             next_trial: now,
@@ -168,7 +171,9 @@ impl Pilot {
             Verdict::Stands(speedup) => {
                 after_loss.reset();
                 (self.is_measured, self.may_be_kept) = (true, speedup.may_be_kept());
-                (tuning.next_trial, Some(Notice::Measured(speedup)))
+                self.imprecise = if speedup.is_precise() { 0 } else { self.imprecise.saturating_add(1) };
+                let rest = if self.imprecise == 0 { tuning.next_trial } else { tuning.refining_trial * self.imprecise };
+                (rest.min(tuning.next_trial), Some(Notice::Measured(speedup)))
             }
             _ if self.is_partial => (Duration::ZERO, None),
             _ if self.is_measured || !is_alone && is_build_measured => (tuning.next_trial, None),
@@ -197,7 +202,7 @@ impl Pilot {
         let (is_alone, keeps) = (settings.scope == Scope::Process, settings.keeps_at_once);
         if !self.is_measured {
             self.next_trial = now + tuning.first_trial;
-            (self.may_be_kept, self.in_vain) = (self.may_be_kept && !is_new, 0);
+            (self.may_be_kept, self.in_vain, self.imprecise) = (self.may_be_kept && !is_new, 0, 0);
         }
         match self.watch(now) {
             _ if !has_code && (keeps || !is_alone) => RESTORE,

@@ -186,9 +186,17 @@ pub enum Outcome {
     Tried(Verdict),
     Adopted(bool),
     /// `None` if it did too little to tell.
-    Inspected {
-        is_ill_served: Option<bool>,
-    },
+    Inspected(Option<Service>),
+}
+
+/// How well a member's code covers what it runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    Good,
+    /// More counting would pay.
+    Patchy,
+    /// It is on another load.
+    Poor,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

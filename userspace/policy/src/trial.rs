@@ -19,9 +19,7 @@ const MOST_PAIRS: usize = 120;
 const FIRST_PAIRS: usize = 6;
 const PROMISING: f64 = 1.02;
 const PARTS: u32 = 20;
-/// A series ends early if the interval is this narrow, or within this share of the gain, or lies wholly below this.
-const NARROW: f64 = 0.03;
-const ROUGH: f64 = 0.25;
+/// A series ends early if the interval is precise, or lies wholly below this.
 const CLEAR_LOSS: f64 = 0.92;
 /// A series that looks bad is not given longer than this many pairs.
 const DOUBTFUL_PAIRS: usize = 16;
@@ -33,6 +31,8 @@ pub struct Trial {
     tuning: Tuning,
     rigour: Rigour,
     pairs: Vec<Pair>,
+    /// So many of them are from earlier trials.
+    inherited: usize,
     windows: usize,
     /// From all pairs so far.
     estimate: Option<f64>,
@@ -49,12 +49,23 @@ impl Trial {
             tuning: *tuning,
             rigour,
             pairs: Vec::new(),
+            inherited: 0,
             windows: 0,
             estimate: None,
             series: 1,
             began: (now, 0),
             excused: Duration::ZERO,
         }
+    }
+
+    /// Goes on from the trial before, of the same code on the same load, if that has left a wide interval.
+    pub fn after(self, mut earlier: Self) -> Self {
+        if estimate(&earlier.pairs).is_none_or(|found| found.is_precise()) {
+            return self;
+        }
+        earlier.pairs.drain(..earlier.pairs.len().saturating_sub(MOST_PAIRS));
+        let inherited = earlier.pairs.len();
+        Self { pairs: earlier.pairs, inherited, estimate: earlier.estimate, began: (self.began.0, inherited), ..self }
     }
 
     /// The CPU time of the next window.
@@ -93,6 +104,10 @@ impl Trial {
             return None;
         }
         let looks_bad = estimate(series).is_some_and(|found| found.estimate < DOUBTFUL);
+        // Old gains must not hide a new loss.
+        if looks_bad {
+            self.pairs.drain(..std::mem::take(&mut self.inherited));
+        }
         match estimate(&self.pairs) {
             None => Some(Verdict::Unmeasured),
             Some(speedup) if self.rigour == Rigour::Final && !speedup.may_be_kept() => Some(Verdict::Loses(speedup)),
@@ -110,10 +125,9 @@ impl Trial {
 
     fn is_enough(&self, series: &[Pair], lasted: Duration) -> bool {
         let is_clear = |found: Speedup| {
-            let is_narrow = found.high - found.low < NARROW.max((found.estimate - 1.0) * ROUGH);
             let is_rough = self.rigour == Rigour::Rough && (found.is_win() || series.len() >= FIRST_PAIRS);
             let is_doubtful = found.estimate < DOUBTFUL && series.len() >= DOUBTFUL_PAIRS;
-            is_narrow || is_rough || found.high < CLEAR_LOSS || (is_doubtful && self.rigour != Rigour::Final)
+            found.is_precise() || is_rough || found.high < CLEAR_LOSS || (is_doubtful && self.rigour != Rigour::Final)
         };
         let is_over = lasted >= self.tuning.trial_time || series.len() >= MOST_PAIRS;
         series.len() >= MIN_PAIRS && (is_over || estimate(series).is_some_and(is_clear))

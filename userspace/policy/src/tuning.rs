@@ -47,6 +47,8 @@ tuning! {
     /// From installing new code to its first trial.
     first_trial = 0.05,
     next_trial = 600.0,
+    /// The next comes this soon after one that has left a wide interval, and that much later with each in a row.
+    refining_trial = 60.0,
     /// A series of windows takes this long, unless it is clear sooner or has too few.
     trial_time = 5.0,
     /// A program that has not filled enough windows by then is nearly idle.

@@ -18,13 +18,33 @@ impl Profile {
     ///
     /// One profile is instrumented and the other sampled. Nothing has changed then.
     pub fn merge(&mut self, other: &Profile, weight: NonZeroU64) -> Result<(), Error> {
+        self.merge_scaled(other, (weight.get() as f64, 1.0), |count| count.saturating_mul(weight.get()))
+    }
+
+    /// Like [`merge`](Self::merge), for old counts of which only `share`, from 0 to 1, is to be left. They are rounded
+    /// up, so what has run keeps a count.
+    ///
+    /// # Errors
+    ///
+    /// As for `merge`.
+    pub fn merge_faded(&mut self, other: &Profile, share: f64) -> Result<(), Error> {
+        let share = if share >= f64::MIN_POSITIVE { share.min(1.0) } else { f64::MIN_POSITIVE };
+        self.merge_scaled(other, (share, share), |count| count.min((count as f64 * share).ceil() as u64))
+    }
+
+    /// `weights` are those of `other`'s samples and of its duty cycle.
+    fn merge_scaled(
+        &mut self,
+        other: &Profile,
+        weights: (f64, f64),
+        scale: impl Fn(u64) -> u64 + Copy,
+    ) -> Result<(), Error> {
         if (self.kind == Kind::Instrumented) != (other.kind == Kind::Instrumented) {
             return Err(Error::KindMismatch(self.kind, other.kind));
         }
-        self.merge_header(other, weight.get());
+        self.merge_header(other, weights);
         let known = self.modules.len();
         let ids: Vec<_> = other.modules.iter().map(|new| self.add_file(new.build_id(), new.file())).collect();
-        let scale = |count: u64| count.saturating_mul(weight.get());
         let translate = |at: &Location| ids[at.module.0].at(at.address);
         for (id, module) in ids.iter().zip(&other.modules) {
             merge_functions(&mut self[*id], module, id.0 < known, scale);
@@ -39,22 +59,23 @@ impl Profile {
         Ok(())
     }
 
-    fn merge_header(&mut self, other: &Profile, weight: u64) {
+    fn merge_header(&mut self, other: &Profile, (weight, duty): (f64, f64)) {
         if other.kind == Kind::PartialSampled {
             self.kind = other.kind;
         }
         if self.modules.is_empty() && self.duration.is_none() {
-            (self.duration, self.duty_cycle) = (other.duration, other.duty_cycle);
+            (self.duration, self.duty_cycle) = (other.duration, other.duty_cycle.map(|it| it * duty));
             self.sample_period = other.sample_period;
             return;
         }
         let seconds = |profile: &Profile| profile.duration.map_or(0.0, |duration| duration.as_secs_f64());
-        self.duty_cycle = self.duty_cycle.zip(other.duty_cycle).map(|(a, b)| mean(a, seconds(self), b, seconds(other)));
+        self.duty_cycle =
+            self.duty_cycle.zip(other.duty_cycle).map(|(a, b)| mean(a, seconds(self), b * duty, seconds(other)));
         self.duration = self.duration.zip(other.duration).map(|(a, b)| a.saturating_add(b));
         let samples = |profile: &Profile| sum(profile.running.values().copied()) as f64;
         self.sample_period = match (self.sample_period, other.sample_period) {
             (Some(a), Some(b)) if a != b => {
-                let period = mean(a.as_secs_f64(), samples(self), b.as_secs_f64(), samples(other) * weight as f64);
+                let period = mean(a.as_secs_f64(), samples(self), b.as_secs_f64(), samples(other) * weight);
                 Duration::try_from_secs_f64(period).ok()
             }
             (a, b) => a.or(b),

@@ -167,6 +167,19 @@ impl Function {
         Decoder::with_ip(64, self.bytes_of(insn), insn.at, DecoderOptions::NONE).decode()
     }
 
+    /// Forgets each block whose place in `is_kept` is false. What is live in the others stays as it was found.
+    pub(crate) fn keep_blocks(&mut self, is_kept: &[bool]) {
+        let kept = || self.blocks.iter().zip(is_kept).filter(|(_, is_kept)| **is_kept).map(|(block, _)| block);
+        let mut insns = Vec::with_capacity(kept().map(|block| block.insns.len()).sum());
+        let mut blocks = Vec::with_capacity(kept().count());
+        for block in kept() {
+            let first = insns.len() as u32;
+            insns.extend(self.insns(block));
+            blocks.push(Block { insns: first..insns.len() as u32, ..block.clone() });
+        }
+        (self.blocks, self.insns) = (blocks, insns);
+    }
+
     /// Whether it can get from its start to a return with no instruction of `avoided`.
     pub(crate) fn returns_without(&self, avoided: &[u64]) -> bool {
         let (mut pending, mut seen) = (vec![self.start()], rustc_hash::FxHashSet::default());

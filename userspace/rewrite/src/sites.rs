@@ -13,6 +13,7 @@ const HOOKED_BYTES: u64 = 16;
 const MAX_BLOCKS: usize = 16;
 /// unless it is the only way in.
 const MAX_BLOCKS_TO_ONLY_SITE: usize = 64;
+const MAX_BLOCKS_TO_SHORTCUT: usize = 3;
 
 pub const JUMP: u8 = 0xe9;
 pub const CALL: u8 = 0xe8;
@@ -107,6 +108,11 @@ impl Search<'_> {
     pub fn on_each_path(&self, function: &Function, entry: u64) -> Vec<Site> {
         let (near, is_closed) = self.within(function, entry, MAX_BLOCKS);
         if is_closed { near } else { self.within(function, entry, MAX_BLOCKS_TO_ONLY_SITE).0 }
+    }
+
+    /// The same for a way in that is only a shortcut.
+    pub fn nearby(&self, function: &Function, entry: u64) -> Vec<Site> {
+        self.within(function, entry, MAX_BLOCKS_TO_SHORTCUT).0
     }
 
     /// Also returns whether some path ends at a door.

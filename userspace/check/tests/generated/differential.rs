@@ -57,7 +57,8 @@ fn stays_in_copy(bench: &Bench, functions: &[Function]) -> bool {
 
 fn assert_exact_counts(bench: &mut Bench, functions: &[Function], copy: &Instrumented) {
     let (base, seed) = (bench.program.base, bench.program.seed);
-    let counters = bench.runner.read(base + COUNTERS, copy.counters as usize);
+    let mut counters = bench.runner.read(base + COUNTERS, copy.counters as usize);
+    copy.sums.iter().for_each(|(first, sums)| instrument::Sum::complete(sums, &mut counters[*first..]));
     let read = |counter: u64| counters[(counter - base - COUNTERS) as usize / 8];
     let mut expected_pairs = BTreeMap::new();
     for (function, counted) in functions.iter().zip(&copy.functions) {
@@ -85,7 +86,7 @@ fn assert_exact_counts(bench: &mut Bench, functions: &[Function], copy: &Instrum
 
 #[test]
 fn instrumented_code_and_gate_copies_match_the_original_and_count_exactly() {
-    let (mut counted, mut ran_dry) = (0, 0);
+    let (mut counted, mut summed, mut ran_dry) = (0, 0, 0);
     for seed in seeds() {
         let (program, mut rng) = (generate(seed), Rng::with_seed(seed));
         let mut bench = Bench::new(&program, &mut rng);
@@ -102,7 +103,7 @@ fn instrumented_code_and_gate_copies_match_the_original_and_count_exactly() {
         bench.run("instrumented", entry, Mode::Free);
         if stays_in_copy(&bench, &functions) {
             assert_exact_counts(&mut bench, &functions, &copy);
-            counted += 1;
+            (counted, summed) = (counted + 1, summed + copy.sums.iter().map(|(_, sums)| sums.len()).sum::<usize>());
         }
         let burnt = ENDLESS - bench.runner.read(program.base + CONTROL + control::FUEL, 1)[0];
         let map = copy.parts[rng.usize(..2)].0.map();

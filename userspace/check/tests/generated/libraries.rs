@@ -6,10 +6,10 @@ use reopt_check::{Candidate, Source, World};
 use reopt_image::{Image, Svma};
 use reopt_rewrite::instrument::{self, Environment};
 use reopt_rewrite::loops::Request;
-use reopt_rewrite::optimize::{self, Options, Unit};
+use reopt_rewrite::optimize::{self, Options};
 use reopt_rewrite::{BlockCount, Callee, Exit, Function, FunctionCounts, Program};
 
-use crate::program::{CONTROL, Instrumented, SLOTS, candidate, path_copies, regions};
+use crate::program::{CONTROL, Instrumented, SLOTS, candidate, path_copies, regions, unit};
 use crate::relocation::assert_same;
 
 const BIAS: u64 = 0x1234_5000_0000;
@@ -105,8 +105,7 @@ fn relocating_a_system_library_equals_optimizing_it_there() {
         // The module, the code and the counters each move by a distance of their own.
         let [old, new] = [0, 1].map(|moves| {
             let (bias, cache) = (BIAS + moves * DISTANCE, CACHE + moves * (DISTANCE + (1 << 20)));
-            let unit = |function| Unit { counts: counts(&function), function };
-            let units: Vec<_> = functions(&image, bias).into_iter().step_by(3).map(unit).collect();
+            let units: Vec<_> = functions(&image, bias).into_iter().step_by(3).map(|it| unit(it, counts)).collect();
             let counters = CACHE - (1 << 27) + moves * (DISTANCE + 8);
             let options = Options { counters: counters..counters + (1 << 20), ..Options::default() };
             optimize::optimize(cache..cache + (1 << 28), &units, &options).unwrap()
@@ -144,8 +143,7 @@ fn copies_of_system_libraries_pass() {
             path_copies(room.end..room.end + (1 << 28), &environment, &requests.collect::<Vec<_>>(), &mut linker);
         let (entries, landings) = (copy.block_starts, copy.landings);
         let counted = Candidate { entries, landings, observes: true, ..candidate(&copy.fragment).unwrap() };
-        let units: Vec<_> =
-            functions.into_iter().map(|function| Unit { counts: counts(&function), function }).collect();
+        let units: Vec<_> = functions.into_iter().map(|function| unit(function, counts)).collect();
         let options = Options { counters: data..cache, ..Options::default() };
         let optimized = candidate(&optimize::optimize(room, &units, &options).unwrap().fragment).unwrap();
 

@@ -81,6 +81,8 @@ pub struct Instrumented {
     /// The address of each indirect transfer, by its number less one.
     pub sites: Vec<u64>,
     pub counters: u64,
+    /// Of each part, with the number of its first counter.
+    pub sums: Vec<(usize, Vec<instrument::Sum>)>,
     pub target_pages: Vec<(u64, Vec<u8>)>,
     base: u64,
     slots_base: u64,
@@ -101,6 +103,10 @@ impl Linker for Instrumented {
 
     fn observe(&mut self, _: u64, _: Observation) -> u32 {
         1
+    }
+
+    fn allows_sums(&self) -> bool {
+        !self.observes
     }
 
     fn counter(&mut self) -> u64 {
@@ -153,6 +159,11 @@ pub fn candidate(fragment: &Fragment) -> Option<Candidate> {
         eh_frame_hdr: metadata.eh_frame_hdr,
         ..Candidate::default()
     })
+}
+
+pub fn unit(function: Function, mut counts: impl FnMut(&Function) -> FunctionCounts) -> Unit {
+    let counts = counts(&function);
+    Unit::new(function, counts)
 }
 
 /// Every loop whose paths can be counted, with its function's index.
@@ -235,7 +246,9 @@ impl Generated {
     pub fn instrument(&self, batches: [&[Function]; 2], atomic: bool) -> Instrumented {
         let (mut copy, mut map) = (Instrumented::new(self.base, self.base, self.seed % 4 == 3), TargetMap::default());
         for (number, batch) in (0..).zip(batches) {
+            let first = copy.counters as usize;
             let made = instrument::emit(self.room(number), &self.environment(atomic), batch, &mut copy).unwrap();
+            copy.sums.push((first, made.sums));
             let (entries, landings) = (made.block_starts.clone(), made.landings.clone());
             let candidate =
                 Candidate { entries, landings, observes: copy.observes, ..candidate(&made.fragment).unwrap() };
@@ -339,8 +352,7 @@ impl Generated {
         mut counts: impl FnMut(&Function) -> FunctionCounts,
         options: &Options,
     ) -> (Fragment, Emitted) {
-        let units: Vec<Unit> =
-            functions.into_iter().map(|function| Unit { counts: counts(&function), function }).collect();
+        let units: Vec<Unit> = functions.into_iter().map(|function| unit(function, &mut counts)).collect();
         let options = Options { counters: self.base + COUNTERS..self.base + SLOTS, ..options.clone() };
         let optimized = optimize::optimize(self.room(3), &units, &options).unwrap();
         let (map, candidate) = (optimized.fragment.map(), candidate(&optimized.fragment).unwrap());

@@ -141,9 +141,10 @@ pub(crate) fn resting_rate(target: &Target) -> u64 {
 
 fn wait_for_budget(target: &mut Target, watch: &mut Watch) -> Result<()> {
     let (began, mut gates) = (Instant::now(), None);
-    // Taking the gates out and putting them back costs two swaps of each module that has any.
+    // Taking the gates out and putting them back costs two swaps of each module that has any. The new pages are cold
+    // in the processor's caches, which like our own work for a swap goes by their number.
     let (swaps, stops) = (2 * target.modules_with(Layer::Gates) as u32, target.remote.catcher.stops);
-    let price = (stops.total * swaps).div_f64(stops.count.max(1) as f64);
+    let price = (stops.total * swaps).div_f64(stops.count.max(1) as f64) + target.swap_time * 2;
     let is_worthwhile = |target: &Target| {
         began.elapsed() > target.tuning.gate_rest && began.elapsed().mul_f64(target.purse.gate_loss) >= price
     };

@@ -97,11 +97,16 @@ impl Sampling {
         self.sampler.clock
     }
 
+    /// Whether its threads switch so often that samples are taken in slices.
+    pub fn needs_slices(&self) -> bool {
+        self.switches.loss() >= COSTLY
+    }
+
     /// Samples at no more than `rate` from now on.
     pub fn limit(&mut self, rate: u64) {
         self.owe();
         self.rate = rate.min(self.frequency);
-        self.is_sliced = self.switches.loss() >= COSTLY && self.rate < self.sampler.frequency;
+        self.is_sliced = self.needs_slices() && self.rate < self.sampler.frequency;
         self.sampler.limit(if self.is_sliced { u64::MAX } else { self.rate });
         self.switch(!self.is_sliced);
     }

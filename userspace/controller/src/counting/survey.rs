@@ -10,6 +10,7 @@ use crate::counting::burst::{Burst, Bursts};
 use crate::counting::hot_code::{self, HotCode};
 use crate::counting::loops::{self, Judged, Loops};
 use crate::counting::profiler::{Counts, GateBudget, Profiler, Requests, Snapshot};
+use crate::counting::sampling::Sampling;
 use crate::counting::watch::Watch;
 use crate::error::Result;
 use crate::patching::target::Target;
@@ -23,6 +24,9 @@ pub(crate) const MAX_STEPS: usize = 24;
 const TOO_MUCH_OUTSIDE: f64 = 0.2;
 /// and so there are if one function has this share, as that of a thread which does little.
 const TOO_MUCH_IN_ONE: f64 = 0.05;
+/// So few samples in one function can be chance, and so few in all say nothing.
+const CHANCE_SAMPLES: f64 = 2.5;
+const LEAST_REVIEWED: usize = 16;
 /// If this share of two bursts in a row stays in optimized code, its taps do not serve, and it is switched off.
 const UNTAPPED_SHARE: f64 = 0.75;
 /// Before this step, that can also be for want of copies.
@@ -31,7 +35,7 @@ const LEAKY_STEPS: usize = 6;
 const LONG_LIVED_SHARE: f64 = 0.02;
 /// So little code is counted well enough by one round, in this many slices of half the length.
 const FEW_FUNCTIONS: usize = 150;
-const FEW_BLOCKS: usize = 1500;
+pub(crate) const FEW_BLOCKS: usize = 1500;
 const FEW_SLICES: usize = 4;
 /// Threads are fetched if less than one part in this many of a burst is spent in the copy.
 const FETCHING_PART: usize = 4;
@@ -81,6 +85,8 @@ pub(crate) struct Survey {
     is_growing: bool,
     /// Recent samples from between the bursts, which show all that the program does.
     between: VecDeque<u64>,
+    /// Those from within bursts that have yet to show whether threads get into the copy.
+    unreviewed: Vec<Sample>,
 }
 
 impl Survey {
@@ -240,13 +246,17 @@ impl Survey {
         time: Duration,
     ) -> Result<Burst> {
         let mut burst = bursts.run(target, watch, &self.profiler, time, false)?;
-        // Loops with no instruction to patch never come in by themselves.
-        let inside = burst.inside.iter().filter(|sample| self.profiler.is_instrumented(sample.ip)).count();
-        if inside * FETCHING_PART <= burst.inside.len() {
-            let again = bursts.run(target, watch, &self.profiler, time / 2, true)?;
-            burst.outside.extend(again.outside);
+        self.unreviewed.extend(&burst.inside);
+        // Where samples are taken in slices, a burst can have none.
+        if self.unreviewed.len() >= LEAST_REVIEWED || !watch.sampler.as_ref().is_some_and(Sampling::needs_slices) {
+            let samples = std::mem::take(&mut self.unreviewed);
+            // Loops with no instruction to patch never come in by themselves.
+            let inside = samples.iter().filter(|sample| self.profiler.is_instrumented(sample.ip)).count();
+            if inside * FETCHING_PART <= samples.len() {
+                burst.outside.extend(bursts.run(target, watch, &self.profiler, time / 2, true)?.outside);
+            }
+            self.review_gates(target, &samples);
         }
-        self.review_gates(target, &burst);
         hot_code::to_originals(target, &mut burst.outside);
         self.between.extend(burst.outside.iter().map(|sample| sample.ip).filter(|&at| !target.cache.contains(at)));
         self.between.drain(..self.between.len().saturating_sub(KEPT_SAMPLES));
@@ -254,11 +264,12 @@ impl Survey {
     }
 
     /// Takes effect when the gates are next patched.
-    fn review_gates(&mut self, target: &Target, burst: &Burst) {
-        let outside = shares_outside(target, &burst.inside);
+    fn review_gates(&mut self, target: &Target, samples: &[Sample]) {
+        let outside = shares_outside(target, samples);
         let copied = outside.iter().filter(|&(&start, _)| self.profiler.has_copies_in(&(start..start + 1)));
         let mut shares = copied.map(|(_, &share)| share);
-        let is_outside = shares.clone().sum::<f64>() > TOO_MUCH_OUTSIDE || shares.any(|share| share > TOO_MUCH_IN_ONE);
+        let is_outside = shares.clone().sum::<f64>() > TOO_MUCH_OUTSIDE
+            || shares.any(|share| share > TOO_MUCH_IN_ONE && share * samples.len() as f64 > CHANCE_SAMPLES);
         let Some(gate_budget) = &mut self.profiler.gate_budget else { return };
         (gate_budget.outside, gate_budget.is_settled) = (outside, gate_budget.is_settled && !is_outside);
         let is_lasting = std::mem::replace(&mut self.was_outside, is_outside) && is_outside;

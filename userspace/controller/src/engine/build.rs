@@ -1,9 +1,8 @@
 //! What the engine keeps for one build of a program: its profile, its code and its figures.
 
 use std::collections::BTreeSet;
-use std::num::NonZeroU64;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use reopt_policy::Speedup;
 use reopt_profile::Profile;
@@ -17,7 +16,10 @@ pub(super) struct Build {
     pub account: Account,
     pub code: Option<Arc<SharedCode>>,
     /// What it had before its present pilot, whose counts each hold all that it has counted.
-    before_pilot: Option<Arc<Profile>>,
+    before_pilot: Option<(Arc<Profile>, Instant)>,
+    /// When its profile was last added to, and the time in which that loses half its weight.
+    learned: Instant,
+    half_life: Duration,
     /// The latest profile that its pilots have brought, even if its code has lost a trial since.
     pub counted: Option<Arc<Profile>>,
     /// What has been said about it.
@@ -36,7 +38,21 @@ impl Build {
         let (account, last_member) =
             (Account::new(options.limits.overhead, options.tuning.overhead_window), Instant::now());
         let code = profile.map(|profile| Arc::new(SharedCode::new(profile, None)));
-        Self { name, account, code, before_pilot, counted, notes, processes, speedup, share_in_cache, last_member }
+        let (learned, half_life) = (Instant::now(), options.tuning.half_life);
+        Self {
+            name,
+            account,
+            code,
+            before_pilot,
+            learned,
+            half_life,
+            counted,
+            notes,
+            processes,
+            speedup,
+            share_in_cache,
+            last_member,
+        }
     }
 
     pub fn profile(&self) -> Option<Arc<Profile>> {
@@ -48,12 +64,15 @@ impl Build {
     }
 
     pub fn begin_pilot(&mut self) {
-        self.before_pilot = self.profile();
+        self.before_pilot = self.profile().map(|profile| (profile, self.learned));
     }
 
     /// Adds all that the pilot has counted, and takes the code that it has made. Returns the new profile.
     pub fn learn(&mut self, mut fresh: Profile, variant: Option<Variant>) -> Option<Arc<Profile>> {
-        self.before_pilot.iter().try_for_each(|known| fresh.merge(known, NonZeroU64::MIN)).ok()?;
+        if let Some((known, at)) = &self.before_pilot {
+            fresh.merge_faded(known, 0.5f64.powf(at.elapsed().div_duration_f64(self.half_life))).ok()?;
+        }
+        self.learned = Instant::now();
         let profile = Arc::new(fresh);
         (self.code, self.share_in_cache) = (Some(Arc::new(SharedCode::new(Arc::clone(&profile), variant))), None);
         self.counted = Some(profile);
@@ -72,8 +91,6 @@ impl Build {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use reopt_profile::{Function, Kind};
 
     use super::*;
@@ -97,6 +114,14 @@ mod tests {
         }
         assert_eq!(build.profile().as_deref(), Some(&profile([1007, 507])));
         assert_eq!(build.counted, build.profile());
+    }
+
+    #[test]
+    fn what_earlier_pilots_have_counted_fades_but_is_not_lost() {
+        let mut build = Build::new("demo".into(), Some(Arc::new(profile([1000, 1]))), &Options::default());
+        (build.half_life, build.learned) = (Duration::from_millis(1), Instant::now() - Duration::from_secs(5));
+        build.begin_pilot();
+        assert_eq!(build.learn(profile([0, 500]), None).as_deref(), Some(&profile([1, 501])));
     }
 
     #[test]

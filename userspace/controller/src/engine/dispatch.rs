@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant, SystemTime};
 
-use reopt_policy::{self as policy, Action, Job, Mode, Notice, Outcome, Pid, Policy, Scope, Source, Standing};
+use reopt_policy::{self as policy, Action, Job, Mode, Notice, Outcome, Pid, Policy, Scope, Service, Source, Standing};
 use reopt_process::{Facts, Process};
 use reopt_profile::Profile;
 use rustc_hash::FxHashSet;
@@ -298,7 +298,7 @@ impl Engine {
                     let (process, installed) = (Arc::clone(&member.process), Arc::clone(installed));
                     self.sentry.watch(post.insert(Arc::new(Post { process, installed })));
                 }
-                if let Ok(Outcome::Inspected { is_ill_served: Some(true) }) = outcome {
+                if let Ok(Outcome::Inspected(Some(Service::Poor))) = outcome {
                     // The figure is of another load.
                     build.speedup = None;
                     build.account.set_speedup(None);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use reopt_policy::{Job, Outcome, Speedup};
+use reopt_policy::{Job, Outcome, Service, Speedup};
 use reopt_process::{Events, Facts, Process, ProcessError, Sample, Sampler, Stops, Wake};
 use reopt_rewrite::CodeMap;
 
@@ -25,8 +25,9 @@ const INSPECTION_FREQUENCY: u64 = 1999;
 const ENOUGH_SAMPLES: usize = 200;
 const FEWEST_SAMPLES: usize = 30;
 const LONGEST_INSPECTION: Duration = Duration::from_secs(5);
-/// A member that spends more than this share of its time in original code that could be copied deserves a pilot.
-const ILL_SERVED: f64 = 0.3;
+/// The shares of its time in original code that could be copied, from which a member's service is patchy and poor.
+const PATCHY: f64 = 0.12;
+const POOR: f64 = 0.3;
 
 /// What we hold for a member while it has its build's code.
 pub(super) struct Custody {
@@ -81,7 +82,7 @@ impl MemberJob {
             Job::Adopt => Ok(Outcome::Adopted(self.adopt().is_some())),
             Job::Install => self.install(events).map(|()| Outcome::Finished),
             Job::Recheck => self.recheck().inspect_err(|_| self.custody = None).map(|()| Outcome::Finished),
-            Job::Inspect => self.inspect(events).map(|is_ill_served| Outcome::Inspected { is_ill_served }),
+            Job::Inspect => self.inspect(events).map(Outcome::Inspected),
             _ => self.restore().map(|()| Outcome::Finished),
         }
     }
@@ -185,8 +186,7 @@ impl MemberJob {
         Ok(())
     }
 
-    /// Returns whether it is ill served.
-    fn inspect(&mut self, events: &Events) -> Result<Option<bool>> {
+    fn inspect(&mut self, events: &Events) -> Result<Option<Service>> {
         let (began, mut samples) = (Instant::now(), Vec::new());
         let mut sampler = Sampler::start(&self.process, INSPECTION_FREQUENCY)?;
         while samples.len() < ENOUGH_SAMPLES && began.elapsed() < LONGEST_INSPECTION {
@@ -199,7 +199,7 @@ impl MemberJob {
         (samples.len() >= FEWEST_SAMPLES).then(|| self.judge(&samples)).transpose()
     }
 
-    fn judge(&mut self, samples: &[Sample]) -> Result<bool> {
+    fn judge(&mut self, samples: &[Sample]) -> Result<Service> {
         let (process, mut modules, mut heat) = (&self.process, Modules::default(), Heat::default());
         modules.refresh(process)?;
         let cache = Cache::adopt(process, 0)?;
@@ -218,6 +218,10 @@ impl MemberJob {
             // Only for those that a profiler would see, since a map is large.
             let _ = perf_map.update(process, &modules, &cache);
         }
-        Ok(share(&|at| modules.function_at(at).is_ok()) > ILL_SERVED)
+        Ok(match share(&|at| modules.function_at(at).is_ok()) {
+            ..PATCHY => Service::Good,
+            PATCHY..POOR => Service::Patchy,
+            _ => Service::Poor,
+        })
     }
 }

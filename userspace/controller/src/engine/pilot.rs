@@ -73,10 +73,12 @@ impl Pilot {
         let outcome = self.dispatch(job);
         match &outcome {
             Ok(Outcome::Built { .. }) if job != Job::Resume => {
+                self.trials.latest = None;
                 let used = self.session.target.process.cpu_time().unwrap_or_default();
                 self.trials.unmetered = Some((std::mem::take(&mut self.rounds.counts), Instant::now(), used));
             }
             Ok(Outcome::MovedOn) => {
+                self.trials.latest = None;
                 self.session.display.profile.withdrawn("phase change");
                 self.session.set_speedup(None);
                 self.rounds.start_over();
@@ -233,7 +235,8 @@ fn watch(
         if adapts && session.wants_round() {
             return Ok(Outcome::MovedOn);
         }
-        if adapts && session.phases.has_strayed(session.target.now()) {
+        if adapts && session.phases.has_strayed(session.target.now(), &session.layouts, session.speedup.map(|it| it.0))
+        {
             return Ok(Outcome::Strayed);
         }
         let Some(left) = left(began, time, session.options.tuning.watch_tick) else { return Ok(Outcome::Finished) };

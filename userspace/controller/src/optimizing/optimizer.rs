@@ -162,5 +162,5 @@ fn unit(target: &mut Target, Counts { start, entries, counts }: Counts) -> Optio
             Ok(function)
         }
     });
-    decoded.map(|function| Unit { function, counts }).map_err(|refusal| target.skip(start, refusal, 0)).ok()
+    decoded.map(|function| Unit::new(function, counts)).map_err(|refusal| target.skip(start, refusal, 0)).ok()
 }

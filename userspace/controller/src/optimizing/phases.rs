@@ -12,10 +12,11 @@ use rustc_hash::FxHashSet;
 use crate::counting::hot_code::HotCode;
 use crate::optimizing::layouts::Layouts;
 use crate::patching::target::Target;
-use reopt_policy::{Drift, Time};
+use reopt_policy::{Drift, Speedup, Time};
 
-/// The share in the cache is of this many samples.
+/// The share in the cache is of this many samples, and is not given for fewer than this.
 const KEPT_SAMPLES: usize = 2000;
+const FEWEST_SAMPLES: usize = 20;
 /// And that of strays of this many.
 const STRAY_SAMPLES: usize = 600;
 
@@ -71,7 +72,7 @@ impl Phases {
         let rare = rare.filter(|sample| !self.is_common(layouts.origin(sample.ip).unwrap_or(sample.ip))).count();
         let (round, usual) = (began..target.now(), rare as f64 / hot.samples.len().max(1) as f64);
         match is_sequel {
-            true => self.drift.go_on(&target.tuning, round, usual),
+            true => self.drift.go_on(&target.tuning, round, changed, usual),
             false => self.drift.settle(&target.tuning, round, changed, usual),
         }
         self.recent.clear();
@@ -112,14 +113,15 @@ impl Phases {
     }
 
     /// Whether more counting of the same load would pay.
-    pub fn has_strayed(&self, now: Time) -> bool {
+    pub fn has_strayed(&self, now: Time, layouts: &Layouts, speedup: Option<Speedup>) -> bool {
         let strays = self.recent.iter().rev().take(STRAY_SAMPLES).filter(|spot| spot.is_stray).count();
-        self.recent.len() >= STRAY_SAMPLES && self.drift.wants_more(now, strays as f64 / STRAY_SAMPLES as f64)
+        let (strays, counted) = (strays as f64 / STRAY_SAMPLES as f64, layouts.pool.counted_time());
+        self.recent.len() >= STRAY_SAMPLES && self.drift.wants_more(now, strays, counted, speedup)
     }
 
     pub fn share_in_cache(&self) -> Option<f64> {
         let inside = self.recent.iter().filter(|spot| spot.in_cache).count();
-        (!self.recent.is_empty()).then(|| inside as f64 / self.recent.len() as f64)
+        (self.recent.len() >= FEWEST_SAMPLES).then(|| inside as f64 / self.recent.len() as f64)
     }
 }
 

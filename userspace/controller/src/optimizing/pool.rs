@@ -9,6 +9,7 @@ use reopt_policy::Time;
 use reopt_rewrite::{BlockCount, FunctionCounts};
 
 use crate::counting::profiler::Counts;
+use crate::counting::survey::FEW_BLOCKS;
 use crate::optimizing::heat::{self, Shape};
 use crate::optimizing::optimizer;
 
@@ -42,6 +43,12 @@ pub(crate) struct Pool {
 impl Pool {
     pub fn functions(&self) -> &[Counts] {
         &self.functions
+    }
+
+    /// For how long its program has been counted. `None` for a small one, which one round counts well enough.
+    pub fn counted_time(&self) -> Option<Duration> {
+        let blocks: usize = self.functions.iter().map(|function| function.counts.blocks.len()).sum();
+        (blocks > FEW_BLOCKS).then(|| Duration::try_from_secs_f64(self.weight.0).unwrap_or(Duration::MAX))
     }
 
     pub fn add(&mut self, now: Time, half_life: Duration, fresh: Fresh) {

@@ -218,16 +218,19 @@ impl Swapper {
         let (mut calls, mut next) = (Vec::new(), spare.range.start);
         for run in runs {
             let mut bytes = vec![0; (run.end - run.start) as usize];
-            let resident = process.resident_pages(run.clone())?;
+            let mut resident = process.resident_pages(run.clone())?;
+            resident.retain(|(at, _)| !new.0.contains_key(at));
             for pages in resident.chunk_by(|a, b| a.0 + PAGE == b.0) {
                 let offset = (pages[0].0 - run.start) as usize;
                 process.read(pages[0].0, &mut bytes[offset..offset + pages.len() * PAGE as usize])?;
             }
-            for (at, page) in (run.start..).step_by(PAGE as usize).zip(bytes.chunks(PAGE as usize)) {
-                let page = new.0.get(&at).map_or(page, Vec::as_slice);
-                if page != [0; PAGE as usize] {
-                    process.write(next + (at - run.start), page)?;
-                }
+            for (at, page) in new.0.range(run.clone()) {
+                bytes[(at - run.start) as usize..][..page.len()].copy_from_slice(page);
+            }
+            let pages = bytes.as_chunks::<{ PAGE as usize }>().0;
+            let used: Vec<usize> = (0..pages.len()).filter(|&index| pages[index] != [0; PAGE as usize]).collect();
+            for stretch in used.chunk_by(|a, b| a + 1 == *b) {
+                process.write(next + stretch[0] as u64 * PAGE, pages[stretch[0]..][..stretch.len()].as_flattened())?;
             }
             calls.push(Syscall::move_pages(next, run.end - run.start, run.start));
             next += run.end - run.start;

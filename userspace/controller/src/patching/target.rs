@@ -72,6 +72,8 @@ pub(crate) struct Target {
     pub swept: BTreeMap<u64, Sweep>,
     /// What the user has yet to be told.
     pub notes: Vec<String>,
+    /// The CPU time that it took us to make the latest change of patches.
+    pub swap_time: Duration,
     opened: Instant,
     guard: Option<Guard>,
     /// Its lock is the last thing to go.
@@ -122,6 +124,7 @@ impl Target {
             skipped,
             swept,
             notes,
+            swap_time: Duration::ZERO,
             opened,
             guard,
             journal,
@@ -368,7 +371,7 @@ impl Target {
             return Ok(());
         }
         self.update_recall(goal).or_else(|error| if is_removal { Ok(()) } else { Err(error) })?;
-        let is_optimized = !self.live.is_empty();
+        let (is_optimized, began) = (!self.live.is_empty(), reopt_process::thread_cpu_time());
         let Self { process, remote, swapper, modules, purse, patcher: Patcher { applied, .. }, .. } = self;
         let mappings = modules.text_as_now_mapped(&process.mappings()?);
         applied.retain(|at, _| mappings.iter().any(|(_, mapping)| mapping.range.contains(at)));
@@ -389,6 +392,7 @@ impl Target {
             applied.retain(|at, _| !mapping.range.contains(at));
             applied.extend(wanted.zip(&written[undone..]).filter(|(_, is_in)| **is_in).map(|(patch, _)| patch));
         }
+        self.swap_time = reopt_process::thread_cpu_time().saturating_sub(began);
         self.guard.take_if(|_| self.patcher.may_outlive_us());
         Ok(())
     }

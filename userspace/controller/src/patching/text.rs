@@ -59,6 +59,13 @@ impl Pages {
 
     /// Returns whether the change's bytes were there.
     pub fn apply(&mut self, change: &Change) -> bool {
+        let within = |page: &'_ mut Vec<u8>| {
+            let bytes = page.get_mut((change.at % PAGE) as usize..)?.first_chunk_mut()?;
+            Some((*bytes == change.from).then(|| *bytes = change.to).is_some())
+        };
+        if let Some(was_there) = self.0.get_mut(&(change.at / PAGE * PAGE)).and_then(within) {
+            return was_there;
+        }
         let is_there = (change.at..).zip(change.from).all(|(at, byte)| self.byte(at).is_some_and(|it| *it == byte));
         if is_there {
             self.write(change.at, &change.to);

@@ -13,11 +13,12 @@ use super::shape::{Shape, Shapes};
 use crate::counting::profiler::Counts;
 use crate::error::{Error, Result};
 use crate::optimizing::layouts::Layouts;
+use crate::patching::pacing::Pauses;
 use crate::patching::target::Target;
 use crate::state_dir;
 
-/// This many functions bound the controller's memory while a round is written down.
-const DECODED_AT_ONCE: usize = 256;
+/// A round is written down in pieces of this many functions.
+const DECODED_AT_ONCE: usize = 32;
 
 pub(crate) struct Published {
     profile: Profile,
@@ -58,12 +59,14 @@ impl Published {
         counts: &[Counts],
         samples: &[Sample],
         open_time: Duration,
-    ) {
+    ) -> Result<()> {
         let mut builder = ProfileBuilder::new(Kind::Instrumented);
         builder.meet(&target.modules);
         builder.omits_cold_sites = true;
-        let mut copied = Vec::new();
+        let (mut copied, mut pauses) = (Vec::new(), Pauses(Ok(())));
         for counts in counts.chunks(DECODED_AT_ONCE) {
+            // What has been counted is written down even if it is time to leave.
+            pauses.pause(target);
             let ran = counts.iter().filter(|found| !found.counts.blocks.is_empty());
             let shapes =
                 ran.filter_map(|found| Some((found.start, Shape::decode(target, found.start, &found.entries).ok()?)));
@@ -93,6 +96,7 @@ impl Published {
         self.profile.duration = Some(self.began.elapsed());
         self.profile.duty_cycle = Some(open_time.div_duration_f64(self.began.elapsed()).min(1.0));
         self.note_installed(None);
+        pauses.0
     }
 
     /// Counts a deoptimization of every optimized function.

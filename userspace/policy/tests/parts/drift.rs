@@ -49,3 +49,16 @@ fn rounds_that_change_nothing_wait_ever_longer_up_to_ten_minutes() {
     });
     assert_eq!(rests, [0, 2, 6, 14, 30, 62, 126, 254, 510, 600, 600]);
 }
+
+#[test]
+fn thin_counts_are_added_to_only_while_the_code_gains_and_the_rounds_bring_something() {
+    let wants_more = |is_new, milliseconds: Option<u64>, estimate: f64| {
+        let mut drift = Drift::default();
+        drift.settle(&Tuning::default(), Time::ZERO..Time::from_secs(1), is_new, 0.0);
+        let speedup = reopt_policy::Speedup { estimate, low: estimate - 0.05, high: estimate + 0.05 };
+        drift.wants_more(Time::from_secs(9), 0.0, milliseconds.map(Time::from_millis), Some(speedup))
+    };
+    assert!(wants_more(true, Some(100), 1.2));
+    assert!(!wants_more(false, Some(100), 1.2) && !wants_more(true, Some(100), 1.02));
+    assert!(!wants_more(true, Some(900), 1.2) && !wants_more(true, None, 1.2));
+}

@@ -10,8 +10,11 @@ fn verdict(seed: u64, speedup: f64, noise: f64, rigour: Rigour) -> (Verdict, Tim
 /// For a program whose speed varies by up to `noise` from window to window. Also returns how long it took, and for how
 /// long the code was off.
 fn run(seed: u64, speedup: f64, noise: f64, rigour: Rigour) -> (Verdict, Time, Duration) {
+    finish(&mut Trial::new(&Tuning::default(), Time::ZERO, rigour), seed, speedup, noise)
+}
+
+fn finish(trial: &mut Trial, seed: u64, speedup: f64, noise: f64) -> (Verdict, Time, Duration) {
     let (mut rng, mut now, mut all_off) = (fastrand::Rng::with_seed(seed), Time::ZERO, Duration::ZERO);
-    let mut trial = Trial::new(&Tuning::default(), now, rigour);
     loop {
         let [off, on] = [1.0, speedup].map(|speed| {
             let (length, speed) = (trial.next_window(), speed * (1.0 + noise * (2.0 * rng.f64() - 1.0)));
@@ -93,4 +96,28 @@ fn counters_that_never_move_measure_nothing() {
     assert_eq!([30, 31].map(|second| trial.is_hopeless(Time::from_secs(second))), [false, true]);
     trial.excuse(Duration::from_secs(10));
     assert_eq!([40, 41].map(|second| trial.is_hopeless(Time::from_secs(second))), [false, true]);
+}
+
+/// The verdict of the last of several trials, each of which goes on from the one before.
+fn in_a_row(seed: u64, speedups: &[f64]) -> Verdict {
+    let (mut latest, mut verdict) = (None, Verdict::Unmeasured);
+    for (seed, &speedup) in (seed * 100..).zip(speedups) {
+        let mut trial = latest.into_iter().fold(Trial::new(&Tuning::default(), Time::ZERO, Rigour::Full), Trial::after);
+        verdict = finish(&mut trial, seed, speedup, 0.2).0;
+        latest = Some(trial);
+    }
+    verdict
+}
+
+#[test]
+fn later_trials_narrow_a_wide_interval_and_still_find_a_loss() {
+    let width = |speedups: &[f64]| {
+        let one = |seed| match in_a_row(seed, speedups) {
+            Verdict::Stands(found) => found.high - found.low,
+            other => panic!("seed {seed}: {other:?}"),
+        };
+        (0..30).map(one).sum::<f64>()
+    };
+    assert!(width(&[1.3; 5]) < width(&[1.3]) * 0.6);
+    assert!((0..30).all(|seed| matches!(in_a_row(seed, &[1.3, 1.3, 1.3, 0.8]), Verdict::Loses(_))));
 }

@@ -101,6 +101,17 @@ fn members_that_move_on_are_counted_again_after_waits_that_grow_fourfold() {
 }
 
 #[test]
+fn a_change_of_load_after_good_service_is_counted_at_once() {
+    let mut engine = family(FAMILY, false, &[1.0]);
+    for phase in 1..6 {
+        engine.run_until(40.0, |_| false);
+        engine.process(1).phase = phase;
+        let samplings = |engine: &Engine| engine.starts(|job| job == Job::Sample).len();
+        assert!(engine.run_until(6.0, |it| samplings(it) > phase as usize), "phase {phase}");
+    }
+}
+
+#[test]
 fn a_build_that_yields_no_profile_is_counted_ever_less_often() {
     let mut engine = family(FAMILY, false, &[1.0]);
     engine.programs[0].is_barren = true;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use reopt_policy::{Failure, Job, Mode, Outcome, Speedup, Time, Verdict};
+use reopt_policy::{Failure, Job, Mode, Outcome, Service, Speedup, Time, Verdict};
 
 pub const GAIN: Speedup = Speedup { estimate: 1.4, low: 1.35, high: 1.45 };
 pub const LOSS: Speedup = Speedup { estimate: 0.8, low: 0.75, high: 0.85 };
@@ -167,8 +167,8 @@ impl Process {
                 return Ok(Outcome::Adopted(self.is_known_changed));
             }
             Job::Inspect => {
-                let is_ill_served = (self.load > 0.0).then_some(program.phases >> self.phase & 1 == 0);
-                return Ok(Outcome::Inspected { is_ill_served });
+                let service = if program.phases >> self.phase & 1 == 0 { Service::Poor } else { Service::Good };
+                return Ok(Outcome::Inspected((self.load > 0.0).then_some(service)));
             }
             _ => {}
         }

@@ -1,4 +1,4 @@
-//! Copies of whole functions, in their original order, with a counter on every block and branch.
+//! Copies of whole functions, in their original order, with a count for every block and branch.
 
 use std::ops::Range;
 
@@ -8,6 +8,7 @@ use super::Environment;
 use super::indirect::{Helpers, landing};
 use super::observe::{Observation, Observer};
 use super::probe::{Spare, check, count};
+use super::sums::{self, Sum};
 use crate::asm::{Asm, Label, To};
 use crate::regs::Regs;
 use crate::transfer::linked_exit;
@@ -19,8 +20,10 @@ const STRAIGHT_BLOCKS: usize = 32;
 
 /// What the emitter needs from the instrumented cache as a whole.
 pub trait Linker {
-    /// The address of a fresh counter.
+    /// The address of a fresh counter, right after the last.
     fn counter(&mut self) -> u64;
+    /// Whether some counts may be [`Sum`]s. Those miss a run that goes no further, such as a call that throws.
+    fn allows_sums(&self) -> bool;
     /// A number below `MAX_SITES` for the indirect transfer at `at`, or zero if there are no more.
     fn site(&mut self, function: u64, at: u64) -> u32;
     /// The function's scope in the `TargetMap`.
@@ -67,6 +70,7 @@ pub struct Instrumented {
     pub landings: Vec<(u64, u64)>,
     /// Original addresses with the code that counts from there on.
     pub block_starts: Vec<(u64, u64)>,
+    pub sums: Vec<Sum>,
 }
 
 pub fn emit(
@@ -81,8 +85,9 @@ pub fn emit(
         linker.observations().map(|table| Observer::emit(&mut asm, table, environment.atomic)).transpose()?;
     let blocks = functions.iter().flat_map(|function| &function.blocks);
     let labels = blocks.map(|block| (block.start, asm.label())).collect();
+    let (landings, probes, sums, first_counter) = Default::default();
     let mut emitter =
-        Emitter { asm, environment, helpers, observer, labels, linker, landings: Vec::new(), probes: Vec::new() };
+        Emitter { asm, environment, helpers, observer, labels, linker, landings, probes, sums, first_counter };
     let mut counted: Vec<_> = functions.iter().map(|function| emitter.function(function)).collect::<Result<_, _>>()?;
     let (fragment, addresses) = emitter.asm.finish()?;
     for (block, label) in counted.iter_mut().flat_map(|function| &mut function.blocks).zip(emitter.probes) {
@@ -91,7 +96,7 @@ pub fn emit(
     let landings = emitter.landings.into_iter().map(|(at, label)| (at, addresses.address(label))).collect();
     let targets = functions.iter().flat_map(|function| &function.blocks).filter(|block| block.is_target);
     let block_starts = targets.map(|block| (block.start, addresses.address(emitter.labels[&block.start]))).collect();
-    Ok(Instrumented { fragment, functions: counted, landings, block_starts })
+    Ok(Instrumented { fragment, functions: counted, landings, block_starts, sums: emitter.sums })
 }
 
 struct Emitter<'a> {
@@ -104,6 +109,8 @@ struct Emitter<'a> {
     landings: Vec<(u64, Label)>,
     /// One for each block.
     probes: Vec<Label>,
+    sums: Vec<Sum>,
+    first_counter: Option<u64>,
 }
 
 impl Emitter<'_> {
@@ -128,13 +135,17 @@ impl Emitter<'_> {
             }
         }
         let counters: Vec<u64> = function.blocks.iter().map(|_| self.linker.counter()).collect();
+        self.first_counter = self.first_counter.or(counters.first().copied());
+        let successors = if self.linker.allows_sums() { sums::successors(function) } else { Vec::new() };
         let (mut blocks, mut fuel_due) = (Vec::with_capacity(counters.len()), 1);
         for (index, block) in function.blocks.iter().enumerate() {
             if index % STRAIGHT_BLOCKS == STRAIGHT_BLOCKS - 1 {
                 fuel_due = STRAIGHT_FUEL;
             }
             self.asm.bind(self.labels[&block.start]);
-            let counted_before = self.body(function, block, counters[index], &mut fuel_due);
+            let successor = successors.get(index).copied().flatten();
+            let counted_before =
+                self.body(function, block, successor.is_none().then_some(counters[index]), &mut fuel_due);
             if let Some(observer) = self.observer {
                 observer.probes(&mut self.asm, function, block, self.linker)?;
             }
@@ -145,6 +156,11 @@ impl Emitter<'_> {
                 Some(next) if !next.is_target => counters[index + 1],
                 _ => self.count_edge(function, block.end),
             });
+            if let Some((successor, first)) = successor.zip(self.first_counter) {
+                let number = |counter: u64| ((counter - first) / 8) as u32;
+                let parts = [number(counters[successor]), not_taken.map_or(Sum::NO_PART, number)];
+                self.sums.push(Sum { total: number(counters[index]), parts });
+            }
             if block.continues() && next.is_none() {
                 let onward = self.link(function, block.end);
                 self.asm.stands(block.end);
@@ -164,7 +180,7 @@ impl Emitter<'_> {
     }
 
     /// Copies all but the block's last transfer, with the probes where they cost least. Returns where that is.
-    fn body(&mut self, function: &Function, block: &Block, counter: u64, fuel_due: &mut u8) -> u64 {
+    fn body(&mut self, function: &Function, block: &Block, counter: Option<u64>, fuel_due: &mut u8) -> u64 {
         let (insns, body) = (function.insns(block), function.body(block));
         let (index, spare) = match insns.iter().position(|insn| insn.flags_dead()) {
             Some(index) => (index, Spare::Flags),
@@ -180,7 +196,7 @@ impl Emitter<'_> {
         if closes_cycle || block.start == function.start() || (*fuel_due > 0 && spare == Spare::Flags) {
             check(&mut self.asm, self.environment, at, std::mem::take(fuel_due).max(1), spare == Spare::Flags);
         }
-        count(&mut self.asm, self.environment, at, counter, spare);
+        counter.inspect(|&counter| count(&mut self.asm, self.environment, at, counter, spare));
         self.asm.copy(function, &body[index..]);
         at
     }

@@ -10,6 +10,7 @@ pub(crate) mod indirect;
 pub(crate) mod observe;
 pub(crate) mod probe;
 mod progress;
+mod sums;
 mod taps;
 
 pub use counted::{CountedBlock, CountedFunction, Instrumented, Linker, emit};
@@ -17,6 +18,7 @@ pub use gate_copy::{Gate, GateCopies, emit_gate_copies};
 pub use indirect::{MAX_SCOPE, MAX_SITES, PAIRS_LEN, TargetMap, pairs};
 pub use observe::{Observation, caller};
 pub use progress::{ProgressCounter, ProgressStubs, emit_progress, is_copy_of, progress_sites};
+pub use sums::Sum;
 pub use taps::{Tap, emit_taps, tap_sites};
 
 /// The control block: 64-bit words in writable memory within reach of the code.

@@ -6,8 +6,8 @@ use super::graph::Graph;
 use crate::sites::{Door, Search};
 use crate::{Block, Insn};
 
-/// The instructions to patch, in order: at each function's start, each indirect jump's target, each loop's head, and
-/// after each call that runs in the original.
+/// The instructions to patch, in order: at each function's start, each indirect jump's target, each loop's head,
+/// after each call that runs in the original, and where a cold exit comes back to code that has a copy.
 /// Also returns those of them that are calls in loops. Leading only their callees to copies would leave the loop outside.
 pub(super) fn sites(graph: &Graph) -> (Vec<u64>, Vec<u64>) {
     let (mut sites, mut looped_calls) = (Vec::new(), Vec::new());
@@ -25,13 +25,11 @@ pub(super) fn sites(graph: &Graph) -> (Vec<u64>, Vec<u64>) {
         };
         let search = Search { usable: &ran, acceptable: &leads_in, passes_calls: true };
         let (heads, returns) = (loops.iter().map(|it| it.start), function.original_calls.iter().map(|call| call.end));
-        for entry in
-            [function.start()].into_iter().chain(function.jump_targets.iter().copied()).chain(heads).chain(returns)
-        {
-            for site in search.on_each_path(function, entry) {
-                sites.push(site.insn.at);
-                looped_calls.extend(is_looped(&site.insn).then_some(site.insn.at));
-            }
+        let entries = [function.start()].into_iter().chain(function.jump_targets.iter().copied());
+        let needed = entries.chain(heads).chain(returns).flat_map(|entry| search.on_each_path(function, entry));
+        for site in needed.chain(unit.rejoins.iter().flat_map(|&at| search.nearby(function, at))) {
+            sites.push(site.insn.at);
+            looped_calls.extend(is_looped(&site.insn).then_some(site.insn.at));
         }
     }
     looped_calls.sort_unstable();

@@ -5,14 +5,9 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::tables::{Dispatch, Table};
+use super::unit::Unit;
 use crate::asm::is_near;
-use crate::{Block, Exit, Function, FunctionCounts, Insn};
-
-/// A function with what was counted in it.
-pub struct Unit {
-    pub function: Function,
-    pub counts: FunctionCounts,
-}
+use crate::{Block, Exit, Function, Insn};
 
 pub(super) type NodeId = usize;
 
@@ -62,7 +57,7 @@ pub(super) enum End {
     /// Stands for an indirect jump whose guard has passed.
     Arrive(Edge),
     /// An indirect jump through one of `Graph::tables`.
-    Dispatch(Dispatch),
+    Dispatch(Box<Dispatch>),
     /// An indirect jump or a return, as the original has it.
     Leave,
 }
@@ -95,8 +90,8 @@ impl Node {
             End::Enter(next) | End::Resume(next) | End::Arrive(next) => [Some(next), None],
             End::Guard { hit, miss, .. } => [Some(hit), Some(miss)],
             End::Branch { taken, fall, .. } | End::CountBranch { taken, fall } => [Some(fall), Some(taken)],
-            End::Dispatch(Dispatch { usual, range_check, .. }) => {
-                [usual.map(|(_, edge)| edge), range_check.map(|check| check.beyond)]
+            End::Dispatch(ref dispatch) => {
+                [dispatch.usual.map(|(_, edge)| edge), dispatch.range_check.map(|check| check.beyond)]
             }
             End::Leave => [None, None],
         };
@@ -115,7 +110,8 @@ impl Node {
             End::Enter(next) | End::Resume(next) | End::Arrive(next) => [Some(next), None],
             End::Guard { hit, miss, .. } => [Some(hit), Some(miss)],
             End::Branch { taken, fall, .. } | End::CountBranch { taken, fall } => [Some(fall), Some(taken)],
-            End::Dispatch(Dispatch { usual, range_check, .. }) => {
+            End::Dispatch(dispatch) => {
+                let Dispatch { usual, range_check, .. } = &mut **dispatch;
                 [usual.as_mut().map(|(_, edge)| edge), range_check.as_mut().map(|check| &mut check.beyond)]
             }
             End::Leave => [None, None],
@@ -139,7 +135,7 @@ impl<'a> Graph<'a> {
     pub fn build(units: &'a [Unit], room: &Range<u64>) -> Self {
         let (nodes, copies, guests, tables) = Default::default();
         let (mut graph, mut taken) = (Self { units, nodes, copies, guests, tables, room: room.clone() }, Vec::new());
-        for (index, Unit { function, counts }) in units.iter().enumerate() {
+        for (index, Unit { function, counts, .. }) in units.iter().enumerate() {
             let is_guest = graph.is_guest(index);
             // Its landing pads and types would be out of reach.
             let has_handlers = units[index].function.frame.handlers.is_some();
@@ -148,9 +144,7 @@ impl<'a> Graph<'a> {
                 block.slot().is_some() || function.insns(block).iter().any(|insn| insn.rip_field != 0)
             };
             let counts = counts.per_block(function).into_iter().enumerate();
-            for (block, counted) in counts
-                .filter(|(block, counted)| counted.runs > 0 && !(is_guest && (has_handlers || uses_own_data(*block))))
-            {
+            for (block, counted) in counts.filter(|(block, _)| !(is_guest && (has_handlers || uses_own_data(*block)))) {
                 if is_guest { &mut graph.guests } else { &mut graph.copies }
                     .insert(counted.range.start, graph.nodes.len());
                 // The counters are the target's, so they are kept far from overflow.
@@ -245,7 +239,7 @@ impl<'a> Graph<'a> {
     pub fn size(&self, node: &Node) -> u32 {
         let end = match node.end {
             End::Goto(_) | End::Leave => 1,
-            End::Dispatch(Dispatch { range_check: Some(_), .. }) => 24,
+            End::Dispatch(ref dispatch) if dispatch.range_check.is_some() => 24,
             End::Branch { .. } | End::Dispatch(_) => 4,
             End::Guard { first, .. } => 16 + 16 * u32::from(first),
             _ => 5,

@@ -9,13 +9,12 @@
 
 use std::collections::BinaryHeap;
 
-use iced_x86::{Code, Mnemonic, OpKind, Register};
+use iced_x86::{Code, Mnemonic, Register};
 use reopt_image::Row;
 use rustc_hash::FxHashMap;
 
 use super::Options;
 use super::graph::{Edge, End, Goal, Graph, Node, NodeId};
-use crate::Function;
 use crate::regs::Regs;
 
 const MAX_NODES: usize = 400;
@@ -34,7 +33,6 @@ pub(super) fn run(graph: &mut Graph, options: &Options) {
         ids.map(|id| (graph.nodes[id].count, id)).collect::<BinaryHeap<_>>()
     };
     let (mut sites, mut budget) = (sites_from(graph, 0), MAX_GROWTH.min(graph.nodes.len() + MAX_NODES * 4));
-    let mut tame = FxHashMap::default();
     let all_calls: f64 = sites.iter().map(|&(count, _)| count as f64).sum();
     while let Some((count, site)) = sites.pop().filter(|&(count, _)| count >= options.hot_count.max(2)) {
         // Its caller may have been inlined meanwhile, taking some of the count along.
@@ -43,7 +41,7 @@ pub(super) fn run(graph: &mut Graph, options: &Options) {
             continue;
         }
         let Some((entry, next)) = call(graph, site) else { continue };
-        let Some(body) = body(graph, site, entry, &mut tame).filter(|body| body.len() <= budget) else { continue };
+        let Some(body) = body(graph, site, entry).filter(|body| body.len() <= budget) else { continue };
         // A block counts in full if one call in ten runs it.
         let weighted = |&(id, runs): &(NodeId, u64)| {
             f64::from(graph.size(&graph.nodes[id])) * (runs as f64 * 10.0 / count as f64).min(1.0)
@@ -71,7 +69,7 @@ fn call(graph: &Graph, id: NodeId) -> Option<(NodeId, Edge)> {
 
 /// The nodes that a call to `entry` can run, `entry` first, each with the runs that are due to `site`. `None` if the
 /// callee has a way out, other than a plain return, that is not rare.
-fn body(graph: &Graph, site: NodeId, entry: NodeId, tame: &mut FxHashMap<usize, bool>) -> Option<Vec<(NodeId, u64)>> {
+fn body(graph: &Graph, site: NodeId, entry: NodeId) -> Option<Vec<(NodeId, u64)>> {
     let share = |count: u64, id: NodeId| (count as f64 / graph.nodes[id].count.max(1) as f64).min(1.0);
     // A function reached by a tail call has other callers, and so a share of its own.
     let mut shares = FxHashMap::from_iter([(graph.nodes[entry].home, share(graph.nodes[site].count, entry))]);
@@ -85,8 +83,7 @@ fn body(graph: &Graph, site: NodeId, entry: NodeId, tame: &mut FxHashMap<usize, 
             End::Leave => !is_plain_return(graph, node),
             ref end => matches!(end, End::Dispatch(_)),
         };
-        let is_tame = *tame.entry(node.unit).or_insert_with(|| keeps_to_its_stack(graph.function(node)));
-        if leaves || !is_tame || node.home == graph.nodes[site].home {
+        if leaves || !graph.units[node.unit].keeps_to_its_stack || node.home == graph.nodes[site].home {
             return None;
         }
         let own = shares[&node.home];
@@ -112,36 +109,6 @@ fn is_plain_return(graph: &Graph, node: &Node) -> bool {
     function.instruction(last).code() == Code::Retnq
         && function.frame.row_at(last.at).cfa == Row::at_entry().cfa
         && moves.is_none_or(|insn| function.instruction(insn).mnemonic() != Mnemonic::Push)
-}
-
-/// A function that switches stacks returns to another caller than its own, and a system call can switch them too.
-fn keeps_to_its_stack(function: &Function) -> bool {
-    let writers = function
-        .insns
-        .iter()
-        .filter(|insn| insn.effects.writes.meets(Regs::of(Register::RSP) | Regs::of(Register::RBP)));
-    let (mut restores_from_rbp, mut loads_rbp) = (false, false);
-    for instruction in writers.map(|insn| function.instruction(insn)) {
-        let source = if instruction.mnemonic() == Mnemonic::Lea {
-            instruction.memory_base()
-        } else {
-            instruction.op1_register()
-        };
-        let is_copy = matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Lea)
-            && instruction.memory_index() == Register::None;
-        let is_constant = matches!(instruction.op1_kind(), OpKind::Immediate8to64 | OpKind::Immediate32to64);
-        match (instruction.mnemonic(), instruction.op0_register(), source) {
-            (Mnemonic::Leave, ..) => restores_from_rbp = true,
-            (_, Register::RSP, Register::RBP) if is_copy => restores_from_rbp = true,
-            (_, Register::RSP | Register::RBP, Register::RSP) if is_copy => {}
-            (Mnemonic::Add | Mnemonic::Sub | Mnemonic::And, Register::RSP, _) if is_constant => {}
-            (Mnemonic::Push | Mnemonic::Call, ..) => {}
-            (_, Register::RSP, _) | (Mnemonic::Xchg, _, Register::RSP) => return false,
-            (Mnemonic::Pop | Mnemonic::Ret | Mnemonic::Pushfq | Mnemonic::Popfq, ..) => {}
-            _ => loads_rbp = true,
-        }
-    }
-    !(function.has_rare_effects || (restores_from_rbp && loads_rbp))
 }
 
 fn splice(graph: &mut Graph, site: NodeId, body: &[(NodeId, u64)], next: Edge) {

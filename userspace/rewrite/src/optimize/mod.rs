@@ -15,13 +15,14 @@ mod promote;
 mod range_check;
 mod tables;
 mod tails;
+mod unit;
 mod ways_out;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use graph::Graph;
-pub use graph::Unit;
+pub use unit::Unit;
 
 use crate::{EmitError, Fragment};
 

@@ -84,7 +84,7 @@ fn give_table(graph: &mut Graph, known: &mut Known, id: NodeId, table: Table, mu
         graph.tables.push(table);
         graph.tables.len() - 1
     });
-    graph.nodes[id].end = End::Dispatch(dispatch);
+    graph.nodes[id].end = End::Dispatch(dispatch.into());
 }
 
 /// Has each hot jump test for its usual case first, which can then fall through.

@@ -1,6 +1,8 @@
 //! Choosing the gates to patch. Each costs a detour whenever it is met, also between bursts and after our death, so only
 //! those that are seldom met are used. The copy keeps a thread once it has it, which makes a few of them enough.
 
+use std::time::Duration;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::snapshot::Snapshot;
@@ -28,11 +30,23 @@ const MEETINGS_PER_PASS: u64 = 50;
 /// Fewer runs than this say nothing about how often a block runs.
 const LEAST_RUNS: u64 = 4;
 /// A change of gates costs a swap of each module that it touches, which is little for this many.
-const FEW_MODULES: usize = 16;
+pub(crate) const FEW_MODULES: usize = 16;
+/// A swap that takes us this long is put off so many times, while less than this share of a burst is outside the copy.
+const DEAR_SWAP: Duration = Duration::from_millis(8);
+const MOST_PUT_OFF: usize = 3;
+const SERVING_OUTSIDE: f64 = 0.35;
 
 impl GateBudget {
     pub fn new(outside: FxHashMap<u64, f64>, since: Snapshot) -> Self {
-        Self { budget: FIRST_BUDGET, outside, since, chosen: Vec::new(), is_settled: false }
+        Self { budget: FIRST_BUDGET, outside, since, chosen: Vec::new(), is_settled: false, put_off: 0 }
+    }
+
+    /// Whether new gates can wait for a later step, because a swap is dear and threads get in through the old ones.
+    pub(super) fn puts_off_swap(&mut self, target: &Target) -> bool {
+        let serves = self.outside.values().sum::<f64>() < SERVING_OUTSIDE && target.modules_with(Layer::Gates) > 0;
+        let may_wait = serves && target.swap_time > DEAR_SWAP && self.put_off < MOST_PUT_OFF;
+        self.put_off = if may_wait { self.put_off + 1 } else { 0 };
+        may_wait
     }
 
     /// Returns false once the budget is no limit any more.

@@ -46,6 +46,9 @@ impl Profiler {
                 self.add_gate_copies(target, arena, batch, &mut decoded)?;
             }
         }
+        if self.gate_budget.as_mut().is_some_and(|budget| budget.puts_off_swap(target)) {
+            return Ok(());
+        }
         self.patch_gates(target)
     }
 

@@ -187,6 +187,7 @@ impl Profiler {
         target.process.write(slots.base, &slots.bytes())?;
         target.install(Installable::Verified(&verified, &emitted.fragment), Placement::Support(arena, owner))?;
         self.slots.push(slots);
+        self.sums.push((counters, emitted.sums));
         self.maps.push(emitted.fragment.map());
         self.starts.extend(emitted.block_starts);
         for (original, landing) in emitted.landings {
@@ -294,6 +295,10 @@ impl Linker for BatchLinker<'_> {
     fn counter(&mut self) -> u64 {
         self.next_counter += 8;
         self.next_counter - 8
+    }
+
+    fn allows_sums(&self) -> bool {
+        !self.profiler.atomic && self.profiler.observations.is_none()
     }
 
     fn site(&mut self, function: u64, at: u64) -> u32 {

@@ -15,7 +15,9 @@ mod tally;
 mod taps;
 
 pub(crate) use approach::Approach;
+pub(crate) use gate_budget::FEW_MODULES;
 pub(crate) use observed::Observed;
 pub(crate) use snapshot::Snapshot;
 pub(crate) use state::{GateBudget, Profiler, Requests};
 pub(crate) use tally::Counts;
+pub(crate) use taps::affordable_taps;

@@ -19,7 +19,11 @@ impl Snapshot {
     }
 
     pub(super) fn word(&mut self, counter: u64) -> Option<&mut u64> {
-        self.place(counter).and_then(|(bank, index)| self.banks[bank].1.get_mut(index))
+        self.words_from(counter).first_mut()
+    }
+
+    pub(super) fn words_from(&mut self, counter: u64) -> &mut [u64] {
+        self.place(counter).and_then(|(bank, index)| self.banks[bank].1.get_mut(index..)).unwrap_or_default()
     }
 
     pub(super) fn get(&self, counter: u64) -> u64 {

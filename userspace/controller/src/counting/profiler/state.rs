@@ -6,7 +6,7 @@ use std::ops::Range;
 use rangemap::RangeSet;
 use reopt_rewrite::CodeMap;
 use reopt_rewrite::instrument::{
-    CountedBlock, CountedFunction, Environment, Observation, PAIRS_LEN, TargetMap, control,
+    CountedBlock, CountedFunction, Environment, Observation, PAIRS_LEN, Sum, TargetMap, control,
 };
 use reopt_rewrite::loops::Region;
 use rustc_hash::FxHashMap;
@@ -64,6 +64,8 @@ pub(crate) struct GateBudget {
     pub(super) chosen: Vec<u64>,
     /// The chosen gates have served well, and stay as they are.
     pub is_settled: bool,
+    /// The steps in a row whose gates have not been swapped in.
+    pub(super) put_off: usize,
 }
 
 pub(super) struct Observations {
@@ -91,6 +93,8 @@ pub(crate) struct Profiler {
     pub(super) functions: BTreeMap<u64, Tracked>,
     pub(super) banks: BTreeMap<usize, Bank>,
     pub(super) slots: Vec<Slots>,
+    /// Of each fragment, with its first counter.
+    pub(super) sums: Vec<(u64, Vec<Sum>)>,
     pub(super) target_map: TargetMap,
     /// The copied code for each address at which the copy can be entered and still count.
     pub(super) starts: FxHashMap<u64, u64>,

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use reopt_process::Process;
-use reopt_rewrite::instrument::{self, PAIRS_LEN};
+use reopt_rewrite::instrument::{self, PAIRS_LEN, Sum};
 use reopt_rewrite::{BlockCount, FunctionCounts, Refusal};
 use rustc_hash::FxHashMap;
 
@@ -51,6 +51,7 @@ impl Profiler {
                 }
             }
         }
+        self.sums.iter().for_each(|(first, sums)| Sum::complete(sums, snapshot.words_from(*first)));
         Ok(snapshot)
     }
 

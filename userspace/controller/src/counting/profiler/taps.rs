@@ -8,6 +8,7 @@ use reopt_rewrite::sites::{self, PATCH_LEN};
 use reopt_rewrite::{Function, Insn};
 
 use super::state::Profiler;
+use super::tally::Counts;
 use crate::error::Result;
 use crate::patching::arena::Region;
 use crate::patching::cache::{Installable, Placement};
@@ -15,6 +16,26 @@ use crate::patching::checker::{self, Links};
 use crate::patching::pacing;
 use crate::patching::target::Target;
 use crate::patching::text::{Bytes, Change};
+
+/// Taps go in the blocks that run least, until they are met in this share of all blocks.
+const TAPPED_SHARE: f64 = 0.001;
+
+/// Those of `blocks` in which optimized code can afford a tap.
+pub(crate) fn affordable_taps(pool: &[Counts], blocks: &[u64]) -> Vec<u64> {
+    let runs = |&at: &u64| {
+        let function = pool[..pool.partition_point(|function| function.start <= at)].last()?;
+        function.counts.blocks.iter().filter(|block| block.range.contains(&at)).map(|it| (it.runs, at)).max()
+    };
+    let mut ranked: Vec<(u64, u64)> = blocks.iter().filter_map(runs).collect();
+    ranked.sort_unstable();
+    let all = pool.iter().flat_map(|function| &function.counts.blocks).map(|block| block.runs as f64);
+    let mut left = all.sum::<f64>() * TAPPED_SHARE;
+    let is_affordable = |&(runs, _): &(u64, u64)| {
+        left -= runs as f64;
+        left >= 0.0
+    };
+    ranked.into_iter().take_while(is_affordable).map(|(_, at)| at).collect()
+}
 
 impl Profiler {
     /// Taps the live optimized code in each of these blocks that has an instruction for it.

@@ -1,43 +1,31 @@
-//! A round: from samples to counts to optimized code that is in use. Or else from a saved profile to that code.
+//! A round: from samples to counts to optimized code that is in use.
+
+mod warm_start;
 
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use reopt_policy::{Haste, Outcome, Time};
 use reopt_process::PAGE;
-use reopt_profile::Profile;
 use reopt_rewrite::optimize;
 
 use super::session::Session;
 use crate::counting::burst::Bursts;
 use crate::counting::hot_code::{self, HotCode};
 use crate::counting::outlook;
-use crate::counting::profiler::Counts;
+use crate::counting::profiler::{self, Counts, FEW_MODULES};
 use crate::counting::survey::{Counted, Effort, Survey};
-use crate::engine::shared::SharedCode;
 use crate::error::{Error, Result};
 use crate::inspect::explain::decisions;
 use crate::inspect::status::Phase;
 use crate::optimizing::phases::Finding;
 use crate::optimizing::pool::Fresh;
-use crate::optimizing::{heat, optimizer, warm};
+use crate::optimizing::{heat, optimizer};
 use crate::patching::arena::Owner;
 use crate::patching::patcher::Layer;
 use crate::patching::target::Target;
-use crate::patching::{hooks, libraries, restore};
+use crate::patching::{hooks, restore};
 use crate::report::Progress;
-
-const LOADER_POLL: Duration = Duration::from_millis(10);
-const LOADER_PATIENCE: Duration = Duration::from_secs(10);
-/// A program that has only just begun gets this long to bind its calls to libraries, which copies can then skip.
-const HEAD_START: Duration = Duration::from_millis(50);
-/// More counted code than this takes over a second to optimize.
-const LARGE_BYTES: u64 = 600 << 10;
-/// The share of the work that each stage then holds.
-const STAGE_SHARES: [f64; 2] = [0.93, 0.999];
-const FEW_MODULES: usize = 16;
-/// Taps go in the blocks that run least, until they are met in this share of all blocks.
-const TAPPED_SHARE: f64 = 0.001;
 
 /// What one round leaves for the next, and each of its jobs for the one after.
 pub(super) struct Rounds {
@@ -49,11 +37,7 @@ pub(super) struct Rounds {
     counted_at: Option<Time>,
     /// When the latest began.
     began: Time,
-    /// How many there have been on this load.
-    done: usize,
-    /// Another is wanted on this load at once, and the latest was one such.
-    is_partial: bool,
-    is_sequel: bool,
+    series: Series,
     /// How long the latest counts took.
     counted_time: Duration,
     /// A job has failed, and may have left the optimized code in any state.
@@ -64,6 +48,16 @@ pub(super) struct Rounds {
     /// Why that code is not worth counting.
     obstacle: Option<String>,
     pub counts: Vec<Counts>,
+}
+
+/// The rounds on one load.
+#[derive(Default)]
+struct Series {
+    done: usize,
+    /// Another is wanted at once.
+    is_partial: bool,
+    /// The latest was one such.
+    is_sequel: bool,
 }
 
 /// What the instrumented copy and the layouts were made from.
@@ -79,7 +73,7 @@ struct Copies {
 impl Rounds {
     pub fn new(target: &Target) -> Self {
         let (survey, copies, is_hooked, counted_at, began, hot, obstacle, counts) = Default::default();
-        let (done, is_partial, is_sequel, counted_time, must_withdraw, is_unfinished) = Default::default();
+        let (series, counted_time, must_withdraw, is_unfinished) = Default::default();
         let bursts = Bursts::new(target.tuning.burst_time);
         Self {
             bursts,
@@ -88,9 +82,7 @@ impl Rounds {
             is_hooked,
             counted_at,
             began,
-            done,
-            is_partial,
-            is_sequel,
+            series,
             counted_time,
             must_withdraw,
             is_unfinished,
@@ -102,7 +94,7 @@ impl Rounds {
 
     /// The next round is the first on its load.
     pub fn start_over(&mut self) {
-        (self.done, self.is_partial) = (0, false);
+        (self.series.done, self.series.is_partial) = (0, false);
     }
 
     pub fn switch_off(&mut self, session: &mut Session) -> Result<()> {
@@ -118,13 +110,15 @@ impl Rounds {
     }
 
     fn begin(&mut self, session: &mut Session) -> Result<()> {
-        (session.has_bad_guess, self.began, self.is_sequel) = (false, session.target.now(), self.is_partial);
+        (session.has_bad_guess, self.began, self.series.is_sequel) =
+            (false, session.target.now(), self.series.is_partial);
         if self.must_withdraw && self.is_hooked {
             self.switch_off(session)?;
             self.start_over();
         }
         self.must_withdraw = false;
-        session.target.purse.haste = if self.done == 0 || self.is_partial { Haste::Urgent } else { Haste::Leisurely };
+        session.target.purse.haste =
+            if self.series.done == 0 || self.series.is_partial { Haste::Urgent } else { Haste::Leisurely };
         Ok(())
     }
 
@@ -143,22 +137,6 @@ impl Rounds {
             Some(why) => Err(Error::Unsupported { pid: target.process.pid(), why }),
             None => self.forget_stale_copies(session),
         }
-    }
-
-    /// Gives a family's pilot the code that its siblings have.
-    fn take_over(&mut self, session: &mut Session, code: &SharedCode) -> Result<()> {
-        self.hook(session)?;
-        let layouts = code.layouts(&mut session.target, &session.options)?;
-        self.counts = warm::counts(&mut session.target, &code.profile);
-        let time = code.profile.duration.zip(code.profile.duty_cycle).and_then(|(lasted, duty)| {
-            Duration::try_from_secs_f64(lasted.as_secs_f64() * duty).ok().filter(|time| !time.is_zero())
-        });
-        session.layouts = layouts;
-        session.layouts.shares = true;
-        let time = time.unwrap_or(Duration::from_secs(1));
-        session.layouts.seed(&session.target, Fresh { counts: &self.counts, time, is_new_load: true });
-        self.note_copies(&session.target, |rounds, extent| rounds.counts.iter().any(|it| extent.contains(&it.start)));
-        self.switch_on(session)
     }
 
     fn hook(&mut self, session: &mut Session) -> Result<()> {
@@ -201,7 +179,7 @@ impl Rounds {
         session.enter(Phase::Counting);
         let (samples, trigger_sites) = (self.hot.samples.len(), self.hot.trigger_sites.len());
         self.say(session, Progress::Counting { samples, trigger_sites });
-        self.is_partial = false;
+        self.series.is_partial = false;
         if let Some(why) = self.obstacle.take() {
             outlook::copyable(&mut session.target, &self.hot.samples);
             session.note(format!("counting nothing for now: {why}"));
@@ -213,13 +191,13 @@ impl Rounds {
         self.forget_stale_copies(session)?;
         self.counts = Vec::new();
         let is_thorough = is_thorough || session.options.cache_size.is_some();
-        let effort = match self.done {
+        let effort = match self.series.done {
             _ if is_thorough => Effort::THOROUGH,
             0 => Effort::FIRST,
             _ => Effort::LATER,
         };
         let Session { target, watch, layouts, .. } = session;
-        let taps = taps(layouts.pool.functions(), &self.hot.callers);
+        let taps = profiler::affordable_taps(layouts.pool.functions(), &self.hot.callers);
         self.is_unfinished = true;
         self.survey.profiler.reopen(target)?;
         let counted = self.survey.count(target, watch, &mut self.bursts, (&self.hot, &taps), effort);
@@ -229,7 +207,7 @@ impl Rounds {
         self.copies.call_free = call_free;
         self.copies.is_spoiled = !matches!(counted, Ok(_) | Err(Error::Quit | Error::MemoryCap | Error::NearLimit(_)));
         let Counted { counts, judged, time, is_small, is_partial } = counted?;
-        self.is_partial = is_partial && !is_thorough && self.done == 0;
+        self.series.is_partial = is_partial && !is_thorough && self.series.done == 0;
         (self.counts, self.counted_time) = (counts, time);
         if !is_small && target.modules_with(Layer::Gates) <= FEW_MODULES {
             // So much code takes long to optimize, and this takes few swaps.
@@ -243,7 +221,7 @@ impl Rounds {
 
     /// Of the later rounds on a load, only new code is news.
     fn say(&self, session: &Session, progress: Progress) {
-        if self.done == 0 {
+        if self.series.done == 0 {
             session.say(progress);
         }
     }
@@ -274,21 +252,24 @@ impl Rounds {
     /// Adds the counts to the pilot's profile, and first puts code for them in use if it `installs`.
     pub fn build(&mut self, session: &mut Session, installs: bool) -> Result<Outcome> {
         session.enter(Phase::Optimizing);
+        reopt_process::return_free_memory();
         let had_lost = session.has_lost;
         let changed = session.sample_lightly().and_then(|()| Ok(installs && self.install(session)?));
         session.name_code();
         let Session { target, layouts, display, .. } = session;
         // The counts outlive a process that has ended meanwhile.
         if changed.as_ref().err().is_none_or(Error::is_gone) {
-            display.profile.add(target, layouts, &self.counts, &self.hot.samples, self.bursts.open_time);
+            let added = display.profile.add(target, layouts, &self.counts, &self.hot.samples, self.bursts.open_time);
+            // The next job hears of the other reasons itself.
+            added.or_else(|error| if error.is_gone() || matches!(error, Error::Quit) { Ok(()) } else { Err(error) })?;
         }
         let (changed, common) = (changed?, heat::common_blocks(self.counts.iter().map(|function| &function.counts)));
-        let finding = Finding { began: self.began, hot: &self.hot, common, changed, is_sequel: self.is_sequel };
+        let finding = Finding { began: self.began, hot: &self.hot, common, changed, is_sequel: self.series.is_sequel };
         session.phases.learn(target, layouts, finding);
         session.watch.take_samples();
         session.watch.triggers.hot.clear();
-        self.done += 1;
-        Ok(built(session, changed || had_lost, self.is_partial))
+        self.series.done += 1;
+        Ok(built(session, changed || had_lost, self.series.is_partial))
     }
 
     /// Returns whether other layouts are live than before.
@@ -296,11 +277,11 @@ impl Rounds {
         let options = optimizer::options(&session.options, &self.counts);
         let options = optimize::Options { banned: session.guesses.banned(), ..options };
         let had_code = session.layouts.functions() > 0;
-        let fresh = Fresh { counts: &self.counts, time: self.counted_time, is_new_load: self.done == 0 };
+        let fresh = Fresh { counts: &self.counts, time: self.counted_time, is_new_load: self.series.done == 0 };
         let changed = session.layouts.follow(&mut session.target, fresh, &options)?;
         let is_new = changed || session.has_lost || !had_code;
         self.switch_on(session)?;
-        if is_new || self.done == 0 {
+        if is_new || self.series.done == 0 {
             announce(session, is_new);
         }
         if had_code && changed {
@@ -325,73 +306,10 @@ impl Rounds {
         session.sample_lightly()?;
         self.switch_on(session).map(|()| built(session, had_lost, false))
     }
-
-    /// Nothing is sampled or counted for this.
-    pub fn build_from(&mut self, session: &mut Session, profile: &Profile) -> Result<Outcome> {
-        self.must_withdraw = true;
-        self.begin(session)?;
-        session.layouts.forget();
-        wait_for_loader(session)?;
-        session.enter(Phase::Optimizing);
-        if let Some(code) = session.inherited.take() {
-            self.take_over(session, &code)?;
-            announce(session, true);
-        } else {
-            self.hook(session)?;
-            (self.counts, self.counted_time) = (warm::counts(&mut session.target, profile), Duration::from_secs(1));
-            let has_counts =
-                |rounds: &Self, extent: &Range<u64>| rounds.counts.iter().any(|it| extent.contains(&it.start));
-            self.note_copies(&session.target, has_counts);
-            match session.options.cache_size {
-                Some(_) => _ = self.install(session)?,
-                None => self.install_in_stages(session)?,
-            }
-        }
-        session.name_code();
-        if let Err(error) = session.sample_lightly() {
-            session.note(format!("the share of time in the cache is not measured: {error}"));
-        }
-        Ok(built(session, true, false))
-    }
-
-    /// A large program gets its densest code first, and runs that while the whole is made.
-    fn install_in_stages(&self, session: &mut Session) -> Result<()> {
-        let is_large = self.counts.iter().map(|function| heat::size(&function.counts)).sum::<u64>() > LARGE_BYTES;
-        let stages: Vec<Vec<&Counts>> = match is_large {
-            true => STAGE_SHARES.iter().map(|&share| warm::densest(&self.counts, share)).collect(),
-            false => vec![self.counts.iter().collect()],
-        };
-        let options = optimizer::options(&session.options, &self.counts);
-        for functions in stages {
-            let draft = optimizer::draft(&mut session.target, &functions, &options)?;
-            session.layouts.supersede(&mut session.target, draft)?;
-            session.layouts.switch_on(&mut session.target, |_| None)?;
-            announce(session, true);
-            session.watch.nap(&mut session.target, Duration::ZERO)?;
-        }
-        Ok(())
-    }
 }
 
 fn built(session: &Session, is_new: bool, is_partial: bool) -> Outcome {
     Outcome::Built { has_code: session.layouts.functions() > 0, is_new, learned: false, is_partial }
-}
-
-/// Those of `blocks` in which optimized code can afford a tap.
-fn taps(pool: &[Counts], blocks: &[u64]) -> Vec<u64> {
-    let runs = |&at: &u64| {
-        let function = pool[..pool.partition_point(|function| function.start <= at)].last()?;
-        function.counts.blocks.iter().filter(|block| block.range.contains(&at)).map(|it| (it.runs, at)).max()
-    };
-    let mut ranked: Vec<(u64, u64)> = blocks.iter().filter_map(runs).collect();
-    ranked.sort_unstable();
-    let all = pool.iter().flat_map(|function| &function.counts.blocks).map(|block| block.runs as f64);
-    let mut left = all.sum::<f64>() * TAPPED_SHARE;
-    let is_affordable = |&(runs, _): &(u64, u64)| {
-        left -= runs as f64;
-        left >= 0.0
-    };
-    ranked.into_iter().take_while(is_affordable).map(|(_, at)| at).collect()
 }
 
 fn announce(session: &mut Session, is_new: bool) {
@@ -405,21 +323,6 @@ fn announce(session: &mut Session, is_new: bool) {
         session.set_speedup(None);
     }
     session.say(if is_new { Progress::Optimized { functions, bytes, patches } } else { Progress::Unchanged });
-}
-
-fn wait_for_loader(session: &mut Session) -> Result<()> {
-    let (began, target) = (Instant::now(), &mut session.target);
-    loop {
-        libraries::catch_up(target)?;
-        let age = reopt_process::Facts::of(target.process.pid()).map(|facts| facts.age());
-        if age.is_none_or(|age| age >= HEAD_START) && libraries::are_relocated(target)? {
-            return Ok(());
-        }
-        if began.elapsed() > LOADER_PATIENCE {
-            return Err(Error::Starting);
-        }
-        session.watch.nap(target, LOADER_POLL)?;
-    }
 }
 
 fn pages(counts: &[Counts]) -> usize {

@@ -19,6 +19,8 @@ pub(super) struct Trials {
     pub meter: Meter,
     /// Counts from which no meter has been built yet, with the time and the process's CPU time at the end of their round.
     pub unmetered: Option<(Vec<Counts>, Instant, Duration)>,
+    /// The latest trial with this meter, if the code stood.
+    pub latest: Option<Trial>,
 }
 
 /// Why a window has no slices.
@@ -44,8 +46,13 @@ impl Trials {
             if self.metric_command.is_none() && !self.put_in_meter(session)? {
                 return Ok(Outcome::Tried(Verdict::Unmeasured));
             }
-            match self.alternate(session, rigour, adapts)? {
-                Ok(verdict) => break Outcome::Tried(verdict),
+            let trial = Trial::new(&session.options.tuning, session.target.now(), rigour);
+            let mut trial = self.latest.take().into_iter().fold(trial, Trial::after);
+            match self.alternate(session, &mut trial, adapts)? {
+                Ok(verdict) => {
+                    self.latest = matches!(verdict, Verdict::Stands(_)).then_some(trial);
+                    break Outcome::Tried(verdict);
+                }
                 Err(Broken::MovedOn) => break Outcome::MovedOn,
                 Err(Broken::TooIdle) => break Outcome::Tried(Verdict::Unmeasured),
                 Err(Broken::CommandFailed) => self.metric_command = None,
@@ -85,15 +92,14 @@ impl Trials {
     fn alternate(
         &self,
         session: &mut Session,
-        rigour: Rigour,
+        trial: &mut Trial,
         adapts: bool,
     ) -> Result<std::result::Result<Verdict, Broken>> {
-        let mut trial = Trial::new(&session.options.tuning, session.target.now(), rigour);
         loop {
             let (mut pair, mut off) = (Pair::default(), Duration::ZERO);
             for (is_on, slices) in [(false, &mut pair.off), (true, &mut pair.on)] {
                 let began = Instant::now();
-                match self.window(session, &mut trial, is_on, adapts)? {
+                match self.window(session, trial, is_on, adapts)? {
                     Ok(found) => *slices = found,
                     Err(why) => return Ok(Err(why)),
                 }

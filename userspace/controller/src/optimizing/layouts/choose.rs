@@ -22,7 +22,7 @@ const SLIGHT_SHARE: f64 = 0.02;
 /// share to the second. There any will do, so no more are made.
 const CROWDING: Range<f64> = 0.4..0.75;
 /// A new layout for the same load pays once this share of all that has been counted suits the live one badly.
-const PAYING_MISFIT: f64 = 0.01;
+const PAYING_MISFIT: f64 = 0.003;
 
 impl Layouts {
     /// Chooses the layouts for the next `switch_on`, emitting what is missing. Returns whether the choice is a new one.
