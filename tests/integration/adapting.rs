@@ -40,6 +40,15 @@ fn the_cache_follows_three_phases_and_remembers_the_first() {
 }
 
 #[test]
+fn the_code_arrives_on_default_times_with_a_low_overhead() {
+    let target = phases();
+    let mut reopt = Tuning::Default.attach(target.pid(), "--wait --max-overhead 3%");
+    reopt.progress("reopt: optimized ");
+    target.process().assert_runs_from_cache();
+    target.finish_unharmed(reopt);
+}
+
+#[test]
 fn flipped_branches_get_a_new_layout_and_flipping_back_revives_the_old() {
     let mut target = phases();
     target.ask("phase 3");

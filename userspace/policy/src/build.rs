@@ -49,10 +49,13 @@ impl Build {
     }
 
     /// A change of load after a time of good service is counted at once, however many pilots there have been.
-    pub fn note_service(&mut self, service: Service) {
+    /// A member that has been poorly served all along is no such change.
+    pub fn note_service(&mut self, service: Service, member: &mut Member) {
+        let was_poor = std::mem::replace(&mut member.was_poorly_served, service == Service::Poor);
+        member.is_ill_served = service != Service::Good;
         if service != Service::Poor {
             self.served = self.served.map(|count| count.saturating_add(1));
-        } else if self.served.take().is_some_and(|count| count >= PROVING_INSPECTIONS) {
+        } else if self.served.take().is_some_and(|count| count >= PROVING_INSPECTIONS) && !was_poor {
             self.after_success.reset();
         }
     }

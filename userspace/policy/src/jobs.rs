@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::build::Build;
 use crate::member::{BUSY, Holding, Member, Running};
-use crate::protocol::{Action, Failure, Job, Mode, Outcome, Pid, Service};
+use crate::protocol::{Action, Failure, Job, Mode, Outcome, Pid};
 use crate::state::State;
 
 /// How many members are worked on at once. A job that has taken `SLOW_JOB` may be waiting for a process that is frozen
@@ -121,8 +121,7 @@ impl State {
             (Job::Inspect, _) => {
                 build.is_inspected = true;
                 if let Ok(Outcome::Inspected(Some(service))) = result {
-                    member.is_ill_served = service != Service::Good;
-                    build.note_service(service);
+                    build.note_service(service, member);
                 }
             }
             (Job::Recheck, Ok(_)) => {}

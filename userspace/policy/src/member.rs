@@ -42,6 +42,8 @@ pub(crate) struct Member {
     pub has_new_libraries: bool,
     /// Its build's code misses much of what it runs.
     pub is_ill_served: bool,
+    /// At its latest inspection, whatever code it had then.
+    pub was_poorly_served: bool,
     pub inspected: Option<Time>,
 }
 
@@ -87,6 +89,7 @@ impl Member {
             may_adopt: true,
             has_new_libraries: false,
             is_ill_served: false,
+            was_poorly_served: false,
             inspected: None,
         }
     }

@@ -3,7 +3,7 @@
 //! ```text
 //! attach -> sample -> count -> build -> watch <-> trial
 //!             ^                           |         |
-//!             +---- moved on, or partial -+         |
+//!             +---- moved on, or thin ----+         |
 //!             +-------- back off <---- lost --------+
 //! ```
 //!

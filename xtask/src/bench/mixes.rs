@@ -73,6 +73,7 @@ fn one_run(bench: &Bench, workload: Workload) -> Result<Run> {
 
     let (mut pair, reopt) = attach(&[])?;
     speed(&mut pair, WARM_UP_TIMES)?;
+    let settled_from = pair[0].rounds;
     let (began, cpu) = (Instant::now(), optimizer::cpu_seconds(reopt.pid())?);
     let settled = speed(&mut pair, SETTLED_TIMES)?;
     let settled_cpu_share = (optimizer::cpu_seconds(reopt.pid())? - cpu) / began.elapsed().as_secs_f64();
@@ -84,6 +85,7 @@ fn one_run(bench: &Bench, workload: Workload) -> Result<Run> {
     while !reopt.is_settled()? {
         race::lap(&mut pair)?;
     }
+    pair.iter_mut().for_each(|runner| runner.rounds = settled_from);
     let frozen = speed(&mut pair, SETTLED_TIMES)?;
     drop((reopt, pair));
 
@@ -119,8 +121,8 @@ fn measure(bench: &Bench) -> Result<Report> {
             "The [stock programs](#stock-programs), measured in the same way. The databases draw from 30 kinds of \
              statement, whose popularity changes every {ROUNDS_PER_FASHION} rounds, and LLVM goes through {SOURCES} \
              files. *Settled* and the CPU time cover the last {settled} s, in which `reopt` may still be adapting. The \
-             *broad profile* is {recording} s of `record` with the popularity changing in each round, and is settled \
-             after `--profile --keep`. *Another load's profile* is of the stock round, and its figure is net over the \
+             *broad profile* is {recording} s of `record` with the popularity changing in each round, and is measured \
+             on the same rounds after `--profile --keep`. *Another load's profile* is of the stock round, and its figure is net over the \
              first {settled} s of `--profile`."
         ),
     ))

@@ -68,7 +68,8 @@ impl Dip {
         Self {
             throughput: means(&speeds, WINDOW).into_iter().fold(f64::INFINITY, f64::min),
             p99: means(&latencies, WINDOW).into_iter().fold(0.0, f64::max),
-            gain_after: last_short.map_or(0.0, |at| (at + 1) as f64),
+            gain_after: last_short
+                .map_or(0.0, |at| if at + GAIN_WINDOW == early.len() { f64::INFINITY } else { (at + 1) as f64 }),
             settled,
         }
     }
@@ -122,7 +123,11 @@ fn measure(bench: &Bench) -> Result<Report> {
         let usual = |figure: fn(&Dip) -> f64| median(runs.iter().map(figure));
         let (throughput, p99, settled) = (usual(|it| it.throughput), usual(|it| it.p99), usual(|it| it.settled));
         let has_gain = setting != Setting::Untouched && settled > 1.0;
-        let gain_after = if has_gain { format!("{} s", usual(|it| it.gain_after)) } else { String::new() };
+        let gain_after = match usual(|it| it.gain_after) {
+            _ if !has_gain => String::new(),
+            f64::INFINITY => "At the end".to_owned(),
+            seconds => format!("{seconds} s"),
+        };
         table.row(format!("{product:?} | {label} | {throughput:.2}x | {p99:.2}x | {gain_after} | {settled:.2}x"));
     }
     Ok(Report::new(

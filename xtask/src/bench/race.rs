@@ -35,7 +35,8 @@ pub fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
 pub struct Runner {
     child: Child,
     request: Request,
-    rounds: u64,
+    /// The number of its next round.
+    pub rounds: u64,
     /// The time that its rounds have taken so far.
     pub busy: Duration,
 }

@@ -50,7 +50,7 @@ fn measure(bench: &Bench) -> Result<Report> {
     table.row(format!("File size | {:.2} MB against {:.2} MB", megabytes(&programs[1])?, megabytes(&programs[0])?));
     Ok(Report::new(
         table,
-        "Both are stripped builds of the demo's order-entry workload. They take turns on one CPU with the same \
+        "Both are stripped builds of an order-entry workload on SQLite. They take turns on one CPU with the same \
          answers, and the median ratio counts. The larger file has the cache space and the block map.",
     ))
 }

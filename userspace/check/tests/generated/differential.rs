@@ -136,7 +136,8 @@ fn instrumented_code_and_gate_copies_match_the_original_and_count_exactly() {
             bench.run("gate copies, leaving", program.entry(), mode);
         }
     }
-    assert!((counted > 0 && ran_dry > 0) || seeds().count() < 20, "{counted} counted, {ran_dry} ran out of fuel");
+    let tally = format!("{counted} counted, {summed} sums, {ran_dry} ran out of fuel");
+    assert!((counted > 0 && summed > 0 && ran_dry > 0) || seeds().count() < 20, "{tally}");
 }
 
 #[test]

@@ -109,6 +109,10 @@ impl Linker for Instrumented {
         !self.observes
     }
 
+    fn starts_function(&self, _: u64) -> bool {
+        true
+    }
+
     fn counter(&mut self) -> u64 {
         self.counters += 1;
         self.base + COUNTERS + (self.counters - 1) * 8

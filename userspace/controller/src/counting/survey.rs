@@ -177,6 +177,7 @@ impl Survey {
             let mut requests = Requests { code: unseen.into_iter().map(|at| (at, 0)).collect(), ..Requests::default() };
             self.profiler.request_exits(target, &now, &now, &mut requests);
             self.profiler.grow(target, &requests)?;
+            self.profiler.patch_gates(target)?;
             self.burst(target, watch, bursts, target.tuning.counting_burst)?;
         }
         Ok(false)

@@ -28,6 +28,7 @@ const IDEAL_SPACING: f64 = 1e6;
 /// All counters together are hit at most once in this many bytes, or about a thousand instructions.
 const LEAST_SPACING: f64 = 4e3;
 const TRIES_PER_PART: usize = 8;
+const MOST_PER_PART: usize = 4;
 /// Threads should not share a cache line more often than they must.
 const COUNTER_LEN: u64 = 64;
 
@@ -154,12 +155,20 @@ fn choose(target: &mut Target, layouts: &Layouts, counts: &[Counts], parallelism
         before += heat::block_work(block);
     }
     let mut choices: Vec<Choice> = Vec::new();
+    // A hot loop takes many parts for itself. One counter may run on one side only, so the others get its share.
+    parts.retain(|part| !part.is_empty());
+    let per_part = (PARTS / parts.len().max(1)).min(MOST_PER_PART);
     for mut part in parts {
         let distance = |block: &BlockCount| (block.runs as f64 / ideal).ln().abs();
         part.sort_unstable_by(|a, b| distance(a.1).total_cmp(&distance(b.1)));
         pacing::pause(target)?;
-        let mut found = part.iter().take(TRIES_PER_PART).filter_map(|(f, block)| choose_in(target, layouts, f, block));
-        choices.extend(found.find(|new| choices.iter().all(|old| old.site.at != new.site.at)));
+        let tries = part.iter().take(TRIES_PER_PART * per_part);
+        let found = tries.filter_map(|(function, block)| choose_in(target, layouts, function, block));
+        let new = found.filter(|new| choices.iter().all(|old| old.site.at != new.site.at));
+        let mut new: Vec<Choice> = new.take(per_part).collect();
+        new.sort_unstable_by_key(|choice| choice.site.at);
+        new.dedup_by_key(|choice| choice.site.at);
+        choices.append(&mut new);
     }
     choices.sort_unstable_by_key(|choice| choice.runs);
     choices.retain(|choice| {

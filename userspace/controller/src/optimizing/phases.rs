@@ -18,7 +18,7 @@ use reopt_policy::{Drift, Speedup, Time};
 const KEPT_SAMPLES: usize = 2000;
 const FEWEST_SAMPLES: usize = 20;
 /// And that of strays of this many.
-const STRAY_SAMPLES: usize = 600;
+const STRAY_SAMPLES: usize = 500;
 
 #[derive(Clone, Copy)]
 struct Spot {
@@ -114,9 +114,11 @@ impl Phases {
 
     /// Whether more counting of the same load would pay.
     pub fn has_strayed(&self, now: Time, layouts: &Layouts, speedup: Option<Speedup>) -> bool {
-        let strays = self.recent.iter().rev().take(STRAY_SAMPLES).filter(|spot| spot.is_stray).count();
+        // The latest may be the start of a new load, which is another matter.
+        let earlier = self.recent.iter().rev().skip(Drift::SAMPLES);
+        let strays = earlier.take(STRAY_SAMPLES).filter(|spot| spot.is_stray).count();
         let (strays, counted) = (strays as f64 / STRAY_SAMPLES as f64, layouts.pool.counted_time());
-        self.recent.len() >= STRAY_SAMPLES && self.drift.wants_more(now, strays, counted, speedup)
+        self.recent.len() >= Drift::SAMPLES + STRAY_SAMPLES && self.drift.wants_more(now, strays, counted, speedup)
     }
 
     pub fn share_in_cache(&self) -> Option<f64> {

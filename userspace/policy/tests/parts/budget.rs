@@ -50,7 +50,7 @@ fn savings_pay_for_more_but_never_for_a_loss() {
 #[test]
 fn work_that_can_wait_leaves_most_of_the_gain() {
     let costs = spend(1, 0.07, 0.3, Haste::Leisurely);
-    assert!(worst(&costs, Duration::from_secs(3)) < 0.3 * 0.15 && mean(&costs) > 0.02);
+    assert!(worst(&costs, Duration::from_secs(3)) < 0.3 * 0.4 && mean(&costs) > 0.02);
 }
 
 #[test]

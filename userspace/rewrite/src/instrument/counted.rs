@@ -24,6 +24,7 @@ pub trait Linker {
     fn counter(&mut self) -> u64;
     /// Whether some counts may be [`Sum`]s. Those miss a run that goes no further, such as a call that throws.
     fn allows_sums(&self) -> bool;
+    fn starts_function(&self, at: u64) -> bool;
     /// A number below `MAX_SITES` for the indirect transfer at `at`, or zero if there are no more.
     fn site(&mut self, function: u64, at: u64) -> u32;
     /// The function's scope in the `TargetMap`.
@@ -49,6 +50,8 @@ pub struct CountedBlock {
     pub counted_before: u64,
     /// The address of its first probe, which comes just before the copy of that instruction.
     pub probes: u64,
+    /// Its count is a [`Sum`], so `probes` may be that copy itself.
+    pub is_summed: bool,
     /// The addresses of the counters: of the block, and of not taking its conditional branch.
     pub runs: u64,
     pub not_taken: Option<u64>,
@@ -136,7 +139,10 @@ impl Emitter<'_> {
         }
         let counters: Vec<u64> = function.blocks.iter().map(|_| self.linker.counter()).collect();
         self.first_counter = self.first_counter.or(counters.first().copied());
-        let successors = if self.linker.allows_sums() { sums::successors(function) } else { Vec::new() };
+        let successors = match self.linker.allows_sums() {
+            true => sums::successors(function, |at| self.linker.starts_function(at)),
+            false => Vec::new(),
+        };
         let (mut blocks, mut fuel_due) = (Vec::with_capacity(counters.len()), 1);
         for (index, block) in function.blocks.iter().enumerate() {
             if index % STRAIGHT_BLOCKS == STRAIGHT_BLOCKS - 1 {
@@ -171,6 +177,7 @@ impl Emitter<'_> {
                 range: block.start..block.end,
                 counted_before,
                 probes: 0,
+                is_summed: successor.is_some(),
                 runs: counters[index],
                 not_taken,
                 outgoing,

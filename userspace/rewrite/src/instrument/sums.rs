@@ -1,12 +1,17 @@
 //! The blocks that need no counter, because their counts follow from those of the blocks after them.
 //!
 //! The edges from such a block to its successors make a spanning forest, and only the other edges are counted. A count is
-//! only ever a sum, never a difference. Threads race, and come and go in the middle of functions, so a difference could
-//! say that a block has run which never has, and only what has run may be patched.
+//! only ever a sum, never a difference, which racing threads would turn into runs that never were.
+//!
+//! A thread can also come in at a successor, by a gate. So a sum does not prove that its block is code, and only code may be
+//! patched. The block must prove that itself, by ending in a distance that the linker has made for it, as in `sweep`.
 
 use std::ops::Range;
 
 use crate::{Block, Exit, Function};
+
+/// A path copy is hung off a probe in its loop, so a loop of up to this many bytes keeps them all.
+const SHORT_LOOP: u64 = 1024;
 
 /// The counter `total` has no probe, and is the sum of `parts`. All are numbered from one fragment's first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +35,7 @@ impl Sum {
 
 /// For each block whose count follows from its successors': the one that nothing else leads to. The other successor of a
 /// conditional branch is the edge on which it is not taken, which always has a count.
-pub(super) fn successors(function: &Function) -> Vec<Option<usize>> {
+pub(super) fn successors(function: &Function, starts_function: impl Fn(u64) -> bool) -> Vec<Option<usize>> {
     let blocks = &function.blocks;
     let mut arrivals = vec![0u32; blocks.len()];
     let inner = blocks.iter().flat_map(|it| it.jump_target().into_iter().chain(it.continues().then_some(it.end)));
@@ -44,15 +49,17 @@ pub(super) fn successors(function: &Function) -> Vec<Option<usize>> {
     let mut loops: Vec<Range<u64>> = blocks.iter().filter_map(back).filter(|it| function.contains(it.start)).collect();
     loops.sort_unstable_by_key(|it| it.start);
     let (mut loops, mut looped_until) = (loops.into_iter().peekable(), 0);
+    let mut kept_until = 0;
     let successor = |(index, block): (usize, &Block)| {
         while let Some(next) = loops.next_if(|it| it.start <= block.start) {
             looped_until = looped_until.max(next.end);
+            kept_until = if next.end - next.start <= SHORT_LOOP { kept_until.max(next.end) } else { kept_until };
         }
-        // A path copy is hung off the probe of its loop's head.
-        let may_head_loop = arrivals[index] == 0 || (arrivals[index] > 1 && block.start < looped_until);
+        let may_head_loop =
+            arrivals[index] == 0 || block.start < if arrivals[index] > 1 { looped_until } else { kept_until };
         let next = match block.exit {
-            Exit::Branch { to, .. } | Exit::Jump(to) if to.slot.is_none() => to.address,
-            Exit::Call(_) | Exit::IndirectCall => block.end,
+            Exit::Branch { to, .. } if to.address > block.end + i8::MAX as u64 => to.address,
+            Exit::Call(to) if starts_function(to.address) => block.end,
             _ => return None,
         };
         let next = function.block_index(next).filter(|&next| next > index && arrivals[next] == 1 && !may_head_loop)?;

@@ -15,6 +15,8 @@ mod promote;
 mod range_check;
 mod tables;
 mod tails;
+#[cfg(test)]
+mod tests;
 mod unit;
 mod ways_out;
 

@@ -44,14 +44,16 @@ impl GateBudget {
     /// Whether new gates can wait for a later step, because a swap is dear and threads get in through the old ones.
     pub(super) fn puts_off_swap(&mut self, target: &Target) -> bool {
         let serves = self.outside.values().sum::<f64>() < SERVING_OUTSIDE && target.modules_with(Layer::Gates) > 0;
-        let may_wait = serves && target.swap_time > DEAR_SWAP && self.put_off < MOST_PUT_OFF;
-        self.put_off = if may_wait { self.put_off + 1 } else { 0 };
+        let may_wait = serves && target.swap_time > DEAR_SWAP && self.put_off < MOST_PUT_OFF && !self.is_settled;
+        self.put_off += usize::from(may_wait);
         may_wait
     }
 
     /// Returns false once the budget is no limit any more.
     pub fn raise(&mut self) -> bool {
-        (self.budget, self.is_settled) = (self.budget * RAISE, false);
+        // Gates that have been put off get their turn first.
+        self.budget *= if self.put_off == 0 { RAISE } else { 1.0 };
+        (self.is_settled, self.put_off) = (false, MOST_PUT_OFF);
         self.budget < 1.0
     }
 }
@@ -88,7 +90,9 @@ impl Profiler {
         if !self.atomic {
             self.spare_swaps(target, &mut chosen);
         }
-        self.gate_budget.iter_mut().for_each(|gate_budget| gate_budget.chosen.clone_from(&chosen));
+        if let Some(gate_budget) = &mut self.gate_budget {
+            (gate_budget.chosen, gate_budget.put_off) = (chosen.clone(), 0);
+        }
         Ok(chosen)
     }
 

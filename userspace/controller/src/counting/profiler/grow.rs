@@ -301,6 +301,10 @@ impl Linker for BatchLinker<'_> {
         !self.profiler.atomic && self.profiler.observations.is_none()
     }
 
+    fn starts_function(&self, at: u64) -> bool {
+        self.modules.any_function_at(at).is_ok_and(|function| function.start == at)
+    }
+
     fn site(&mut self, function: u64, at: u64) -> u32 {
         if self.profiler.sites.len() as u32 + 1 >= MAX_SITES {
             return 0;

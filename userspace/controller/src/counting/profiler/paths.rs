@@ -36,6 +36,8 @@ impl Profiler {
         let missing = regions.iter().filter(|(function, region)| self.path_copy(function, region).is_none());
         let missing =
             missing.filter_map(|&(function, region)| Some((function, region, self.counted(function)?.clone())));
+        // A path copy that declines goes on at the instruction after its patch, so that must replace a probe.
+        let missing = missing.filter(|(_, region, counted)| !counted.blocks[region.blocks[0].index].is_summed);
         let mut missing: Vec<_> = missing.take(MAX_PATH_COPIES.saturating_sub(self.path_copies.len())).collect();
         while !missing.is_empty() && !self.emit_path_copies(target, arena, &missing)? {
             missing.retain(|(function, ..)| !target.failed_check(function.start()));
@@ -47,7 +49,7 @@ impl Profiler {
             // Older copies of the function may still be linked to.
             let blocks = self.functions[&function.start()].copies.iter().flat_map(|copy| &copy.blocks);
             let place = |block: &CountedBlock| (block.range.start, block.counted_before);
-            for header in blocks.filter(|block| place(block) == place(&copy.header)) {
+            for header in blocks.filter(|block| !block.is_summed && place(block) == place(&copy.header)) {
                 let change = jump_over(target, header.probes, copy.entry)?;
                 *found = found.or(change.map(|_| copy.record));
                 changes.extend(change.filter(|change| change.from != change.to));
