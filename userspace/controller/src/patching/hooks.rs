@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use reopt_rewrite::{runtime, unwinder};
+use reopt_rewrite::runtime;
 
 use super::arena::Region;
 use super::code::STUB_BYTES;
@@ -18,7 +18,7 @@ const CALLER_SENSITIVE: [&str; 4] = ["dlopen", "dlmopen", "dlsym", "dlvsym"];
 /// `dlsym` does.
 fn caller_sensitive(module: &Module) -> impl Iterator<Item = (&'static str, u64)> {
     let is_glibc = matches!(module.image.soname.as_deref(), Some("libc.so.6" | "libdl.so.2"));
-    let is_sensitive = move |name: &&str| is_glibc || (*name == "dlsym" && unwinder::is_c_library(&module.image));
+    let is_sensitive = move |name: &&str| is_glibc || (*name == "dlsym" && module.findings.is_c_library);
     CALLER_SENSITIVE.into_iter().filter(is_sensitive).filter_map(|name| Some((name, module.symbol(name)?)))
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use reopt_image::trigger_note::TriggerNote;
 use reopt_image::{Image, ImageError};
 use reopt_rewrite::runtime::system_calls::{self, SystemCall};
-use reopt_rewrite::unwinder::Unwinder;
+use reopt_rewrite::unwinder::{self, Unwinder};
 use rustc_hash::FxHashMap;
 
 use crate::patching::runtimes::{self, Verdict};
@@ -23,6 +23,7 @@ pub(crate) struct Findings {
     /// What `reopt cc` has noted in it.
     pub note: Option<TriggerNote>,
     pub has_rust: bool,
+    pub is_c_library: bool,
     pub unwinder: Unwinder,
     pub system_calls: Vec<SystemCall>,
     /// Whether one of its functions computes with its return address. Found when first needed.
@@ -70,9 +71,10 @@ pub(crate) fn recognise(image: &Image, name: &str) -> Arc<Findings> {
     // Reading the note moves the file's position, which the lock protects too.
     let find = || {
         let ((verdict, has_rust), unwinder) = (runtimes::recognise(image, name), Unwinder::of(image));
+        let is_c_library = unwinder::is_c_library(image);
         let note = TriggerNote::from_file(image.file()).ok().flatten();
         let (system_calls, computes_with_return_address) = (system_calls::find(image), OnceLock::new());
-        Arc::new(Findings { verdict, note, has_rust, unwinder, system_calls, computes_with_return_address })
+        Arc::new(Findings { verdict, note, has_rust, is_c_library, unwinder, system_calls, computes_with_return_address })
     };
     lock(&by_name).entry(name.to_owned()).or_insert_with(find).clone()
 }

@@ -121,7 +121,7 @@ fn redirect(target: &mut Target, Way { holder, at, service, real }: Way, changes
 
 /// The services that the module gives to others. A program may have a `backtrace` of its own that does something else.
 fn exported(module: &Module) -> impl Iterator<Item = (Service, u64, u64)> {
-    let is_known = unwinder::is_c_library(&module.image) || module.image.exports("unw_backtrace").next().is_some();
+    let is_known = module.findings.is_c_library || module.image.exports("unw_backtrace").next().is_some();
     let names = Service::NAMES.into_iter().filter(move |(service, _)| is_known || *service != Service::Backtrace);
     let loaded = move |service| {
         move |(start, word): (Svma, Svma)| (service, start.loaded(module.bias), word.loaded(module.bias))
