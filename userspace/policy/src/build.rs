@@ -8,6 +8,32 @@ use crate::tuning::Tuning;
 /// Code that has served for so many inspections has proved that counting helps.
 const PROVING_INSPECTIONS: usize = 3;
 
+/// See `crowd`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Crowd {
+    /// It has never been one.
+    #[default]
+    None,
+    Unproved,
+    /// A trial has left it open.
+    Doubted,
+    /// Copies pay beside siblings that mostly have optimized code, which says nothing about giving up shared code.
+    ProvedForPlain,
+    Proved,
+}
+
+impl Crowd {
+    /// Whether the member must do without a copy of its own.
+    pub fn holds_back(self, member: &Member) -> bool {
+        let is_open = match self {
+            Self::None | Self::Proved => true,
+            Self::ProvedForPlain => !matches!(member.holding, Holding::Code(_)),
+            Self::Unproved | Self::Doubted => false,
+        };
+        !(is_open || member.is_parent || member.has_had_copy)
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Build {
     pub has_profile: bool,
@@ -20,6 +46,7 @@ pub(crate) struct Build {
     pub may_be_kept: bool,
     /// How many inspections have found this generation to serve, until one has not.
     served: Option<usize>,
+    pub crowd: Crowd,
     /// A member has crashed.
     pub is_blocked: bool,
     /// After optimized code has lost a trial, after a pilot has brought no counts, and after one has brought some.
@@ -37,6 +64,7 @@ impl Build {
             is_inspected: false,
             may_be_kept: false,
             served: None,
+            crowd: Crowd::None,
             is_blocked: false,
             after_loss: Backoff::new(tuning.first_back_off, tuning.longest_back_off),
             after_failure: Backoff::new(tuning.retry / 2, tuning.first_back_off),
@@ -83,11 +111,13 @@ impl Build {
         if !is_fit || !is_due || !self.may_be_changed(now) || !self.after_failure.is_over(now) {
             return None;
         }
+        let is_waiting = self.crowd == Crowd::Unproved && member.holding == Holding::Nothing;
+        let needs_trial = is_waiting || !self.is_measured && (member.is_changed() || self.crowd.holds_back(member));
         let may_count = !settings.has_given_profile;
         match member.mode {
             Mode::Profile => may_count.then_some(Source::Counting),
             Mode::Optimize if may_count && (!self.has_profile || member.is_ill_served) => Some(Source::Counting),
-            Mode::Optimize if self.has_profile && member.is_changed() && !self.is_measured => Some(Source::Profile),
+            Mode::Optimize if self.has_profile && needs_trial => Some(Source::Profile),
             _ => None,
         }
     }

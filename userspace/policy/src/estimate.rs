@@ -43,6 +43,10 @@ impl Speedup {
         self.high - self.low < NARROW.max((self.estimate - 1.0) * ROUGH)
     }
 
+    pub(crate) fn is_no_loss(&self) -> bool {
+        self.low >= DRAW
+    }
+
     pub(crate) fn is_win(&self) -> bool {
         self.low > 1.0
     }

@@ -28,18 +28,19 @@ impl State {
     /// The job that brings a member nearer to what it should have: its build's latest code, or its own.
     pub fn wanted(&self, member: &Member, has_room: bool) -> Option<Job> {
         let is_wanted = || !self.is_alone() && self.is_to_be_optimized(member);
+        let is_held_back = || self.builds.get(&member.build).is_some_and(|build| build.crowd.holds_back(member));
         match member.holding {
             Holding::Pilot => None,
             Holding::Remains => Some(Job::Restore),
             Holding::Code(_) if self.is_alone() && self.leaving == Some(true) => None,
             Holding::Code(generation) if is_wanted() => {
-                match generation == self.builds.get(&member.build)?.generation {
+                match generation == self.builds.get(&member.build)?.generation || is_held_back() {
                     true => member.has_new_libraries.then_some(Job::Recheck),
                     false => Some(Job::Install),
                 }
             }
             Holding::Unknown if member.may_adopt && is_wanted() => Some(Job::Adopt),
-            Holding::Unknown | Holding::Nothing if has_room && is_wanted() => Some(Job::Install),
+            Holding::Unknown | Holding::Nothing if has_room && is_wanted() && !is_held_back() => Some(Job::Install),
             Holding::Nothing => None,
             Holding::Unknown | Holding::Code(_) => Some(Job::Restore),
         }
@@ -127,6 +128,7 @@ impl State {
             (Job::Recheck, Ok(_)) => {}
             (Job::Adopt, Ok(Outcome::Adopted(true))) | (Job::Install, Ok(_)) => {
                 (member.holding, member.is_ill_served) = (Holding::Code(running.generation), false);
+                member.has_had_copy |= running.job == Job::Install;
                 member.changing.succeed();
             }
             (Job::Adopt, _) => member.may_adopt = false,

@@ -7,6 +7,7 @@
 mod backoff;
 mod budget;
 mod build;
+mod crowd;
 mod drift;
 mod estimate;
 mod jobs;

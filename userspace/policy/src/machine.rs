@@ -32,6 +32,7 @@ impl Policy {
         let decides = matches!(event, Event::Tick | Event::Done { .. });
         state.take_in(event);
         if decides {
+            state.find_crowds();
             state.steer_pilots();
             state.start_jobs();
             state.inspect();

@@ -39,6 +39,8 @@ pub(crate) struct Member {
     pub restoring: Attempts,
     pub is_refused: bool,
     pub may_adopt: bool,
+    /// It has been given code in place, so newer code takes no shared pages from it.
+    pub has_had_copy: bool,
     pub has_new_libraries: bool,
     /// Its build's code misses much of what it runs.
     pub is_ill_served: bool,
@@ -87,6 +89,7 @@ impl Member {
             restoring: attempts,
             is_refused: false,
             may_adopt: true,
+            has_had_copy: false,
             has_new_libraries: false,
             is_ill_served: false,
             was_poorly_served: false,

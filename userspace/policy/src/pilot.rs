@@ -61,6 +61,8 @@ pub(crate) struct Context<'a> {
     pub after_loss: &'a mut Backoff,
     /// Another pilot has tried the code that its family has.
     pub is_build_measured: bool,
+    /// Its siblings wait for a trial that rules out a loss.
+    pub needs_proof: bool,
 }
 
 const RESTORE: Job = Job::Release { keep: false };
@@ -68,6 +70,8 @@ const RESTORE: Job = Job::Release { keep: false };
 const MOST_RESTARTS: usize = 3;
 /// A trial can fail to measure because the work happened to end. After this many, the code is taken out.
 const MOST_IN_VAIN: usize = 3;
+/// So many trials in a row may add up to the proof that a crowd needs.
+const MOST_FOR_PROOF: u32 = 4;
 
 impl Pilot {
     pub fn new(mode: Mode, source: Source, now: Time) -> Self {
@@ -146,7 +150,7 @@ impl Pilot {
     }
 
     fn after_trial(&mut self, context: Context, verdict: Verdict) -> (Job, Option<Notice>) {
-        let Context { tuning, settings, now, after_loss, is_build_measured } = context;
+        let Context { tuning, settings, now, after_loss, is_build_measured, needs_proof } = context;
         let is_alone = settings.scope == Scope::Process;
         let is_last = is_alone && settings.keeps_at_once;
         let mut take_out = |may_return: bool| {
@@ -172,6 +176,12 @@ impl Pilot {
                 after_loss.reset();
                 (self.is_measured, self.may_be_kept) = (true, speedup.may_be_kept());
                 self.imprecise = if speedup.is_precise() { 0 } else { self.imprecise.saturating_add(1) };
+                let is_open =
+                    speedup.estimate > 1.0 && !speedup.is_no_loss() && (1..MOST_FOR_PROOF).contains(&self.imprecise);
+                if needs_proof && is_open {
+                    self.next_trial = now + tuning.first_trial;
+                    return (self.watch(now), Some(Notice::Measured(speedup)));
+                }
                 let rest = if self.imprecise == 0 { tuning.next_trial } else { tuning.refining_trial * self.imprecise };
                 (rest.min(tuning.next_trial), Some(Notice::Measured(speedup)))
             }

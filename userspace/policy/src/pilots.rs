@@ -1,5 +1,6 @@
 //! When a build gets a pilot, which member that is, when it is recalled, and what becomes of its findings.
 
+use crate::build::Crowd;
 use crate::member::{BUSY, Holding};
 use crate::pilot::{Context, Pilot, Recall};
 use crate::protocol::{Action, Failure, Job, Mode, Notice, Outcome, Pid, Source};
@@ -86,11 +87,15 @@ impl State {
         }
         // What has happened since the last tick must keep the next job from starting.
         self.recall(pid, false);
+        let can_prove = self.members.get(&pid).is_some_and(|member| self.can_prove_copies(&member.build));
         let (tuning, settings, now, is_alone) = (&self.tuning, &self.settings, self.now, self.is_alone());
         let (Some(pilot), Some(member)) = (self.pilots.get_mut(&pid), self.members.get_mut(&pid)) else { return };
         let Some(build) = self.builds.get_mut(&member.build) else { return };
+        let (is_build_measured, needs_proof) =
+            (build.is_measured, matches!(build.crowd, Crowd::Unproved | Crowd::Doubted));
         let context =
-            Context { tuning, settings, now, after_loss: &mut build.after_loss, is_build_measured: build.is_measured };
+            Context { tuning, settings, now, after_loss: &mut build.after_loss, is_build_measured, needs_proof };
+        let mut doubt = None;
         let (next, notice) = pilot.next(context, job, result);
         let notice = match (result, next) {
             (Err(failure), Job::Release { .. }) => member.fail(tuning, now, job, failure),
@@ -104,7 +109,13 @@ impl State {
                 }
             }
             (_, Some(Notice::Measured(speedup))) => {
-                (build.is_measured, build.may_be_kept) = (true, speedup.may_be_kept())
+                (build.is_measured, build.may_be_kept) = (true, speedup.may_be_kept());
+                if needs_proof && speedup.is_no_loss() {
+                    build.crowd = if can_prove { Crowd::Proved } else { Crowd::ProvedForPlain };
+                } else if needs_proof && matches!(next, Job::Release { .. }) {
+                    doubt = (std::mem::replace(&mut build.crowd, Crowd::Doubted) == Crowd::Unproved)
+                        .then_some(Notice::Crowded);
+                }
             }
             (_, Some(Notice::RolledBack { .. } | Notice::Unmeasured)) if !is_alone => {
                 build.change_profile(settings.has_given_profile);
@@ -112,7 +123,7 @@ impl State {
             }
             _ => {}
         }
-        self.actions.extend(notice.map(|notice| Action::Announce(pid, notice)));
+        self.actions.extend(notice.into_iter().chain(doubt).map(|notice| Action::Announce(pid, notice)));
         self.start(pid, next);
     }
 

@@ -234,6 +234,8 @@ pub enum Notice {
         speedup: Speedup,
         retry_after: Option<Duration>,
     },
+    /// Only parents get the code, since copies of their own may not pay for so many running processes.
+    Crowded,
     /// This and the rest are about the error with which the last job failed. The round starts again.
     Restarting,
     /// The code that there is stays, and there will be no more rounds.

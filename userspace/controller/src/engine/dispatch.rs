@@ -333,6 +333,11 @@ impl Engine {
             Notice::Measured(speedup) => Progress::Measured(speedup),
             Notice::Unmeasured => Progress::Unmeasured,
             Notice::RolledBack { speedup, retry_after } => Progress::RolledBack { speedup, retry_after },
+            Notice::Crowded => Progress::Note(
+                "only processes that are forked from now on get the code: so many that are running would each need a \
+                 copy of it, and no trial has shown that to pay"
+                    .to_owned(),
+            ),
             Notice::Restarting => Progress::Note(format!("{error}; starting again")),
             Notice::Capped => Progress::Note(format!("{error}; keeping what is installed, and optimizing no more")),
             // A lone process's failure is the command's own.

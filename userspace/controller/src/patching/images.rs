@@ -74,7 +74,15 @@ pub(crate) fn recognise(image: &Image, name: &str) -> Arc<Findings> {
         let is_c_library = unwinder::is_c_library(image);
         let note = TriggerNote::from_file(image.file()).ok().flatten();
         let (system_calls, computes_with_return_address) = (system_calls::find(image), OnceLock::new());
-        Arc::new(Findings { verdict, note, has_rust, is_c_library, unwinder, system_calls, computes_with_return_address })
+        Arc::new(Findings {
+            verdict,
+            note,
+            has_rust,
+            is_c_library,
+            unwinder,
+            system_calls,
+            computes_with_return_address,
+        })
     };
     lock(&by_name).entry(name.to_owned()).or_insert_with(find).clone()
 }

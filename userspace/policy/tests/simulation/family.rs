@@ -23,10 +23,74 @@ fn the_busiest_child_is_the_pilot_and_the_parent_gets_its_code_first() {
     let [_, busiest, idle] = [0.3, 0.6, 0.0].map(|load| engine.fork(1, load));
     engine.run(3600.0);
     assert_eq!(pilots(&engine), [busiest]);
-    let installed: Vec<Pid> = engine.starts(|job| job == Job::Install).into_iter().map(|(_, pid)| pid).collect();
-    assert_eq!(installed, [1, 2, idle, busiest]);
+    assert_eq!(installed(&engine), [1, 2, idle, busiest]);
     assert_eq!(engine.notices(), [Notice::Measured(GAIN)]);
     assert_eq!(gaps(&engine.starts(|job| job == Job::Inspect))[..300], [4; 300]);
+}
+
+/// A parent, which is process 1, and eight children that take turns.
+fn crowd() -> Engine {
+    let mut engine = family(FAMILY, false, &[0.0]);
+    (0..8).for_each(|_| _ = engine.fork(1, 0.1));
+    engine
+}
+
+fn installed(engine: &Engine) -> Vec<Pid> {
+    engine.starts(|job| job == Job::Install).into_iter().map(|(_, pid)| pid).collect()
+}
+
+#[test]
+fn a_crowd_gets_copies_of_its_own_once_a_trial_has_shown_a_gain() {
+    let mut engine = crowd();
+    assert!(engine.run_until(60.0, |it| !it.notices().is_empty()));
+    assert_eq!(installed(&engine).first(), Some(&1));
+    assert!(installed(&engine).len() <= 3, "only those that start with the verdict");
+    engine.run(5.0);
+    assert_eq!((engine.with_code(), engine.notices()), (9, vec![Notice::Measured(GAIN)]));
+}
+
+#[test]
+fn a_crowd_that_gathers_after_the_first_trial_gets_one_of_its_own() {
+    let mut engine = family(FAMILY, false, &[1.0]);
+    engine.run(60.0);
+    for _ in 0..6 {
+        engine.spawn(0, 0.1);
+        engine.run(1.5);
+    }
+    engine.run(60.0);
+    assert_eq!((engine.with_code(), engine.notices()), (7, vec![Notice::Measured(GAIN); 2]));
+}
+
+#[test]
+fn a_crowd_that_shares_its_parents_code_keeps_that_when_there_is_newer() {
+    let mut engine = family(FAMILY, false, &[1.0]);
+    engine.run(60.0);
+    let children: Vec<Pid> = (0..8).map(|_| engine.fork(1, 0.1)).collect();
+    engine.run(20.0);
+    children.iter().for_each(|&child| engine.process(child).phase = 1);
+    engine.run(60.0);
+    let is_spared = |child: &Pid| pilots(&engine).contains(child) || !installed(&engine).contains(child);
+    assert!(engine.programs[0].version > 1 && children.iter().all(is_spared));
+    assert_eq!(engine.with_code(), 9);
+}
+
+#[test]
+fn a_crowd_never_gets_copies_that_lose() {
+    let mut engine = crowd();
+    engine.programs[0].loses = true;
+    engine.run(1000.0);
+    assert!(!installed(&engine).is_empty() && installed(&engine).iter().all(|&pid| pid == 1));
+}
+
+#[test]
+fn without_proof_only_a_crowds_parent_and_its_later_children_get_the_code() {
+    let mut engine = crowd();
+    engine.programs[0].is_unclear = true;
+    engine.run(100.0);
+    let later = engine.fork(1, 0.1);
+    engine.run(1000.0);
+    assert_eq!((installed(&engine), engine.with_code(), engine.jobs(later)[0]), (vec![1], 2, Job::Adopt));
+    assert_eq!((engine.notices().len(), engine.notices().last()), (5, Some(&Notice::Crowded)));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What must hold in every simulation. It is judged from the model world, not from what the policy believes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use reopt_policy::{Action, Job, Mode, Notice, Pid, Scope, Time};
@@ -15,6 +15,8 @@ const MOST_JOBS_A_SECOND: usize = 20;
 #[derive(Default)]
 pub struct Invariants {
     records: BTreeMap<Pid, Record>,
+    /// The builds that have had four processes which take turns. Their members may wait for a trial.
+    crowds: BTreeSet<usize>,
     /// The time between ticks for which the deadlines were set.
     tick: Duration,
 }
@@ -102,6 +104,8 @@ impl Invariants {
         if std::mem::replace(&mut self.tick, engine.tick) != engine.tick {
             self.records.values_mut().for_each(|record| (record.restore_by, record.install_by) = (None, None));
         }
+        let turning = || engine.processes.values().filter(|it| (0.02..0.7).contains(&it.load)).map(|it| it.build);
+        self.crowds.extend(turning().filter(|&build| turning().filter(|&other| other == build).nth(3).is_some()));
         // Each other process may be ahead in the queue.
         let queue = secs(0.15) * engine.processes.len() as u32;
         let (soon, later) = (now + secs(3.0) + queue + engine.tick * 3, now + secs(12.0) + queue + engine.tick * 3);
@@ -115,7 +119,7 @@ impl Invariants {
             let is_open = !is_off_limits(engine, process) && process.mode == Mode::Optimize && !process.is_refused;
             let is_able = process.health == Health::Well && !process.is_pilot && now >= record.install_excuse;
             let lacks_code = program.has_profile && process.code != Some(Code::Shared(program.version));
-            let has_room = engine.settings.max_processes == usize::MAX;
+            let has_room = engine.settings.max_processes == usize::MAX && !self.crowds.contains(&process.build);
             let is_due = is_open && is_able && lacks_code && has_room && engine.leaving.is_none();
             record.install_by = is_due.then(|| record.install_by.unwrap_or(later));
             assert!(record.install_by.is_none_or(|by| now <= by), "{now:?}: {pid} has not got its code");

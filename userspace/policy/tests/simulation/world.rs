@@ -16,6 +16,8 @@ pub fn secs(seconds: f64) -> Duration {
 #[derive(Default)]
 pub struct Program {
     pub loses: bool,
+    /// Its trials cannot tell a gain from a loss.
+    pub is_unclear: bool,
     /// Counting finds nothing in it.
     pub is_barren: bool,
     /// One short round does not count all of it.
@@ -160,7 +162,8 @@ impl Process {
             Job::Trial { .. } if self.load == 0.0 => return Ok(Outcome::Tried(Verdict::Idle)),
             Job::Trial { .. } => {
                 self.has_lost = program.loses;
-                return Ok(Outcome::Tried(if program.loses { Verdict::Loses(LOSS) } else { Verdict::Stands(GAIN) }));
+                let gain = if program.is_unclear { Speedup { low: 0.9, ..GAIN } } else { GAIN };
+                return Ok(Outcome::Tried(if program.loses { Verdict::Loses(LOSS) } else { Verdict::Stands(gain) }));
             }
             Job::Adopt => {
                 self.is_known_changed = self.code == Some(Code::Shared(running.version));
