@@ -108,8 +108,10 @@ fn at_the_memory_cap_what_is_installed_stays() {
     let mut reopt = Reopt::settle(target.pid(), &format!("--max-memory {cap} --json"));
     let meets_cap = |phase: u32| {
         target.ask(&format!("phase {phase}"));
-        let ends_round = |line: &String| line.contains("keeping what is") || line.starts_with("reopt: optimized ");
-        std::iter::repeat_with(|| reopt.progress("")).find(ends_round).unwrap().contains("keeping what is installed")
+        // Near the cap, a layout that it has must serve for any phase.
+        let ends_round =
+            |line: &String| ["keeping what is", "still suits", "reopt: optimized "].iter().any(|it| line.contains(it));
+        !std::iter::repeat_with(|| reopt.progress("")).find(ends_round).unwrap().starts_with("reopt: optimized ")
     };
     assert!((1..=3).any(meets_cap));
     target.ask("phase 0");

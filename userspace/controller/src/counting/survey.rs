@@ -29,6 +29,8 @@ const CHANCE_SAMPLES: f64 = 2.5;
 const LEAST_REVIEWED: usize = 16;
 /// If this share of two bursts in a row stays in optimized code, its taps do not serve, and it is switched off.
 const UNTAPPED_SHARE: f64 = 0.75;
+/// In a small program this much can be the one loop that matters, whose counts would then be far too low beside its callees'.
+const SMALL_UNTAPPED_SHARE: f64 = 0.15;
 /// Before this step, that can also be for want of copies.
 const LEAKY_STEPS: usize = 6;
 /// A function with this share of a burst outside the copy may have a frame that seldom returns.
@@ -216,7 +218,8 @@ impl Survey {
             let exits;
             (requests, exits) = self.look_back(target, &burst, &mut last)?;
             let optimized = burst.inside.iter().filter(|sample| target.live_origin(sample.ip).is_some()).count();
-            untapped = if optimized as f64 > burst.inside.len() as f64 * UNTAPPED_SHARE { untapped + 1 } else { 0 };
+            let most = if functions <= FEW_FUNCTIONS { SMALL_UNTAPPED_SHARE } else { UNTAPPED_SHARE };
+            untapped = if optimized as f64 > burst.inside.len() as f64 * most { untapped + 1 } else { 0 };
             if untapped == 2 {
                 self.profiler.remove_taps(target)?;
                 restore::withdraw(target)?;

@@ -115,8 +115,10 @@ impl Phases {
     /// Whether more counting of the same load would pay.
     pub fn has_strayed(&self, now: Time, layouts: &Layouts, speedup: Option<Speedup>) -> bool {
         // The latest may be the start of a new load, which is another matter.
-        let earlier = self.recent.iter().rev().skip(Drift::SAMPLES);
-        let strays = earlier.take(STRAY_SAMPLES).filter(|spot| spot.is_stray).count();
+        let earlier = self.recent.iter().rev().skip(Drift::SAMPLES).take(STRAY_SAMPLES);
+        // A round costs as much where most of the time is in code that cannot be copied, and gains little.
+        let is_mostly_copyable = earlier.clone().filter(|spot| spot.function.is_some()).count() * 2 > STRAY_SAMPLES;
+        let strays = earlier.filter(|spot| spot.is_stray && is_mostly_copyable).count();
         let (strays, counted) = (strays as f64 / STRAY_SAMPLES as f64, layouts.pool.counted_time());
         self.recent.len() >= Drift::SAMPLES + STRAY_SAMPLES && self.drift.wants_more(now, strays, counted, speedup)
     }
