@@ -4,11 +4,12 @@ use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::PathBuf;
+use std::process::Command;
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{Held, Process, Reopt, Server, Signal, StateFolder, wait_until};
+use crate::support::{Held, Process, Reopt, Server, Signal, StateFolder, Target, wait_until};
 
 struct Site(TempDir);
 
@@ -248,6 +249,31 @@ fn a_crash_blocks_the_build_until_its_file_is_removed() {
     fs::remove_file(&site.stored("blocked")[0]).unwrap();
     agent.reopt.signal(Signal::SIGHUP);
     parent.wait_until_patched();
+    agent.stop();
+    server.finish();
+}
+
+#[test]
+fn a_service_that_restarts_has_stored_code_until_the_kill_switch() {
+    let (folder, name) = (tempfile::tempdir().unwrap(), Server::unique_name());
+    let program = folder.path().join(&name);
+    std::os::unix::fs::symlink(Server::program(), &program).unwrap();
+    let start = || Server { target: Target::start_command(Command::new(&program).arg(&name)), name: name.clone() };
+    let mut server = start();
+    let site = Site::new("optimize", &rule(&server));
+    let mut agent = site.start();
+    server.child("busy");
+    agent.wait_for_metric(OPTIMIZED, 2.0);
+    server.finish();
+    assert_eq!(site.stored("code").len(), 1);
+    let mut server = start();
+    server.parent().wait_until_patched();
+    let child = server.child("busy");
+    child.assert_runs_from_cache();
+    fs::write(site.path("disabled"), "").unwrap();
+    agent.reopt.progress("from the store");
+    agent.event("all_restored");
+    [server.parent(), child].into_iter().for_each(Process::assert_text_is_original);
     agent.stop();
     server.finish();
 }

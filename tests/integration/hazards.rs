@@ -9,7 +9,7 @@ mod memory;
 mod other_tools;
 mod policies;
 mod refused;
-mod rewriting;
+pub mod rewriting;
 mod stops;
 mod swaps;
 mod unwinding;

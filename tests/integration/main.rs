@@ -14,6 +14,7 @@ mod refusals;
 mod runtimes;
 mod selection;
 mod speculation;
+mod stored;
 mod support;
 mod trigger_feed;
 mod warm_starts;

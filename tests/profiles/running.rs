@@ -191,3 +191,31 @@ fn an_attach_can_be_queried_and_saved() {
     assert!(live.profile().is_err() && busy.scratch.error(&busy.reopt("query mix")).contains("no `reopt attach`"));
     busy.finish();
 }
+
+#[test]
+fn the_programs_that_a_command_starts_are_recorded_with_children() {
+    let scratch = Scratch::new();
+    scratch.build("gcc -O2 -g", "busy.c");
+    let has_counts = |flags: &str| {
+        scratch.run(&format!("reopt record {flags} -o p -- sh -c 'sleep 3 | ./program > /dev/null; true'"));
+        let profile = reopt_profile::Profile::load(scratch.path("p")).unwrap();
+        profile.modules().any(|(_, it)| it.path().ends_with("program") && it.blocks().values().any(|it| it.count > 1))
+    };
+    assert!(has_counts("--children --max-overhead 100%") && !has_counts("-d 200ms"));
+}
+
+#[test]
+fn a_program_that_ends_while_its_copy_grows_keeps_its_counts() {
+    let (scratch, function) =
+        (Scratch::new(), |n| format!("long f{n}(std::map<long, std::string> &m) {{ return m[{n}].size(); }}\n"));
+    scratch.write(
+        "big.cpp",
+        "#include <map>\n#include <regex>\nstd::regex r(\"a\");\n".to_owned()
+            + &(0..100).map(function).collect::<String>(),
+    );
+    scratch.run("reopt record --max-overhead 100% -F 0 -o p -- clang++-22 -O2 -c big.cpp");
+    let profile = reopt_profile::Profile::load(scratch.path("p")).unwrap();
+    assert!(
+        profile.modules().flat_map(|(_, module)| module.blocks().values()).filter(|it| it.count > 0).count() > 1000
+    );
+}

@@ -12,8 +12,8 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use reopt_controller::Tuning;
 use reopt_controller::family::{Event, EventKind, Family, Host, Settings};
-use reopt_controller::{Progress, Tuning};
 use reopt_process::Signals;
 use reopt_profile::Profile;
 
@@ -115,6 +115,9 @@ impl<'a> Agent<'a> {
             let why = "the kernel's process events are not available here, so some crashes can go unnoticed";
             log::write(Level::Warning, "note", why);
         }
+        if let Some(why) = crate::store::distrust(&records.store.files) {
+            log::write(Level::Warning, "note", &why);
+        }
         let mut agent = Self { path, config, tuning, family, records, server, is_restoring: false };
         agent.apply();
         Ok(agent)
@@ -122,12 +125,12 @@ impl<'a> Agent<'a> {
 
     fn apply(&mut self) {
         let mut settings: Settings = self.config.settings();
-        settings.options.tuning = self.tuning;
+        (settings.options.tuning, settings.options.store) = (self.tuning, Some(self.records.store.files.clone()));
         if self.records.figures.is_killed {
             settings.rules.clear();
         }
         self.is_restoring = self.records.figures.is_killed || self.config.is_off;
-        self.family.configure(settings, &self.records);
+        self.family.configure(settings, &mut self.records);
         self.publish();
     }
 
@@ -201,26 +204,16 @@ impl Records {
 
 impl Host for Records {
     fn hear(&mut self, event: Event) {
-        let stored = match &event.what {
-            EventKind::Profiled(profile) => self.store.save(&event.build_id, profile),
-            EventKind::Progress(Progress::RolledBack { .. }) => self.store.discard(&event.build_id),
-            EventKind::Crashed(signal) => {
-                self.figures.crashes += 1;
-                self.store.block(&event.build_id, &event.name, signal)
-            }
-            EventKind::Failed(_) => {
-                self.figures.errors += 1;
-                Ok(())
-            }
-            _ => Ok(()),
-        };
+        self.figures.crashes += u64::from(matches!(event.what, EventKind::Crashed(_)));
+        self.figures.errors += u64::from(matches!(event.what, EventKind::Failed(_) | EventKind::Dropped(_)));
+        let stored = self.store.hear(&event);
         log::event(&event);
         self.complain(stored);
     }
 
     fn stored_profile(&mut self, build_id: &str) -> Option<Profile> {
-        self.store.load(build_id).unwrap_or_else(|error| {
-            self.complain(Err(error));
+        self.store.files.load_profile(build_id).unwrap_or_else(|error| {
+            self.complain(Err(error.into()));
             None
         })
     }

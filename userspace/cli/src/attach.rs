@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use reopt_controller::{
-    Deoptimization, Ending, Limits, LoopLimits, Options, Pass, Progress, Selection, Skipped, Speedup, Summary,
+    Deoptimization, Ending, Limits, LoopLimits, Options, Pass, Progress, Selection, Skipped, Speedup, Store, Summary,
 };
 use reopt_profile::Profile;
 
@@ -47,6 +47,9 @@ pub struct Arguments {
     /// On leaving, save what was counted as a profile
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
+    /// For many processes: keep their profiles and code in this folder, and start those that it knows warm
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["profile", "dry_run"], requires = "family")]
+    store: Option<PathBuf>,
     /// Leave out these optimization passes
     #[arg(long, value_name = "PASS", value_delimiter = ',', value_parser = pass())]
     disable_pass: Vec<Pass>,
@@ -118,8 +121,10 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         disabled_passes: arguments.disable_pass.clone(),
         dump_pass: arguments.dump_pass,
         profile: load_profile(arguments.profile.as_deref())?,
+        store: arguments.store.as_deref().map(|folder| crate::store::open(folder, Store::DEFAULT_SIZE)).transpose()?,
         tuning: reopt_controller::tuning()?,
     };
+    options.store.as_deref().and_then(crate::store::distrust).into_iter().for_each(say);
     arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
     let pid = match arguments.selectors.chosen()? {
         Chosen::One(pid) => pid,

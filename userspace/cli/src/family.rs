@@ -15,6 +15,7 @@ use crate::units::{count, show_size};
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(group = clap::ArgGroup::new("who").args(["pid", "name", "cgroup", "unit"]).required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("family").args(["children", "name", "cgroup", "unit"]).multiple(true))]
 pub struct Selectors {
     /// The process
     #[arg(short, long, value_parser = clap::value_parser!(i32).range(1..), conflicts_with_all = ["name", "cgroup", "unit"])]
@@ -63,7 +64,7 @@ pub fn until_signalled() -> anyhow::Result<impl FnMut(BorrowedFd, Duration) -> b
 /// Follows the family until a signal or the options end that.
 pub fn attach(rule: Rule, options: &Options) -> anyhow::Result<Outcome> {
     let wait = &mut until_signalled()?;
-    Ok(family::attach(rule, options, wait, &mut |event| line(&event).into_iter().for_each(say))?)
+    Ok(family::attach(rule, None, options, wait, &mut |event| line(&event).into_iter().for_each(say))?)
 }
 
 pub fn line(event: &Event) -> Option<String> {
@@ -79,6 +80,10 @@ pub fn message(what: &EventKind) -> Option<String> {
             let how = if *is_emitted { "made for it" } else { "shared with its kin" };
             format!("installed {} in {}, {how}", count(*functions, "function"), show_size(*bytes))
         }
+        EventKind::Stored { functions, bytes } => {
+            format!("started with {} in {} from the store", count(*functions, "function"), show_size(*bytes))
+        }
+        EventKind::Dropped(why) => why.clone(),
         EventKind::Restored { patches } => format!("removed {}", count(*patches, "patch")),
         EventKind::Refused(why) => format!("left alone: {why}"),
         EventKind::Failed(why) => format!("{why}; trying again later"),

@@ -21,6 +21,7 @@ mod record;
 mod report;
 mod run;
 mod status;
+mod store;
 mod top;
 mod units;
 
@@ -53,8 +54,10 @@ enum Command {
     Gdb(gdb::Arguments),
     /// Write the file from which perf names a process's cache, for a process that has none yet
     PerfMap(perf_map::Arguments),
-    /// Start a command and optimize it, from a saved profile if one is given
+    /// Start a command and optimize it. With --children, builds learn from earlier builds
     Run(run::Arguments),
+    /// List or remove the profiles and code that are stored
+    Store(store::Arguments),
     /// Optimize the processes that a file of rules names, as a service
     Agent(agent::Arguments),
     /// Show an optimized process's hot loops, their paths and traces, and the reason for each decision
@@ -82,6 +85,9 @@ enum Command {
     /// Restore the processes that a killed reopt was counting. reopt starts this itself, with no stable interface
     #[command(name = reopt_controller::GUARD_COMMAND, hide = true)]
     Guard { controller: i32 },
+    /// Build one program's code for the store. reopt starts this itself, with no stable interface
+    #[command(name = reopt_controller::BUILD_COMMAND, hide = true)]
+    Build(store::BuildArguments),
 }
 
 /// Progress is not worth failing for, so a closed standard error is ignored.
@@ -104,6 +110,8 @@ fn main() -> ExitCode {
             reopt_controller::guard(controller).map(|()| ExitCode::SUCCESS).map_err(Into::into)
         }
         Command::Run(arguments) => run::run(&arguments),
+        Command::Store(arguments) => store::run(&arguments),
+        Command::Build(arguments) => store::build(&arguments),
         Command::Agent(arguments) => agent::run(&arguments),
         Command::Explain(arguments) => explain::run(&arguments),
         Command::Record(arguments) => record::run(&arguments),

@@ -35,6 +35,9 @@ pub struct Arguments {
     /// Count every function all the time, whatever that costs
     #[arg(long, conflicts_with = "max_overhead")]
     exact: bool,
+    /// Record the programs that the command starts too, as for make, a script or gcc
+    #[arg(long, requires = "command", conflicts_with_all = ["exact", "pid", "module"])]
+    children: bool,
     /// Only sample stacks, and never stop or change the target
     #[arg(long, conflicts_with_all = ["exact", "max_overhead", "max_pause", "max_memory"])]
     samples_only: bool,
@@ -74,7 +77,9 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let saved = save(arguments, Source::Launched(&mut launched), events);
     launched.abandon();
     if matches!(saved, Ok(true)) && launched.is_running() {
-        say("the command replaced its program, and the recording ended there: record that program itself");
+        say(
+            "the command replaced its program, and the recording ended there: record that program itself, or pass --children",
+        );
     }
     // A failure of ours is no reason to end the command.
     let ends_it = matches!(saved, Ok(false));
@@ -101,7 +106,10 @@ fn save(arguments: &Arguments, source: Source, events: Events) -> Result<bool> {
         modules: arguments.module.clone(),
         limits: arguments.limits.limits(),
     };
-    let Recording { profile, target_gone, failure } = record::record(source, &options, events, &mut say)?;
+    let Recording { profile, target_gone, failure } = match source {
+        Source::Launched(launched) if arguments.children => record::record_tree(launched, &options, &events, &mut say)?,
+        source => record::record(source, &options, events, &mut say)?,
+    };
     profile.save(&arguments.output)?;
     say(format_args!("wrote {}: {}", arguments.output.display(), describe(&profile)));
     failure.map_or(Ok(target_gone), |error| Err(error.into()))

@@ -15,18 +15,22 @@ use std::time::Duration;
 
 use anyhow::Result;
 use reopt_controller::family::{self, EventKind, Rule};
-use reopt_controller::{Ending, Error, Options, PerfMap, Progress, Wait, attach_for_life};
-use reopt_process::{Events, Launched, Privileged, Process, ProcessError, Signals};
+use reopt_controller::{Ending, Error, Options, PerfMap, Progress, Store, Tally, Wait, attach_for_life};
+use reopt_process::{Events, ExecFeed, Launched, Privileged, Process, ProcessError, Signals};
 use reopt_profile::Profile;
 
-use crate::attach::{describe, load_profile};
+use crate::attach::{describe, load_profile, show_saved};
 use crate::limits::LimitArguments;
-use crate::say;
+use crate::units::{self, count};
+use crate::{say, store};
 
 /// How long the command's end waits for us to tidy up, if we have nothing to save or restore.
 const TIDY_TIME: Duration = Duration::from_millis(20);
 /// Reading this much takes some 20 ms.
 const LARGE_PROFILE_BYTES: u64 = 4 << 20;
+/// Code from a given profile is built for each process. One that has not lived a few times as long as that takes is
+/// likely to end before it has paid.
+const AGE_PER_BLOCK: Duration = Duration::from_micros(40);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -39,6 +43,13 @@ pub struct Arguments {
     /// Optimize the programs that the command starts too
     #[arg(long)]
     children: bool,
+    /// With --children: where profiles and code are kept [default: /var/lib/reopt for root, otherwise reopt/store in the
+    /// user's cache folder]
+    #[arg(long, value_name = "DIR", requires = "children", conflicts_with_all = ["profile", "save"])]
+    store: Option<PathBuf>,
+    /// The most that the store may hold
+    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = units::size, requires = "children")]
+    store_size: u64,
     /// Report progress on standard error
     #[arg(short, long)]
     verbose: bool,
@@ -65,6 +76,13 @@ impl Arguments {
         let error = Launched::exec_instead(self.command());
         say(format_args!("error: {}: {error}", self.command[0].display()));
         ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
+    }
+
+    /// `None` where it is not wanted, or after a line that says why it cannot be had.
+    fn store(&self) -> Option<Arc<Store>> {
+        let open = || store::open(&self.store.clone().map_or_else(store::default_folder, Ok)?, self.store_size);
+        let opened = (self.children && self.profile.is_none() && self.save.is_none()).then(open)?.map_err(say).ok()?;
+        store::distrust(&opened).map(say).is_none().then_some(opened)
     }
 
     /// The profile, unless the command need not wait for it to be read: it is large, and begins with the right build.
@@ -95,7 +113,11 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     };
     let (process, rule, profile) = prepare().inspect_err(|_| launched.abandon())?;
     let unread = arguments.profile.clone().filter(|_| profile.is_none());
-    let mut options = Options { wait: true, limits: arguments.limits.limits(), profile, tuning, ..Options::default() };
+    let (limits, store) = (arguments.limits.limits(), arguments.store());
+    let follow_programs =
+        |_| ExecFeed::follow(pid).map_err(|why| say(format_args!("not using stored code: {why}"))).ok();
+    let feed = store.as_ref().and_then(follow_programs);
+    let mut options = Options { wait: true, limits, profile, store, tuning, ..Options::default() };
     // We may end before the thread that writes the map can remove it.
     let _perf_map = PerfMap::of(&process);
     launched.release();
@@ -106,7 +128,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         let counted = load_profile(unread.as_deref()).and_then(|late| {
             options.profile = options.profile.take().or(late);
             match rule {
-                Some(rule) => follow_all(rule, &options, wait, is_verbose),
+                Some(rule) => follow_all((rule, feed), options, wait, is_verbose),
                 None => follow(pid, &options, &events, is_verbose),
             }
         });
@@ -156,11 +178,40 @@ fn follow(pid: i32, options: &Options, events: &Events, is_verbose: bool) -> Res
     }
 }
 
-fn follow_all(rule: Rule, options: &Options, wait: Wait, is_verbose: bool) -> Result<Option<Profile>> {
+fn follow_all(
+    (rule, feed): (Rule, Option<ExecFeed>),
+    mut options: Options,
+    wait: Wait,
+    is_verbose: bool,
+) -> Result<Option<Profile>> {
+    if let Some(profile) = &options.profile {
+        let blocks: usize = profile.modules().map(|(_, module)| module.blocks().len()).sum();
+        options.tuning.exec_age = options.tuning.exec_age.max(AGE_PER_BLOCK.mul_f64(blocks as f64));
+    }
     let report = &mut |event: family::Event| {
-        if is_verbose || matches!(event.what, EventKind::Crashed(_)) {
+        if is_verbose || matches!(event.what, EventKind::Crashed(_) | EventKind::Dropped(_)) {
             crate::family::line(&event).into_iter().for_each(say);
         }
     };
-    Ok(family::attach(rule, options, wait, report)?.profile)
+    let outcome = family::attach(rule, feed, &options, wait, report)?;
+    if is_verbose && !outcome.programs.is_empty() {
+        outcome.programs.iter().map(tally_line).for_each(say);
+        let pilots = outcome.overview.builds.iter().map(|build| Some(build.cpu_seconds_saved));
+        let saved: Option<f64> = outcome.programs.iter().map(|it| it.cpu_seconds_saved).chain(pilots).sum();
+        say(format_args!(
+            "CPU time saved: {}",
+            saved.map_or("not known until more launches have been timed".into(), show_saved)
+        ));
+    }
+    Ok(outcome.profile)
+}
+
+fn tally_line(tally: &Tally) -> String {
+    let mut line = format!("{}: {}", tally.name.escape_debug(), count(tally.launches, "launch"));
+    if tally.optimized > 0 {
+        line += &format!(", {} with stored code", tally.optimized);
+        line.extend(tally.install_seconds.map(|seconds| format!(" ({:.1} ms to install)", seconds * 1e3)));
+    }
+    line.extend(tally.speedup.map(|it| format!(", {:.2}x ({:.2} to {:.2})", it.estimate, it.low, it.high)));
+    format!("{line}; {}", tally.stage)
 }

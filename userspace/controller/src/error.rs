@@ -14,6 +14,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error(transparent)]
     Process(#[from] ProcessError),
+    #[error(transparent)]
+    Profile(#[from] reopt_profile::Error),
     #[error("process {0} is not an x86-64 program")]
     NotX86_64(i32),
     #[error("process {pid} cannot be optimized: {why}")]
@@ -30,6 +32,14 @@ pub enum Error {
     NothingToExplain(i32),
     #[error("the profile does not suit process {pid}: {why}")]
     WrongProfile { pid: i32, why: String },
+    #[error("its code cannot be stored: {0}")]
+    NotStorable(String),
+    #[error("the stored code does not suit it: {0}")]
+    Misfit(String),
+    #[error("{0} has changed since its code was stored")]
+    Outdated(String),
+    #[error("it had begun its work before it could be held")]
+    Late,
     #[error("the loader has not finished with the target's libraries")]
     Starting,
     #[error("another agent is running with {0}")]
@@ -79,7 +89,7 @@ impl Error {
             Self::Process(Gone | NoSuchProcess(_) | NoProgram { .. } | IsThread { .. }) => Failure::Gone,
             Self::Quit => Failure::Cancelled,
             Self::Process(Asleep) => Failure::Asleep,
-            Self::Starting | Self::ModuleChanged => Failure::Loading,
+            Self::Starting | Self::Late | Self::ModuleChanged => Failure::Loading,
             Self::Process(Busy(_) | Traced { .. }) => Failure::Passing,
             Self::Controlled(_) | Self::AlreadyOptimized(_) | Self::NotRestored { .. } | Self::State { .. } => {
                 Failure::Passing

@@ -9,6 +9,7 @@ mod command;
 mod deaths;
 mod following;
 mod heirs;
+mod launched;
 mod roster;
 mod rule;
 

@@ -9,6 +9,7 @@ use reopt_rewrite::optimize::Pass;
 
 use crate::error::{Error, Result, TUNING_VARIABLE};
 use crate::patching::selection::Selection;
+use crate::stored::store::Store;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -33,7 +34,18 @@ pub struct Options {
     pub dump_pass: Option<Pass>,
     /// Take the counts from this, and count nothing.
     pub profile: Option<Arc<reopt_profile::Profile>>,
+    /// For a family: where its profiles and code are kept.
+    pub store: Option<Arc<Store>>,
     pub tuning: Tuning,
+}
+
+impl Options {
+    /// The store, unless code must not come from it or would differ from what other runs want.
+    pub(crate) fn store_for_code(&self) -> Option<&Arc<Store>> {
+        let is_usual =
+            self.selection.include.is_empty() && self.selection.exclude.is_empty() && self.disabled_passes.is_empty();
+        self.store.as_ref().filter(|store| is_usual && self.profile.is_none() && store.distrust().is_none())
+    }
 }
 
 impl Default for Options {
@@ -51,6 +63,7 @@ impl Default for Options {
             disabled_passes: Vec::new(),
             dump_pass: None,
             profile: None,
+            store: None,
             tuning: Tuning::default(),
         }
     }

@@ -54,9 +54,11 @@ pub struct Image {
     pub debug_state: Option<Svma>,
     functions: Vec<Symbol>,
     imports: FxHashSet<Box<str>>,
-    /// Each function that it exports: the hash of its name, its address, and the word of its symbol that holds that.
+    /// Sorted. Each function that it exports: the hash of its name, its address, and the word of its symbol that holds that.
     exports: Vec<(u64, Svma, Svma)>,
     slots: FxHashMap<Svma, Box<str>>,
+    /// The same by the hashes of their names, sorted.
+    slots_by_name: Vec<(u64, Svma)>,
     eh_frame_hdr: Option<Range<Svma>>,
     frames: OnceLock<Option<FrameIndex>>,
 }
@@ -100,6 +102,7 @@ impl Image {
                 _ => {}
             }
         }
+        let slots = loader_slots(&elf)?;
         let undefined = elf.dynamic_symbols().filter(|symbol| symbol.is_undefined());
         Ok(Self {
             last_page: Mutex::new((u64::MAX, Vec::new())),
@@ -120,8 +123,9 @@ impl Image {
                 .map(|it| Svma(it.address())),
             functions: function_symbols(&elf),
             imports: undefined.filter_map(|symbol| symbol.name().ok().map(Box::from)).collect(),
-            exports: exports(&elf),
-            slots: loader_slots(&elf)?,
+            exports: sorted(exports(&elf)),
+            slots_by_name: sorted(slots.iter().map(|(&at, name)| (FxBuildHasher.hash_one(&**name), at)).collect()),
+            slots,
             frames: OnceLock::new(),
             file: file.try_clone().map_err(|_| ImageError::Unsupported("too many open files"))?,
         })
@@ -208,8 +212,15 @@ impl Image {
     /// For each version of a function that it exports: its address, and the word from which the loader learns that.
     pub fn exports<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (Svma, Svma)> + 'a {
         let wanted = FxBuildHasher.hash_one(name);
-        let is_named = move |start: Svma| self.functions.iter().any(|it| it.start == start && &*it.name == name);
-        self.exports.iter().filter(move |it| it.0 == wanted && is_named(it.1)).map(|&(_, start, word)| (start, word))
+        let is_named = move |start: Svma| {
+            let there = self.functions[self.functions.partition_point(|it| it.start < start)..].iter();
+            there.take_while(|it| it.start == start).any(|it| &*it.name == name)
+        };
+        let namesakes = self.exports[self.exports.partition_point(|it| it.0 < wanted)..].iter();
+        namesakes
+            .take_while(move |it| it.0 == wanted)
+            .filter(move |it| is_named(it.1))
+            .map(|&(_, start, word)| (start, word))
     }
 
     /// If only the loader writes the pointer at `at`, the symbol that it stands for (empty for an `IRELATIVE` slot).
@@ -219,7 +230,12 @@ impl Image {
 
     /// Every slot that the loader fills with the address of `symbol`.
     pub fn slots_for<'a>(&'a self, symbol: &'a str) -> impl Iterator<Item = Svma> + 'a {
-        self.slots.iter().filter(move |(_, name)| &***name == symbol).map(|(&at, _)| at)
+        let wanted = FxBuildHasher.hash_one(symbol);
+        let namesakes = self.slots_by_name[self.slots_by_name.partition_point(|it| it.0 < wanted)..].iter();
+        namesakes
+            .take_while(move |it| it.0 == wanted)
+            .map(|it| it.1)
+            .filter(move |&at| self.loader_slot(at) == Some(symbol))
     }
 
     fn frames(&self) -> Option<&FrameIndex> {
@@ -252,6 +268,11 @@ fn function_symbols(elf: &Elf) -> Vec<Symbol> {
     symbols.sort_unstable_by(|a, b| (a.start, b.name.len(), &a.name).cmp(&(b.start, a.name.len(), &b.name)));
     symbols.dedup_by(|a, b| a.start == b.start && a.name == b.name);
     symbols
+}
+
+fn sorted<T: Ord>(mut list: Vec<T>) -> Vec<T> {
+    list.sort_unstable();
+    list
 }
 
 fn exports(elf: &Elf) -> Vec<(u64, Svma, Svma)> {

@@ -10,13 +10,15 @@ mod lsda;
 pub mod trigger_note;
 mod walk;
 
+use serde::{Deserialize, Serialize};
+
 pub use elf::{Image, Segment, Symbol};
 pub use frames::{Cfa, Frame, Personality, RBP, RETURN_ADDRESS, RSP, Row, Rule};
 pub use lsda::{CallSite, Handlers, Types};
 pub use walk::Registers;
 
 /// An address as the ELF file states it. The address in a process is this plus the module's load bias.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Svma(pub u64);
 
 impl Svma {

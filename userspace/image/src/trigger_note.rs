@@ -6,6 +6,7 @@ use std::ops::Range;
 use object::elf::{FileHeader64, PF_X, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian, ReadCache, ReadRef};
+use serde::{Deserialize, Serialize};
 
 use crate::Svma;
 
@@ -23,7 +24,7 @@ pub enum TriggerNoteError {
 }
 
 /// Where the runtime is in one executable or shared library.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TriggerNote {
     /// The first instruction of `llvm_first_trigger`.
     pub trigger: Svma,

@@ -163,7 +163,7 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 }
 
 /// The two-sided 95% point of Student's t, from its series in the degrees of freedom. Good to 1% from three on.
-fn student_95(degrees: f64) -> f64 {
+pub(crate) fn student_95(degrees: f64) -> f64 {
     1.96 + 2.372 / degrees + 2.823 / degrees.powi(2) + 2.556 / degrees.powi(3)
 }
 

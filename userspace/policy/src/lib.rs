@@ -11,6 +11,7 @@ mod crowd;
 mod drift;
 mod estimate;
 mod jobs;
+pub mod launches;
 mod machine;
 mod member;
 mod pilot;

@@ -109,6 +109,14 @@ tuning! {
     first_recount = 5.0,
     /// Between samplings of members, once every busy build has had one.
     inspection_rest = 4.0,
+
+    /// A process that is older than this is not held for stored code.
+    launch_age = 0.5,
+    /// A launch that lasts longer is a long-lived process like any other. It is twelve times this for a program whose
+    /// launches mostly end sooner.
+    launch_life = 5.0,
+    /// The CPU time of a program's launches that must have been sampled before its code is counted.
+    learning_work = 2.0,
 }
 
 fn seconds<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {

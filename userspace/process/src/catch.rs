@@ -12,6 +12,7 @@
 //! Each catch runs on a thread of its own. The kernel detaches a thread's tracees when it ends, which is the only way
 //! to let go of one that never stopped.
 
+use std::cell::Cell;
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -35,6 +36,8 @@ const QUIET_SIGNALS: [Signal; 2] = [Signal::SIGURG, Signal::SIGWINCH];
 /// How often a wait for a stop looks at the time.
 const ALARM_PERIOD: Duration = Duration::from_millis(50);
 
+thread_local!(static IS_TRACER: Cell<bool> = const { Cell::new(false) });
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Method {
     /// In user code, if the thread runs some within this time.
@@ -53,11 +56,13 @@ pub(crate) fn catch<T: Send>(
     method: Method,
     work: &mut (dyn FnMut(&mut Stopped) -> Result<T> + Send),
 ) -> Result<Option<Caught<T>>> {
-    let _no_job_control = signals::NoJobControl::new();
+    // Within a hold, the outer catch has this already, and a second could wait for a stop that waits for the first.
+    let _no_job_control = (!IS_TRACER.get()).then(signals::NoJobControl::new);
     let was_unconfined = proc_file::status(process.pid(), tid).is_some_and(|status| status.seccomp == Some(0));
     let mut tracer_id = None;
     let tracer = || {
         tracer_id = Some(gettid());
+        IS_TRACER.set(true);
         let _alarm = Alarm::every(ALARM_PERIOD).map_err(|errno| ProcessError::system("starting a timer", errno))?;
         let stopped = match method {
             Method::Running(patience) => in_user_code(process, Pid::from_raw(tid), patience)?,

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::catch::{Method, catch};
 use crate::error::{ProcessError, Result};
+use crate::hold::Hold;
 use crate::process::Process;
 use crate::restartable::{Restart, restart_of};
 use crate::stopped::Stopped;
@@ -34,6 +35,8 @@ pub struct Stops {
 #[derive(Default)]
 pub struct Catcher {
     pub stops: Stops,
+    /// While there is one, it serves every request. A signal ends it.
+    pub hold: Option<Hold>,
     /// The threads that were last seen to run.
     recent: Vec<i32>,
     next_scan: Option<Instant>,
@@ -54,6 +57,9 @@ impl Catcher {
         process: &Process,
         mut work: impl FnMut(&mut Stopped) -> Result<T> + Send,
     ) -> Result<T> {
+        if let Some(outcome) = self.while_held(process, &mut work) {
+            return outcome;
+        }
         let (mut began, mut patience) = (Instant::now(), PATIENCE.start);
         let mut why = ProcessError::Busy("no thread could be met in user code");
         while began.elapsed() < GIVE_UP_TIME {
@@ -103,6 +109,11 @@ impl Catcher {
         Err(if process.is_alive() { why } else { ProcessError::Gone })
     }
 
+    fn while_held<T>(&mut self, process: &Process, work: Work<T>) -> Option<Result<T>> {
+        let outcome = self.hold.as_mut()?.lend(process, work);
+        self.hold.take_if(|_| matches!(outcome, Err(ProcessError::Busy(_)))).is_none().then_some(outcome)
+    }
+
     /// Gives `look` a thread's position, while the thread is there. It is stopped only if it runs. `None` if it has ended,
     /// is the kernel's, or cannot be met in user code.
     pub fn look<T: Send>(
@@ -122,6 +133,9 @@ impl Catcher {
 
     /// Runs `work` on this thread, if it runs user code soon and does not go to sleep first.
     pub fn meet<T: Send>(&mut self, process: &Process, tid: i32, work: Work<T>) -> Result<Option<T>> {
+        if let Some(outcome) = self.while_held(process, work) {
+            return outcome.map(Some);
+        }
         let mut patience = PATIENCE.start;
         while patience <= PATIENCE.end && process.is_runnable(tid) {
             match self.stop(process, tid, Method::Running(patience), work) {
@@ -160,6 +174,9 @@ impl Catcher {
 
     /// The threads that run or wait for a CPU. The main thread comes last: while it is traced, an ignored signal to the process can wake any other.
     pub fn running(&mut self, process: &Process) -> Result<Vec<i32>> {
+        if let Some(hold) = &self.hold {
+            return Ok(vec![hold.tid.as_raw()]);
+        }
         let runnable = |threads: &[i32]| threads.iter().copied().filter(|&tid| process.is_runnable(tid)).collect();
         let mut running: Vec<i32> = runnable(&self.recent);
         if running.is_empty() || self.next_scan.is_none_or(|due| Instant::now() >= due) {

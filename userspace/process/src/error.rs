@@ -48,7 +48,7 @@ fn sysctl(name: &str) -> Option<i32> {
 }
 
 impl ProcessError {
-    pub(crate) fn system(action: &'static str, source: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+    pub fn system(action: &'static str, source: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
         Self::System { action, source: source.into() }
     }
 

@@ -44,7 +44,11 @@ impl Events {
 
     /// Waits for up to `timeout`, or until `other` is readable. Returns whether it is time to quit.
     pub fn wait_for(&self, other: Option<BorrowedFd>, timeout: Duration) -> bool {
-        let watched = [self.quit.as_fd()].into_iter().chain(other);
+        self.wait_for_any(other.as_slice(), timeout)
+    }
+
+    pub fn wait_for_any(&self, others: &[BorrowedFd], timeout: Duration) -> bool {
+        let watched = [self.quit.as_fd()].into_iter().chain(others.iter().copied());
         let mut watched: Vec<PollFd> = watched.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // An interrupted wait is merely a short one.
         let _ = ppoll(&mut watched, Some(timeout.into()), None);

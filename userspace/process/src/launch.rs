@@ -44,7 +44,16 @@ fn failed(error: impl Into<io::Error>) -> ProcessError {
 
 impl Launched {
     /// Starts `command`, with no signal blocked, and holds it.
-    pub fn spawn(mut command: Command, privileged: Privileged) -> Result<Self> {
+    pub fn spawn(command: Command, privileged: Privileged) -> Result<Self> {
+        Self::start(command, privileged, true)
+    }
+
+    /// The same for a program that is wanted only for its loaded code. When it is let go, it ends without having begun.
+    pub fn stand_in(command: Command) -> Result<Self> {
+        Self::start(command, Privileged::Refuse, false)
+    }
+
+    fn start(mut command: Command, privileged: Privileged, may_begin: bool) -> Result<Self> {
         let (reader, writer) = io::pipe().map_err(failed)?;
         let pipe = reader.as_raw_fd();
         // SAFETY: between fork and exec the closure only makes three system calls, and allocates nothing.
@@ -59,7 +68,7 @@ impl Launched {
         let child =
             command.spawn().map_err(|error| failed(io::Error::new(error.kind(), format!("{name}: {error}"))))?;
         let mut launched = Self { child, hold: Some(writer) };
-        if let Err(error) = hold(Pid::from_raw(launched.pid()), pipe, privileged) {
+        if let Err(error) = hold(Pid::from_raw(launched.pid()), pipe, privileged, may_begin) {
             launched.abandon();
             return Err(error);
         }
@@ -143,7 +152,7 @@ fn privilege(pid: Pid) -> io::Result<Option<&'static str>> {
     Ok(signs.into_iter().find_map(|(holds, sign)| holds.then_some(sign)))
 }
 
-fn hold(pid: Pid, pipe: i32, privileged: Privileged) -> Result<()> {
+fn hold(pid: Pid, pipe: i32, privileged: Privileged, may_begin: bool) -> Result<()> {
     let mut registers = trap(pid)?;
     // While breakpoints are in its code the child cannot do without us. It has done nothing yet that could be lost.
     ptrace::setoptions(pid, ptrace::Options::PTRACE_O_EXITKILL).map_err(failed)?;
@@ -166,13 +175,14 @@ fn hold(pid: Pid, pipe: i32, privileged: Privileged) -> Result<()> {
     if (-4095..0).contains(&(page as i64)) {
         return Err(failed(Errno::from_raw(-(page as i32))));
     }
-    process.write(page, &waiting_stub(pipe, &registers).map_err(|error| failed(io::Error::other(error)))?)?;
+    process
+        .write(page, &waiting_stub(pipe, &registers, may_begin).map_err(|error| failed(io::Error::other(error)))?)?;
     ptrace::setregs(pid, user_regs_struct { rip: page, ..registers }).map_err(failed)?;
     ptrace::detach(pid, None).map_err(failed)
 }
 
-/// Reads from the pipe until it closes, closes it, and goes on with the `saved` registers.
-fn waiting_stub(pipe: i32, saved: &user_regs_struct) -> std::result::Result<Vec<u8>, IcedError> {
+/// Reads from the pipe until it closes, closes it, and goes on with the `saved` registers or else exits.
+fn waiting_stub(pipe: i32, saved: &user_regs_struct, goes_on: bool) -> std::result::Result<Vec<u8>, IcedError> {
     use code_asm::{CodeAssembler, eax, r11, rax, rcx, rdi, rdx, rsi};
     let mut a = CodeAssembler::new(64)?;
     let mut read = a.create_label();
@@ -182,7 +192,7 @@ fn waiting_stub(pipe: i32, saved: &user_regs_struct) -> std::result::Result<Vec<
     a.syscall()?;
     a.cmp(eax, -libc::EINTR)?;
     a.je(read)?;
-    a.mov(rax, libc::SYS_close as u64)?;
+    a.mov(rax, if goes_on { libc::SYS_close } else { libc::SYS_exit_group } as u64)?;
     a.syscall()?;
     let changed =
         [(rax, saved.rax), (rcx, saved.rcx), (rdx, saved.rdx), (rsi, saved.rsi), (rdi, saved.rdi), (r11, saved.r11)];

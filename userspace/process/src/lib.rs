@@ -10,7 +10,9 @@ mod entry_probes;
 mod error;
 mod events;
 mod exclusion;
+mod exec_feed;
 mod headroom;
+mod hold;
 mod inject;
 pub mod kernel;
 mod launch;
@@ -22,11 +24,13 @@ mod priority;
 pub mod proc_file;
 mod process;
 mod restartable;
+mod ring;
 mod sampler;
 mod seccomp;
 mod signals;
 mod stack_sampler;
 mod stopped;
+mod stopwatch;
 mod syscall;
 mod threads;
 mod tick;
@@ -38,7 +42,9 @@ pub use entry_probes::EntryProbes;
 pub use error::{ProcessError, Result};
 pub use events::{Bell, Events, Quitter, Wake};
 pub use exclusion::Exclusion;
+pub use exec_feed::ExecFeed;
 pub use headroom::{Headroom, own_cpu_time, thread_cpu_time};
+pub use hold::Hold;
 pub use inject::{Detour, Returned, STORE, STUB_LEN, is_stub, prepare_stubs};
 pub use launch::{Launched, Privileged};
 pub use life_events::{LifeEvent, LifeEvents, crash_signal};
@@ -51,6 +57,7 @@ pub use sampler::{Clock, Sample, Sampler};
 pub use signals::{Caught, Signals};
 pub use stack_sampler::{StackSample, StackSampler};
 pub use stopped::Stopped;
+pub use stopwatch::Stopwatch;
 pub use syscall::Syscall;
 pub use threads::{Position, Stillness};
 pub use user::{as_user, effective_user};
@@ -62,6 +69,15 @@ pub fn become_independent(name: &std::ffi::CStr) {
     // The first fails only for a process that leads a group already, and the second cannot fail.
     let _ = rustix::process::setsid();
     let _ = rustix::thread::set_name(name);
+}
+
+/// Closes all but the standard streams, so that nobody waits for us at the other end of a pipe, and unblocks all signals.
+/// For a program's start.
+pub fn drop_inheritance() {
+    // Setting an empty mask cannot fail.
+    let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
+    // SAFETY: nothing in this program owns a descriptor yet.
+    unsafe { libc::syscall(libc::SYS_close_range, 3usize, u32::MAX as usize, 0usize) };
 }
 
 /// Gives the kernel back what a large job has freed, which glibc would keep.

@@ -55,6 +55,15 @@ impl LifeEvents {
         Some(events)
     }
 
+    /// Asks to hear only of new programs, and of exits with a status other than 0. Before Linux 6.6 that changes nothing.
+    pub fn only_programs_and_failures(self) -> Self {
+        const EXEC_OR_FAILURE: u32 = 2 | 0x2000_0000;
+        let request = [44, libc::NLMSG_DONE as u32, 0, 0, CHANNEL, CHANNEL, 0, 0, 8, LISTEN, EXEC_OR_FAILURE];
+        // If it fails, we only hear of more.
+        let _ = send(self.0.as_raw_fd(), request.map(u32::to_ne_bytes).as_flattened(), MsgFlags::empty());
+        self
+    }
+
     /// The kind of event, and the first words of its data.
     fn receive(&self) -> Result<[u32; 5], Errno> {
         let mut bytes = [0; 128];
@@ -80,6 +89,12 @@ impl LifeEvents {
             });
         }
         events
+    }
+}
+
+impl AsFd for LifeEvents {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

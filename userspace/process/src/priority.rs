@@ -14,6 +14,17 @@ pub(crate) fn raise() -> bool {
     }
 }
 
+/// Undoes `raise`.
+pub(crate) fn lower() {
+    let none = libc::sched_param { sched_priority: 0 };
+    // SAFETY: both calls act on this thread alone, and the kernel only reads `none`.
+    unsafe {
+        if libc::syscall(libc::SYS_sched_getscheduler, 0) == libc::SCHED_FIFO.into() {
+            libc::syscall(libc::SYS_sched_setscheduler, 0, libc::SCHED_OTHER, &raw const none);
+        }
+    }
+}
+
 /// Keeps the calling thread on one CPU, if it may run there.
 pub(crate) fn pin(cpu: i32) -> bool {
     let Some(cpu) = usize::try_from(cpu).ok().filter(|&cpu| cpu < CpuSet::MAX_CPU) else { return false };

@@ -274,12 +274,14 @@ impl Process {
         proc_file::through_live_thread(self.pid, |id| File::open(format!("/proc/{id}/exe")))
     }
 
+    /// The value that an environment variable had when the process started.
+    pub fn variable(&self, name: &str) -> Option<OsString> {
+        self.in_live_folder(|folder| folder.environ()?.remove(OsStr::new(name)).ok_or(ProcError::NotFound(None))).ok()
+    }
+
     /// The libraries that `LD_PRELOAD` named when the process started.
     pub fn preloads(&self) -> Vec<PathBuf> {
-        let read = |folder: &procfs::process::Process| {
-            folder.environ()?.remove(OsStr::new("LD_PRELOAD")).ok_or(ProcError::NotFound(None))
-        };
-        let list = self.in_live_folder(read).unwrap_or_default();
+        let list = self.variable("LD_PRELOAD").unwrap_or_default();
         let names = list.as_bytes().split(|byte| b" :".contains(byte)).filter(|name| !name.is_empty());
         names.map(|name| OsStr::from_bytes(name).into()).collect()
     }

@@ -5,17 +5,13 @@
 
 use std::collections::{HashMap, HashSet, hash_map::Entry};
 use std::io;
-use std::num::NonZeroUsize;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::os::fd::{AsRawFd, OwnedFd};
 
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
-use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
+use perf_event_open_sys::{bindings as perf, ioctls};
 
-use crate::PAGE;
 use crate::error::{ProcessError, Result};
 use crate::process::Process;
+use crate::ring::{self, Ring};
 
 /// Holds half a second of samples at 5 kHz, and fits the locked memory that an unprivileged user gets per CPU.
 const RING_BYTES: usize = 128 << 10;
@@ -93,13 +89,11 @@ impl Sampler {
     }
 
     fn follow(&mut self, process: &Process, threads: Vec<i32>) -> io::Result<()> {
-        // SAFETY: sysconf takes an integer and touches no memory.
-        let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as i32;
         let mut known = HashSet::new();
         // The second listing catches threads that were started, by one not yet followed, during the first pass.
         for tid in threads.into_iter().chain(std::iter::once_with(|| process.threads()).flatten().flatten()) {
             if known.insert(tid) {
-                (0..cpus).try_for_each(|cpu| self.follow_on(tid, cpu))?;
+                ring::cpus().try_for_each(|cpu| self.follow_on(tid, cpu))?;
             }
         }
         if self.rings.is_empty() { Err(io::Error::from_raw_os_error(libc::ENODEV)) } else { Ok(()) }
@@ -126,11 +120,9 @@ impl Sampler {
     }
 
     fn open(&self, tid: i32, cpu: i32) -> io::Result<OwnedFd> {
-        let mut attributes =
-            perf::perf_event_attr { size: size_of::<perf::perf_event_attr>() as u32, ..Default::default() };
-        (attributes.type_, attributes.config) = match self.clock {
-            Clock::Cycles => (perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_CPU_CYCLES.into()),
-            Clock::CpuClock => (perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK.into()),
+        let mut attributes = match self.clock {
+            Clock::Cycles => ring::attributes(perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_CPU_CYCLES),
+            Clock::CpuClock => ring::attributes(perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK),
         };
         attributes.sample_type = (perf::PERF_SAMPLE_IP | perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_REGS_USER).into();
         attributes.sample_regs_user = STACK_POINTER;
@@ -143,15 +135,7 @@ impl Sampler {
         attributes.set_freq(1);
         attributes.set_inherit(1);
         attributes.set_inherit_thread(1);
-        attributes.set_exclude_kernel(1);
-        attributes.set_exclude_hv(1);
-        // SAFETY: `attributes` is a whole, initialised perf_event_attr that states its own size.
-        let event = unsafe { perf_event_open(&raw mut attributes, tid, cpu, -1, perf::PERF_FLAG_FD_CLOEXEC.into()) };
-        if event < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
-        Ok(unsafe { OwnedFd::from_raw_fd(event) })
+        ring::open(attributes, tid, cpu)
     }
 
     /// Samples at no more than `rate` from now on. Threads that have started since the sampler did keep their rate.
@@ -191,64 +175,14 @@ impl Sampler {
     /// Passes on each new sample's thread, instruction pointer, and words from the registers on.
     pub(crate) fn visit(&mut self, mut visit: impl FnMut(i32, u64, &[[u8; 8]])) {
         for ring in self.rings.values_mut() {
-            let bytes = ring.take();
-            let mut rest = bytes.as_chunks::<8>().0;
-            while let Some(header) = rest.first().map(|word| u64::from_le_bytes(*word))
-                && let Some((record, after)) = rest.split_at_checked(((header >> 48) as usize / 8).max(1))
-            {
-                rest = after;
-                if header as u32 == perf::PERF_RECORD_SAMPLE
-                    && let [_, ip, ids, _abi, ref words @ ..] = *record
+            ring.visit(|kind, _, record| {
+                if kind == perf::PERF_RECORD_SAMPLE
+                    && let [ip, ids, _abi, ref words @ ..] = *record
                     && u64::from_le_bytes(ids) as i32 == self.pid
                 {
-                    let tid = (u64::from_le_bytes(ids) >> 32) as i32;
-                    visit(tid, u64::from_le_bytes(ip), words);
+                    visit((u64::from_le_bytes(ids) >> 32) as i32, u64::from_le_bytes(ip), words);
                 }
-            }
+            });
         }
-    }
-}
-
-/// One page of control fields, then the records.
-struct Ring {
-    event: OwnedFd,
-    base: NonNull<libc::c_void>,
-    bytes: usize,
-}
-
-impl Ring {
-    fn map(event: OwnedFd, bytes: usize) -> io::Result<Self> {
-        let len = NonZeroUsize::new(PAGE as usize + bytes).ok_or(io::ErrorKind::InvalidInput)?;
-        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: a new mapping at an address that the kernel chooses disturbs nothing.
-        let base = unsafe { mmap(None, len, protection, MapFlags::MAP_SHARED, &event, 0) }?;
-        Ok(Self { event, base, bytes })
-    }
-
-    fn take(&mut self) -> Vec<u8> {
-        let control = self.base.as_ptr().cast::<perf::perf_event_mmap_page>();
-        // SAFETY: the mapping starts with this structure and lives as long as `self`. Both fields are aligned, and the
-        // kernel reads and writes them atomically.
-        let (head, tail) = unsafe {
-            (AtomicU64::from_ptr(&raw mut (*control).data_head), AtomicU64::from_ptr(&raw mut (*control).data_tail))
-        };
-        let (start, end) = (tail.load(Ordering::Relaxed), head.load(Ordering::Acquire));
-        let (offset, len) = (start as usize % self.bytes, (end.wrapping_sub(start) as usize).min(self.bytes));
-        let before_wrap = len.min(self.bytes - offset);
-        // SAFETY: both parts lie inside the mapping, and the kernel leaves them alone until the tail moves.
-        let bytes = unsafe {
-            let records = self.base.as_ptr().cast::<u8>().add(PAGE as usize);
-            let first = std::slice::from_raw_parts(records.add(offset), before_wrap);
-            [first, std::slice::from_raw_parts(records, len - before_wrap)].concat()
-        };
-        tail.store(end, Ordering::Release);
-        bytes
-    }
-}
-
-impl Drop for Ring {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping that `map` made, and no reference into it outlives `take`.
-        let _ = unsafe { munmap(self.base, PAGE as usize + self.bytes) };
     }
 }

@@ -50,6 +50,10 @@ impl<'a> Stopped<'a> {
         Some(Self { process, tid, stop, registers: ptrace::getregs(tid).ok()?, was_unconfined: false, began })
     }
 
+    pub(crate) fn with_registers(process: &'a Process, tid: Pid, stop: Stop, registers: user_regs_struct) -> Self {
+        Self { process, tid, stop, registers, was_unconfined: false, began: Instant::now() }
+    }
+
     pub fn process(&self) -> &'a Process {
         self.process
     }
@@ -112,11 +116,15 @@ impl<'a> Stopped<'a> {
 
 impl Drop for Stopped<'_> {
     fn drop(&mut self) {
-        let signal = if let Stop::Signal(signal) = self.stop { signal } else { 0 };
-        // SAFETY: PTRACE_DETACH takes the signal as an integer and touches no memory. nix's wrapper cannot pass on
-        // real-time signals. It fails only if the thread was killed.
-        unsafe { libc::ptrace(libc::PTRACE_DETACH, self.tid(), 0usize, signal as usize) };
+        detach(self.tid, self.stop);
     }
+}
+
+pub(crate) fn detach(tid: Pid, stop: Stop) {
+    let signal = if let Stop::Signal(signal) = stop { signal } else { 0 };
+    // SAFETY: PTRACE_DETACH takes the signal as an integer and touches no memory. nix's wrapper cannot pass on
+    // real-time signals. It fails only if the thread was killed, or has been let go already.
+    unsafe { libc::ptrace(libc::PTRACE_DETACH, tid.as_raw(), 0usize, signal as usize) };
 }
 
 /// Traces a thread without disturbing it. False if it has ended.

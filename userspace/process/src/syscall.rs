@@ -44,6 +44,22 @@ impl Syscall {
         Self::mmap(at, len, WRITABLE, libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED)
     }
 
+    /// Makes a file in memory, whose name is the string at `name`.
+    pub fn memory_file(name: u64) -> Self {
+        Self::new("memfd_create", libc::SYS_memfd_create, [name, libc::MFD_CLOEXEC.into()])
+    }
+
+    /// Replaces writable memory of our own at `at` with a part of a file.
+    pub fn share_file(at: u64, len: u64, descriptor: u64, offset: u64) -> Self {
+        let mut call = Self::mmap(at, len, WRITABLE, libc::MAP_SHARED | libc::MAP_FIXED);
+        call.arguments[4..].copy_from_slice(&[descriptor, offset]);
+        call
+    }
+
+    pub fn close(descriptor: u64) -> Self {
+        Self::new("close", libc::SYS_close, [descriptor])
+    }
+
     /// Maps one executable page, anywhere.
     pub fn map_code_page() -> Self {
         Self::mmap(0, PAGE, EXECUTABLE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS)

@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 
 use crate::EmitError;
 use crate::fragment::{Fragment, Span, SpanKind};
+use crate::relocation::{Field, Width};
 
 /// A landing pad of the original, and how far the stack pointer is too low for it.
 type Landing = (u64, u16);
@@ -57,7 +58,13 @@ impl Stubs {
     }
 
     /// The table for a run of spans from one function, for address `at`.
-    pub fn table(&self, at: u64, handlers: &Handlers, run: &[(&Span, u32)]) -> Result<Vec<u8>, EmitError> {
+    pub fn table(
+        &self,
+        at: u64,
+        handlers: &Handlers,
+        run: &[(&Span, u32)],
+        note: &mut dyn FnMut(Field),
+    ) -> Result<Vec<u8>, EmitError> {
         let mut sites = Vec::new();
         for (range, pad, action) in self.call_sites(handlers, run) {
             [range.start, range.end - range.start, pad, action].into_iter().for_each(|value| uleb(&mut sites, value));
@@ -66,7 +73,7 @@ impl Stubs {
         uleb(&mut body, sites.len() as u64);
         body.extend(sites.iter().chain(&handlers.actions));
         match &handlers.types {
-            Some(types) => with_types(at, &body, types),
+            Some(types) => with_types(at, &body, types, note),
             None => Ok([&[dw::DW_EH_PE_omit.0; 2][..], &body].concat()),
         }
     }
@@ -97,7 +104,7 @@ impl Stubs {
 }
 
 /// A header, `body`, the types from the last to the first, and the lists.
-fn with_types(at: u64, body: &[u8], types: &Types) -> Result<Vec<u8>, EmitError> {
+fn with_types(at: u64, body: &[u8], types: &Types, note: &mut dyn FnMut(Field)) -> Result<Vec<u8>, EmitError> {
     // The distance to the table's base has a fixed length, since the padding before the types depends on that.
     const DISTANCE_LEN: usize = 4;
     let (len, header_len) = (types.entry_len(), 2 + DISTANCE_LEN);
@@ -109,7 +116,12 @@ fn with_types(at: u64, body: &[u8], types: &Types) -> Result<Vec<u8>, EmitError>
     bytes.resize(first, 0);
     for &address in types.entries.iter().rev() {
         let is_relative = types.is_relative() && address != 0;
-        let value = address.wrapping_sub(if is_relative { at + bytes.len() as u64 } else { 0 });
+        let (here, width) = (at + bytes.len() as u64, if len == 4 { Width::Signed32 } else { Width::Whole64 });
+        let from = if is_relative { here } else { 0 };
+        if address != 0 {
+            note(Field { at: here, width, to: address, from });
+        }
+        let value = address.wrapping_sub(from);
         if is_relative && len == 4 && i32::try_from(value as i64).is_err() {
             return Err(EmitError::OutOfReach(address));
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use iced_x86::Decoder;
 use reopt_image::Frame;
 
-use crate::relocation::{Move, Relocation};
+use crate::relocation::{Field, Move, Relocation};
 use crate::sites::PATCH_LEN;
 use crate::{EmitError, unwind};
 
@@ -112,11 +112,20 @@ impl Fragment {
 
     /// Builds the metadata for address `at`, which is aligned to 8.
     pub fn metadata(&self, at: u64) -> Result<Metadata, EmitError> {
-        let (mut bytes, eh_frame_hdr) = unwind::emit(self, at)?;
+        self.metadata_with_fields(at, &mut |_| {})
+    }
+
+    /// Also tells `note` of each field in it that depends on an address.
+    pub fn metadata_with_fields(&self, at: u64, note: &mut dyn FnMut(Field)) -> Result<Metadata, EmitError> {
+        let (mut bytes, eh_frame_hdr) = unwind::emit(self, at, note)?;
         let start = at + bytes.len() as u64;
         let is_probe = |span: &Span| matches!(span.kind, SpanKind::Probe { .. });
         // The table does not say how far a probe has moved the stack pointer, so its parts need only one entry.
         for same in self.spans.chunk_by(|a, b| is_probe(a) && is_probe(b) && a.original == b.original) {
+            if same[0].original != 0 {
+                // No move carries into the kind, which is the word's last byte.
+                note(Field::absolute(at + bytes.len() as u64 + 4, same[0].original));
+            }
             bytes.extend(pack(same[0].offset, same[0].original, same[0].kind));
         }
         Ok(Metadata { span_table: start..at + bytes.len() as u64, bytes, eh_frame_hdr })

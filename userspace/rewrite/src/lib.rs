@@ -39,5 +39,5 @@ pub use error::EmitError;
 pub use fragment::{CodeMap, Fragment, Metadata, Span, SpanKind};
 pub use function::{Block, Destination, Exit, Function, Insn};
 pub use refusal::Refusal;
-pub use relocation::{Anchor, Relocation, Width};
+pub use relocation::{Anchor, Field, Relocation, Width};
 pub use sweep::Sweep;

@@ -1,6 +1,8 @@
 //! Every reason for leaving code alone, as users read it.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, thiserror::Error)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, thiserror::Error, Serialize, Deserialize)]
 pub enum Refusal {
     #[error("not in a mapped file (generated code, or the vDSO)")]
     NotInFile,

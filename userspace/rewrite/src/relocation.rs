@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use reopt_image::Frame;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use crate::error::EmitError;
 
@@ -22,7 +23,7 @@ pub enum Anchor {
     PerhapsOutside,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Width {
     /// Four bytes that the processor extends by their sign.
     Signed32,
@@ -32,7 +33,7 @@ pub enum Width {
 }
 
 impl Width {
-    pub(crate) fn bytes(self) -> usize {
+    pub fn bytes(self) -> usize {
         if self == Self::Whole64 { 8 } else { 4 }
     }
 }
@@ -49,6 +50,12 @@ pub struct Relocation {
 }
 
 impl Relocation {
+    /// Whether a fragment's bytes hold what it says.
+    pub fn is_in(&self, bytes: &[u8]) -> bool {
+        let (mut expected, field) = ([0; 8], bytes.get(self.offset as usize..).unwrap_or_default());
+        Self { offset: 0, ..*self }.apply(&mut expected).is_ok() && field.starts_with(&expected[..self.width.bytes()])
+    }
+
     pub(crate) fn apply(&self, bytes: &mut [u8]) -> Result<(), EmitError> {
         let value = match (self.width, self.to.wrapping_sub(self.from)) {
             (Width::Signed32, value) if i32::try_from(value as i64).is_err() => {
@@ -60,6 +67,21 @@ impl Relocation {
         let (offset, len) = (self.offset as usize, self.width.bytes());
         bytes.get_mut(offset..offset + len).ok_or(EmitError::Malformed)?.copy_from_slice(&value.to_le_bytes()[..len]);
         Ok(())
+    }
+}
+
+/// Bytes in a fragment's tables that change with `to` less `from`. A `from` of zero does not move.
+#[derive(Clone, Copy, Debug)]
+pub struct Field {
+    pub at: u64,
+    pub width: Width,
+    pub to: u64,
+    pub from: u64,
+}
+
+impl Field {
+    pub(crate) fn absolute(at: u64, to: u64) -> Self {
+        Self { at, width: Width::Whole64, to, from: 0 }
     }
 }
 

@@ -20,7 +20,7 @@ use crate::asm::{Asm, Place, To};
 use crate::sites::{self, Door};
 use crate::unwinder::Service;
 use crate::values::{Value, Values};
-use crate::{EmitError, Exit, Fragment, Function, Insn};
+use crate::{EmitError, Exit, Fragment, Function, Insn, Width};
 
 pub(crate) const RED_ZONE: i32 = 128;
 
@@ -73,7 +73,9 @@ pub fn call_doors(room: Range<u64>, state: u64, doors: &[CallDoor]) -> Result<(R
         asm.probe(at, 8);
         asm.bytes(&CALL_DOOR_START[..1]);
         asm.probe(at, 16);
-        asm.bytes(&[&CALL_DOOR_START[1..], &(state + recall::state::TOUCHED).to_le_bytes(), &LOAD_RCX].concat());
+        asm.bytes(&CALL_DOOR_START[1..]);
+        asm.absolute(Width::Whole64, Place::Address(state + recall::state::TOUCHED));
+        asm.bytes(&LOAD_RCX);
         asm.bytes(&[JRCXZ, 6, POP_RCX]);
         asm.probe(at, 8);
         asm.rip(&[sites::JUMP], Place::Address(callee), &[]);

@@ -4,7 +4,7 @@
 
 use gimli::write::{
     Address, CallFrameInstruction as Op, CommonInformationEntry, EhFrame, EndianVec, Expression, FrameDescriptionEntry,
-    FrameTable,
+    FrameTable, Writer,
 };
 use gimli::{Encoding, EndianSlice, Format, LittleEndian, Operation, Register, constants as dw};
 use reopt_image::{Cfa, Frame, RETURN_ADDRESS, RSP, Row, Rule};
@@ -12,6 +12,7 @@ use reopt_image::{Cfa, Frame, RETURN_ADDRESS, RSP, Row, Rule};
 use crate::EmitError;
 use crate::exceptions::Stubs;
 use crate::fragment::{Fragment, Span};
+use crate::relocation::{Field, Width};
 
 const ENCODING: Encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 1 };
 /// Entries take far more memory before they are encoded than after.
@@ -48,10 +49,51 @@ pub(crate) fn can_move(frame: &Frame) -> bool {
     !frame.is_signal_trampoline && frame.rows.iter().all(|(_, row)| movable(row))
 }
 
+/// A section being written, with the offset and value of each address in it. All are absolute.
+struct Section(EndianVec<LittleEndian>, Vec<(usize, u64)>);
+
+impl Section {
+    fn note(&mut self, address: Address) {
+        if let Address::Constant(value) = address {
+            self.1.push((self.0.len(), value));
+        }
+    }
+}
+
+impl Writer for Section {
+    type Endian = LittleEndian;
+
+    fn endian(&self) -> LittleEndian {
+        LittleEndian
+    }
+
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> gimli::write::Result<()> {
+        self.0.write(bytes)
+    }
+
+    fn write_at(&mut self, offset: usize, bytes: &[u8]) -> gimli::write::Result<()> {
+        self.0.write_at(offset, bytes)
+    }
+
+    fn write_address(&mut self, address: Address, size: u8) -> gimli::write::Result<()> {
+        self.note(address);
+        self.0.write_address(address, size)
+    }
+
+    fn write_eh_pointer(&mut self, address: Address, encoding: dw::DwEhPe, size: u8) -> gimli::write::Result<()> {
+        self.note(address);
+        self.0.write_eh_pointer(address, encoding, size)
+    }
+}
+
 /// The fragment's unwind data for address `at`, and the address of its search table.
-pub(crate) fn emit(fragment: &Fragment, at: u64) -> Result<(Vec<u8>, u64), EmitError> {
+pub(crate) fn emit(fragment: &Fragment, at: u64, note: &mut dyn FnMut(Field)) -> Result<(Vec<u8>, u64), EmitError> {
     let (mut bytes, mut table, mut starts) = (Vec::new(), FrameTable::default(), Vec::new());
-    let mut section = EhFrame(EndianVec::new(LittleEndian));
+    let mut section = EhFrame(Section(EndianVec::new(LittleEndian), Vec::new()));
     let spans: Vec<(&Span, u32)> = fragment.extents().filter(|(span, end)| span.offset < *end).collect();
     let stubs = Stubs::of(fragment);
     for run in spans.chunk_by(|a, b| a.0.frame == b.0.frame) {
@@ -63,7 +105,7 @@ pub(crate) fn emit(fragment: &Fragment, at: u64) -> Result<(Vec<u8>, u64), EmitE
         if let Some(handlers) = &frame.handlers {
             let table = at + bytes.len() as u64;
             entry.lsda = Some(Address::Constant(table));
-            bytes.extend(stubs.table(table, handlers, run)?);
+            bytes.extend(stubs.table(table, handlers, run, note)?);
         }
         let common = table.add_cie(common_entry(frame));
         table.add_fde(common, entry);
@@ -74,11 +116,12 @@ pub(crate) fn emit(fragment: &Fragment, at: u64) -> Result<(Vec<u8>, u64), EmitE
     bytes.resize(bytes.len().next_multiple_of(8), 0);
     let section_at = at + bytes.len() as u64;
     table.write_eh_frame(&mut section)?;
-    let section = section.0.into_vec();
+    let (section, addresses) = (section.0.0.into_vec(), section.0.1);
+    addresses.into_iter().for_each(|(offset, to)| note(Field::absolute(section_at + offset as u64, to)));
     bytes.extend(&section);
     bytes.extend([0; 8]);
     bytes.resize(bytes.len().next_multiple_of(8), 0);
-    describe_object(&mut bytes, at, fragment, 12 + 8 * starts.len() as u64);
+    describe_object(&mut bytes, at, fragment, 12 + 8 * starts.len() as u64, note);
 
     let header_at = at + bytes.len() as u64;
     let relative = |address: u64, from: u64| {
@@ -90,6 +133,7 @@ pub(crate) fn emit(fragment: &Fragment, at: u64) -> Result<(Vec<u8>, u64), EmitE
     bytes.extend(relative(section_at, header_at + 4)?);
     bytes.extend((starts.len() as u32).to_le_bytes());
     for (start, offset) in starts.into_iter().zip(entry_offsets(&section)) {
+        note(Field { at: at + bytes.len() as u64, width: Width::Signed32, to: start, from: header_at });
         bytes.extend(relative(start, header_at)?);
         bytes.extend(relative(section_at + offset as u64, header_at)?);
     }
@@ -97,13 +141,14 @@ pub(crate) fn emit(fragment: &Fragment, at: u64) -> Result<(Vec<u8>, u64), EmitE
 }
 
 /// What `dl_iterate_phdr` shows of a fragment: two program headers and a name, which end where the search table starts.
-fn describe_object(bytes: &mut Vec<u8>, at: u64, fragment: &Fragment, table_len: u64) {
+fn describe_object(bytes: &mut Vec<u8>, at: u64, fragment: &Fragment, table_len: u64, note: &mut dyn FnMut(Field)) {
     const LOAD_READ_EXECUTE: u64 = 5 << 32 | 1;
     const EH_FRAME_READ: u64 = 4 << 32 | 0x6474_e550;
     let table = at + bytes.len() as u64 + PROGRAM_HEADERS_BEFORE as u64;
     for (kind, start, len) in
         [(LOAD_READ_EXECUTE, fragment.base, fragment.code_len.into()), (EH_FRAME_READ, table, table_len)]
     {
+        [16, 24].into_iter().for_each(|offset| note(Field::absolute(at + bytes.len() as u64 + offset, start)));
         bytes.extend([kind, 0, start, start, len, len, 1].map(u64::to_le_bytes).as_flattened());
     }
     bytes.extend(OBJECT_NAME);

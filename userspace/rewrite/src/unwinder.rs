@@ -5,6 +5,7 @@
 
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Register};
 use reopt_image::{Image, Svma};
+use serde::{Deserialize, Serialize};
 
 use crate::values::{self, Value};
 
@@ -21,7 +22,7 @@ const MOST_CHUNKS: usize = 1024;
 const MOST_FINDS: usize = 4096;
 
 /// A function whose answers must allow for the cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Service {
     ListObjects,
     FindObject,
@@ -51,14 +52,14 @@ pub const FIND: &str = "_dl_find_object";
 const WALK: &str = "_Unwind_Backtrace";
 
 /// A call to a service in the same file, or a `lea` of its address. Its last four bytes are the displacement.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Reference {
     pub end: Svma,
     pub to: Svma,
     pub service: Service,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Unwinder {
     /// The file has code that looks for unwind tables.
     pub is_present: bool,

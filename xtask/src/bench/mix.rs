@@ -65,7 +65,12 @@ fn compiles(sh: &Shell) -> Result<Request> {
     Ok(Box::new(move |round| files[(round % SOURCES) as usize].clone()))
 }
 
-fn source(seed: u64) -> String {
+/// A whole run of SQLite: the schema, and statements of one fashion.
+pub fn script(seed: u64) -> String {
+    format!("{SCHEMA}{}", statements(seed, seed, 20_000))
+}
+
+pub fn source(seed: u64) -> String {
     let (mut rng, mut bodies) = (Rng::with_seed(seed), BODIES.lines().collect::<Vec<_>>());
     rng.shuffle(&mut bodies);
     let functions = bodies.iter().take(2).enumerate().map(|(index, body)| {

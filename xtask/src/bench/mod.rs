@@ -2,6 +2,7 @@
 
 mod agent;
 mod bolt;
+mod builds;
 mod kills;
 mod links;
 mod loops;
@@ -20,6 +21,7 @@ mod plot;
 mod postgres;
 pub mod race;
 mod rebuild;
+mod restarts;
 mod section;
 mod servers;
 mod shop;
@@ -44,11 +46,13 @@ use self::workloads::Workload;
 use crate::host;
 
 /// In the order of the page.
-const SECTIONS: [Section; 16] = [
+const SECTIONS: [Section; 18] = [
     stock::SECTION,
     mixes::SECTION,
     peak::SECTION,
     pgbench::SECTION,
+    restarts::SECTION,
+    builds::SECTION,
     links::SECTION,
     stops::SECTION,
     kills::SECTION,
@@ -71,7 +75,7 @@ const DEFAULT_SECONDS: u64 = 5;
 pub struct Args {
     #[arg(
         value_parser = PossibleValuesParser::new(SECTIONS.map(|section| PossibleValue::new(section.name).help(section.title))),
-        default_values = ["stock", "mixes", "peak", "pgbench", "links", "stops", "kills"],
+        default_values = ["stock", "mixes", "peak", "pgbench", "restarts", "builds", "links", "stops", "kills"],
     )]
     sections: Vec<String>,
     /// Only install and build what the sections need, which takes no quiet machine

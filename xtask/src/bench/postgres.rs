@@ -23,6 +23,7 @@ pub fn install(bench: &Bench) -> Result<()> {
 pub struct Postgres {
     pub server: Job,
     pub name: String,
+    program: PathBuf,
     /// Its socket is here too.
     pub data: PathBuf,
 }
@@ -32,14 +33,16 @@ impl Postgres {
         let data = workloads::cluster(bench.sh, scratch)?;
         let name = format!("pg{}-{}", std::process::id(), data.file_name().unwrap_or_default().display());
         std::os::unix::fs::symlink(Workload::Postgres.stock(bench.sh)?, scratch.join(&name))?;
-        let mut command = Command::new("env");
-        command.args(as_nobody()).arg(scratch.join(&name)).args(SETTINGS).args(["-c", "max_connections=250"]);
-        command.arg("-D").arg(&data).arg("-k").arg(&data).current_dir("/");
-        let mut server = Job::start(&mut command, &data.with_extension("log"), Signal::SIGINT)?;
-        server.wait_for("it is ready", |job| job.log().contains("ready to accept connections").then_some(()))?;
-        let postgres = Self { server, name, data };
+        let server = serve(&scratch.join(&name), &data)?;
+        let postgres = Self { server, program: scratch.join(&name), name, data };
         job::ask(postgres.pgbench(&["-i", "-s", "5"]), scratch)?;
         Ok(postgres)
+    }
+
+    pub fn restart(&mut self) -> Result<()> {
+        self.server.signal(Signal::SIGINT).and_then(|()| self.server.wait_for_success())?;
+        self.server.ensure_log_lacks(&["terminated by signal", "PANIC"])?;
+        serve(&self.program, &self.data).map(|server| self.server = server)
     }
 
     fn pgbench(&self, flags: &[&str]) -> Command {
@@ -91,4 +94,14 @@ impl Postgres {
         self.server.ensure_log_lacks(&["terminated by signal", "PANIC"])?;
         self.family()?.iter().try_for_each(|process| process.ensure_restored())
     }
+}
+
+/// Returns once it is ready.
+fn serve(program: &Path, data: &Path) -> Result<Job> {
+    let mut command = Command::new("env");
+    command.args(as_nobody()).arg(program).args(SETTINGS).args(["-c", "max_connections=250"]);
+    command.arg("-D").arg(data).arg("-k").arg(data).current_dir("/");
+    let mut server = Job::start(&mut command, &data.with_extension("log"), Signal::SIGINT)?;
+    server.wait_for("it is ready", |job| job.log().contains("ready to accept connections").then_some(()))?;
+    Ok(server)
 }

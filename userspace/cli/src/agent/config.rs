@@ -110,7 +110,7 @@ impl TryFrom<String> for Pattern {
 
 impl Default for StoreTable {
     fn default() -> Self {
-        Self { path: Absolute("/var/lib/reopt".into()), max_size: 512 << 20 }
+        Self { path: Absolute(reopt_controller::Store::AGENTS.into()), max_size: reopt_controller::Store::DEFAULT_SIZE }
     }
 }
 

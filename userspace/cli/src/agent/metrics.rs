@@ -44,7 +44,7 @@ pub fn render(overview: &Overview, figures: &Figures, store: &Store) -> String {
     add("blocked_builds", "Builds that are left alone after a crash.", one(store.blocked_builds() as f64));
     add("config_valid", "0 if the last reload failed.", one(f64::from(!figures.is_config_stale)));
     add("kill_switch", "1 while the kill switch's file exists.", one(f64::from(figures.is_killed)));
-    add("store_bytes", "The size of the stored profiles.", one(store.bytes() as f64));
+    add("store_bytes", "The size of the stored profiles and code.", one(store.bytes() as f64));
     add("errors_total", "Errors in the log, apart from crashes.", one(figures.errors as f64));
     text
 }

@@ -89,6 +89,8 @@ pub(crate) struct Survey {
     between: VecDeque<u64>,
     /// Those from within bursts that have yet to show whether threads get into the copy.
     unreviewed: Vec<Sample>,
+    /// The counters as they were last read, if growing has broken off. The target may have gone since.
+    pub broken_off: Option<Snapshot>,
 }
 
 impl Survey {
@@ -192,12 +194,25 @@ impl Survey {
         target: &mut Target,
         watch: &mut Watch,
         bursts: &mut Bursts,
-        (hot, taps): (&HotCode, &[u64]),
+        found: (&HotCode, &[u64]),
         steps: usize,
+    ) -> Result<(Snapshot, Duration)> {
+        let mut last = self.profiler.snapshot(&target.process)?;
+        let covered = self.grow_from(target, watch, bursts, found, (steps, &mut last));
+        self.broken_off = covered.is_err().then_some(last);
+        covered
+    }
+
+    fn grow_from(
+        &mut self,
+        target: &mut Target,
+        watch: &mut Watch,
+        bursts: &mut Bursts,
+        (hot, taps): (&HotCode, &[u64]),
+        (steps, last): (usize, &mut Snapshot),
     ) -> Result<(Snapshot, Duration)> {
         self.between = hot.samples.iter().map(|sample| sample.ip).collect();
         let mut requests = first_requests(target, hot);
-        let mut last = self.profiler.snapshot(&target.process)?;
         // Only samples can show that the gates are too few.
         let has_budget = !hot.samples.is_empty() && !self.profiler.atomic;
         self.profiler.gate_budget =
@@ -216,7 +231,7 @@ impl Survey {
             }
             let burst = self.burst(target, watch, bursts, time * (1 + functions / 2000) as u32)?;
             let exits;
-            (requests, exits) = self.look_back(target, &burst, &mut last)?;
+            (requests, exits) = self.look_back(target, &burst, last)?;
             let optimized = burst.inside.iter().filter(|sample| target.live_origin(sample.ip).is_some()).count();
             let most = if functions <= FEW_FUNCTIONS { SMALL_UNTAPPED_SHARE } else { UNTAPPED_SHARE };
             untapped = if optimized as f64 > burst.inside.len() as f64 * most { untapped + 1 } else { 0 };
@@ -227,13 +242,13 @@ impl Survey {
                 requests.gates.extend(first_requests(target, hot).gates);
             }
             self.is_leaky = exits > COVERED_EXIT_SHARE && step < LEAKY_STEPS;
-            requests.gates.extend(self.profiler.rare_blocks(&last, LONG_LIVED_SHARE));
+            requests.gates.extend(self.profiler.rare_blocks(last, LONG_LIVED_SHARE));
             let wants_gates = untapped > 0 || (self.was_outside && self.profiler.gate_budget.is_some());
             quiet = if exits < COVERED_EXIT_SHARE && !wants_gates { quiet + 1 } else { 0 };
             match quiet {
                 0 => quiet_since = last.clone(),
                 1 => {}
-                _ => self.profiler.settle_gates(&last, &quiet_since),
+                _ => self.profiler.settle_gates(last, &quiet_since),
             }
             if exits > FAIR_EXIT_SHARE || wants_gates {
                 baseline = (last.clone(), bursts.open_time);
@@ -299,7 +314,7 @@ impl Survey {
     }
 }
 
-fn first_requests(target: &Target, hot: &HotCode) -> Requests {
+pub(crate) fn first_requests(target: &Target, hot: &HotCode) -> Requests {
     let mut requests = Requests::default();
     hot.samples.iter().for_each(|sample| *requests.code.entry(sample.ip).or_default() += 1);
     requests.gates = gates(target, &requests.code);

@@ -20,6 +20,7 @@ use super::shared::Post;
 use super::worker::{Mailbox, Message, Product, Worker};
 use crate::account::Load;
 use crate::error::{Error, Result};
+use crate::optimizing::installed::Installed;
 use crate::options::Options;
 use crate::report::Progress;
 
@@ -83,7 +84,14 @@ impl Engine {
     pub fn add_build(&mut self, build_id: &str, name: String, profile: Option<Arc<Profile>>, is_blocked: bool) {
         self.inform(policy::Event::BuildFound { build: build_id.into(), has_profile: profile.is_some() });
         self.inform(policy::Event::Blocked { build: build_id.into(), is_blocked });
-        self.builds.insert(build_id.into(), Build::new(name, profile, &self.options));
+        let build = Build::new(name, profile, &self.options);
+        build.code.iter().for_each(|code| code.mark_stored());
+        self.builds.insert(build_id.into(), build);
+    }
+
+    /// Lets the members that have this code from the store keep it.
+    pub fn take_in(&self, build_id: &str, installed: Arc<Installed>) {
+        self.builds.get(build_id).and_then(|build| build.code.as_ref()).inspect(|code| code.take_in(installed));
     }
 
     pub fn add(&mut self, facts: Facts, process: Process, build_id: String, mode: Mode) -> Result<()> {

@@ -49,6 +49,13 @@ pub enum EventKind {
         bytes: u64,
         is_emitted: bool,
     },
+    /// It was started with code from the store, and has outlived its launch.
+    Stored {
+        functions: usize,
+        bytes: u64,
+    },
+    /// Something in the store could not be used or written.
+    Dropped(String),
     Restored {
         patches: usize,
     },

@@ -7,12 +7,13 @@ use reopt_policy::{Job, Outcome, Service, Speedup};
 use reopt_process::{Events, Facts, Process, ProcessError, Sample, Sampler, Stops, Wake};
 use reopt_rewrite::CodeMap;
 
-use super::shared::{Installed, Post, SharedCode};
+use super::shared::{Post, SharedCode};
 use crate::account::{Account, Purse};
 use crate::detach;
 use crate::error::{Error, Result};
 use crate::inspect::perf_map::PerfMap;
 use crate::inspect::status::{Heat, Phase, Publisher};
+use crate::optimizing::installed::Installed;
 use crate::options::Options;
 use crate::patching::cache::{Cache, Role};
 use crate::patching::journal::{Journal, Record};
@@ -131,7 +132,7 @@ impl MemberJob {
             if !libraries::are_relocated(&target)? {
                 return Err(Error::Starting);
             }
-            code.install(&mut target, self.facts.lineage, &self.options)
+            code.install(&mut target, (self.facts.lineage, &self.build_id), &self.options)
         });
         if outcome.is_err() && !target.patcher.applied.is_empty() {
             // The next job tries again.

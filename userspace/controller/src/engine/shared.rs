@@ -12,18 +12,21 @@ use rustc_hash::FxHashMap;
 
 use crate::counting::profiler::Counts;
 use crate::error::Result;
+use crate::optimizing::installed::Installed;
 use crate::optimizing::layouts::Layouts;
 use crate::optimizing::optimizer::{self, Draft, Part};
 use crate::optimizing::{reclaim, warm};
 use crate::options::Options;
 use crate::patching::arena::Region;
-use crate::patching::journal::Patch;
+use crate::patching::cache::tape::Tape;
 use crate::patching::modules::Module;
 use crate::patching::originals::Originals;
+use crate::patching::patcher::Layer;
 use crate::patching::target::Target;
-use crate::patching::text::Bytes;
 use crate::patching::{cache_space, hooks};
 use crate::report::Skipped;
+use crate::stored::kit::Kit;
+use crate::stored::store::Kind;
 
 /// Forked siblings differ in little, so a few variants serve all.
 const MOST_VARIANTS: usize = 3;
@@ -45,6 +48,8 @@ struct State {
     installed: Vec<Arc<Installed>>,
     /// Keeps the build's files parsed.
     images: Vec<Arc<Image>>,
+    /// The store has this code, or cannot have it.
+    is_stored: bool,
 }
 
 /// Checked code for one arrangement of modules and arenas.
@@ -65,38 +70,10 @@ struct Loaded {
     bindings: BTreeMap<u64, u64>,
 }
 
-/// What a process has once the code is installed, and what the children that it forks from then on have too.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Installed {
-    lineage: Lineage,
-    /// The first and last patch. Mappings are swapped in order, so a process that has both has all.
-    ends: Vec<(u64, Bytes)>,
-    patches: BTreeMap<u64, Patch>,
-    originals: Arc<Originals>,
-    pub functions: usize,
-    pub bytes: u64,
-    pub memory_added: u64,
-    pub skipped: Vec<Skipped>,
-    pub is_call_free: bool,
-    /// The size of its libraries and caches, which tells when it has loaded another.
-    pub code_size: Option<u64>,
-}
-
 /// The sentry watches a member for as long as this is kept.
 pub(super) struct Post {
     pub process: Arc<Process>,
     pub installed: Arc<Installed>,
-}
-
-impl Installed {
-    fn has_ends_in(&self, process: &Process) -> bool {
-        self.ends.iter().all(|(at, bytes)| process.read_vec(*at, bytes.len()).is_ok_and(|now| now == bytes))
-    }
-
-    /// False once the process has recalled it, or another tool has changed what it was made from.
-    pub fn still_serves(&self, process: &Process) -> bool {
-        self.has_ends_in(process) && self.originals.changed(process, &self.patches, &mut Default::default()).is_none()
-    }
 }
 
 impl SharedCode {
@@ -113,16 +90,45 @@ impl SharedCode {
     /// What the process was forked with, if that is this code.
     pub fn inherited_by(&self, process: &Process, lineage: Lineage) -> Option<Arc<Installed>> {
         let installed = self.state().installed.clone();
-        installed.into_iter().find(|it| it.lineage == lineage && !it.ends.is_empty() && it.has_ends_in(process))
+        installed.into_iter().find(|it| it.is_in(process, lineage))
+    }
+
+    /// For code that the store has put in a launch.
+    pub fn take_in(&self, installed: Arc<Installed>) {
+        let mut state = self.state();
+        if !state.installed.iter().any(|known| Arc::ptr_eq(known, &installed)) {
+            state.installed.push(installed);
+        }
+    }
+
+    pub fn mark_stored(&self) {
+        self.state().is_stored = true;
     }
 
     /// Optimizes a process that has no patches. Also returns whether code had to be emitted for it.
-    pub fn install(&self, target: &mut Target, lineage: Lineage, options: &Options) -> Result<(Arc<Installed>, bool)> {
+    pub fn install(
+        &self,
+        target: &mut Target,
+        (lineage, build_id): (Lineage, &str),
+        options: &Options,
+    ) -> Result<(Arc<Installed>, bool)> {
         self.state().images = target.modules.iter().map(|module| Arc::clone(&module.image)).collect();
         target.modules.select(&options.selection);
         hooks::install(target)?;
         let (variant, is_emitted) = self.variant_for(target, options)?;
-        let installed = variant.install(target, lineage)?;
+        let store =
+            options.store_for_code().filter(|store| !self.state().is_stored || !store.has(build_id, Kind::Code));
+        target.cache.tape = store.map(|_| Tape::default());
+        let layouts = variant.layouts(target);
+        let tape = target.cache.tape.take();
+        let installed = variant.switch_on(target, layouts?, lineage)?;
+        if let Some((store, tape)) = store.zip(tape) {
+            self.mark_stored();
+            let kit = Kit::new(target, tape, target.patcher.layer(Layer::Entries));
+            if let Err(error) = kit.and_then(|kit| store.save(build_id, Kind::Code, &kit)) {
+                target.notes.push(format!("its next start will not be warm at once: {error}"));
+            }
+        }
         let mut state = self.state();
         let known = state.installed.iter().find(|known| ***known == installed).cloned();
         let installed = known.unwrap_or_else(|| {
@@ -258,28 +264,14 @@ impl Variant {
         Layouts::of_draft(target, draft)
     }
 
-    fn install(&self, target: &mut Target, lineage: Lineage) -> Result<Installed> {
-        let mut layouts = self.layouts(target)?;
+    fn switch_on(&self, target: &mut Target, mut layouts: Layouts, lineage: Lineage) -> Result<Installed> {
         layouts.switch_on(target, |_| None)?;
         target.release_spares();
         reclaim::sweep(target, &layouts.live_owners().collect())?;
-        let patches = || {
-            layouts
-                .entry_patches()
-                .filter(|(at, _)| target.patcher.applied.contains_key(at) && !hooks::is_site(target, *at))
-        };
-        Ok(Installed {
-            lineage,
-            ends: patches().min().into_iter().chain(patches().max()).collect(),
-            patches: target.patcher.applied.clone(),
-            originals: Arc::clone(&self.originals),
-            functions: layouts.functions(),
-            bytes: layouts.bytes(),
-            memory_added: target.cache.used_bytes(),
-            skipped: self.skipped.clone(),
-            is_call_free: self.is_call_free,
-            code_size: target.process.code_size(),
-        })
+        let mut installed =
+            Installed::of(target, lineage, Arc::clone(&self.originals), (layouts.functions(), layouts.bytes()));
+        installed.skipped.clone_from(&self.skipped);
+        Ok(installed)
     }
 }
 

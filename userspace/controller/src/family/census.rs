@@ -127,6 +127,15 @@ impl Census {
         self.note_orphans();
     }
 
+    /// For a process that was changed as it started, and for all that it has forked. Returns whether there is any.
+    pub fn touch_lineage(&mut self, lineage: Lineage) -> bool {
+        for seen in self.seen.values_mut().filter(|seen| seen.facts.lineage == lineage) {
+            seen.touched = Some(0);
+            self.orphans_touched.insert(lineage, 0);
+        }
+        self.orphans_touched.contains_key(&lineage)
+    }
+
     /// For when an earlier controller may have changed whatever matches a rule, and left no list of it. Each is then
     /// looked into before it counts as clean.
     pub fn touch_matches(&mut self) {

@@ -4,6 +4,7 @@ use std::num::NonZeroU64;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
+use reopt_process::ExecFeed;
 use reopt_profile::Profile;
 
 use super::following::{self, Family, Settings};
@@ -11,24 +12,73 @@ use super::rule::Rule;
 use crate::engine::Wait;
 use crate::engine::events::{Event, EventKind, Host, Overview};
 use crate::error::{Error, Result};
+use crate::launches::program::Tally;
+use crate::launches::supervisor::Source;
 use crate::optimizing::warm;
 use crate::options::Options;
 use crate::patching::journal::Journal;
 use crate::report::{Ending, Progress};
+use crate::stored::store::{Kind, Store};
 
 pub struct Outcome {
     pub ending: Ending,
     pub overview: Overview,
     /// All that the pilots have counted.
     pub profile: Option<Profile>,
+    /// Of the programs that were started meanwhile, if there is a store.
+    pub programs: Vec<Tally>,
 }
 
-/// Follows the processes that match `rule`.
-pub fn attach(rule: Rule, options: &Options, wait: Wait, mut report: &mut dyn FnMut(Event)) -> Result<Outcome> {
+/// Keeps the family's profiles in the store, if there is one.
+struct Keeper<'a> {
+    store: Option<&'a Store>,
+    report: &'a mut dyn FnMut(Event),
+}
+
+impl Keeper<'_> {
+    fn complain(&mut self, build_id: &str, error: Error) {
+        let what = EventKind::Dropped(error.to_string());
+        (self.report)(Event { pid: 0, name: String::new(), build_id: build_id.into(), what });
+    }
+}
+
+impl Host for Keeper<'_> {
+    fn hear(&mut self, event: Event) {
+        if let (Some(store), EventKind::Profiled(_)) = (self.store, &event.what) {
+            // That only lets later commands evict it.
+            let _ = store.claim(&event.build_id);
+        }
+        let keep = |store: &Store| if store.hear(&event)? { store.evict(false).map(drop) } else { Ok(()) };
+        self.store.map(keep).and_then(Result::err).into_iter().for_each(|error| self.complain(&event.build_id, error));
+        (self.report)(event);
+    }
+
+    fn stored_profile(&mut self, build_id: &str) -> Option<Profile> {
+        self.store?.load_profile(build_id).map_err(|error| self.complain(build_id, error)).ok()?
+    }
+
+    fn is_blocked(&self, build_id: &str) -> bool {
+        self.store.is_some_and(|store| store.has(build_id, Kind::Blocked))
+    }
+}
+
+/// Follows the processes that match `rule`. With a `feed`, that is the tree of a command that has only just started.
+pub fn attach(
+    rule: Rule,
+    feed: Option<ExecFeed>,
+    options: &Options,
+    wait: Wait,
+    report: &mut dyn FnMut(Event),
+) -> Result<Outcome> {
     reopt_process::kernel::check()?;
     let (began, is_tree) = (Instant::now(), rule.process.is_some());
+    let source = rule.process.zip(feed).map(|((pid, _), feed)| Source::Command(pid, feed));
+    let (is_new, mut report) = (source.is_some(), Keeper { store: options.store.as_deref(), report });
     let mut family = Family::new(Settings { rules: vec![rule], options: options.clone(), max_processes: usize::MAX })?;
-    check_present(&mut family, &mut report)?;
+    if !is_new {
+        check_present(&mut family, &mut report)?;
+    }
+    family.launches.start(source, &family.settings.rules, options)?;
     let ending = loop {
         family.step(&mut report);
         if is_tree && family.records.census.matches().next().is_none() {
@@ -53,7 +103,7 @@ pub fn attach(rule: Rule, options: &Options, wait: Wait, mut report: &mut dyn Fn
         // All are instrumented, which is all that merging asks.
         let _ = profile.as_mut().map(|all| all.merge(one, NonZeroU64::MIN));
     }
-    Ok(Outcome { ending, overview: family.overview(), profile })
+    Ok(Outcome { ending, overview: family.overview(), profile, programs: family.launches.tallies() })
 }
 
 /// Restores every process that matches `rule`, and all that those have forked. Returns how many had patches, and how

@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::census::Census;
 use super::deaths::Deaths;
+use super::launched::Launches;
 use super::roster::Roster;
 use super::rule::Rule;
 use crate::engine::events::{Event, EventKind, Host, Overview};
@@ -38,6 +39,7 @@ pub struct Family {
     pub(super) settings: Settings,
     pub(super) engine: Engine,
     pub(super) records: Records,
+    pub(super) launches: Launches,
     /// Those that could not be held, so that each is reported once.
     pub(super) strangers: FxHashMap<i32, (Facts, Error)>,
     build_ids: FxHashMap<FileKey, String>,
@@ -97,9 +99,9 @@ impl Family {
         let (engine, mut records) =
             (Engine::new(Scope::Family, &settings.options, settings.max_processes)?, Records::default());
         records.census.set_rules(settings.rules.clone());
-        let (life_events, measured, (strangers, build_ids, scanned)) =
+        let (life_events, measured, (strangers, build_ids, scanned, launches)) =
             (LifeEvents::subscribe(), Instant::now(), Default::default());
-        Ok(Self { settings, engine, records, strangers, build_ids, life_events, scanned, measured })
+        Ok(Self { settings, engine, records, launches, strangers, build_ids, life_events, scanned, measured })
     }
 
     /// Takes over from the last family with this name, and from now on outlives its builds' members. A roster can be lost
@@ -121,7 +123,11 @@ impl Family {
         self.life_events.is_some()
     }
 
-    pub fn configure(&mut self, settings: Settings, host: &dyn Host) {
+    pub fn configure(&mut self, settings: Settings, host: &mut dyn Host) {
+        if let Err(error) = self.launches.start(None, &settings.rules, &settings.options) {
+            let what = EventKind::Failed(format!("new processes will not start with stored code: {error}"));
+            host.hear(Event { pid: std::process::id() as i32, name: "reopt".into(), build_id: String::new(), what });
+        }
         self.records.census.set_rules(settings.rules.clone());
         self.engine.configure(&settings.options, settings.max_processes, host);
         (self.settings, self.scanned) = (settings, None);
@@ -138,8 +144,9 @@ impl Family {
         if self.scanned.is_none_or(|at| at.elapsed() >= self.period() / 2) {
             self.notice_deaths(host);
             self.scanned = Some(Instant::now());
-            self.records.census.scan(false);
+            self.launches.scan(&mut self.records.census, false);
             self.follow_rules();
+            self.launches.set_full(self.changed() >= self.settings.max_processes);
             self.admit_newcomers(host);
             self.records.save_roster(host);
         }
@@ -155,7 +162,8 @@ impl Family {
 
     /// How many of the processes that we know of may have anything of ours in them.
     pub fn changed(&self) -> usize {
-        self.records.census.seen.values().filter(|seen| seen.touched.is_some() && seen.facts.has_program).count()
+        let seen = self.records.census.seen.values();
+        seen.filter(|seen| seen.touched.is_some() && seen.facts.has_program).count() + self.launches.changed()
     }
 
     pub fn overview(&self) -> Overview {
@@ -165,6 +173,12 @@ impl Family {
     }
 
     fn notice_deaths(&mut self, host: &mut dyn Host) {
+        for event in self.launches.take_events() {
+            if matches!(event.what, EventKind::Crashed(_)) {
+                self.engine.inform(policy::Event::Blocked { build: event.build_id.clone(), is_blocked: true });
+            }
+            host.hear(event);
+        }
         let Records { census, deaths, .. } = &mut self.records;
         let dead = self.engine.members.iter().filter(|(_, member)| member.is_gone());
         for pid in dead.map(|(&pid, _)| pid).collect::<Vec<_>>() {
@@ -212,7 +226,11 @@ impl Family {
             let is_known = self.engine.members.contains_key(pid) || self.strangers.contains_key(pid);
             let age = if seen.facts.is_fork { tuning.fork_age } else { tuning.exec_age };
             let is_due = || is_leaving || self.settings.rules.is_empty() || seen.facts.age() >= age;
-            if !is_known && (mode != Mode::Off || seen.touched.is_some()) && is_due() {
+            if !is_known
+                && (mode != Mode::Off || seen.touched.is_some())
+                && is_due()
+                && !self.launches.holds_back(&seen.facts)
+            {
                 newcomers.push((seen.facts.clone(), mode));
             }
         }
@@ -256,6 +274,7 @@ impl Family {
             let name = file_name.unwrap_or_else(|| facts.name.clone());
             self.engine.add_build(&build_id, name, profile, host.is_blocked(&build_id));
         }
+        self.launches.installed(facts.lineage).into_iter().for_each(|it| self.engine.take_in(&build_id, it));
         self.engine.add(facts.clone(), process, build_id, mode)
     }
 
@@ -275,6 +294,7 @@ impl Family {
 
     /// Leaves every member with its build's code. Processes that start meanwhile do not keep us.
     pub(super) fn keep(&mut self, host: &mut dyn Host) {
+        self.launches.stop();
         self.engine.inform(policy::Event::Leave { keep: true });
         self.settle(host, LONGEST_JOB);
         self.engine.mark_kept();
@@ -289,6 +309,7 @@ impl Family {
 
     /// With `matches_too`, also every process that matches a rule, and all that those have forked.
     pub(super) fn restore_all(&mut self, matches_too: bool, host: &mut dyn Host) -> Result<(usize, usize)> {
+        self.launches.stop();
         self.engine.inform(policy::Event::Leave { keep: false });
         // The summary says it all.
         let host = &mut Quiet(host);
@@ -297,7 +318,7 @@ impl Family {
         self.records.restored = (0, 0);
         while clean_scans < CLEAN_SCANS {
             let (before, census) = (self.records.restored, &mut self.records.census);
-            census.scan(true);
+            self.launches.scan(census, true);
             let matches = census.matches().filter(|seen| matches_too && census.mode(seen) != Some(Mode::Off));
             matches
                 .map(|seen| seen.facts.pid)

@@ -82,6 +82,18 @@ pub(crate) fn counts(target: &mut Target, profile: &Profile) -> Vec<Counts> {
     all.into_values().filter(|function| !function.counts.blocks.is_empty()).collect()
 }
 
+/// The starts of the functions that the profile has counts in, and of those that it shows to have been called.
+pub(crate) fn reached(modules: &Modules, profile: &Profile) -> (BTreeSet<u64>, BTreeSet<u64>) {
+    let places = places(modules, profile, &mut Vec::new());
+    let start = |at: Location| Some(modules.function_at(at.address.wrapping_add(*places.get(&at.module)?)).ok()?.start);
+    let ran = |&id: &ModuleId| {
+        profile[id].blocks().iter().filter(|(_, block)| block.count > 0).map(move |(&at, _)| id.at(at))
+    };
+    let tallies = places.keys().flat_map(|&id| profile[id].sites().values()).flat_map(|site| &site.targets);
+    let targets = tallies.flat_map(|tally| &tally.counts).filter(|(_, count)| **count > 0).map(|(to, _)| *to);
+    (places.keys().flat_map(ran).filter_map(start).collect(), targets.filter_map(start).collect())
+}
+
 /// The start of each module in which the profile has counts, and whose code may be copied.
 pub(crate) fn counted_modules(modules: &Modules, profile: &Profile) -> Vec<u64> {
     let places = places(modules, profile, &mut Vec::new());

@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 use reopt_process::{Backing, Errno, Mapping, PAGE, Process, ProcessError, Syscall};
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::header::Owner;
 use self::header::{Header, MOST_EXTENTS, REGIONS};
@@ -25,7 +26,7 @@ const STEP: u64 = 64 << 10;
 /// An arena is of no more use once the program has left a region less than this part of itself.
 const LEAST_PART: u64 = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Region {
     /// Read and execute: instrumented code, gate copies, and all tables that only we write.
     Counting,

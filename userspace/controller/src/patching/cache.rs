@@ -1,6 +1,7 @@
 //! All the arenas in one process, and the directory through which unwinders and later runs find their fragments.
 
 mod allowance;
+pub mod tape;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -11,8 +12,10 @@ use reopt_rewrite::instrument::{PAIRS_LEN, TargetMap};
 use reopt_rewrite::runtime::{Routine, entry};
 use reopt_rewrite::sites::{self, PATCH_LEN};
 use reopt_rewrite::{CodeMap, Fragment, SpanKind};
+use serde::{Deserialize, Serialize};
 
 use self::allowance::Demand;
+use self::tape::{Tape, Taped};
 use crate::error::{Error, Result};
 use crate::patching::arena::{self, Arena, Mapper, Owner, Region};
 use crate::patching::modules::{Module, Modules};
@@ -26,7 +29,7 @@ const MB: u64 = 1 << 20;
 const CLUSTER_SPAN: u64 = 1 << 30;
 
 /// What a directory entry describes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Role {
     /// Code that leaves by itself, or that must stay. Or nothing, if the entry's end is zero.
     Support = 0,
@@ -70,7 +73,7 @@ pub(crate) enum Placement {
 }
 
 /// The two large tables of an instrumented copy.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Tables {
     pub pairs: u64,
     pub targets: u64,
@@ -98,6 +101,8 @@ pub(crate) struct Cache {
     pub entered: BTreeSet<Owner>,
     /// Hears of each new fragment, if stacks are being walked.
     pub origins: Option<Origins>,
+    /// Notes all that is taken and installed, while there is one.
+    pub tape: Option<Tape>,
 }
 
 impl Cache {
@@ -122,6 +127,7 @@ impl Cache {
             links: BTreeSet::new(),
             entered: BTreeSet::new(),
             origins: None,
+            tape: None,
         };
         let Some(directory) = cache.arenas.iter().find_map(Arena::directory) else { return Ok(cache) };
         for index in 0..DIRECTORY_ENTRIES - 1 {
@@ -252,6 +258,7 @@ impl Cache {
         }
         self.check_growth(mapper.process, modules, (arena, region), len)?;
         let at = self.arenas[arena].take(mapper, region, len, owner)?;
+        self.tape.iter_mut().filter(|_| len > 0).for_each(|tape| tape.taken.push((arena, region, at..at + len)));
         self.peak_bytes = self.peak_bytes.max(self.used_bytes());
         Ok(at)
     }
@@ -281,7 +288,7 @@ impl Cache {
         }
     }
 
-    /// The one way in which code gets into a cache. It is written and made known to unwinders; nothing leads into it yet.
+    /// The one way in which new code gets into a cache. It is written and made known to unwinders; nothing leads into it yet.
     pub fn install(
         &mut self,
         mapper: &mut Mapper,
@@ -308,10 +315,29 @@ impl Cache {
         let tables = self.take(mapper, modules, (arena, Region::Counting), metadata.bytes.len() as u64, owner)?;
         self.callers.extend(fragment.spans.iter().any(|span| span.kind == SpanKind::Return).then_some(owner));
         self.origins.iter().for_each(|origins| origins.add(fragment));
+        if let Some(tape) = &mut self.tape {
+            let fragment = Fragment { bytes: bytes.to_vec(), ..fragment.clone() };
+            tape.fragments.push(Taped { fragment, is_optimized: role == Role::Optimized, tables_at: tables });
+            if let Installable::Verified(verified, _) = code {
+                tape.constants.extend(verified.assumptions().constants());
+            }
+        }
         mapper.process.write(at, bytes)?;
         mapper.process.write(tables, &metadata.bytes)?;
         let entry = Entry { role, code: at..at + u64::from(fragment.code_len), spans: metadata.span_table };
         Ok(Slot { entry: self.add_entry(mapper, entry, metadata.eh_frame_hdr)?, code: at..at + bytes.len() as u64 })
+    }
+
+    /// Makes known a fragment that `install` has put in another process, and that has been copied from its tape.
+    pub fn list_copied(
+        &mut self,
+        mapper: &mut Mapper,
+        role: Role,
+        [code, spans]: [Range<u64>; 2],
+        eh_frame_hdr: u64,
+    ) -> Result<()> {
+        self.callers.extend(self.owner_at(code.start));
+        self.add_entry(mapper, Entry { role, code, spans }, eh_frame_hdr).map(drop)
     }
 
     pub fn add_control(&mut self, mapper: &mut Mapper, control: u64, tables: Tables) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Parsing each ELF file once, however many processes have it loaded.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
@@ -9,6 +9,8 @@ use reopt_image::{Image, ImageError};
 use reopt_rewrite::runtime::system_calls::{self, SystemCall};
 use reopt_rewrite::unwinder::{self, Unwinder};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::patching::runtimes::{self, Verdict};
 
@@ -18,6 +20,7 @@ const MOST_VERDICTS: usize = 4096;
 pub(crate) type FileKey = (u64, u64, u64, i64, i64);
 
 /// What takes a reading of much of a file to find out.
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Findings {
     pub verdict: Option<Verdict>,
     /// What `reopt cc` has noted in it.
@@ -27,6 +30,7 @@ pub(crate) struct Findings {
     pub unwinder: Unwinder,
     pub system_calls: Vec<SystemCall>,
     /// Whether one of its functions computes with its return address. Found when first needed.
+    #[serde(skip)]
     pub computes_with_return_address: OnceLock<bool>,
 }
 
@@ -41,7 +45,43 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub(crate) fn key(file: &File) -> Option<FileKey> {
-    file.metadata().ok().map(|found| (found.dev(), found.ino(), found.size(), found.ctime(), found.ctime_nsec()))
+    file.metadata().ok().as_ref().map(key_of)
+}
+
+pub(crate) fn key_of(found: &Metadata) -> FileKey {
+    (found.dev(), found.ino(), found.size(), found.ctime(), found.ctime_nsec())
+}
+
+/// Takes what an earlier run has found out about a file with this name.
+pub(crate) fn remember(key: FileKey, name: &str, findings: &Findings) {
+    let by_name = Arc::clone(lock(&FINDINGS).entry(key).or_default());
+    lock(&by_name).entry(name.to_owned()).or_insert_with(|| Arc::new(findings.clone()));
+}
+
+/// Of all that the loader takes from the file, but for the header that `strip` changes. A build ID stays the same when a
+/// tool edits the rest.
+pub(crate) fn checksum(image: &Image) -> [u8; 32] {
+    const HEADER: u64 = 64;
+    const CHUNK: u64 = 256 << 10;
+    static KNOWN: LazyLock<Mutex<FxHashMap<FileKey, [u8; 32]>>> = LazyLock::new(Mutex::default);
+    let key = key(image.file());
+    if let Some(known) = key.and_then(|key| lock(&KNOWN).get(&key).copied()) {
+        return known;
+    }
+    let mut hasher = Sha256::new();
+    for segment in &image.segments {
+        let end = segment.file_offset.saturating_add(segment.file_size);
+        let chunks = (segment.file_offset.max(HEADER)..end).step_by(CHUNK as usize);
+        let chunks =
+            chunks.map_while(|at| image.read_file(at, CHUNK.min(end - at) as usize).filter(|it| !it.is_empty()));
+        chunks.for_each(|bytes| hasher.update(&bytes));
+    }
+    let (sum, mut known) = (hasher.finalize().into(), lock(&KNOWN));
+    if known.len() >= MOST_VERDICTS {
+        known.clear();
+    }
+    known.extend(key.map(|key| (key, sum)));
+    sum
 }
 
 /// The image that somebody still holds for this file, or else a new one.

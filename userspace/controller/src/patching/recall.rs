@@ -142,37 +142,70 @@ pub(crate) struct Image {
 }
 
 impl Image {
-    /// A copy stays if `is_entered` says that a patch on its original leads to it. A program may have saved that patch
-    /// with its own code, and a jump back to it would never end.
+    /// Each instruction of `code` that the image replaces, with the original that it then jumps to.
+    ///
+    /// A copy stays if a patch among `entries` leads to it from its original. A program may have saved that patch with
+    /// its own code, and a jump back to it would never end.
+    pub fn ways_out(map: &CodeMap, code: &[u8], entries: &[&Patches]) -> Vec<(u64, u64)> {
+        let leads_there = |at: u64, copy: u64| {
+            entries.iter().any(|set| set.get(&at).and_then(|&it| sites::leads_to(at, it)) == Some(copy))
+        };
+        let mut ways = map.ways_out(code);
+        ways.retain(|&(copy, original)| !leads_there(original, copy) && !leads_there(original + 1, copy));
+        ways
+    }
+
     pub fn new(
         process: &Process,
         remote: &mut Remote,
         maps: &[&CodeMap],
-        is_entered: impl Fn(u64, u64) -> bool,
+        entries: &[&Patches],
     ) -> Result<Option<Self>> {
         let addresses = maps.iter().flat_map(|map| (page(map.range.start)..map.range.end).step_by(PAGE as usize));
         let mut pages = Pages::read(process, addresses)?;
-        if pages.0.is_empty() {
-            return Ok(None);
-        }
         for map in maps {
             let whole = pages.0.range(page(map.range.start)..map.range.end).map(|(_, bytes)| &bytes[..]);
             let code = whole.collect::<Vec<_>>().concat();
-            for (at, original) in map.ways_out(&code[(map.range.start % PAGE) as usize..]) {
-                if let Some(jump) = sites::jump(at, original).filter(|_| !is_entered(original, at)) {
-                    pages.write(at, &jump);
-                }
+            for (at, original) in Self::ways_out(map, &code[(map.range.start % PAGE) as usize..], entries) {
+                sites::jump(at, original).into_iter().for_each(|jump| pages.write(at, &jump));
             }
         }
-        let spare = Spare::for_cache(process, remote, pages.0.len() as u64 * PAGE, false)?;
-        let (pages, mut moves, mut from) = (Vec::from_iter(pages.0), Vec::new(), spare.range.start);
-        for run in pages.chunk_by(|a, b| a.0 + PAGE == b.0) {
-            let bytes = run.iter().map(|(_, bytes)| &bytes[..]).collect::<Vec<_>>().concat();
-            process.write(from, &bytes)?;
-            moves.push(Step::Move { from, len: bytes.len() as u64, to: run[0].0 });
-            from += bytes.len() as u64;
+        let runs: RangeSet<u64> = pages.0.keys().map(|&at| at..at + PAGE).collect();
+        let Some(image) = Self::blank(process, remote, &runs, false)? else { return Ok(None) };
+        for run in runs {
+            let bytes = pages.0.range(run.clone()).map(|(_, bytes)| &bytes[..]).collect::<Vec<_>>().concat();
+            image.write(process, run.start, &bytes)?;
+        }
+        Ok(Some(image))
+    }
+
+    /// For these runs of pages, whose bytes are still to be written. `None` if there are none.
+    pub fn blank(
+        process: &Process,
+        remote: &mut Remote,
+        runs: &RangeSet<u64>,
+        huge_pages: bool,
+    ) -> Result<Option<Self>> {
+        let len: u64 = runs.iter().map(|run| run.end - run.start).sum();
+        if len == 0 {
+            return Ok(None);
+        }
+        let spare = Spare::for_cache(process, remote, len, huge_pages)?;
+        let (mut moves, mut from) = (Vec::new(), spare.range.start);
+        for run in runs.iter() {
+            moves.push(Step::Move { from, len: run.end - run.start, to: run.start });
+            from += run.end - run.start;
         }
         Ok(Some(Self { spare, moves }))
+    }
+
+    /// Sets what a recall puts at `at`, within one run.
+    pub fn write(&self, process: &Process, at: u64, bytes: &[u8]) -> Result<()> {
+        let place = |step: &Step| match *step {
+            Step::Move { from, len, to } if to <= at && at + bytes.len() as u64 <= to + len => Some(from + (at - to)),
+            _ => None,
+        };
+        Ok(process.write(self.moves.iter().find_map(place).ok_or(Error::ModuleChanged)?, bytes)?)
     }
 
     /// Leaves out all pages but those of `maps`, since others may be given back.

@@ -105,7 +105,7 @@ impl Target {
     }
 
     /// Leaves out the patches that a recall could not take out without harm.
-    pub(super) fn keep_recallable(&self, patches: &mut Patches) {
+    pub fn keep_recallable(&self, patches: &mut Patches) {
         let mut last = None;
         patches.retain(|&at, _| {
             let page = recall::page(at);

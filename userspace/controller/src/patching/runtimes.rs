@@ -8,17 +8,22 @@ use std::ops::Range;
 use memchr::memmem::Finder;
 use reopt_image::{Image, Svma};
 use reopt_rewrite::Refusal;
+use serde::{Deserialize, Serialize};
 
 use self::chunks::{MAX_CHUNKS, chunks};
 
 const RUST: &str = "RUST_BACKTRACE";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Verdict {
-    /// Why no part of its process is safe to move.
-    Process(&'static str),
     Module(Refusal),
+    /// Why no part of its process is safe to move. No code is stored for such a file.
+    #[serde(skip)]
+    Process(Why),
 }
+
+/// Under its own name, `serde` would try to borrow it from what it reads.
+type Why = &'static str;
 
 enum Sign {
     Section(&'static str),

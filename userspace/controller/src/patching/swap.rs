@@ -19,7 +19,7 @@ use super::placement::HUGE_PAGE;
 use super::recall::State;
 use super::remote::Remote;
 use super::spare::Spare;
-use super::text::Pages;
+use super::text::{Change, Pages};
 use crate::error::{Error, Result};
 
 /// A swap is given up if others have written to the mapping during this many attempts.
@@ -58,6 +58,12 @@ impl Swapper {
 
     /// Makes one mapping's changes in one step. Returns which of them took effect.
     pub fn edit(&mut self, process: &Process, remote: &mut Remote, edit: &Edit) -> Result<Vec<bool>> {
+        // Our death could tear a change across two pages.
+        if remote.catcher.hold.is_some() && edit.changes.iter().map(Change::pages).all(|[first, last]| first == last) {
+            let draft = edit.draft(process)?;
+            draft.new.differences(&draft.old).try_for_each(|(at, bytes)| process.write(at, bytes))?;
+            return Ok(draft.written);
+        }
         self.is_in_use = true;
         for _ in 0..ATTEMPTS {
             match self.attempt(process, remote, edit) {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use reopt_image::ImageError;
 use reopt_policy::Tuning;
-use reopt_process::{PAGE, Position, Process, STUB_LEN};
+use reopt_process::{Catcher, Hold, PAGE, Position, Process, STUB_LEN};
 use reopt_rewrite::runtime::{Handlers, Routine};
 use reopt_rewrite::unwinder::Service;
 use reopt_rewrite::{CodeMap, EmitError, Function, Refusal, Sweep, runtime, sites};
@@ -26,7 +26,7 @@ use super::patcher::{self, Layer, Patcher, Patches};
 use super::recall::Recall;
 use super::remote::Remote;
 use super::swap::Swapper;
-use super::text::{Change, Pages};
+use super::text::{self, Change, Pages};
 use super::{images, leftovers, loader, obstacles};
 use crate::account::{Purse, Standing};
 use crate::error::{Error, Result};
@@ -151,6 +151,19 @@ impl Target {
             true => Ok(self),
             false => Err(Error::AlreadyOptimized(self.process.pid())),
         }
+    }
+
+    /// Runs `work` while the process stands still, if it has one thread. That makes each change many times cheaper, and is
+    /// for a program that has only just begun.
+    pub fn holding<T: Send>(&mut self, work: impl FnOnce(&mut Self) -> Result<T> + Send) -> Result<T> {
+        let (process, mut work) = (Process::open(self.process.pid())?, Some(work));
+        let held = Catcher::default().any(&process, |stopped| {
+            self.remote.catcher.hold = Hold::of(stopped).filter(|_| self.process.is_alive());
+            let outcome = work.take_if(|_| self.remote.catcher.hold.is_some()).map(|work| work(self));
+            self.remote.catcher.hold = None;
+            Ok(outcome)
+        })?;
+        held.or_else(|| work.map(|work| work(self))).unwrap_or(Err(Error::Quit))
     }
 
     pub fn check_runtime(&self) -> Result<()> {
@@ -335,6 +348,27 @@ impl Target {
         }
         self.guard_detours();
         self.commit(&goal, false)
+    }
+
+    /// Like `patch`, for the first patches of a layer above the hooks, in permanent modules. Each must lie in one page,
+    /// which a recall can drop. In a process that is held they are written in place, and `detach` knows them by sight.
+    pub fn patch_anew(&mut self, layer: Layer, mut patches: Vec<Patch>) -> Result<()> {
+        patches.retain(|patch| !self.patcher.applied.contains_key(&patch.at));
+        let wanted = patches.iter().map(|patch| (patch.at, patch.patched)).collect();
+        if self.remote.catcher.hold.is_none() {
+            return self.patch(layer, wanted, &[]);
+        }
+        let mut goal: BTreeMap<u64, Patch> = patches.iter().map(|patch| (patch.at, *patch)).collect();
+        goal.extend(&self.patcher.applied);
+        self.update_recall(&goal)?;
+        if self.remote.catcher.hold.is_none() {
+            return self.patch(layer, wanted, &[]);
+        }
+        self.patcher.wanted.insert(layer, wanted);
+        self.guard_detours();
+        self.patcher.applied = goal;
+        let change = |patch: &Patch| Change { at: patch.at, from: patch.original, to: patch.patched };
+        text::write_in_place(&self.process, &patches.iter().map(change).collect::<Vec<_>>())
     }
 
     fn guard_detours(&mut self) {

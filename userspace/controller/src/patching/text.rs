@@ -38,6 +38,22 @@ pub(crate) fn read_code(process: &Process, at: u64, len: usize) -> Result<Vec<u8
     })
 }
 
+/// For a process in which nothing runs. The changes are sorted, and none crosses a page.
+pub(crate) fn write_in_place(process: &Process, changes: &[Change]) -> Result<()> {
+    let mut buffer = [0; PAGE as usize];
+    for page in changes.chunk_by(|a, b| a.at / PAGE == b.at / PAGE) {
+        let (start, end) = (page[0].at, page[page.len() - 1].at + PATCH_LEN as u64);
+        let bytes = buffer.get_mut(..end.wrapping_sub(start) as usize).ok_or(Error::ModuleChanged)?;
+        process.read(start, bytes)?;
+        for change in page {
+            let place = bytes.get_mut(change.at.wrapping_sub(start) as usize..).and_then(<[u8]>::first_chunk_mut);
+            *place.filter(|it| **it == change.from).ok_or(Error::ModuleChanged)? = change.to;
+        }
+        process.write(start, bytes)?;
+    }
+    Ok(())
+}
+
 /// Whole pages, by address.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Pages(pub BTreeMap<u64, Vec<u8>>);

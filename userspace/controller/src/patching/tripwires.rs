@@ -99,12 +99,16 @@ fn prepare(target: &mut Target) -> Result<Option<Shared>> {
 /// Lets a recall stop this optimized code, in place of what it covered before. No thread may be led into it before.
 /// `entries` are the patches that are there, and those that are to come.
 pub(crate) fn cover(target: &mut Target, maps: &[&CodeMap], entries: [&Patches; 2]) -> Result<()> {
-    let leads_there = |at: u64, copy: u64| {
-        entries.iter().any(|set| set.get(&at).and_then(|&it| sites::leads_to(at, it)) == Some(copy))
+    let image = Image::new(&target.process, &mut target.remote, maps, &entries)?;
+    cover_with(target, image)
+}
+
+/// The same with an image that is ready.
+pub(crate) fn cover_with(target: &mut Target, new: Option<Image>) -> Result<()> {
+    let Some(recall) = &mut target.recall else {
+        target.swapper.discard(new.map(|image| image.spare));
+        return Err(Error::ModuleChanged);
     };
-    let is_entered = |original: u64, copy: u64| leads_there(original, copy) || leads_there(original + 1, copy);
-    let Some(recall) = &mut target.recall else { return Err(Error::ModuleChanged) };
-    let new = Image::new(&target.process, &mut target.remote, maps, is_entered)?;
     let old = std::mem::replace(&mut recall.image, new);
     let updated = target.update_recall(&Default::default());
     match (&updated, &mut target.recall) {

@@ -71,7 +71,11 @@ impl Session<'_> {
         let outcome = self.run_bursts(&mut tally);
         self.end();
         // If the target has gone, the previous reading stands.
-        let _ = self.read_counters(&mut tally);
+        if self.read_counters(&mut tally).is_err()
+            && let Some(snapshot) = tally.survey.broken_off.take()
+        {
+            self.keep_reading(&mut tally, snapshot);
+        }
         self.enter_bursts(&tally);
         outcome
     }
@@ -138,17 +142,20 @@ impl Session<'_> {
 
     /// Reads the counters, and decodes the functions that they belong to while the target is still there.
     fn read_counters(&mut self, tally: &mut Tally) -> Result<()> {
-        let profiler = &tally.survey.profiler;
-        let snapshot = profiler.snapshot(&self.target.process)?;
+        let snapshot = tally.survey.profiler.snapshot(&self.target.process)?;
         tally.paths = tally.loops.judge(&self.target.process)?;
+        self.keep_reading(tally, snapshot);
+        Ok(())
+    }
+
+    fn keep_reading(&mut self, tally: &mut Tally, snapshot: Snapshot) {
         self.builder.meet(&self.target.modules);
-        for (start, entries) in profiler.copied() {
+        for (start, entries) in tally.survey.profiler.copied() {
             if tally.decoded.insert(start, entries.len()) != Some(entries.len()) {
                 tally.shapes.extend(Shape::decode(&mut self.target, start, entries).map(|shape| (start, shape)));
             }
         }
         tally.latest = (snapshot, tally.bursts.open_time);
-        Ok(())
     }
 
     fn enter_bursts(&mut self, tally: &Tally) {
@@ -168,8 +175,13 @@ impl Session<'_> {
         let share = |lasted: Duration| (*open_time - *open_before).div_duration_f64(lasted).min(1.0);
         self.builder.profile.duty_cycle = self.lasted.map(share);
         if early.is_none() {
-            let what = if counts.is_empty() { "nothing was counted" } else { "counts are lower bounds" };
-            (self.note)(format!("{what}, as the target did too little work: record for longer, or use --exact"));
+            let is_empty = counts.iter().all(|function| function.counts.blocks.is_empty());
+            let what = if is_empty { "nothing was counted" } else { "counts are lower bounds" };
+            let why = match tally.survey.profiler.function_count() {
+                0 => "the target did too little work",
+                _ => "the recording ended before all hot code was copied",
+            };
+            (self.note)(format!("{what}, as {why}: record for longer, or use --exact"));
         }
     }
 }

@@ -2,8 +2,8 @@
 
 mod builder;
 mod bursts;
+mod children;
 mod exact;
-
 pub(crate) mod published;
 mod shape;
 mod stacks;
@@ -108,6 +108,25 @@ pub fn record<'a>(
     let recording = session.finish(outcome);
     let heirs = ancestor.restore_heirs(options.tuning);
     recording.map(|recording| Recording { failure: recording.failure.or(heirs.err()), ..recording })
+}
+
+/// Like `record`, for a held command and every program that it and its descendants start. It cannot be exact.
+pub fn record_tree(
+    launched: &mut Launched,
+    options: &Options,
+    events: &Events,
+    note: &mut dyn FnMut(String),
+) -> Result<Recording> {
+    let each = Options { duration: None, ..options.clone() };
+    let one = |pid, events| record(Source::Running(pid), &each, events, &mut drop).map(|it| (it.profile, it.failure));
+    let sum = children::record(launched, options.duration, events, &one)?;
+    sum.notes.into_iter().for_each(&mut *note);
+    let kind = if options.mode == Mode::SamplesOnly { Kind::Sampled } else { Kind::Instrumented };
+    let profile = sum.profile.unwrap_or_else(|| Profile::new(kind));
+    if options.mode != Mode::SamplesOnly && profile.modules().all(|(_, module)| module.blocks().is_empty()) {
+        note("nothing was counted, as each process ended before its code was copied: try --max-overhead 100%".into());
+    }
+    Ok(Recording { profile, target_gone: sum.is_over, failure: sum.failure })
 }
 
 impl Source<'_> {

@@ -31,6 +31,24 @@ pub(crate) struct Published {
     installed: Vec<(Location, u64)>,
 }
 
+/// A profile of these counts alone.
+pub(crate) fn profile_of(target: &mut Target, counts: &[Counts]) -> Profile {
+    let mut builder = ProfileBuilder::new(Kind::Instrumented);
+    builder.meet(&target.modules);
+    builder.omits_cold_sites = true;
+    counts.chunks(DECODED_AT_ONCE).for_each(|counts| _ = enter(target, &mut builder, counts));
+    builder.profile
+}
+
+/// Returns the functions that have run.
+fn enter(target: &mut Target, builder: &mut ProfileBuilder, counts: &[Counts]) -> Shapes {
+    let ran = counts.iter().filter(|found| !found.counts.blocks.is_empty());
+    let shapes = ran.filter_map(|found| Some((found.start, Shape::decode(target, found.start, &found.entries).ok()?)));
+    let shapes: Shapes = shapes.collect();
+    builder.add_counts(&shapes, counts, false, |_| Coverage::Counted);
+    shapes
+}
+
 impl Published {
     pub fn new(target: &Target) -> Result<Self> {
         state_dir::ensure()?;
@@ -67,11 +85,7 @@ impl Published {
         for counts in counts.chunks(DECODED_AT_ONCE) {
             // What has been counted is written down even if it is time to leave.
             pauses.pause(target);
-            let ran = counts.iter().filter(|found| !found.counts.blocks.is_empty());
-            let shapes =
-                ran.filter_map(|found| Some((found.start, Shape::decode(target, found.start, &found.entries).ok()?)));
-            let shapes: Shapes = shapes.collect();
-            builder.add_counts(&shapes, counts, false, |_| Coverage::Counted);
+            let shapes = enter(target, &mut builder, counts);
             let ranges = shapes.values().map(|shape| shape.function.frame.range.clone());
             copied.extend(ranges.filter(|range| layouts.way_in(range.start).is_some()));
         }

@@ -2,5 +2,6 @@
 
 mod budget;
 mod drift;
+mod launches;
 mod trial;
 mod tuning;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::Environment;
 use super::indirect::{Helpers, landing};
@@ -43,7 +44,7 @@ pub trait Linker {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CountedBlock {
     pub range: Range<u64>,
     /// A thread that enters the block at or after this address is not counted.
@@ -59,7 +60,7 @@ pub struct CountedBlock {
     pub outgoing: Option<u64>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct CountedFunction {
     pub start: u64,
     /// One for each of the function's blocks.

@@ -63,6 +63,11 @@ impl TargetMap {
         }
     }
 
+    /// Each original address that has no scope, with its landing.
+    pub fn landings(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.entries.iter().filter(|it| it[0] != 0 && it[1] >> 48 == 0).map(|&[original, landing]| (original, landing))
+    }
+
     /// The offset and contents of each page that has changed since the last call.
     pub fn take_changes(&mut self) -> Vec<(u64, Vec<u8>)> {
         let page = |index: usize| {

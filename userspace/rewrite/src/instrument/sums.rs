@@ -8,13 +8,15 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Block, Exit, Function};
 
 /// A path copy is hung off a probe in its loop, so a loop of up to this many bytes keeps them all.
 const SHORT_LOOP: u64 = 1024;
 
 /// The counter `total` has no probe, and is the sum of `parts`. All are numbered from one fragment's first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sum {
     pub(super) total: u32,
     pub(super) parts: [u32; 2],

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use iced_x86::code_asm::*;
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register};
 use reopt_image::{Frame, Image, RETURN_ADDRESS, Row, Rule, Svma};
+use serde::{Deserialize, Serialize};
 
 use super::{Handlers, RED_ZONE, Routine, faults, recall};
 use crate::EmitError;
@@ -25,7 +26,7 @@ const RUN_UPS: Range<u64> = 112..128;
 /// How many instructions before a call may set its number or hold its patch.
 const LOOK_BACK: usize = 24;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Call {
     /// `mprotect` or `pkey_mprotect`, by its number.
     Protect(u32),
@@ -48,7 +49,7 @@ impl Call {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SystemCall {
     pub call: Call,
     pub at: Svma,

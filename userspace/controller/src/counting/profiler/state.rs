@@ -10,6 +10,7 @@ use reopt_rewrite::instrument::{
 };
 use reopt_rewrite::loops::Region;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::snapshot::Snapshot;
 use crate::error::Result;
@@ -18,7 +19,7 @@ use crate::patching::target::Target;
 use crate::patching::text::Change;
 
 /// Lasts from a twentieth of a second in the tightest loop to a few seconds in straight code.
-const FUEL: u64 = 30_000_000;
+pub(crate) const FUEL: u64 = 30_000_000;
 
 /// What one step should add.
 #[derive(Debug, Default)]
@@ -31,7 +32,7 @@ pub(crate) struct Requests {
     pub gates: Vec<u64>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Tracked {
     /// Ways in that decoding from the start does not reveal.
     pub(super) entries: Vec<u64>,

@@ -21,28 +21,41 @@ pub(crate) struct Counts {
     pub counts: FunctionCounts,
 }
 
+impl Counts {
+    /// The same for a process in which `moved` gives the counterpart of an address. Paths through loops are left out.
+    pub fn moved(self, moved: impl Fn(u64) -> Option<u64>) -> Option<Self> {
+        let distance = moved(self.start)?.wrapping_sub(self.start);
+        let here = |at: u64| at.wrapping_add(distance);
+        let block = |it: BlockCount| BlockCount { range: here(it.range.start)..here(it.range.end), ..it };
+        let site = |(at, targets): (u64, Vec<(u64, u64)>)| {
+            (here(at), targets.into_iter().filter_map(|(to, count)| Some((moved(to)?, count))).collect())
+        };
+        let FunctionCounts { blocks, targets, .. } = self.counts;
+        let (blocks, targets) = (blocks.into_iter().map(block).collect(), targets.into_iter().map(site).collect());
+        let counts = FunctionCounts { blocks, targets, loops: Vec::new() };
+        Some(Self { start: here(self.start), entries: self.entries.into_iter().map(here).collect(), counts })
+    }
+}
+
 impl Profiler {
     pub fn snapshot(&self, process: &Process) -> Result<Snapshot> {
         self.snapshot_with(|at, len| Ok(process.read_vec(at, len)?))
     }
 
     pub fn snapshot_with(&self, read: impl Fn(u64, usize) -> Result<Vec<u8>>) -> Result<Snapshot> {
-        let mut snapshot = Snapshot::default();
-        for range in self.banks.values().flat_map(|bank| bank.counters.iter()) {
-            let bytes = read(range.start, (range.end - range.start) as usize)?;
-            snapshot
-                .banks
-                .push((range.start, bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect()));
-        }
-        snapshot.banks.sort_unstable_by_key(|&(start, _)| start);
-        if let Some(bank) = self.banks.values().next() {
-            let table = read(bank.environment.pairs, PAIRS_LEN as usize)?;
-            snapshot.pairs = instrument::pairs(&table).map(|(site, target, count)| ((site, target), count)).collect();
-        }
+        let counters = self.banks.values().flat_map(|bank| bank.counters.iter().cloned());
+        let pairs = self.banks.values().next().map(|bank| bank.environment.pairs);
+        let mut snapshot = Snapshot::read(counters, pairs, &read, Some)?;
         if let Some(observations) = &self.observations {
             let table = read(observations.table, PAIRS_LEN as usize)?;
             snapshot.observed = instrument::pairs(&table).map(|(site, value, count)| ((site, value), count)).collect();
         }
+        self.complete(&mut snapshot);
+        Ok(snapshot)
+    }
+
+    /// Fills in the counts that follow from others.
+    pub(super) fn complete(&self, snapshot: &mut Snapshot) {
         for (gate, bypassed) in &self.credits {
             let passed = snapshot.get(*gate);
             for &counter in bypassed {
@@ -52,7 +65,6 @@ impl Profiler {
             }
         }
         self.sums.iter().for_each(|(first, sums)| Sum::complete(sums, snapshot.words_from(*first)));
-        Ok(snapshot)
     }
 
     /// Whether the block that holds `at`, in this function, has run in the copy.

@@ -1,0 +1,58 @@
+//! What the store makes of a family's events.
+
+use std::time::SystemTime;
+
+use reopt_profile::replace_file;
+
+use super::program::Dossier;
+use super::store::{Kind, Store};
+use crate::engine::events::{Event, EventKind};
+use crate::error::{Error, Result};
+use crate::report::Progress;
+
+const BLOCK_VERSION: u64 = 1;
+
+impl Store {
+    /// Returns whether it has grown or shrunk.
+    pub fn hear(&self, Event { name, build_id, what, .. }: &Event) -> Result<bool> {
+        match what {
+            EventKind::Profiled(profile) => self.save_profile(build_id, profile)?,
+            EventKind::Progress(Progress::RolledBack { .. } | Progress::Unmeasured) => {
+                let is_loss = matches!(what, EventKind::Progress(Progress::RolledBack { .. }));
+                self.remove(build_id, if is_loss { &[Kind::Code, Kind::Profile] } else { &[Kind::Code] })?;
+            }
+            EventKind::Progress(Progress::Measured(speedup)) if self.distrust().is_none() => {
+                let named = || Dossier { name: name.clone(), ..Dossier::default() };
+                self.update(build_id, Kind::Dossier, |old| Dossier {
+                    trial: Some(*speedup),
+                    ..old.unwrap_or_else(named)
+                })?;
+            }
+            EventKind::Crashed(signal) => {
+                let (path, text) = (self.path(build_id, Kind::Blocked)?, block_record(name, signal, SystemTime::now()));
+                let written = replace_file(&path, |file| file.write_all(text.as_bytes()));
+                self.remove(build_id, &Kind::BUILT).and(written.map_err(|source| Error::State { path, source }))?;
+            }
+            EventKind::Optimized { .. } => {}
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+}
+
+fn block_record(name: &str, signal: &str, time: SystemTime) -> String {
+    let time = humantime::format_rfc3339_seconds(time).to_string();
+    format!("{}\n", serde_json::json!({ "version": BLOCK_VERSION, "name": name, "signal": signal, "time": time }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_version_1_sample_is_what_is_written() {
+        let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+        let written = block_record("postgres", "SIGSEGV", SystemTime::UNIX_EPOCH);
+        assert_eq!(parse(&written), parse(include_str!("../../samples/v1.blocked")));
+    }
+}
