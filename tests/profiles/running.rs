@@ -206,14 +206,11 @@ fn the_programs_that_a_command_starts_are_recorded_with_children() {
 
 #[test]
 fn a_program_that_ends_while_its_copy_grows_keeps_its_counts() {
-    let (scratch, function) =
-        (Scratch::new(), |n| format!("long f{n}(std::map<long, std::string> &m) {{ return m[{n}].size(); }}\n"));
-    scratch.write(
-        "big.cpp",
-        "#include <map>\n#include <regex>\nstd::regex r(\"a\");\n".to_owned()
-            + &(0..100).map(function).collect::<String>(),
-    );
-    scratch.run("reopt record --max-overhead 100% -F 0 -o p -- clang++-22 -O2 -c big.cpp");
+    let function =
+        |n| format!("long f{n}(long *v, int n) {{ long s = 0; while (n--) s += v[n] * {n} ^ s; return s; }}\n");
+    let scratch = Scratch::new();
+    scratch.write("big.c", (0..2000).map(function).collect::<String>());
+    scratch.run("reopt record --max-overhead 100% -F 0 -o p -- clang-22 -O2 -c big.c");
     let profile = reopt_profile::Profile::load(scratch.path("p")).unwrap();
     assert!(
         profile.modules().flat_map(|(_, module)| module.blocks().values()).filter(|it| it.count > 0).count() > 1000

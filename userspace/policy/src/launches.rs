@@ -146,7 +146,8 @@ impl History {
                 self.timings.clear();
             }
             Entry::Outdated => {
-                let earlier = if self.timings.len() < LAUNCHES_PER_DROP && self.outlived < self.ended { self.drops } else { 0 };
+                let earlier =
+                    if self.timings.len() < LAUNCHES_PER_DROP && self.outlived < self.ended { self.drops } else { 0 };
                 (self.sampled, self.counted, self.rounds, self.drops) = (0.0, 0.0, 0, earlier + 1);
             }
         }
@@ -205,9 +206,7 @@ impl History {
                 Treatment::Count
             }
             None if stock.has_code && self.has_lost => Treatment::Time,
-            None if stock.has_code && self.is_short_lived() && dice % 32 < self.controls_in_32() => {
-                Treatment::Control
-            }
+            None if stock.has_code && self.is_short_lived() && dice % 32 < self.controls_in_32() => Treatment::Control,
             None if stock.has_code => Treatment::Optimize,
             None if !may_learn => Treatment::Ignore,
             None if !stock.has_probes && self.sampled < work * ENOUGH_SAMPLED => Treatment::Sample,

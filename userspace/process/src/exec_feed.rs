@@ -48,7 +48,8 @@ impl ExecFeed {
 
     /// The processes that have started a program since the last call.
     pub fn drain(&mut self) -> Vec<i32> {
-        let mut watched: Vec<PollFd> = self.descriptors().into_iter().map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
+        let mut watched: Vec<PollFd> =
+            self.descriptors().into_iter().map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
         // If this fails, the next call finds out.
         let _ = poll(&mut watched, PollTimeout::ZERO);
         let has_hung_up = |it: &PollFd| it.revents().is_some_and(|flags| flags.contains(PollFlags::POLLHUP));

@@ -25,6 +25,8 @@ fn measure(bench: &Bench) -> Result<Report> {
     let mut warm = 0;
     let first_second = paired(RESTARTS, |is_ours| {
         let server = &mut servers[usize::from(is_ours)];
+        // A program whose processes all end within 5 s is no service.
+        std::thread::sleep(Duration::from_secs(2));
         server.restart()?;
         warm += u64::from(server.family()?[0].is_patched()?);
         server.throughput(&["-T", "1"])

@@ -61,7 +61,8 @@ pub fn build(store: &Store, build_id: &str, options: &Options) -> Result<()> {
             latest.history.add(Entry::Outdated, options.limits.overhead);
         }
         let is_lasting = |error: &&Error| {
-            error.failure() == Failure::Lasting && !matches!(error, Error::Profile(_) | Error::Process(_) | Error::Outdated(_))
+            error.failure() == Failure::Lasting
+                && !matches!(error, Error::Profile(_) | Error::Process(_) | Error::Outdated(_))
         };
         latest.refusal = outcome.as_ref().err().filter(is_lasting).map(|error| match error {
             Error::Unsupported { why, .. } => why.clone(),
@@ -192,8 +193,7 @@ impl Builder<'_> {
             store.remove(build_id, &[Kind::Samples])?;
             return Err(Error::Outdated("what was sampled".into()));
         }
-        let mut requests =
-            survey::first_requests(target, &HotCode { samples: placed, ..HotCode::default() });
+        let mut requests = survey::first_requests(target, &HotCode { samples: placed, ..HotCode::default() });
         let start = |at: &u64| Some(target.modules.function_at(*at).ok()?.start);
         let mut wanted: BTreeSet<u64> = requests.code.keys().filter_map(start).collect();
         // The others get no patches, so the profile need not be trusted.

@@ -82,6 +82,7 @@ struct News {
 
 struct Followed {
     pid: i32,
+    file: FileKey,
     /// Once it is changed.
     changed: Option<(Lineage, Arc<Program>)>,
     crash: Option<&'static str>,
@@ -97,8 +98,15 @@ impl Supervisor {
     /// Signals must be blocked already, since it starts threads.
     pub fn start(source: Source, store: Arc<Store>, options: Options) -> Result<Self> {
         let ((events, quitter), learns) = (Events::on_request()?, matches!(source, Source::Command(..)));
-        let shared =
-            Arc::new(Shared { store, options, learns, is_full: false.into(), events, programs: Mutex::default(), news: Mutex::default() });
+        let shared = Arc::new(Shared {
+            store,
+            options,
+            learns,
+            is_full: false.into(),
+            events,
+            programs: Mutex::default(),
+            news: Mutex::default(),
+        });
         let theirs = Arc::clone(&shared);
         let thread = std::thread::Builder::new().spawn(move || theirs.run(source));
         let thread = thread.map_err(|error| ProcessError::system("starting a thread", error))?;
@@ -165,7 +173,9 @@ struct Listing<'a>(&'a Shared, u64, Option<Arc<Installed>>);
 impl Drop for Listing<'_> {
     fn drop(&mut self) {
         let mut news = lock(&self.0.news);
-        let Some(Followed { pid, changed: Some((lineage, program)), crash, is_replaced }) = news.followed.remove(&self.1) else {
+        let Some(Followed { pid, changed: Some((lineage, program)), crash, is_replaced, .. }) =
+            news.followed.remove(&self.1)
+        else {
             return;
         };
         let optimized = self.2.as_ref().map(|it| EventKind::Stored { functions: it.functions, bytes: it.bytes });
@@ -191,7 +201,9 @@ impl Shared {
                     break;
                 }
                 let pids = match &mut source {
-                    Source::Command(_, feed) => feed.drain().into_iter().filter_map(|pid| self.hear(LifeEvent::Exec(pid))).collect::<Vec<_>>(),
+                    Source::Command(_, feed) => {
+                        feed.drain().into_iter().filter_map(|pid| self.hear(LifeEvent::Exec(pid))).collect::<Vec<_>>()
+                    }
                     Source::Machine(events, matches) => events
                         .drain()
                         .into_iter()
@@ -213,7 +225,9 @@ impl Shared {
     fn hear(&self, event: LifeEvent) -> Option<i32> {
         match event {
             LifeEvent::Exec(pid) => {
-                lock(&self.news).followed.values_mut().filter(|it| it.pid == pid).for_each(|it| it.is_replaced = true);
+                let (file, mut news) = (executable(pid), lock(&self.news));
+                let earlier = news.followed.values_mut().filter(|it| it.pid == pid && Some(it.file) != file);
+                earlier.for_each(|it| it.is_replaced = true);
                 return Some(pid);
             }
             LifeEvent::Exit { pid, status } if let Some(signal) = crash_signal(status) => {
@@ -257,7 +271,11 @@ impl Shared {
     fn begin<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>, pid: i32) {
         let (began, Some(file)) = (Instant::now(), executable(pid)) else { return };
         let known = lock(&self.programs).by_file.get(&file).cloned();
-        if self.is_full.load(Ordering::Relaxed) || lock(&self.news).followed.len() >= MOST_LAUNCHES || matches!(known, Some(None)) {
+        // Wrappers such as `env` can be gone before we hear of them, and then all their events lead to one program.
+        let is_taken = |news: &News| {
+            news.followed.len() >= MOST_LAUNCHES || news.followed.values().any(|it| (it.pid, it.file) == (pid, file))
+        };
+        if self.is_full.load(Ordering::Relaxed) || is_taken(&lock(&self.news)) || matches!(known, Some(None)) {
             return;
         }
         let chosen =
@@ -268,7 +286,7 @@ impl Shared {
         let mut news = lock(&self.news);
         news.launched += 1;
         let number = news.launched;
-        news.followed.insert(number, Followed { pid, changed: None, crash: None, is_replaced: false });
+        news.followed.insert(number, Followed { pid, file, changed: None, crash: None, is_replaced: false });
         drop(news);
         let listing = Listing(self, number, None);
         // If there is no thread, the launch runs as it would alone.
@@ -364,10 +382,15 @@ fn recipe(process: &Process, file: FileKey) -> Option<Recipe> {
     // The builder is in another folder. A preload with no slash is searched for.
     let folder = std::fs::read_link(format!("/proc/{}/cwd", process.pid())).ok()?;
     let settled = |name: &str, value: OsString| {
-        let stays = |path: &[u8]| name == "GLIBC_TUNABLES" || path.starts_with(b"$") || (name == "LD_PRELOAD" && !path.contains(&b'/'));
-        let settle = |path: &[u8]| if stays(path) { path.to_vec() } else { folder.join(OsStr::from_bytes(path)).into_os_string().into_vec() };
+        let stays = |path: &[u8]| {
+            name == "GLIBC_TUNABLES" || path.starts_with(b"$") || (name == "LD_PRELOAD" && !path.contains(&b'/'))
+        };
+        let settle = |path: &[u8]| {
+            if stays(path) { path.to_vec() } else { folder.join(OsStr::from_bytes(path)).into_os_string().into_vec() }
+        };
         let paths = value.as_bytes().split(|&byte| byte == b':' || (byte == b' ' && name == "LD_PRELOAD"));
-        (!value.is_empty()).then(|| (name.to_owned(), OsString::from_vec(paths.map(settle).collect::<Vec<_>>().join(&b':'))))
+        (!value.is_empty())
+            .then(|| (name.to_owned(), OsString::from_vec(paths.map(settle).collect::<Vec<_>>().join(&b':'))))
     };
     let variables = LOADER_VARIABLES.iter().filter_map(|&name| settled(name, process.variable(name)?));
     Some(Recipe { path, file, variables: variables.collect() }).filter(|_| process.is_alive())

@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use reopt_policy::launches::Entry;
 use reopt_profile::replace_file;
 
 use super::program::Dossier;
@@ -23,9 +24,11 @@ impl Store {
             }
             EventKind::Progress(Progress::Measured(speedup)) if self.distrust().is_none() => {
                 let named = || Dossier { name: name.clone(), ..Dossier::default() };
-                self.update(build_id, Kind::Dossier, |old| Dossier {
-                    trial: Some(*speedup),
-                    ..old.unwrap_or_else(named)
+                self.update(build_id, Kind::Dossier, |old| {
+                    let mut dossier = Dossier { trial: Some(*speedup), ..old.unwrap_or_else(named) };
+                    // A start script's `server --version` must not make a service look short-lived.
+                    dossier.history.add(Entry::Outlived, 0.0);
+                    dossier
                 })?;
             }
             EventKind::Crashed(signal) => {

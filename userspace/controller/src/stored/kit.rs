@@ -87,7 +87,8 @@ impl Kit {
         constants.dedup();
         // An install takes a page that is still its file's to hold what the proofs have read.
         let is_as_filed = |&(at, len, value): &(u64, usize, u64)| {
-            let module = target.modules.at(at).filter(|it| it.image.segment_at(it.svma(at)).is_some_and(|it| !it.writable));
+            let module =
+                target.modules.at(at).filter(|it| it.image.segment_at(it.svma(at)).is_some_and(|it| !it.writable));
             module.is_none_or(|it| it.image.read(it.svma(at), len as u64).as_deref() == value.to_le_bytes().get(..len))
         };
         if !constants.iter().all(is_as_filed) {

@@ -316,7 +316,10 @@ impl Store {
         for kinds in rounds {
             for (build_id, files) in &builds {
                 if bytes > self.max_size {
-                    self.remove(build_id, &kinds.iter().copied().filter(|it| files.contains_key(it)).collect::<Vec<_>>())?;
+                    self.remove(
+                        build_id,
+                        &kinds.iter().copied().filter(|it| files.contains_key(it)).collect::<Vec<_>>(),
+                    )?;
                     bytes -= size(files, kinds);
                 }
             }
