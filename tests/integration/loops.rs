@@ -1,6 +1,5 @@
 //! Path counts, the rules that choose a trace, and `reopt explain`, on programs whose loops are known.
 
-use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -38,10 +37,6 @@ impl Loop {
 
     fn path_lines(&self) -> impl Iterator<Item = &str> {
         self.0.lines().filter(|line| line.starts_with("  path "))
-    }
-
-    fn count_lines(&self) -> impl Iterator<Item = &str> {
-        self.0.lines().filter(|line| line.starts_with("  counted ")).chain(self.path_lines())
     }
 
     /// Each path's register and count.
@@ -90,31 +85,33 @@ fn loops_of_one_run(arguments: &str, flags: &str) -> Vec<Loop> {
     loops
 }
 
-/// The first result whose counts an earlier run had too. A turn's iterations follow each other, and so cover whole calls
-/// of the loop, unless the scheduler parts them between two bursts. That run has counted another sample of them.
+/// The first result that has one of the `right` counts. A turn's iterations follow each other, and so cover whole calls of
+/// the loop, unless the scheduler parts them between two bursts. That run has counted another sample of them.
 #[track_caller]
-fn confirmed<T, C: PartialEq + Debug>(mut run: impl FnMut() -> T, counts: impl Fn(&T) -> C) -> T {
-    let mut earlier = Vec::new();
-    for _ in 0..5 {
+fn unparted<T, C: PartialEq + Debug>(mut run: impl FnMut() -> T, counts: impl Fn(&T) -> C, right: &[C]) -> T {
+    let mut others = Vec::new();
+    for _ in 0..6 {
         let result = run();
-        if earlier.contains(&counts(&result)) {
+        if right.contains(&counts(&result)) {
             return result;
         }
-        earlier.push(counts(&result));
+        others.push(counts(&result));
     }
-    panic!("no two runs agree: {earlier:#?}");
+    panic!("no run has counted {right:?}: {others:?}");
 }
 
+/// Asserts the loop's iterations and exits, and each path's register and count.
 #[track_caller]
-fn loops(arguments: &str, flags: &str) -> Vec<Loop> {
-    let lines = |found: &Vec<Loop>| found.iter().flat_map(Loop::count_lines).map(String::from).collect::<BTreeSet<_>>();
-    confirmed(|| loops_of_one_run(arguments, flags), lines)
+fn only_loop(arguments: &str, flags: &str, counted: (u64, u64), paths: &[(u64, u64)]) -> Loop {
+    let run = || <[Loop; 1]>::try_from(loops_of_one_run(arguments, flags)).map(|[found]| found).unwrap();
+    unparted(run, |found| (found.counted(), found.paths()), &[(counted, paths.to_vec())])
 }
 
+/// The same for `diamonds`, with each path's kind.
 #[track_caller]
-fn only_loop(arguments: &str, flags: &str) -> Loop {
-    let [found] = loops(arguments, flags).try_into().unwrap();
-    found
+fn diamonds(kinds: &str, flags: &str, counted: (u64, u64), paths: &[(u64, u64)]) -> Loop {
+    let paths: Vec<_> = paths.iter().map(|&(kind, count)| (diamond(kind), count)).collect();
+    only_loop(&format!("diamonds {kinds}"), flags, counted, &paths)
 }
 
 /// The register after `diamonds` has seen this kind: the leading one, the kind's three bits, and the back-edge.
@@ -124,88 +121,79 @@ fn diamond(kind: u64) -> u64 {
 
 #[test]
 fn one_path_with_90_percent_is_enough_and_one_just_under_is_not() {
-    let enough = only_loop("diamonds 0:900 5:100", "");
-    assert_eq!((enough.counted(), enough.paths()), ((4000, 4), vec![(diamond(0), 3600), (diamond(5), 396)]));
-    assert_eq!(enough.traced(), 1);
-    let under = only_loop("diamonds 0:899 5:101", "");
-    assert_eq!((under.paths(), under.traced()), (vec![(diamond(0), 3596), (diamond(5), 400)], 2));
+    assert_eq!(diamonds("0:900 5:100", "", (4000, 4), &[(0, 3600), (5, 396)]).traced(), 1);
+    assert_eq!(diamonds("0:899 5:101", "", (4000, 4), &[(0, 3596), (5, 400)]).traced(), 2);
 }
 
 #[test]
 fn a_fifth_path_is_taken_and_a_sixth_is_not() {
-    let five = only_loop("diamonds 1:202 2:201 3:200 4:199 5:198", "");
-    assert_eq!((five.paths().len(), five.traced()), (5, 5));
-    let six = only_loop("diamonds 1:170 2:169 3:168 4:167 5:166 6:160", "");
+    let counts = [(1, 808), (2, 804), (3, 800), (4, 796), (5, 788)];
+    assert_eq!(diamonds("1:202 2:201 3:200 4:199 5:198", "", (4000, 4), &counts).traced(), 5);
     let counts = [(1, 680), (2, 676), (3, 672), (4, 668), (5, 664), (6, 636)];
-    assert_eq!((six.paths(), six.traced()), (counts.map(|(kind, count)| (diamond(kind), count)).to_vec(), 5));
+    let six = diamonds("1:170 2:169 3:168 4:167 5:166 6:160", "", (4000, 4), &counts);
+    assert_eq!(six.traced(), 5);
     assert!(six.field("decision").ends_with("84.0% of iterations; no more paths are allowed"), "{six:?}");
 }
 
 #[test]
 fn exits_of_10_percent_reject_a_loop_and_fewer_do_not() {
-    // A thread that comes in by a gate within the loop has run part of that call uncounted.
-    let mut runs = std::iter::repeat_with(|| loops_of_one_run("diamonds 3:10", "").remove(0)).take(5);
-    let at_limit = runs.find(|found| found.counted() == (4000, 400)).expect("no run has counted whole calls");
-    assert_eq!((at_limit.counted(), at_limit.traced()), ((4000, 400), 0));
+    let at_limit = diamonds("3:10", "", (4000, 400), &[(3, 3600)]);
+    assert_eq!(at_limit.traced(), 0);
     assert!(at_limit.field("decision").ends_with("exits are 10.0% of iterations, and must be under 10.0%"));
-    let under = only_loop("diamonds 3:11", "--path-iterations 4400");
-    assert_eq!((under.counted(), under.paths(), under.traced()), ((4400, 400), vec![(diamond(3), 4000)], 1));
+    assert_eq!(diamonds("3:11", "--path-iterations 4400", (4400, 400), &[(3, 4000)]).traced(), 1);
 }
 
 #[test]
 fn a_path_of_64_bits_is_counted_and_one_of_65_is_skipped() {
-    let full = only_loop("bits64 1:750 0:250", "");
-    assert_eq!((full.paths(), full.traced()), (vec![(u64::MAX, 3000), (1 << 63 | 1, 996)], 2));
-    let over = only_loop("bits65 1:750 0:250", "");
+    assert_eq!(only_loop("bits64 1:750 0:250", "", (4000, 4), &[(u64::MAX, 3000), (1 << 63 | 1, 996)]).traced(), 2);
+    let [over] = loops_of_one_run("bits65 1:750 0:250", "").try_into().unwrap();
     assert_eq!(over.paths(), []);
     assert!(over.field("decision").ends_with("needs a register of 65 bits, and the limit is 64"), "{over:?}");
 }
 
 #[test]
 fn flags_move_the_limits() {
-    let found = only_loop("diamonds 1:3 2:2 3:2 4:1 5:2", "--max-loop-exits 11 --max-paths 2 --path-iterations 40");
-    assert_eq!((found.counted(), found.traced()), ((40, 4), 2));
-    assert_eq!(only_loop("diamonds 0:600 5:400", "--path-coverage 60%").traced(), 1);
+    let (flags, counts) =
+        ("--max-loop-exits 11 --max-paths 2 --path-iterations 40", [(1, 12), (2, 8), (3, 8), (4, 4), (5, 4)]);
+    assert_eq!(diamonds("1:3 2:2 3:2 4:1 5:2", flags, (40, 4), &counts).traced(), 2);
+    assert_eq!(diamonds("0:600 5:400", "--path-coverage 60%", (4000, 4), &[(0, 2400), (5, 1596)]).traced(), 1);
 }
 
 #[test]
 fn an_indirect_jump_shifts_in_its_targets_index() {
-    let found = only_loop("cases 2:500 0:300 1:200", "");
-    assert_eq!((found.counted(), found.paths()), ((4000, 4), vec![(0b1101, 2000), (0b1001, 1200), (0b1011, 796)]));
+    only_loop("cases 2:500 0:300 1:200", "", (4000, 4), &[(0b1101, 2000), (0b1001, 1200), (0b1011, 796)]);
 }
 
 #[test]
 fn an_edge_that_reenters_an_inner_loop_is_an_exit() {
-    let found = loops("nested 0:950 20:50", "--path-iterations 8000");
-    let counts =
-        |size: &str| found.iter().find(|l| l.field("region").starts_with(size)).map(|l| (l.counted(), l.paths()));
-    assert_eq!(counts("3 blocks"), Some(((8000, 400), vec![(0b101, 7600)])));
-    // Its header runs 2000 times in a call, and half of those leave it.
-    assert_eq!(counts("1 block,"), Some(((8000, 4000), vec![(0b11, 4000)])));
+    let counts = |found: &Vec<Loop>| {
+        let of_size = |size| found.iter().find(|it| it.field("region").starts_with(size));
+        ["3 blocks", "1 block,"].map(|size| of_size(size).map(|it| (it.counted(), it.paths())))
+    };
+    // The inner header runs 2000 times in a call, and half of those leave it.
+    let right = [Some(((8000, 400), vec![(0b101, 7600)])), Some(((8000, 4000), vec![(0b11, 4000)]))];
+    unparted(|| loops_of_one_run("nested 0:950 20:50", "--path-iterations 8000"), counts, &[right]);
 }
 
 #[test]
 fn back_edges_to_one_header_share_a_region() {
-    let found = only_loop("latches 0:600 1:400", "");
-    assert_eq!((found.counted(), found.paths()), ((4000, 4), vec![(0b101, 2400), (0b111, 1596)]));
+    only_loop("latches 0:600 1:400", "", (4000, 4), &[(0b101, 2400), (0b111, 1596)]);
 }
 
 #[test]
 fn probes_keep_flags_that_are_never_dead() {
-    let found = only_loop("counted 0:600 1:400", "");
-    assert_eq!((found.counted(), found.paths()), ((4000, 4), vec![(0b111, 2400), (0b101, 1596)]));
+    only_loop("counted 0:600 1:400", "", (4000, 4), &[(0b111, 2400), (0b101, 1596)]);
 }
 
 #[test]
 fn correlated_branches_fall_through_in_a_trace() {
-    let arguments = "diamonds 0:550 7:450";
-    let traced = only_loop(arguments, "");
+    let traced = diamonds("0:550 7:450", "", (4000, 4), &[(0, 2200), (7, 1796)]);
     let paths = traced.path_lines().map(|line| line.split_once(": ").unwrap().1.split(' ').collect());
     let paths: Vec<Vec<&str>> = paths.collect();
     let jumps = |found: &Loop| paths.iter().map(|path| found.jumps_taken(path)).sum::<usize>();
     // Two back-edges, and the branch that parts the paths.
     assert!(paths.len() == 2 && jumps(&traced) <= 3, "{}", traced.0);
-    let plain = only_loop(arguments, "--path-iterations 0");
+    let [plain] = loops_of_one_run("diamonds 0:550 7:450", "--path-iterations 0").try_into().unwrap();
     assert!(plain.field("decision").ends_with("path counting is off") && jumps(&plain) > 3, "{}", plain.0);
 }
 
@@ -227,7 +215,7 @@ fn profiles_have_the_paths_and_edges_are_counted_in_a_path_copy_too() {
         let paths = recorded.paths.iter().map(|(blocks, path)| (blocks.len(), path.value, path.count));
         (recorded.exits, paths.collect::<Vec<_>>())
     };
-    assert_eq!(confirmed(record, Clone::clone), (4, vec![(7, diamond(0), 2200), (7, diamond(7), 1796)]));
+    unparted(record, Clone::clone, &[(4, vec![(7, diamond(0), 2200), (7, diamond(7), 1796)])]);
 
     // With no bound, the last bursts run wholly in the path copy.
     Reopt::optimize(target.pid(), &format!("--path-iterations 4000000000 --save {}", file.display())).interrupt();
@@ -264,11 +252,10 @@ fn a_trigger_finds_a_loop_and_explain_shows_its_lines_and_llvm_blocks() {
         target.assert_same_output_as_untouched();
         found
     };
-    let found = confirmed(run, Loop::paths);
-    assert!(found.field("hot").contains("its trigger at") && found.0.contains("<BB"), "{}", found.0);
     // Which iteration of a call counts as its exit depends on how clang has rotated the loop.
-    let counts: Vec<u64> = found.paths().iter().map(|path| path.1).collect();
-    assert!(counts == [3000, 996] || counts == [2996, 1000], "{}", found.0);
+    let counts = |found: &Loop| found.paths().iter().map(|path| path.1).collect::<Vec<_>>();
+    let found = unparted(run, counts, &[vec![3000, 996], vec![2996, 1000]]);
+    assert!(found.field("hot").contains("its trigger at") && found.0.contains("<BB"), "{}", found.0);
     let source = include_str!("../programs/loops/source.c");
     let line_of = |comment: &str| (source.lines().position(|line| line.ends_with(comment)).unwrap() + 1).to_string();
     for (path, on, off) in [("path 1", "/* odd */", "/* even */"), ("path 2", "/* even */", "/* odd */")] {

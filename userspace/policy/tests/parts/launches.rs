@@ -56,14 +56,16 @@ impl World {
 
 #[test]
 fn a_program_that_gains_has_code_from_its_third_command_on_and_keeps_it() {
+    let mut optimized = Vec::new();
     for seed in 0..50 {
         let mut world = World::default();
-        let third = world.run(seed, 3, 0.5, 1.3);
-        assert!(third.iter().filter(|&&it| it == Treatment::Optimize).count() >= 30, "{seed}: {third:?}");
+        optimized.push(world.run(seed, 3, 0.5, 1.3).iter().filter(|&&it| it == Treatment::Optimize).count());
         world.run(seed, 200, 0.5, 1.3);
         assert_eq!(world.history.verdict(), None, "{seed}");
         assert!(world.alone / world.spent > 1.17, "{seed}: {}", world.alone / world.spent);
     }
+    // Of 50 launches each. The dice choose the controls, which are a third at first.
+    assert!(optimized.iter().all(|&it| it >= 20) && optimized.iter().sum::<usize>() >= 33 * 50, "{optimized:?}");
 }
 
 #[test]
