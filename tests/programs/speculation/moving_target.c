@@ -3,8 +3,8 @@
 
 #define STEP(name)                                                                                                     \
     OPAQUE static uint64_t name(uint64_t hash, uint64_t value) {                                                       \
-        /* The long constant gives it a door, before most of its work. */                                              \
-        return mix(mix(hash, value + 0x12345), 1);                                                                     \
+        /* The long constant gives it a door, after its first 16 bytes and before most of its work. */                 \
+        return mix(mix(mix(mix(mix(hash, value) + 0x12345, 1), 2), 3), 4);                                             \
     }
 STEP(first)
 STEP(second)
