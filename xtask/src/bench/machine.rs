@@ -6,7 +6,6 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use procfs::{CpuInfo, Current, CurrentSI, KernelStats};
 
-/// A Markdown table. Two machines with the same table count as one.
 pub fn describe() -> Result<String> {
     let cpus = CpuInfo::current()?;
     let field = |name| cpus.get_field(0, name).with_context(|| format!("/proc/cpuinfo has no {name}"));
@@ -18,8 +17,7 @@ pub fn describe() -> Result<String> {
     let release = fs::read_to_string("/etc/os-release")?;
     let system = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("unknown");
     Ok(format!(
-        "| Processor | Cores | Kernel | System |\n|---|---|---|---|\n\
-         | {processor} | {} {kind}, {counters} hardware counters | Linux {} | {} |",
+        "{processor}; {} {kind} cores, {counters} hardware counters; Linux {}; {}",
         cpus.num_cores(),
         kernel.trim(),
         system.trim_matches('"'),

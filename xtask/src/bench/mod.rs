@@ -123,14 +123,14 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     };
     let chosen = || SECTIONS.iter().filter(|section| args.sections.iter().any(|name| name == section.name));
     chosen().try_for_each(|section| (section.prepare)(bench))?;
-    let mut page = Page::new(machine::describe()?);
-    SECTIONS.iter().for_each(|section| page.declare(section.title, &section.command()));
-    page.declare(TORTURE.0, TORTURE.1);
-    if bench.page.exists() && !page.keep(&sh.read_file(&bench.page)?) {
-        eprintln!("xtask: {} is from another machine, so measuring replaces all of it", args.page.display());
-    }
     if args.prepare {
         return Ok(());
+    }
+    let (mut page, machine) = (Page::default(), machine::describe()?);
+    SECTIONS.iter().for_each(|section| page.declare(section.title, &section.command()));
+    page.declare(TORTURE.0, TORTURE.1);
+    if bench.page.exists() {
+        page.keep(&sh.read_file(&bench.page)?);
     }
 
     // A quiet machine is dear, so one failure costs no other section.
@@ -140,7 +140,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
         let measured = (section.measure)(bench);
         match crate::job::ensure_no_bugs().and(measured) {
             Ok(report) => {
-                let text = report.text(&args.command(section));
+                let text = report.text(&args.command(section), &machine);
                 println!("## {}\n\n{text}\n", section.title);
                 page.set(section.title, text);
                 sh.write_file(&bench.page, page.render())?;

@@ -49,10 +49,11 @@ impl Report {
         Self { figures: figures.to_string(), method: method.to_string(), missed_goal: None }
     }
 
-    pub fn text(&self, command: &str) -> String {
+    pub fn text(&self, command: &str, machine: &str) -> String {
         let options = textwrap::Options::new(LINE_WIDTH).word_splitter(textwrap::WordSplitter::NoHyphenation);
-        let method = textwrap::fill(&format!("**Method:** `{command}`. {}", self.method), options);
-        format!("{}\n\n{method}", self.figures)
+        let method = textwrap::fill(&format!("**Method:** `{command}`. {}", self.method), &options);
+        let machine = textwrap::fill(&format!("**Machine:** {machine}."), &options);
+        format!("{}\n\n{method}\n\n{machine}", self.figures)
     }
 }
 
