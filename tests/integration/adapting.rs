@@ -81,6 +81,29 @@ fn optimized_code_stays_on_through_a_round() {
 }
 
 #[test]
+fn optimized_code_stays_on_through_a_later_round_that_cannot_count_it() {
+    let mut target = Target::start(Build::new("adapting/one_loop.c").program());
+    // A guess that fails would make it a new load.
+    let (reopt, process) = (Reopt::settle(target.pid(), "--disable-pass promote"), target.process());
+    let text = process.executable_text().range;
+    let patched: Vec<u64> = process.changed_text().into_iter().map(|it| it.0).filter(|at| text.contains(at)).collect();
+    let bytes = || patched.iter().map(|&at| process.read(at, 1)[0]).collect::<Vec<u8>>();
+    let is_counting = || Reopt::run(&format!("status --json -p {}", process.0)).json()["phase"] == "counting";
+    let (before, mut looks) = (bytes(), 0);
+    assert!(!before.is_empty());
+    target.ask("stray");
+    wait_until("a round to count and end", || {
+        let (began, during) = (is_counting(), bytes());
+        if began && is_counting() {
+            assert_eq!(during, before);
+            looks += 1;
+        }
+        looks > 0 && !began
+    });
+    target.finish_unharmed(reopt);
+}
+
+#[test]
 fn a_small_cache_survives_a_thousand_evictions_with_coroutines_parked_in_its_traces() {
     let mut target = Target::start(Build::new("adapting/evictions.c").flags("-pthread").program());
     // At the default overhead, most of the time would go to resting between bursts.

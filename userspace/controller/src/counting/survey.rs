@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use reopt_policy::Haste;
 use reopt_process::Sample;
 use rustc_hash::FxHashMap;
 
@@ -234,7 +235,10 @@ impl Survey {
             (requests, exits) = self.look_back(target, &burst, last)?;
             let optimized = burst.inside.iter().filter(|sample| target.live_origin(sample.ip).is_some()).count();
             let most = if functions <= FEW_FUNCTIONS { SMALL_UNTAPPED_SHARE } else { UNTAPPED_SHARE };
-            untapped = if optimized as f64 > burst.inside.len() as f64 * most { untapped + 1 } else { 0 };
+            // A round that can wait takes long, and only refines code that gains. It is not worth that gain.
+            let is_untapped =
+                target.purse.haste == Haste::Urgent && optimized as f64 > burst.inside.len() as f64 * most;
+            untapped = if is_untapped { untapped + 1 } else { 0 };
             if untapped == 2 {
                 self.profiler.remove_taps(target)?;
                 restore::withdraw(target)?;
