@@ -34,7 +34,11 @@ impl Visit {
                 process.wait_for_swaps(20);
                 reopt.interrupt();
                 process.assert_restored();
-                self.start(&Tuning::Restless.attach_arguments(pid, "--keep")).finish().success();
+                // So short a round can count nothing on a busy machine, and then there is nothing to keep.
+                let arguments = Tuning::Restless.attach_arguments(pid, "--keep --json");
+                let mut runs = std::iter::repeat_with(|| self.start(&arguments).finish().success().json()).take(3);
+                let summary = runs.find(|it| it["functions_copied"] != 0).expect("no round has counted anything");
+                assert_eq!(summary["ending"], "kept", "{summary}");
                 assert!(Reopt::detach(pid).success().stdout.starts_with("Restored"));
             }
             Self::Record => {
