@@ -102,7 +102,8 @@ fn measure(bench: &Bench) -> Result<Report> {
         "The programs and libraries are the distribution's packages, and the Verilator model is built with `-O2`. A \
          process and its twin take turns on one CPU, a round of work at a time, and every answer must be identical. \
          `reopt` runs on the other CPUs. *Net* is the ratio of their total times from the attach on, so it pays for \
-         counting and trials. *Settled* is the median ratio after that, and after the first verdict. *Optimized \
+         counting and trials. *Settled* is the median ratio after that, and after the first verdict. A later \
+         round can still be under way then, which shows in `reopt`'s CPU. *Optimized \
          after* is in the process's own working time. Each program repeats one round, unlike [those \
          below](#loads-that-never-repeat). Fresh processes differ by several percent, so use `--repeat 3` before drawing a conclusion \
          from a small difference.",
