@@ -61,8 +61,8 @@ pub(crate) struct Entry<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Placed {
     pub from: u64,
-    pub row: usize,
-    pub entry: usize,
+    pub row: u32,
+    pub entry: u32,
 }
 
 #[derive(Default)]
@@ -118,7 +118,8 @@ impl<'a> Tables<'a> {
                         tables.rows.push(scratch.clone());
                         tables.rows.len() - 1
                     });
-                    tables.placed.push(Placed { from: row.start_address(), row: number, entry: tables.entries.len() });
+                    let (number, entry) = (number.try_into().ok()?, tables.entries.len().try_into().ok()?);
+                    tables.placed.push(Placed { from: row.start_address(), row: number, entry });
                 }
             }
             let exceptions = match entry.lsda() {

@@ -41,20 +41,21 @@ impl<'a> Unwind<'a> {
 
     fn placed(&mut self, at: u64) -> Option<Placed> {
         let placed = self.tables.placed[seek(&self.tables.placed, &mut self.cursor, at, |placed| placed.from)?];
-        self.tables.entries[placed.entry].range.contains(&at).then_some(placed)
+        self.tables.entries[placed.entry as usize].range.contains(&at).then_some(placed)
     }
 
     pub fn compare(&mut self, at: u64, frame: &Frame, original: u64, skew: Skew) -> Result<(), Flaw> {
         let placed = self.placed(at).ok_or(Flaw::Row(original))?;
         let index = seek(&frame.rows, &mut self.original_cursor, original, |(from, _)| *from);
         let expected: &Row = &frame.rows[index.ok_or(Flaw::Row(original))?].1;
-        let rows = Some((placed.row, std::ptr::from_ref(expected), skew));
-        if rows != self.equal_rows && !row_matches(&self.tables.rows[placed.row], expected, skew) {
+        let rows = Some((placed.row as usize, std::ptr::from_ref(expected), skew));
+        if rows != self.equal_rows && !row_matches(&self.tables.rows[placed.row as usize], expected, skew) {
             return Err(Flaw::Row(original));
         }
         self.equal_rows = rows;
 
-        let (entry, entries) = (&self.tables.entries[placed.entry], Some((placed.entry, std::ptr::from_ref(frame))));
+        let (entry, entries) =
+            (&self.tables.entries[placed.entry as usize], Some((placed.entry as usize, std::ptr::from_ref(frame))));
         if entries != self.equal_entries && !entry_matches(entry, frame) {
             return Err(Flaw::Handler(original));
         }
@@ -90,8 +91,9 @@ impl<'a> Unwind<'a> {
     /// For a routine of our own that has pushed `depth` bytes and handles no exception.
     pub fn compare_with_leaf(&mut self, at: u64, depth: i64) -> Result<(), Flaw> {
         let placed = self.placed(at).ok_or(Flaw::Lookup)?;
-        let fits = row_matches(&self.tables.rows[placed.row], &Row::at_entry(), Skew { depth, ..Skew::default() });
-        (fits && self.tables.entries[placed.entry].personality.is_none()).then_some(()).ok_or(Flaw::Lookup)
+        let fits =
+            row_matches(&self.tables.rows[placed.row as usize], &Row::at_entry(), Skew { depth, ..Skew::default() });
+        (fits && self.tables.entries[placed.entry as usize].personality.is_none()).then_some(()).ok_or(Flaw::Lookup)
     }
 }
 

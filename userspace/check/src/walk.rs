@@ -42,7 +42,9 @@ pub(crate) struct Walk<'a> {
     /// By offset: zero, or the length of the instruction at a walked cut that assumes no inlined call. The hints say
     /// which original address each such cut is for.
     walked: Vec<u8>,
-    walked_inlined: FxHashSet<Cut>,
+    /// The other cuts, by offset and the number of their list of return addresses. Few of those lists differ.
+    walked_inlined: FxHashSet<(u32, u32)>,
+    lists: FxHashMap<Vec<u64>, u32>,
     cuts: Vec<Cut>,
     cuts_walked: usize,
     /// The paths that have forked off since the current cut.
@@ -70,6 +72,7 @@ impl<'a> Walk<'a> {
             hint_cursor: 0,
             walked: vec![0; candidate.code_len as usize],
             walked_inlined: FxHashSet::default(),
+            lists: FxHashMap::default(),
             cuts: Vec::new(),
             cuts_walked: 0,
             forks: Vec::new(),
@@ -232,15 +235,22 @@ impl<'a> Walk<'a> {
     }
 
     fn is_walked(&self, cut: &Cut) -> bool {
-        self.walked[(cut.at - self.candidate.base) as usize] != 0
-            || (!cut.inlined.is_empty() && self.walked_inlined.contains(cut))
+        let offset = (cut.at - self.candidate.base) as u32;
+        let has_list = || self.lists.get(&cut.inlined).is_some_and(|&it| self.walked_inlined.contains(&(offset, it)));
+        self.walked[offset as usize] != 0 || (!cut.inlined.is_empty() && has_list())
     }
 
     fn mark_walked(&mut self, cut: &Cut, len: usize) {
+        let offset = (cut.at - self.candidate.base) as u32;
         if cut.inlined.is_empty() {
-            self.walked[(cut.at - self.candidate.base) as usize] = len as u8;
+            self.walked[offset as usize] = len as u8;
         } else {
-            self.walked_inlined.insert(cut.clone());
+            let fresh = self.lists.len() as u32;
+            let list = self.lists.get(&cut.inlined).copied().unwrap_or_else(|| {
+                self.lists.insert(cut.inlined.clone(), fresh);
+                fresh
+            });
+            self.walked_inlined.insert((offset, list));
         }
     }
 

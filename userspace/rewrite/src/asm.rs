@@ -551,7 +551,9 @@ impl Asm {
             fill(&mut bytes, offset(at), field)?;
         }
         let placed = |(span, gaps): (Span, u32)| Span { offset: offset(Position { fixed: span.offset, gaps }), ..span };
-        let spans = self.spans.into_iter().map(placed).collect();
+        let mut spans: Vec<Span> = self.spans.into_iter().map(placed).collect();
+        spans.shrink_to_fit();
+        relocations.shrink_to_fit();
         let (code_len, landing_spans) = (offset(code_end), self.landing_spans);
         Ok((Fragment { base, bytes, code_len, spans, landing_spans, frames: self.frames, relocations }, labels))
     }

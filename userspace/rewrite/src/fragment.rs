@@ -79,12 +79,8 @@ impl Fragment {
     }
 
     pub fn map(&self) -> CodeMap {
-        let way_in = |(span, end): (&Span, u32)| {
-            let len = if span.kind == SpanKind::Copied { end - span.offset } else { 1 };
-            span.is_entry.then_some(WayIn { original: span.original, offset: span.offset, len })
-        };
-        let mut ways_in: Vec<WayIn> = self.extents().filter_map(way_in).collect();
-        ways_in.sort_unstable_by_key(|way| way.original);
+        let mut ways_in: Vec<u32> = (0..).zip(&self.spans).filter(|(_, span)| span.is_entry).map(|it| it.0).collect();
+        ways_in.sort_by_key(|&index| self.spans[index as usize].original);
         ways_in.shrink_to_fit();
         let packed = self.spans.iter().map(|span| pack(span.offset, span.original, span.kind));
         CodeMap { range: self.base..self.base + u64::from(self.code_len), spans: packed.collect(), ways_in }
@@ -158,18 +154,12 @@ fn unpack(&[a, b, c, d, e, f, g, h, i, j, k, kind]: &Packed) -> (u64, u64, SpanK
     (u32::from_le_bytes([a, b, c, d]).into(), u64::from_le_bytes([e, f, g, h, i, j, k, 0]), kind)
 }
 
-#[derive(Clone, Copy)]
-struct WayIn {
-    original: u64,
-    offset: u32,
-    len: u32,
-}
-
 /// Translates addresses between a fragment and the original. Every address given must be that of an instruction.
 pub struct CodeMap {
     pub range: Range<u64>,
     spans: Vec<Packed>,
-    ways_in: Vec<WayIn>,
+    /// The indexes of the spans that are entries, by their original addresses.
+    ways_in: Vec<u32>,
 }
 
 impl CodeMap {
@@ -180,9 +170,13 @@ impl CodeMap {
 
     /// Where a thread at `original` can continue in the fragment.
     pub fn way_in(&self, original: u64) -> Option<u64> {
-        let before = &self.ways_in[..self.ways_in.partition_point(|way| way.original <= original)];
-        let way = before.iter().rev().take(2).find(|way| original - way.original < way.len.into())?;
-        Some(self.range.start + u64::from(way.offset) + (original - way.original))
+        let before = self.ways_in.partition_point(|&index| unpack(&self.spans[index as usize]).1 <= original);
+        self.ways_in[..before].iter().rev().take(2).find_map(|&index| {
+            let (start, first, kind) = unpack(&self.spans[index as usize]);
+            let end = self.spans.get(index as usize + 1).map_or(self.range.end - self.range.start, |it| unpack(it).0);
+            let len = if kind == SpanKind::Copied { end - start } else { 1 };
+            (original - first < len).then(|| self.range.start + start + (original - first))
+        })
     }
 
     /// The original code that `at` stands for, and whether a thread at `at` can continue there.

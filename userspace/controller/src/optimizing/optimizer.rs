@@ -6,7 +6,7 @@ use std::ops::Range;
 use reopt_check::Verified;
 use reopt_profile::{Kind, SummaryBuilder};
 use reopt_rewrite::optimize::{self, Optimized, Options, Unit};
-use reopt_rewrite::{EmitError, Refusal};
+use reopt_rewrite::{EmitError, Function, Refusal};
 
 use crate::counting::profiler::Counts;
 use crate::error::Result;
@@ -56,7 +56,6 @@ pub(crate) fn options(chosen: &crate::options::Options, counts: &[Counts]) -> Op
     Options {
         hot_count: hot_count(counts),
         disabled: chosen.disabled_passes.clone(),
-
         dump: chosen.dump_pass,
         ..Options::default()
     }
@@ -72,16 +71,18 @@ pub(crate) fn draft(target: &mut Target, counts: &[&Counts], options: &Options) 
     }
     let mut draft = Draft::default();
     for (arena, functions) in by_arena {
-        let mut units = Vec::new();
-        for function in functions {
-            pacing::prepare_module(target, function.start).and_then(|()| pacing::pause(target))?;
-            units.extend(unit(target, function.clone()));
-        }
-        draft.starts.extend(units.iter().map(|unit| unit.function.start()));
-        let guests = guests(&units, counts, &target.cache.arenas[arena].range());
-        units.extend(guests.into_iter().filter_map(|function| unit(target, function.clone())));
         let options = &Options { counters: target.cache.arenas[arena].room(Region::Data), ..options.clone() };
-        let (mut optimized, verified) = checked(target, arena, units, options)?;
+        let (starts, mut optimized, verified) = loop {
+            // Each try leaves out the functions whose copies have failed the check.
+            let mut units = units(target, &functions)?;
+            let starts: Vec<u64> = units.iter().map(|unit| unit.function.start()).collect();
+            let guests = guests(&units, counts, &target.cache.arenas[arena].range());
+            units.extend(guests.into_iter().filter_map(|function| unit(target, function)));
+            if let Some((optimized, verified)) = checked(target, arena, units, options)? {
+                break (starts, optimized, verified);
+            }
+        };
+        draft.starts.extend(starts);
         if let Some(dump) = optimized.dump.take() {
             let _ = std::io::Write::write_all(&mut std::io::stderr(), dump.as_bytes());
         }
@@ -96,28 +97,34 @@ pub(crate) fn draft(target: &mut Target, counts: &[&Counts], options: &Options) 
     Ok(draft)
 }
 
-/// Emits `units` again without those whose copies fail the check, until none does.
+fn units(target: &mut Target, functions: &[&Counts]) -> Result<Vec<Unit>> {
+    let mut units = Vec::with_capacity(functions.len());
+    for function in functions {
+        pacing::prepare_module(target, function.start).and_then(|()| pacing::pause(target))?;
+        units.extend(unit(target, function));
+    }
+    Ok(units)
+}
+
+/// `None` if the copy of some function fails the check.
 fn checked(
     target: &mut Target,
     arena: usize,
-    mut units: Vec<Unit>,
+    units: Vec<Unit>,
     options: &Options,
-) -> Result<(Optimized, Verified)> {
-    loop {
-        units.retain(|unit| !target.failed_check(unit.function.start()));
-        let in_text = cache_space::room_in_text(target, arena).filter(|room| fits_at_all(&units, room));
-        let optimized = match in_text.map(|room| emit(target, room, &units, options)).transpose()? {
-            Some(Ok(optimized)) => optimized,
-            _ => emit_low(target, arena, &units, options)?,
-        };
-        let new_counters = options.counters.start..options.counters.start + optimized.guesses.len() as u64 * 8;
-        let links = Links { new_counters, ..Links::default() };
-        if let Some(verified) =
-            checker::check(target, arena, &optimized.fragment, units.iter().map(|unit| &unit.function), &links)?
-        {
-            return Ok((optimized, verified));
-        }
-    }
+) -> Result<Option<(Optimized, Verified)>> {
+    let in_text = cache_space::room_in_text(target, arena).filter(|room| fits_at_all(&units, room));
+    let optimized = match in_text.map(|room| emit(target, room, &units, options)).transpose()? {
+        Some(Ok(optimized)) => optimized,
+        _ => emit_low(target, arena, &units, options)?,
+    };
+    let new_counters = options.counters.start..options.counters.start + optimized.guesses.len() as u64 * 8;
+    let links = Links { new_counters, ..Links::default() };
+    // The check is where the controller's memory peaks.
+    let originals: Vec<Function> = units.into_iter().map(Unit::into_undecoded).collect();
+    reopt_process::return_free_memory();
+    let verified = checker::check(target, arena, &optimized.fragment, &originals, &links)?;
+    Ok(verified.map(|verified| (optimized, verified)))
 }
 
 type Emitted = std::result::Result<Optimized, EmitError>;
@@ -152,8 +159,11 @@ fn guests<'a>(units: &[Unit], counts: &[&'a Counts], arena: &Range<u64>) -> Vec<
     counts.iter().copied().filter(|function| distant.contains(&function.start)).collect()
 }
 
-fn unit(target: &mut Target, Counts { start, entries, counts }: Counts) -> Option<Unit> {
-    let decoded = target.patchable(start, &entries).and_then(|function| {
+fn unit(target: &mut Target, &Counts { start, ref entries, ref counts }: &Counts) -> Option<Unit> {
+    if target.failed_check(start) {
+        return None;
+    }
+    let decoded = target.patchable(start, entries).and_then(|function| {
         // Leaving and coming back for each call would cost more than layout gains.
         let ran = |call: &Range<u64>| counts.blocks.iter().any(|block| block.range.end == call.start);
         if target.call_free.is_some() && function.original_calls.iter().any(ran) {
@@ -162,5 +172,5 @@ fn unit(target: &mut Target, Counts { start, entries, counts }: Counts) -> Optio
             Ok(function)
         }
     });
-    decoded.map(|function| Unit::new(function, counts)).map_err(|refusal| target.skip(start, refusal, 0)).ok()
+    decoded.map(|function| Unit::new(function, counts.clone())).map_err(|refusal| target.skip(start, refusal, 0)).ok()
 }

@@ -10,7 +10,7 @@ use super::{Guess, GuessKind, Options, Pass};
 use crate::asm::{Asm, Label, Place, To};
 use crate::fragment::WAY_INTO_FUNCTION;
 use crate::relocation::CACHE_LINE;
-use crate::{EmitError, Exit, Fragment};
+use crate::{EmitError, Exit};
 
 /// A hot jump target moves to the next cache line if it would otherwise start in the last few bytes of one.
 const MAX_PADDING: u8 = 15;
@@ -24,7 +24,7 @@ pub(super) fn emit(
     order: &[NodeId],
     options: &Options,
     pause: &mut dyn FnMut(),
-) -> Result<(Fragment, Vec<Guess>), EmitError> {
+) -> Result<(Asm, Vec<Guess>), EmitError> {
     let mut asm = Asm::new(room);
     let (labels, tables) = (graph.nodes.iter().map(|_| asm.label()).collect(), Tables::new(&mut asm, graph));
     let mut emitter =
@@ -60,7 +60,7 @@ pub(super) fn emit(
         emitter.asm.long_jumps = false;
     }
     emitter.finish_tables()?;
-    Ok((emitter.asm.finish()?.0, emitter.guesses.into_values().collect()))
+    Ok((emitter.asm, emitter.guesses.into_values().collect()))
 }
 
 pub(super) struct Emitter<'a> {

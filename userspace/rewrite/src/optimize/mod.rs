@@ -164,8 +164,11 @@ pub fn optimize_with_pauses(
     if options.dump.is_some() && dump.is_none() {
         dump = Some(dump::text(&graph, order.iter().copied()));
     }
-    let (fragment, guesses) = emit::emit(room, &graph, &order, options, pause)?;
+    let (asm, guesses) = emit::emit(room, &graph, &order, options, pause)?;
     pause();
     let (sites, looped_calls) = entries::sites(&graph);
-    Ok(Optimized { fragment, sites, looped_calls, guesses, dump })
+    // A large graph and the finished code need not be in memory together.
+    drop((graph, order));
+    pause();
+    Ok(Optimized { fragment: asm.finish()?.0, sites, looped_calls, guesses, dump })
 }

@@ -25,6 +25,12 @@ impl Unit {
         function.keep_blocks(&ran);
         Self { function, counts, rejoins, keeps_to_its_stack }
     }
+
+    /// Its function with its bytes and frame, and no blocks.
+    pub fn into_undecoded(mut self) -> Function {
+        self.function.keep_blocks(&[]);
+        self.function
+    }
 }
 
 fn rejoins(function: &Function, ran: &[bool]) -> Vec<u64> {
