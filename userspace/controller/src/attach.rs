@@ -13,6 +13,9 @@ use crate::family::Ancestor;
 use crate::options::Options;
 use crate::report::{Ending, Progress, Summary};
 
+/// A job wakes us when it ends or has news, so there is little to look for meanwhile.
+const TICKS_BESIDE_A_JOB: u32 = 20;
+
 /// Signals must be blocked already, since it starts threads.
 pub fn attach(pid: i32, options: &Options, wait: Wait, report: &mut dyn FnMut(Progress)) -> Result<Summary> {
     let ancestor = Facts::of(pid).map(|facts| Ancestor::new(&facts));
@@ -47,9 +50,10 @@ fn follow(
     };
     engine.step(host, &mut ());
     while !engine.policy().is_leaving() {
-        let left =
-            options.duration.map_or(options.tuning.watch_tick, |duration| duration.saturating_sub(began.elapsed()));
-        if left.is_zero() || wait(engine.as_fd(), left.min(options.tuning.watch_tick)) {
+        let ticks = if engine.members.values().all(|it| it.is_busy()) { TICKS_BESIDE_A_JOB } else { 1 };
+        let tick = options.tuning.watch_tick * ticks;
+        let left = options.duration.map_or(tick, |duration| duration.saturating_sub(began.elapsed()));
+        if left.is_zero() || wait(engine.as_fd(), left.min(tick)) {
             engine.inform(policy::Event::Leave { keep: options.keep });
         }
         engine.step(host, &mut ());

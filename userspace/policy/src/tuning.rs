@@ -60,7 +60,7 @@ tuning! {
     /// The CPU time after a switch that is not counted, while frames change sides and the processor's caches fill.
     trial_warm_up = 0.006,
 
-    watch_tick = 0.25,
+    watch_tick = 0.375,
     /// The CPU time between samples of optimized code. Its rate is a prime, to keep step with no timer in the program.
     watch_period = 1.0 / 199.0,
     /// How often to look for libraries that have come or gone.

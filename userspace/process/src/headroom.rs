@@ -10,6 +10,8 @@ use crate::process::Process;
 
 /// The kernel counts idle time in hundredths of a second.
 const PERIOD: Duration = Duration::from_millis(200);
+/// Reading it costs CPU time too, so we use this much between two readings.
+const LEAST_USE: Duration = Duration::from_millis(5);
 /// We take nothing from anybody where the CPUs have this much time to spare, our own included,
 const ENOUGH: f64 = 0.8;
 /// unless they idle less than this and threads wait for them.
@@ -34,7 +36,7 @@ pub struct Headroom {
 impl Headroom {
     /// The seconds of its service that the process loses for each CPU-second of ours.
     pub fn loss(&mut self, process: &Process) -> f64 {
-        if self.seen.is_none_or(|(at, ..)| at.elapsed() >= PERIOD) {
+        if self.seen.is_none_or(|(at, _, own)| at.elapsed() >= PERIOD && own_cpu_time() >= own + LEAST_USE) {
             self.loss = self.measure(process).unwrap_or(1.0);
         }
         self.loss
