@@ -15,9 +15,9 @@ const REINVESTED: f64 = 0.8;
 const PACE: f64 = 3.0;
 const MOST_PACE: f64 = 0.3;
 const BRIEF: Duration = Duration::from_millis(50);
-/// Work that can wait gets this part of the share, or this part of the savings if that is more.
-const LEISURELY_SHARE: f64 = 0.4;
-const LEISURELY_SAVINGS: f64 = 0.33;
+/// Work that is not urgent gets the first part of the share, or the second of the savings if that is more.
+const BRISK: (f64, f64) = (0.5, 0.75);
+const LEISURELY: (f64, f64) = (0.4, 0.33);
 const LEISURELY_SPAN: Duration = Duration::from_secs(1);
 /// What falls within this time shares an entry.
 const GRAIN: Duration = Duration::from_millis(5);
@@ -27,6 +27,9 @@ pub enum Haste {
     /// Most of the gain is still to be had, or the code may be losing.
     #[default]
     Urgent,
+    /// The work costs as much at any pace, and adds to the gain once it is done.
+    Brisk,
+    /// It adds nothing to the gain.
     Leisurely,
 }
 
@@ -85,8 +88,13 @@ impl Budget {
     fn has_room(&self, now: Time, haste: Haste) -> bool {
         let [(cost, saved), (brief, _), (lately, gain)] =
             [self.window, BRIEF, LEISURELY_SPAN].map(|span| self.rates(now, span));
+        let parts = match haste {
+            Haste::Urgent => None,
+            Haste::Brisk => Some(BRISK),
+            Haste::Leisurely => Some(LEISURELY),
+        };
         let is_paced = brief < (self.share * PACE + gain).min(MOST_PACE).max(self.share)
-            && (haste == Haste::Urgent || lately < f64::max(self.share * LEISURELY_SHARE, gain * LEISURELY_SAVINGS));
+            && parts.is_none_or(|(of_share, of_gain)| lately < f64::max(self.share * of_share, gain * of_gain));
         self.share >= 1.0 || (is_paced && cost < self.share * (1.0 - RESERVE) + saved * REINVESTED)
     }
 }

@@ -54,8 +54,17 @@ fn work_that_can_wait_leaves_most_of_the_gain() {
 }
 
 #[test]
+fn work_that_adds_to_the_gain_goes_faster_and_is_paid_out_of_it() {
+    for seed in 0..30 {
+        let gain = 0.1 + 0.007 * seed as f64;
+        let [brisk, slow] = [Haste::Brisk, Haste::Leisurely].map(|haste| spend(seed, 0.1, gain, haste));
+        assert!(worst(&brisk, Duration::from_secs(3)) < gain && mean(&brisk) > 1.5 * mean(&slow), "seed {seed}");
+    }
+}
+
+#[test]
 fn a_cost_that_goes_on_during_the_wait_does_not_make_it_endless() {
-    for haste in [Haste::Urgent, Haste::Leisurely] {
+    for haste in [Haste::Urgent, Haste::Brisk, Haste::Leisurely] {
         let (mut budget, tick) = (Budget::new(0.01, WINDOW), Duration::from_millis(15));
         budget.note(Time::ZERO, 1.0, 0.0);
         let waited = (1..1000).map(|step| tick * step).find(|&now| {

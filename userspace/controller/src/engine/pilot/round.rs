@@ -118,7 +118,7 @@ impl Rounds {
         }
         self.must_withdraw = false;
         session.target.purse.haste =
-            if self.series.done == 0 || self.series.is_partial { Haste::Urgent } else { Haste::Leisurely };
+            if self.series.done == 0 || self.series.is_partial { Haste::Urgent } else { Haste::Brisk };
         Ok(())
     }
 
@@ -256,6 +256,7 @@ impl Rounds {
         let had_lost = session.has_lost;
         let changed = session.sample_lightly().and_then(|()| Ok(installs && self.install(session)?));
         session.name_code();
+        reopt_process::return_free_memory();
         let Session { target, layouts, display, .. } = session;
         // The counts outlive a process that has ended meanwhile.
         if changed.as_ref().err().is_none_or(Error::is_gone) {
