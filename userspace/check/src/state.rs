@@ -17,7 +17,7 @@ pub(crate) enum Side {
 }
 
 /// The statement that at `at` the copy is in the original's state at `original`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Cut {
     pub at: u64,
     pub original: u64,

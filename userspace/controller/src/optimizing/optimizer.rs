@@ -120,7 +120,7 @@ fn checked(
     };
     let new_counters = options.counters.start..options.counters.start + optimized.guesses.len() as u64 * 8;
     let links = Links { new_counters, ..Links::default() };
-    // The check is where the controller's memory peaks.
+    // The check takes much memory, and needs only each function's bytes and frame.
     let originals: Vec<Function> = units.into_iter().map(Unit::into_undecoded).collect();
     reopt_process::return_free_memory();
     let verified = checker::check(target, arena, &optimized.fragment, &originals, &links)?;
