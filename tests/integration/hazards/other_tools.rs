@@ -95,7 +95,11 @@ fn a_trigger_that_starts_with_a_long_nop_is_not_probed() {
 fn trigger_calls_that_straddle_a_page_are_removed() {
     let mut target = Target::start(build("odd_triggers").unstripped().flags("-DTRIGGER_NOP=\"0x90\"").program());
     let mut reopt = Reopt::attach(target.pid(), "-F 0");
-    reopt.progress("0 samples and 4 hot triggers");
+    // The calls need not all be hot by the first round. Removing one changes its first byte.
+    wait_until("each call to be removed", || {
+        let changed = target.process().changed_text();
+        (4092..4096).all(|offset| changed.iter().any(|(at, file)| at % 4096 == offset && file == "odd_triggers"))
+    });
     reopt.wait_until_optimized();
     target.assert_met_both_caches();
     target.finish_unharmed(reopt);

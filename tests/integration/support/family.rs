@@ -61,7 +61,9 @@ impl Process {
 
     #[track_caller]
     pub fn wait_until_patched(self) {
-        wait_until("a process to be patched", || self.is_patched());
+        // The call that maps the first page is made from a stub in the text, which is there for a moment and is no patch.
+        let has_cache = || self.caches().iter().any(|cache| cache.end - cache.start > 4096);
+        wait_until("a process to be patched", || has_cache() && self.is_patched());
     }
 
     #[track_caller]
