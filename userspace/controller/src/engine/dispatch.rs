@@ -304,7 +304,7 @@ impl Engine {
                 member.custody = task.custody;
                 if let Some(Custody { post: post @ None, installed, .. }) = &mut member.custody {
                     let (process, installed) = (Arc::clone(&member.process), Arc::clone(installed));
-                    self.sentry.watch(post.insert(Arc::new(Post { process, installed })));
+                    self.sentry.watch(&member.build_id, post.insert(Arc::new(Post { process, installed })));
                 }
                 if let Ok(Outcome::Inspected(Some(Service::Poor))) = outcome {
                     // The figure is of another load.
