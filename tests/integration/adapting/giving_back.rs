@@ -10,9 +10,12 @@ fn loads() -> Target {
     Target::start(Build::new("adapting/loads.c").program())
 }
 
+fn spawn(target: &Target) -> Reopt {
+    Reopt::spawn(Tuning::Changing.attach_command(target.pid(), "--max-overhead 50% --json").args(STEADY_METRIC))
+}
+
 fn attach(target: &Target) -> Reopt {
-    let mut command = Tuning::Changing.attach_command(target.pid(), "--max-overhead 50% --json");
-    let mut reopt = Reopt::spawn(command.args(STEADY_METRIC));
+    let mut reopt = spawn(target);
     reopt.wait_until_optimized();
     reopt
 }
@@ -78,12 +81,23 @@ fn changes_of_load_use_the_same_memory_again() {
     assert!(span < 2 * CHANGES as u64 * layout.as_u64().unwrap(), "{layout} bytes at each of {places:x?}");
 }
 
+/// Later rounds write jumps into code that they use again: to path copies, and to taps.
+fn is_same_but_for_jumps(before: &[u8], after: &[u8]) -> bool {
+    const JUMP: u8 = 0xe9;
+    let is_kept = |(old, new): (&[u8], &[u8])| old.last() == new.last() || old.contains(&JUMP) || new.contains(&JUMP);
+    before.windows(5).zip(after.windows(5)).all(is_kept)
+}
+
 #[test]
 fn code_stays_while_a_stack_or_a_jmp_buf_leads_back_to_it() {
     let mut target = loads();
-    let (mut reopt, process) = (attach(&target), target.process());
-    let held = ["stack", "jmp_buf", "heap"].map(|kind| {
+    let (mut reopt, process) = (spawn(&target), target.process());
+    // The first has only the instrumented copy to park in.
+    let held = ["jmp_buf", "stack", "heap"].map(|kind| {
         let at = !target.ask_numbers(&format!("park {kind}"))[0];
+        if kind == "jmp_buf" {
+            reopt.wait_until_optimized();
+        }
         change(&mut target, &mut reopt);
         (at, process.read(at - 1024, 1024))
     });
@@ -93,7 +107,9 @@ fn code_stays_while_a_stack_or_a_jmp_buf_leads_back_to_it() {
         places.push(place(&mut target));
     }
     assert!(!places.is_sorted(), "nothing else was given back: {places:x?}");
-    assert!(held.iter().all(|(at, code)| process.read(at - 1024, 1024) == *code));
+    for (at, code) in held {
+        assert!(is_same_but_for_jumps(&code, &process.read(at - 1024, 1024)), "the code before {at:x} has gone");
+    }
     assert_eq!(target.ask("wake"), "3");
     target.finish_unharmed(reopt);
 }
