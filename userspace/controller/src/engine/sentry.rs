@@ -64,7 +64,7 @@ fn patrol(members: &mut Vec<Watched>, period: Duration, mailbox: &Mailbox) {
         let Some(post) = member.post.upgrade() else { continue };
         let Ok(used) = post.process.cpu_time() else { continue };
         let worked = used.saturating_sub(member.looked.map_or(Duration::ZERO, |(_, then)| then));
-        if turns.admits(worked, || post.process.status().is_some_and(|status| status.tracerpid != 0)) {
+        if turns.admits(worked, || post.process.ensure_untraced().is_err()) {
             has_found |= member.look(used, mailbox);
         } else if !worked.is_zero() {
             passed.push((member, used));
