@@ -141,7 +141,8 @@ impl Pilot {
                 (Job::Trial { rigour: Rigour::Final, adapts: false }, None)
             }
             (Job::Watch { .. }, _) => {
-                let rigour = if self.is_partial { Rigour::Rough } else { Rigour::Full };
+                let whole = if context.needs_proof { Rigour::Awaited } else { Rigour::Full };
+                let rigour = if self.is_partial { Rigour::Rough } else { whole };
                 (Job::Trial { rigour, adapts: self.adapts }, None)
             }
             (_, Outcome::Tried(verdict)) => self.after_trial(context, verdict),

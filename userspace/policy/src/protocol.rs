@@ -117,6 +117,8 @@ pub enum Source {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rigour {
     Full,
+    /// With no rests, and no more windows than show a gain. For a pilot whose siblings wait for the verdict.
+    Awaited,
     /// A few windows, which are enough to show a clear gain or loss. For code that is about to be improved on.
     Rough,
     /// One series. No later trial can put it right, so code that looks slower loses.

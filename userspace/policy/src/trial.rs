@@ -77,7 +77,8 @@ impl Trial {
     /// The time for which the code stays on before the next pair, given how long it was off in the last.
     pub fn rest(&self, off: Duration) -> Duration {
         let is_promising = self.pairs.len() >= FIRST_PAIRS && self.estimate.is_some_and(|it| it >= PROMISING);
-        if is_promising { (off * (PARTS - 2)).min(self.tuning.trial_time) } else { Duration::ZERO }
+        let rests = is_promising && self.rigour != Rigour::Awaited;
+        if rests { (off * (PARTS - 2)).min(self.tuning.trial_time) } else { Duration::ZERO }
     }
 
     pub fn haste(&self) -> Haste {
@@ -127,7 +128,12 @@ impl Trial {
         let is_clear = |found: Speedup| {
             let is_rough = self.rigour == Rigour::Rough && (found.is_win() || series.len() >= FIRST_PAIRS);
             let is_doubtful = found.estimate < DOUBTFUL && series.len() >= DOUBTFUL_PAIRS;
-            found.is_precise() || is_rough || found.high < CLEAR_LOSS || (is_doubtful && self.rigour != Rigour::Final)
+            let is_proof = self.rigour == Rigour::Awaited && found.is_win() && series.len() >= FIRST_PAIRS;
+            found.is_precise()
+                || is_rough
+                || is_proof
+                || found.high < CLEAR_LOSS
+                || (is_doubtful && self.rigour != Rigour::Final)
         };
         let is_over = lasted >= self.tuning.trial_time || series.len() >= MOST_PAIRS;
         series.len() >= MIN_PAIRS && (is_over || estimate(series).is_some_and(is_clear))

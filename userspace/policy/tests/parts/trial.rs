@@ -58,6 +58,16 @@ fn code_that_gains_is_off_for_under_a_tenth_of_five_seconds() {
 }
 
 #[test]
+fn a_trial_that_siblings_wait_for_takes_no_rests_and_seldom_proves_a_small_loss_a_gain() {
+    for seed in 0..60 {
+        let (found, took, off) = run(seed, 1.3, 0.15, Rigour::Awaited);
+        assert!(matches!(found, Verdict::Stands(it) if it.low > 1.0) && off > took / 3, "seed {seed}: {found:?}");
+    }
+    let wins = |&seed: &u64| matches!(verdict(seed, 0.98, 0.1, Rigour::Awaited).0, Verdict::Stands(it) if it.low > 1.0);
+    assert!((0..200).filter(wins).count() <= 6);
+}
+
+#[test]
 fn a_draw_is_seldom_called_a_loss() {
     let rigour = |seed: u64| [Rigour::Rough, Rigour::Full][seed as usize % 2];
     let loses = |&seed: &u64| matches!(verdict(seed, 1.0, 0.001 * seed as f64, rigour(seed)).0, Verdict::Loses(_));
