@@ -257,3 +257,15 @@ fn a_broken_metric_command_is_named_and_counters_take_over() {
     reopt.wait_until_measured();
     reopt.interrupt();
 }
+
+#[test]
+fn threads_that_switch_often_have_no_sampler_between_slices_and_are_still_watched() {
+    let mut target = Target::start(Build::new("adapting/switching.c").program());
+    let mut reopt = Reopt::settle(target.pid(), "");
+    wait_until("the sampler to be closed", || {
+        let open = std::fs::read_dir(format!("/proc/{}/fd", reopt.pid())).unwrap().flatten();
+        !open.filter_map(|it| std::fs::read_link(it.path()).ok()).any(|path| path.ends_with("anon_inode:[perf_event]"))
+    });
+    assert!(change(&mut target, &mut reopt, "other").starts_with("reopt: optimized "));
+    target.finish_unharmed(reopt);
+}

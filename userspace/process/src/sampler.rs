@@ -152,7 +152,7 @@ impl Sampler {
         }
     }
 
-    /// While it is off, it takes no samples and adds next to nothing to a context switch. It starts on.
+    /// While it is off, it takes no samples and adds far less to a context switch. It starts on.
     pub fn switch(&mut self, on: bool) {
         if std::mem::replace(&mut self.is_on, on) == on {
             return;

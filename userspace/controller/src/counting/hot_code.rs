@@ -47,6 +47,7 @@ pub(crate) fn find(target: &mut Target, watch: &mut Watch, bursts: &mut Bursts, 
             to_originals(target, &mut samples);
             bursts.meet_threads(&samples, parallelism);
             watch.limit_sampling(burst::resting_rate(target));
+            watch.rest();
             libraries::catch_up(target)?;
             let callers = callers::find(target, &stacks)?;
             return Ok(HotCode { samples, trigger_sites, callers });

@@ -2,10 +2,11 @@
 //!
 //! While a perf event is on, the kernel sets a timer at each context switch of its thread. In a virtual machine, that alone
 //! can take a quarter of a server's time. So where threads switch often, samples are taken fast, in short slices.
+//! An event that is off still adds to each switch, so between slices that are far apart there is none.
 
 use std::time::{Duration, Instant};
 
-use reopt_process::{Clock, Process, Sample, Sampler, StackSample, StackSampler};
+use reopt_process::{Clock, Process, Sample, Sampler, StackSample, StackSampler, thread_cpu_time};
 use rustc_hash::FxHashMap;
 
 use crate::error::Result;
@@ -13,6 +14,7 @@ use crate::error::Result;
 /// What these cost in a virtual machine with no counters. Elsewhere it is less.
 const SAMPLE_COST: Duration = Duration::from_micros(20);
 const SWITCH_COST: Duration = Duration::from_micros(16);
+const SWITCH_COST_WHILE_OFF: Duration = Duration::from_nanos(1200);
 /// Slices are used where context switches would cost this share of the time.
 const COSTLY: f64 = 0.02;
 const FREQUENCY_IN_SLICES: u64 = 9_973;
@@ -35,7 +37,15 @@ pub(crate) struct Sampling {
     /// The most samples a second, and how many are wanted now.
     pub frequency: u64,
     rate: u64,
-    sampler: Sampler,
+    /// `None` while it is closed.
+    sampler: Option<Sampler>,
+    pub clock: Clock,
+    /// The sampler's own frequency, and the CPU time that it takes to open.
+    fastest: u64,
+    opening: Duration,
+    /// What it held when it was closed.
+    kept: Vec<Sample>,
+    last_slice: Instant,
     stacks: Option<StackSampler>,
     switches: Switches,
     is_sliced: bool,
@@ -80,21 +90,34 @@ impl Switches {
     fn loss(&self) -> f64 {
         self.per_second * SWITCH_COST.as_secs_f64()
     }
+
+    fn loss_while_off(&self) -> f64 {
+        self.per_second * SWITCH_COST_WHILE_OFF.as_secs_f64()
+    }
 }
 
 impl Sampling {
     pub fn start(process: &Process, frequency: u64) -> Result<Self> {
-        let (switches, sampler) =
-            (Switches::of(process)?, Sampler::start(process, frequency.max(FREQUENCY_IN_SLICES))?);
-        let (owed, (stacks, is_sliced, setup, unpaid)) = ((Duration::ZERO, Instant::now()), Default::default());
-        let mut sampling =
-            Self { frequency, rate: frequency, sampler, stacks, switches, is_sliced, owed, setup, unpaid };
+        let (switches, began) = (Switches::of(process)?, thread_cpu_time());
+        let sampler = Sampler::start(process, frequency.max(FREQUENCY_IN_SLICES))?;
+        let mut sampling = Self {
+            frequency,
+            rate: frequency,
+            clock: sampler.clock,
+            fastest: sampler.frequency,
+            sampler: Some(sampler),
+            opening: thread_cpu_time().saturating_sub(began),
+            kept: Vec::new(),
+            last_slice: Instant::now(),
+            stacks: None,
+            switches,
+            is_sliced: false,
+            owed: (Duration::ZERO, Instant::now()),
+            setup: Duration::ZERO,
+            unpaid: Duration::ZERO,
+        };
         sampling.limit(frequency);
         Ok(sampling)
-    }
-
-    pub fn clock(&self) -> Clock {
-        self.sampler.clock
     }
 
     /// Whether its threads switch so often that samples are taken in slices.
@@ -106,14 +129,14 @@ impl Sampling {
     pub fn limit(&mut self, rate: u64) {
         self.owe();
         self.rate = rate.min(self.frequency);
-        self.is_sliced = self.needs_slices() && self.rate < self.sampler.frequency;
-        self.sampler.limit(if self.is_sliced { u64::MAX } else { self.rate });
+        self.is_sliced = self.needs_slices() && self.rate < self.fastest;
+        self.sampler.iter_mut().for_each(|sampler| sampler.limit(if self.is_sliced { u64::MAX } else { self.rate }));
         self.switch(!self.is_sliced);
     }
 
     /// Finds none if stacks cannot be sampled, which costs only time. `take_stacks` is needed every 50 ms.
     pub fn start_stacks(&mut self, process: &Process) {
-        let rate = if self.is_sliced { self.sampler.frequency } else { self.rate };
+        let rate = if self.is_sliced { self.fastest } else { self.rate };
         self.stacks = StackSampler::start_small(process, rate.div_ceil(SAMPLES_PER_STACK)).ok();
         self.switch(!self.is_sliced);
     }
@@ -127,7 +150,7 @@ impl Sampling {
     }
 
     fn switch(&mut self, on: bool) {
-        self.sampler.switch(on);
+        self.sampler.iter_mut().for_each(|sampler| sampler.switch(on));
         self.stacks.iter_mut().for_each(|stacks| stacks.switch(on));
     }
 
@@ -142,8 +165,9 @@ impl Sampling {
     fn owe(&mut self) {
         let passed = std::mem::replace(&mut self.owed.1, Instant::now()).elapsed();
         if self.is_sliced {
-            let duty = self.rate as f64 * SAMPLE_COST.as_secs_f64() / self.loss(self.sampler.frequency);
+            let duty = self.rate as f64 * SAMPLE_COST.as_secs_f64() / self.loss(self.fastest);
             self.owed.0 += passed.mul_f64(duty.min(1.0));
+            self.unpaid += passed.mul_f64(if self.sampler.is_some() { self.switches.loss_while_off() } else { 0.0 });
         } else {
             self.unpaid += passed.mul_f64(self.loss(self.rate));
         }
@@ -157,20 +181,43 @@ impl Sampling {
         }
         self.owe();
         let least = LEAST_SLICE.max(self.setup * TIME_PER_SETUP);
-        if self.is_sliced && self.owed.0 >= least && !time.is_zero() {
+        let is_due = self.is_sliced && self.owed.0 >= least && !time.is_zero();
+        if self.sampler.is_none() && (is_due || !self.is_sliced) {
+            self.reopen(process);
+        }
+        if is_due {
             let began = Instant::now();
             self.switch(true);
             self.setup = began.elapsed();
             wait(self.owed.0.min(time));
             self.switch(false);
-            self.unpaid += began.elapsed().mul_f64(self.loss(self.sampler.frequency));
+            self.unpaid += began.elapsed().mul_f64(self.loss(self.fastest));
             // What no wait has had room for is not made up later.
             self.owed.0 = self.owed.0.saturating_sub(began.elapsed()).min(least);
+            self.last_slice = Instant::now();
+        }
+        self.rest(self.last_slice.elapsed() + time);
+    }
+
+    /// Closes the sampler, if having it for this long with no slice would cost more than that and opening it again.
+    pub fn rest(&mut self, time: Duration) {
+        if self.is_sliced && self.stacks.is_none() && time.mul_f64(self.switches.loss_while_off()) > self.opening * 2 {
+            self.owe();
+            self.kept.extend(self.sampler.take().into_iter().flat_map(|mut sampler| sampler.drain()));
         }
     }
 
+    /// After a failure there are no samples until the next try.
+    fn reopen(&mut self, process: &Process) {
+        let began = thread_cpu_time();
+        self.sampler = Sampler::start(process, self.fastest).ok();
+        self.opening = thread_cpu_time().saturating_sub(began);
+        self.limit(self.rate);
+    }
+
     pub fn drain(&mut self) -> Vec<Sample> {
-        let samples = self.sampler.drain();
+        let mut samples = std::mem::take(&mut self.kept);
+        samples.extend(self.sampler.iter_mut().flat_map(Sampler::drain));
         for sample in &samples {
             if self.switches.working.len() < LATER_THREADS && !self.switches.working.contains(&sample.tid) {
                 self.switches.working.push(sample.tid);

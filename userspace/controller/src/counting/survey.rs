@@ -112,6 +112,7 @@ impl Survey {
         let is_complete = is_small && !self.is_growing;
         let Effort { slices, unseen, .. } =
             if is_complete { Effort { slices: FEW_SLICES, ..Effort::THOROUGH } } else { effort };
+        watch.rest();
         let mut loops = Loops::instrument(target, &mut self.profiler, &so_far, &hot.trigger_sites)?;
         drop(so_far);
         for slice in 0..slices {
@@ -121,6 +122,7 @@ impl Survey {
             if !is_complete && slice + 1 < slices {
                 let (requests, exits) = self.look_back(target, &burst, &mut last)?;
                 if exits > COVERED_EXIT_SHARE {
+                    watch.rest();
                     self.profiler.grow(target, &requests)?;
                     continue;
                 }
@@ -181,6 +183,7 @@ impl Survey {
             self.profiler.gate_budget.take_if(|budget| slice % 2 == 1 && !budget.raise());
             let mut requests = Requests { code: unseen.into_iter().map(|at| (at, 0)).collect(), ..Requests::default() };
             self.profiler.request_exits(target, &now, &now, &mut requests);
+            watch.rest();
             self.profiler.grow(target, &requests)?;
             self.profiler.patch_gates(target)?;
             self.burst(target, watch, bursts, target.tuning.counting_burst)?;
@@ -221,6 +224,7 @@ impl Survey {
         let (mut quiet_since, mut baseline, mut quiet) = (last.clone(), (last.clone(), bursts.open_time), 0);
         let mut untapped = 0;
         for step in 1.. {
+            watch.rest();
             bursts.beside(target, &mut self.profiler, |target, profiler| profiler.grow(target, &requests))?;
             if step == 1 {
                 self.profiler.add_taps(target, taps)?;

@@ -11,6 +11,9 @@ use crate::error::{Error, Result};
 use crate::patching::libraries;
 use crate::patching::target::Target;
 
+/// What a step of a round takes at least, on a CPU that it shares with the process.
+const LONG_WORK: Duration = Duration::from_millis(500);
+
 pub(crate) struct Watch {
     pub events: Arc<Events>,
     deadline: Option<Instant>,
@@ -44,6 +47,11 @@ impl Watch {
 
     pub fn limit_sampling(&mut self, rate: u64) {
         self.sampler.iter_mut().for_each(|sampler| sampler.limit(rate));
+    }
+
+    /// For before work in which no samples are taken.
+    pub fn rest(&mut self) {
+        self.sampler.iter_mut().for_each(|sampler| sampler.rest(LONG_WORK));
     }
 
     /// Waits for up to `time`; less if a trigger fires. Fails with `Quit` when it is time to leave.

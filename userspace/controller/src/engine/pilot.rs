@@ -211,7 +211,7 @@ fn start_feeds(session: &mut Session) -> Result<()> {
         return Err(Error::Unsupported { pid, why: format!("sampling is off, and {cause}") });
     }
     let (name, threads) = (target.process.name(), target.process.threads()?.len());
-    let clock = watch.sampler.as_ref().map(|sampler| sampler.clock().name());
+    let clock = watch.sampler.as_ref().map(|sampler| sampler.clock.name());
     session.say(Progress::Attached { pid, name, threads, clock });
     problem.into_iter().for_each(|why| session.note(format!("not using the program's triggers, only samples: {why}")));
     Ok(())

@@ -254,7 +254,9 @@ impl Rounds {
         session.enter(Phase::Optimizing);
         reopt_process::return_free_memory();
         let had_lost = session.has_lost;
-        let changed = session.sample_lightly().and_then(|()| Ok(installs && self.install(session)?));
+        let sampled = session.sample_lightly();
+        session.watch.rest();
+        let changed = sampled.and_then(|()| Ok(installs && self.install(session)?));
         session.name_code();
         reopt_process::return_free_memory();
         let Session { target, layouts, display, .. } = session;
