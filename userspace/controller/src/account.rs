@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use reopt_policy::{Budget, Haste, Savings, Speedup};
-use reopt_process::{Events, Headroom, Process};
+use reopt_process::{Events, FairShare, Headroom, Process};
 
 /// A service that uses less of a CPU has time to spare, so a cost weighs no more than it would at this load.
 const LEAST_LOAD: f64 = 0.25;
@@ -14,6 +14,8 @@ const LOAD_SPAN: Duration = Duration::from_millis(500);
 const MOST_FOR_GATES: f64 = 0.25;
 /// What we have used in a longer gap between two entries was not for this build.
 const LONGEST_GAP: Duration = Duration::from_secs(1);
+/// An install that takes longer may be waiting for a process that is frozen or asleep, and loses its turn.
+const LONGEST_TURN: Duration = Duration::from_millis(500);
 
 /// CPU time per second.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,6 +39,17 @@ struct Books {
     pilot: Load,
     members: Load,
     speedup: Option<Speedup>,
+    /// When the install that has its turn began.
+    turn: Option<Instant>,
+}
+
+/// One install's turn, until it is dropped.
+pub(crate) struct Turn(Account, Instant);
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.0.books().turn.take_if(|began| *began == self.1);
+    }
 }
 
 impl Books {
@@ -56,6 +69,7 @@ impl Books {
         let (then, own_then) = std::mem::replace(&mut self.entered, (now, own));
         if now - then <= LONGEST_GAP {
             let cost = own.saturating_sub(own_then).as_secs_f64() * self.headroom.loss(process);
+            self.budget.is_saturated = !self.headroom.is_ample();
             let gain = self.speedup.map_or(0.0, |it| 1.0 - it.cautious().recip());
             let saved = (now - then).as_secs_f64() * gain * self.load().optimized / self.load().all;
             self.budget.note(self.began.elapsed(), cost, saved);
@@ -66,13 +80,22 @@ impl Books {
 impl Account {
     /// Costs may be `share` of any `window`.
     pub fn new(share: f64, window: Duration) -> Self {
-        let (began, (savings, headroom, pilot, members, speedup)) = (Instant::now(), Default::default());
+        let (began, (savings, headroom, pilot, members, speedup, turn)) = (Instant::now(), Default::default());
         let (budget, entered) = (Budget::new(share, window), (began, reopt_process::own_cpu_time()));
-        Self(Arc::new(Mutex::new(Books { began, budget, savings, headroom, entered, pilot, members, speedup })))
+        Self(Arc::new(Mutex::new(Books { began, budget, savings, headroom, entered, pilot, members, speedup, turn })))
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `None` while an install has to wait. Several that began at once would each find the budget untouched.
+    pub fn take_turn(&self) -> Option<Turn> {
+        let (mut books, now) = (self.books(), Instant::now());
+        let is_ample = books.headroom.is_ample() || books.budget.share() >= 1.0;
+        let (is_free, at) =
+            (is_ample || books.turn.is_none_or(|began| now > began + LONGEST_TURN), books.began.elapsed());
+        (is_free && books.budget.allows(at, Haste::Urgent)).then(|| Turn(self.clone(), *books.turn.insert(now)))
     }
 
     /// `None` once the last figure no longer holds.
@@ -118,6 +141,7 @@ struct Link {
     used: Option<Duration>,
     /// The time over which the pilot's load is known.
     watched: Duration,
+    fair_share: FairShare,
 }
 
 /// How a process stands.
@@ -134,7 +158,8 @@ impl Purse {
     pub fn new(account: Account, events: Arc<Events>, pilot: Option<&Process>) -> Self {
         let used = pilot.and_then(|process| process.cpu_time().ok());
         let paid = (Instant::now(), Duration::ZERO, Duration::ZERO);
-        Self { link: Some(Link { account, events, paid, used, watched: Duration::ZERO }), ..Self::default() }
+        let (watched, fair_share) = Default::default();
+        Self { link: Some(Link { account, events, paid, used, watched, fair_share }), ..Self::default() }
     }
 
     pub fn account(&self) -> Option<&Account> {
@@ -185,6 +210,9 @@ impl Purse {
         books.pay(standing.stopped.saturating_sub(stopped).as_secs_f64());
         books.savings.pay(own.saturating_sub(own_then).as_secs_f64());
         books.catch_up(process);
+        if books.budget.share() < 1.0 {
+            link.fair_share.adjust();
+        }
     }
 
     /// Whether a few milliseconds may be spent now.
@@ -193,6 +221,11 @@ impl Purse {
             let now = books.began.elapsed();
             books.budget.allows(now, self.haste)
         })
+    }
+
+    /// Whether we may compute now. On a CPU that the process can spare, that takes nothing from it.
+    pub fn allows_work(&self) -> bool {
+        self.account().is_some_and(|account| account.books().headroom.is_ample()) || self.allows()
     }
 
     /// Returns whether it is time to quit.

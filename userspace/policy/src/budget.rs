@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use crate::protocol::Time;
 
-/// A cost is known only once it has been paid, so this much of the allowance is held back.
+/// A cost is known only once it has been paid, and then only roughly, so this much of the allowance is held back.
 const RESERVE: f64 = 0.2;
 /// This share of what optimized code has saved may be spent again.
-const REINVESTED: f64 = 0.8;
-/// Within `BRIEF`, spending may run at this many times its share, and no faster than `MOST_PACE`. Queues stay short then.
-const PACE: f64 = 3.0;
+const REINVESTED: f64 = 0.6;
+/// Each cost is followed by a rest, so that no request meets many. Where the CPUs have time to spare, queues drain quickly,
+/// and spending may run at this many times its share. With savings it is no faster than `MOST_PACE`.
+const PACE: f64 = 2.5;
 const MOST_PACE: f64 = 0.3;
-const BRIEF: Duration = Duration::from_millis(50);
+/// A longer rest earns no more credit than one of this length.
+const BRIEF: Duration = Duration::from_millis(15);
 /// Work that is not urgent gets the first part of the share, or the second of the savings if that is more.
 const BRISK: (f64, f64) = (0.5, 0.75);
 const LEISURELY: (f64, f64) = (0.4, 0.33);
@@ -45,12 +47,18 @@ pub struct Budget {
     entries: VecDeque<Entry>,
     /// Since when work has been waiting, and when it last asked.
     waiting: Option<(Time, Time)>,
+    /// What has yet to be rested for, as of when, and how much of it goes in a second.
+    debt: (f64, Time),
+    pace: f64,
+    /// The CPUs have no time to spare.
+    pub is_saturated: bool,
 }
 
 impl Budget {
     /// `share` of any `window`. One or more is no limit.
     pub fn new(share: f64, window: Duration) -> Self {
-        Self { share, window, entries: VecDeque::new(), waiting: None }
+        let (entries, waiting, debt, is_saturated) = Default::default();
+        Self { share, window, entries, waiting, debt, pace: share, is_saturated }
     }
 
     pub fn share(&self) -> f64 {
@@ -59,11 +67,17 @@ impl Budget {
 
     /// `saved` is negative for code that loses.
     pub fn note(&mut self, now: Time, cost: f64, saved: f64) {
+        self.debt = ((self.debt_at(now) + cost).min(self.pace * self.window.as_secs_f64()), now);
         match self.entries.back_mut().filter(|last| now < last.at + GRAIN) {
             Some(last) => (last.cost, last.saved) = (last.cost + cost, last.saved + saved),
             None => self.entries.push_back(Entry { at: now, cost, saved }),
         }
         while self.entries.pop_front_if(|first| now > first.at + self.window.max(LEISURELY_SPAN)).is_some() {}
+    }
+
+    fn debt_at(&self, now: Time) -> f64 {
+        let rested = now.saturating_sub(self.debt.1).as_secs_f64();
+        (self.debt.0 - rested * self.pace).max(-self.pace * BRIEF.as_secs_f64())
     }
 
     /// What was paid and saved within `span`, as shares of it.
@@ -79,22 +93,25 @@ impl Budget {
         // All that is left then is the cost of waiting itself, which only the end of the work can stop.
         if now > since + self.window + BRIEF {
             self.entries.clear();
+            self.debt = (0.0, now);
         }
         let has_room = self.has_room(now, haste);
         self.waiting = (!has_room).then_some((since, now));
         has_room
     }
 
-    fn has_room(&self, now: Time, haste: Haste) -> bool {
-        let [(cost, saved), (brief, _), (lately, gain)] =
-            [self.window, BRIEF, LEISURELY_SPAN].map(|span| self.rates(now, span));
+    fn has_room(&mut self, now: Time, haste: Haste) -> bool {
+        let [(cost, saved), (lately, gain)] = [self.window, LEISURELY_SPAN].map(|span| self.rates(now, span));
+        let (usable, earned) = (self.share * (1.0 - RESERVE), gain * REINVESTED);
+        let pace = if self.is_saturated { usable } else { self.share * PACE } + earned;
+        (self.debt, self.pace) = ((self.debt_at(now), now), pace.min(MOST_PACE.max(self.share)));
         let parts = match haste {
             Haste::Urgent => None,
             Haste::Brisk => Some(BRISK),
             Haste::Leisurely => Some(LEISURELY),
         };
-        let is_paced = brief < (self.share * PACE + gain).min(MOST_PACE).max(self.share)
+        let is_paced = self.debt.0 <= 0.0
             && parts.is_none_or(|(of_share, of_gain)| lately < f64::max(self.share * of_share, gain * of_gain));
-        self.share >= 1.0 || (is_paced && cost < self.share * (1.0 - RESERVE) + saved * REINVESTED)
+        self.share >= 1.0 || (is_paced && cost < usable + saved * REINVESTED)
     }
 }

@@ -94,9 +94,13 @@ impl State {
     }
 
     /// Samples one busy member at a time. One that takes longer than the rest between them is not waited for.
+    /// Code that is still being handed out comes first, since a new pilot would share its budget.
     pub fn inspect(&mut self) {
         let rested = |rest: Duration| self.last_inspection.is_none_or(|at| self.now >= at + rest);
-        let is_awaited = |it: Running| it.job == Job::Inspect && self.now < it.since + self.tuning.inspection_rest;
+        let is_awaited = |it: Running| match it.job {
+            Job::Inspect => self.now < it.since + self.tuning.inspection_rest,
+            job => job == Job::Install && self.now < it.since + self.tuning.leave_patience,
+        };
         if self.leaving.is_some() || self.members.values().any(|member| member.job.is_some_and(is_awaited)) {
             return;
         }

@@ -42,6 +42,11 @@ impl Headroom {
         self.loss
     }
 
+    /// Whether it lost nothing, as last measured.
+    pub fn is_ample(&self) -> bool {
+        self.seen.is_some() && self.loss == 0.0
+    }
+
     fn measure(&mut self, process: &Process) -> Option<f64> {
         let cpus = |set: CpuSet| (0..CpuSet::MAX_CPU).filter(move |&cpu| set.is_set(cpu));
         let (ours, theirs) =

@@ -1,4 +1,4 @@
-//! Keeping the CPU while a thread of the process waits for us.
+//! The scheduling of our own threads.
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -22,6 +22,17 @@ pub(crate) fn lower() {
         if libc::syscall(libc::SYS_sched_getscheduler, 0) == libc::SCHED_FIFO.into() {
             libc::syscall(libc::SYS_sched_setscheduler, 0, libc::SCHED_OTHER, &raw const none);
         }
+    }
+}
+
+/// Has the threads and processes that the calling thread starts begin with no raised weight. False if it is under some
+/// other policy than the usual one, which somebody has chosen for it.
+pub(crate) fn keep_from_children() -> bool {
+    let (none, kept) = (libc::sched_param { sched_priority: 0 }, libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK);
+    // SAFETY: both calls act on this thread alone, and the kernel only reads `none`.
+    unsafe {
+        libc::syscall(libc::SYS_sched_getscheduler, 0) | i64::from(libc::SCHED_RESET_ON_FORK) == kept.into()
+            && libc::syscall(libc::SYS_sched_setscheduler, 0, kept, &raw const none) == 0
     }
 }
 

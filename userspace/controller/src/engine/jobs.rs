@@ -21,6 +21,9 @@ use crate::patching::modules::Modules;
 use crate::patching::target::Target;
 use crate::patching::{libraries, pacing, restore, tripwires, unwinders};
 
+/// Dozens of installs may wait, so they ask less often than other work does.
+const TURN_POLLS: u32 = 3;
+
 /// A sampler that is on slows each context switch, so it is better fast and brief.
 const INSPECTION_FREQUENCY: u64 = 1999;
 const ENOUGH_SAMPLES: usize = 200;
@@ -117,17 +120,20 @@ impl MemberJob {
         reopt_process::kernel::check()?;
         // It runs what it has until it is its turn.
         let mut purse = Purse::new(self.account.clone(), Arc::clone(events), None);
-        while !purse.allows() {
-            if purse.sleep(pacing::POLL) {
-                return Err(Error::Quit);
-            }
+        let _turn = loop {
             purse.settle(&self.process, Default::default());
-        }
+            match self.account.take_turn() {
+                Some(turn) => break turn,
+                None if purse.sleep(pacing::POLL * TURN_POLLS) => return Err(Error::Quit),
+                None => {}
+            }
+        };
         self.custody = None;
         let (mut target, records) = self.open()?;
         target.purse = purse;
         let outcome = detach::undo(&mut target, &records).and_then(|_| {
             target.journal.ensure_writable()?;
+            pacing::pause(&mut target)?;
             target.check_runtime()?;
             if !libraries::are_relocated(&target)? {
                 return Err(Error::Starting);

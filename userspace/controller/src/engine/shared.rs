@@ -23,7 +23,7 @@ use crate::patching::modules::Module;
 use crate::patching::originals::Originals;
 use crate::patching::patcher::Layer;
 use crate::patching::target::Target;
-use crate::patching::{cache_space, hooks};
+use crate::patching::{cache_space, hooks, pacing};
 use crate::report::Skipped;
 use crate::stored::kit::Kit;
 use crate::stored::store::Kind;
@@ -115,13 +115,17 @@ impl SharedCode {
         self.state().images = target.modules.iter().map(|module| Arc::clone(&module.image)).collect();
         target.modules.select(&options.selection);
         hooks::install(target)?;
+        pacing::pause(target)?;
         let (variant, is_emitted) = self.variant_for(target, options)?;
+        pacing::pause(target)?;
         let store =
             options.store_for_code().filter(|store| !self.state().is_stored || !store.has(build_id, Kind::Code));
         target.cache.tape = store.map(|_| Tape::default());
         let layouts = variant.layouts(target);
         let tape = target.cache.tape.take();
-        let installed = variant.switch_on(target, layouts?, lineage)?;
+        let layouts = layouts?;
+        pacing::pause(target)?;
+        let installed = variant.switch_on(target, layouts, lineage)?;
         if let Some((store, tape)) = store.zip(tape) {
             self.mark_stored();
             let kit = Kit::new(target, tape, target.patcher.layer(Layer::Entries));

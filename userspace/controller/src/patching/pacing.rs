@@ -9,9 +9,9 @@ use super::target::Target;
 use crate::error::{Error, Result};
 
 /// The work between two looks at the budget.
-const PIECE: Duration = Duration::from_millis(2);
+const PIECE: Duration = Duration::from_millis(1);
 /// How often a wait looks at it again.
-pub(crate) const POLL: Duration = Duration::from_millis(15);
+pub(crate) const POLL: Duration = Duration::from_millis(10);
 
 /// Cheap enough to call for each function.
 pub(crate) fn pause(target: &mut Target) -> Result<()> {
@@ -21,7 +21,7 @@ pub(crate) fn pause(target: &mut Target) -> Result<()> {
     loop {
         target.settle();
         libraries::watch(target)?;
-        if target.purse.allows() {
+        if target.purse.allows_work() {
             return Ok(());
         }
         if !target.process.is_alive() {

@@ -6,8 +6,11 @@ const WINDOW: Duration = Duration::from_secs(5);
 
 /// Spends a few milliseconds whenever it may, for six windows, while `gain` of the time is saved. Returns each cost.
 fn spend(seed: u64, share: f64, gain: f64, haste: Haste) -> Vec<(Time, f64)> {
-    let (mut rng, mut budget) = (fastrand::Rng::with_seed(seed), Budget::new(share, WINDOW));
-    let (mut now, mut costs) = (Time::ZERO, Vec::new());
+    spend_from(Budget::new(share, WINDOW), seed, gain, haste)
+}
+
+fn spend_from(mut budget: Budget, seed: u64, gain: f64, haste: Haste) -> Vec<(Time, f64)> {
+    let (mut rng, mut now, mut costs) = (fastrand::Rng::with_seed(seed), Time::ZERO, Vec::new());
     while now < WINDOW * 6 {
         let step = Duration::from_micros(rng.u64(500..5000));
         let cost = if budget.allows(now, haste) { step.as_secs_f64() } else { 0.0 };
@@ -35,6 +38,18 @@ fn costs_use_most_of_the_share_and_exceed_it_in_no_window() {
         let costs = spend(seed, share, 0.0, Haste::Urgent);
         assert!(worst(&costs, WINDOW) <= share && mean(&costs) > 0.7 * share, "seed {seed}");
         assert!(worst(&costs, Duration::from_millis(500)) < 0.45, "seed {seed}");
+    }
+}
+
+#[test]
+fn on_saturated_cpus_the_share_holds_for_each_second_and_costs_come_singly() {
+    for seed in 0..30 {
+        let share = 0.03 + 0.003 * seed as f64;
+        let mut budget = Budget::new(share, WINDOW);
+        budget.is_saturated = true;
+        let costs = spend_from(budget, seed, 0.0, Haste::Urgent);
+        assert!(worst(&costs, Duration::from_secs(1)) <= share && mean(&costs) > 0.7 * share, "seed {seed}");
+        assert!(worst(&costs, Duration::from_millis(20)) < 0.45, "seed {seed}");
     }
 }
 
