@@ -9,7 +9,7 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{Held, Process, Reopt, Server, Signal, StateFolder, Target, wait_until};
+use crate::support::{Build, Child, Held, Process, Reopt, Server, Signal, StateFolder, Target, wait_until};
 
 struct Site(TempDir);
 
@@ -276,4 +276,35 @@ fn a_service_that_restarts_has_stored_code_until_the_kill_switch() {
     [server.parent(), child].into_iter().for_each(Process::assert_text_is_original);
     agent.stop();
     server.finish();
+}
+
+#[test]
+fn it_learns_a_containers_short_lived_program_whose_code_it_loads_with_no_rights() {
+    let (root, name) = (tempfile::tempdir().unwrap(), Server::unique_name());
+    let intruder = Build::new("launches/intruder.c").object();
+    let program = Build::new("launches/tool.cpp").flags(intruder.to_str().unwrap()).program();
+    let script = r#"mkdir usr out; ln -s usr/lib usr/lib64 .; cp "$0" "$1"; chmod 755 . "$1"; chmod 777 out
+        mount --bind /usr usr
+        while read -r _; do chroot --userspec 1:1 . "/$1" 500 2>&1 > /dev/null; done"#;
+    let site = Site::new("optimize", &format!("limits.max_overhead = '100%'\n[[match]]\nname = '{name}'\n"));
+    let agent = site.start();
+    let mut command = Command::new("unshare");
+    let mut launcher =
+        Child::spawn(command.args(["-m", "sh", "-ec", script]).arg(program).arg(&name).current_dir(&root));
+    let list = || Reopt::run(&format!("store --json --store {}", site.path("store").display())).success().json();
+    let mut launch = || {
+        launcher.send("");
+        launcher.stdout_line("from ");
+        wait_until("the builder to end", || list()[0]["state"] != "building");
+        assert!(!root.path().join("out/loaded").exists(), "its loader has been able to write");
+        list()[0].clone()
+    };
+    let learned =
+        std::iter::repeat_with(&mut launch).take(200).find(|it| !it["reason"].is_null() || it["state"] == "optimized");
+    assert!(learned.as_ref().is_some_and(|it| it["state"] == "optimized"), "{learned:?} {}", list());
+    assert!((0..32).any(|_| {
+        launcher.send("");
+        launcher.stdout_line("from ") == "from a copy"
+    }));
+    agent.stop();
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{Cgroup, Outcome, Process, Reopt, Server, Signal, wait_until};
+use crate::support::{Build, Cgroup, Outcome, Process, Reopt, Server, Signal, Target, wait_until};
 
 fn attach(selectors: &str) -> Reopt {
     Reopt::start(&format!("attach {selectors}"))
@@ -127,4 +127,19 @@ fn a_process_id_goes_with_no_other_selector_and_one_is_needed() {
     for arguments in ["attach", "attach --children", "attach -p 1 --name x", "detach", "attach --name x --dry-run"] {
         assert_eq!(Reopt::run(arguments).status.code(), Some(2), "{arguments}");
     }
+}
+
+#[test]
+fn forks_that_end_within_milliseconds_are_counted_together_and_then_born_with_code() {
+    let mut target = Target::start(Build::new("families/spawner.c").program());
+    let (folder, parent) = (tempfile::tempdir().unwrap(), target.process());
+    let saved = folder.path().join("profile");
+    let mut reopt = attach(&format!("-p {} --children --max-overhead 60% --save {}", parent.0, saved.display()));
+    let verdict = reopt.progress("x (95% interval");
+    assert!(verdict.contains(&format!("({})", parent.0)), "{verdict}");
+    wait_until("its children to run from a copy", || target.ask_numbers("copies") == [50]);
+    target.finish_unharmed(reopt);
+    // The parent runs no block nearly as often as a child runs its loop.
+    let profile = reopt_profile::Profile::load(saved).unwrap();
+    assert!(profile.modules().flat_map(|(_, module)| module.blocks().values()).any(|block| block.count > 100_000));
 }

@@ -2,6 +2,7 @@
 
 mod damage;
 mod hazards;
+mod sharing;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -33,7 +33,11 @@ impl Mapping {
     }
 
     pub fn is_of_file(&self) -> bool {
-        self.name.starts_with('/')
+        self.name.starts_with('/') && !self.is_stored_code()
+    }
+
+    pub fn is_stored_code(&self) -> bool {
+        self.name.starts_with("/memfd:reopt stored code")
     }
 
     pub fn file_name(&self) -> &str {
@@ -91,11 +95,11 @@ impl Process {
         self.text().into_iter().find(|map| path.to_str() == Some(&map.name)).unwrap()
     }
 
-    /// Its stretches of anonymous executable memory, which are code caches unless the program makes code itself.
+    /// Its stretches of executable memory that is no file's, which are code caches unless the program makes code itself.
     #[track_caller]
     pub fn caches(self) -> Vec<Range<u64>> {
         let mut mappings = self.mappings();
-        mappings.retain(|map| map.executable && map.name.is_empty());
+        mappings.retain(|map| map.executable && (map.name.is_empty() || map.is_stored_code()));
         let stretches = mappings.chunk_by(|one, next| one.range.end == next.range.start);
         stretches.map(|stretch| stretch[0].range.start..stretch[stretch.len() - 1].range.end).collect()
     }

@@ -47,9 +47,13 @@ pub struct Arguments {
     /// On leaving, save what was counted as a profile
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// For many processes: keep their profiles and code in this folder, and start those that it knows warm
-    #[arg(long, value_name = "DIR", conflicts_with_all = ["profile", "dry_run"], requires = "family")]
+    /// Keep profiles and code in this folder, and start what it knows warm [default: $REOPT_STORE, or /var/lib/reopt for
+    /// root, or reopt/store in the user's cache folder]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["profile", "dry_run", "cache_size"])]
     store: Option<PathBuf>,
+    /// Start cold, and store nothing
+    #[arg(long, conflicts_with = "store")]
+    no_store: bool,
     /// Leave out these optimization passes
     #[arg(long, value_name = "PASS", value_delimiter = ',', value_parser = pass())]
     disable_pass: Vec<Pass>,
@@ -98,6 +102,19 @@ fn pass() -> impl TypedValueParser<Value = Pass> {
     PossibleValuesParser::new(Pass::ALL.iter().map(|(_, name)| name)).try_map(named)
 }
 
+impl Arguments {
+    /// The default one serves only a run that counts all of a program for its own sake.
+    fn store(&self) -> anyhow::Result<Option<Arc<Store>>> {
+        let is_partial = !self.include.is_empty() || !self.exclude.is_empty() || !self.disable_pass.is_empty();
+        let has_other_aim = self.profile.is_some() || self.save.is_some() || self.dry_run || self.dump_pass.is_some();
+        match self.store.as_deref() {
+            None if self.no_store || is_partial || has_other_aim || self.cache_size.is_some() => Ok(None),
+            None => Ok(crate::store::choose(None, Store::DEFAULT_SIZE).map_err(say).unwrap_or_default()),
+            given => crate::store::choose(given, Store::DEFAULT_SIZE),
+        }
+    }
+}
+
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let options = Options {
         duration: arguments.duration,
@@ -121,7 +138,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         disabled_passes: arguments.disable_pass.clone(),
         dump_pass: arguments.dump_pass,
         profile: load_profile(arguments.profile.as_deref())?,
-        store: arguments.store.as_deref().map(|folder| crate::store::open(folder, Store::DEFAULT_SIZE)).transpose()?,
+        store: arguments.store()?,
         tuning: reopt_controller::tuning()?,
     };
     options.store.as_deref().and_then(crate::store::distrust).into_iter().for_each(say);

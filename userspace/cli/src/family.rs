@@ -15,7 +15,6 @@ use crate::units::{count, show_size};
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(group = clap::ArgGroup::new("who").args(["pid", "name", "cgroup", "unit"]).required(true).multiple(true))]
-#[command(group = clap::ArgGroup::new("family").args(["children", "name", "cgroup", "unit"]).multiple(true))]
 pub struct Selectors {
     /// The process
     #[arg(short, long, value_parser = clap::value_parser!(i32).range(1..), conflicts_with_all = ["name", "cgroup", "unit"])]

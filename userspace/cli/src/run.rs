@@ -43,8 +43,8 @@ pub struct Arguments {
     /// Optimize the programs that the command starts too
     #[arg(long)]
     children: bool,
-    /// With --children: where profiles and code are kept [default: /var/lib/reopt for root, otherwise reopt/store in the
-    /// user's cache folder]
+    /// With --children: where profiles and code are kept [default: $REOPT_STORE, or /var/lib/reopt for root, or
+    /// reopt/store in the user's cache folder]
     #[arg(long, value_name = "DIR", requires = "children", conflicts_with_all = ["profile", "save"])]
     store: Option<PathBuf>,
     /// The most that the store may hold
@@ -80,8 +80,9 @@ impl Arguments {
 
     /// `None` where it is not wanted, or after a line that says why it cannot be had.
     fn store(&self) -> Option<Arc<Store>> {
-        let open = || store::open(&self.store.clone().map_or_else(store::default_folder, Ok)?, self.store_size);
-        let opened = (self.children && self.profile.is_none() && self.save.is_none()).then(open)?.map_err(say).ok()?;
+        let open = || store::choose(self.store.as_deref(), self.store_size);
+        let opened =
+            (self.children && self.profile.is_none() && self.save.is_none()).then(open)?.map_err(say).ok()??;
         store::distrust(&opened).map(say).is_none().then_some(opened)
     }
 

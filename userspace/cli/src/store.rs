@@ -14,10 +14,11 @@ use crate::units::{count, show_size};
 /// So much of a build ID is shown, and at least the second number must be given.
 const SHOWN_DIGITS: usize = 12;
 const FEWEST_DIGITS: usize = 4;
+const VARIABLE: &str = "REOPT_STORE";
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The store [default: /var/lib/reopt for root, otherwise reopt/store in the user's cache folder]
+    /// The store [default: $REOPT_STORE, or /var/lib/reopt for root, or reopt/store in the user's cache folder]
     #[arg(long, value_name = "DIR", global = true)]
     store: Option<PathBuf>,
     /// Print the list as JSON
@@ -48,13 +49,23 @@ pub struct BuildArguments {
     max_memory: u64,
 }
 
-pub fn default_folder() -> Result<PathBuf> {
+/// `None` if the environment says that there is to be none.
+fn default_folder() -> Result<Option<PathBuf>> {
+    if let Some(given) = std::env::var_os(VARIABLE) {
+        return Ok((!given.is_empty()).then(|| given.into()));
+    }
     if reopt_process::effective_user() == 0 {
-        return Ok(Store::AGENTS.into());
+        return Ok(Some(Store::AGENTS.into()));
     }
     let given = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = given.or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    Ok(cache.context("there is no home folder for the store: name one with --store")?.join("reopt/store"))
+    Ok(Some(cache.context("there is no home folder for the store: name one with --store")?.join("reopt/store")))
+}
+
+/// The `given` store, or else the default one.
+pub fn choose(given: Option<&Path>, max_size: u64) -> Result<Option<Arc<Store>>> {
+    let folder = given.map_or_else(default_folder, |given| Ok(Some(given.into())))?;
+    folder.map(|folder| open(&folder, max_size)).transpose()
 }
 
 pub fn open(folder: &Path, max_size: u64) -> Result<Arc<Store>> {
@@ -71,14 +82,14 @@ pub fn build(BuildArguments { build_id, store, max_size, max_memory }: &BuildArg
     reopt_process::drop_inheritance();
     let limits = Limits { memory_bytes: *max_memory, ..Limits::default() };
     let options = Options { limits, tuning: reopt_controller::tuning()?, ..Options::default() };
-    std::env::set_current_dir("/")?;
     ensure!(store.is_dir(), "{} has been removed", store.display());
     reopt_controller::build(&*open(store, *max_size)?, build_id, &options)?;
     Ok(ExitCode::SUCCESS)
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let folder = arguments.store.clone().map_or_else(default_folder, Ok)?;
+    let folder = arguments.store.clone().map_or_else(default_folder, |given| Ok(Some(given)))?;
+    let folder = folder.with_context(|| format!("{VARIABLE} is empty, so there is no store: name one with --store"))?;
     ensure!(arguments.store.is_none() || folder.exists(), "{}: there is no such folder", folder.display());
     let store = folder.exists().then(|| open(&folder, Store::DEFAULT_SIZE)).transpose()?;
     store.as_deref().and_then(distrust).into_iter().for_each(say);

@@ -156,7 +156,7 @@ pub(crate) struct Standing {
 impl Purse {
     /// For use on the calling thread. A pilot's load is measured here, and any other's by the engine.
     pub fn new(account: Account, events: Arc<Events>, pilot: Option<&Process>) -> Self {
-        let used = pilot.and_then(|process| process.cpu_time().ok());
+        let used = pilot.and_then(|process| process.work_time().ok());
         let paid = (Instant::now(), Duration::ZERO, Duration::ZERO);
         let (watched, fair_share) = Default::default();
         Self { link: Some(Link { account, events, paid, used, watched, fair_share }), ..Self::default() }
@@ -194,7 +194,7 @@ impl Purse {
         let (now, own) = (Instant::now(), reopt_process::thread_cpu_time());
         let (then, own_then, stopped) = std::mem::replace(&mut link.paid, (now, own, standing.stopped));
         let used = link.used.as_mut().and_then(|before| {
-            process.cpu_time().ok().map(|used| used.saturating_sub(std::mem::replace(before, used)))
+            process.work_time().ok().map(|used| used.saturating_sub(std::mem::replace(before, used)))
         });
         let mut books = link.account.books();
         if let Some(used) = used.filter(|_| now > then) {

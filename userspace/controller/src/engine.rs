@@ -2,9 +2,11 @@
 //!
 //! The loop itself never waits for a process. Each job runs on a `worker`, and its outcome comes back as an event.
 
+mod brood;
 mod build;
 mod dispatch;
 pub(crate) mod events;
+mod heaps;
 mod jobs;
 mod member;
 mod pilot;

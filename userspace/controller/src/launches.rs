@@ -7,4 +7,5 @@ pub(crate) mod builder;
 mod callees;
 mod launch;
 pub(crate) mod program;
+mod recipe;
 pub(crate) mod supervisor;

@@ -2,6 +2,7 @@
 
 pub mod guesses;
 pub mod heat;
+pub mod huge_data;
 pub mod installed;
 pub mod layouts;
 pub mod meter;

@@ -34,7 +34,7 @@ pub struct Options {
     pub dump_pass: Option<Pass>,
     /// Take the counts from this, and count nothing.
     pub profile: Option<Arc<reopt_profile::Profile>>,
-    /// For a family: where its profiles and code are kept.
+    /// Where profiles and code are kept.
     pub store: Option<Arc<Store>>,
     pub tuning: Tuning,
 }

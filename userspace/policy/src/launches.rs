@@ -208,8 +208,7 @@ impl History {
             None if stock.has_code && self.has_lost => Treatment::Time,
             None if stock.has_code && self.is_short_lived() && dice % 32 < self.controls_in_32() => Treatment::Control,
             None if stock.has_code => Treatment::Optimize,
-            None if !may_learn => Treatment::Ignore,
-            None if !stock.has_probes && self.sampled < work * ENOUGH_SAMPLED => Treatment::Sample,
+            None if may_learn && !stock.has_probes && self.sampled < work * ENOUGH_SAMPLED => Treatment::Sample,
             None => Treatment::Time,
         }
     }

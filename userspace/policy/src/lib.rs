@@ -26,7 +26,7 @@ pub use budget::{Budget, Haste};
 pub use drift::Drift;
 pub use estimate::{Pair, Slice, Speedup};
 pub use machine::{Policy, Standing};
-pub use member::BUSY;
+pub use member::{BUSY, WORKING_PARENT};
 pub use protocol::{
     Action, Event, Failure, Job, Mode, Notice, Outcome, Pid, Rigour, Scope, Service, Settings, Source, Time, Verdict,
 };

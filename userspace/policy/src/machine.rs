@@ -91,7 +91,9 @@ impl State {
         match event {
             Event::Tick => {}
             Event::ModeChanged { pid, mode } => change(pid, &|member| member.mode = mode),
-            Event::Measured { pid, load, is_parent } => change(pid, &|member| member.measure(load, is_parent)),
+            Event::Measured { pid, load, works_in_forks, is_parent } => {
+                change(pid, &|member| member.measure(load, is_parent, works_in_forks));
+            }
             Event::LibrariesChanged { pid } => change(pid, &|member| member.has_new_libraries = true),
             Event::Configured(settings) => {
                 self.settings = settings;

@@ -9,7 +9,7 @@ use crate::tuning::Tuning;
 /// A process that uses this share of a CPU is worth sampling.
 pub const BUSY: f64 = 0.02;
 /// A parent that uses less does little but fork.
-const WORKING_PARENT: f64 = 0.7;
+pub const WORKING_PARENT: f64 = 0.7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Holding {
@@ -34,6 +34,7 @@ pub(crate) struct Member {
     pub found: (Time, Duration),
     pub load: f64,
     pub is_parent: bool,
+    pub works_in_forks: bool,
     /// These are apart, so that a process which cannot be optimized is still restored at once.
     pub changing: Attempts,
     pub restoring: Attempts,
@@ -85,6 +86,7 @@ impl Member {
             found,
             load: 0.0,
             is_parent: false,
+            works_in_forks: false,
             changing: attempts.clone(),
             restoring: attempts,
             is_refused: false,
@@ -106,13 +108,18 @@ impl Member {
             || self.job.is_some_and(|running| matches!(running.job, Job::Install | Job::Adopt))
     }
 
-    /// Once such a parent has code, sampling or counting it would only slow its children.
-    pub fn is_mere_parent(&self) -> bool {
-        self.is_parent && self.is_changed() && self.load < WORKING_PARENT
+    /// Whether its children's work is likely to be the real one, and is not seen with its own.
+    pub fn leaves_work_to_children(&self) -> bool {
+        self.is_parent && !self.works_in_forks
     }
 
-    pub fn measure(&mut self, load: f64, is_parent: bool) {
-        (self.load, self.is_parent) = (load, is_parent);
+    /// Once such a parent has code, sampling or counting it would only slow its children.
+    pub fn is_mere_parent(&self) -> bool {
+        self.leaves_work_to_children() && self.is_changed() && self.load < WORKING_PARENT
+    }
+
+    pub fn measure(&mut self, load: f64, is_parent: bool, works_in_forks: bool) {
+        (self.load, self.is_parent, self.works_in_forks) = (load, is_parent || works_in_forks, works_in_forks);
         for attempts in [&mut self.changing, &mut self.restoring] {
             if load >= BUSY && attempts.failure == Some(Failure::Asleep) {
                 attempts.retry.end_by(Time::ZERO);

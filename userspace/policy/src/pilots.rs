@@ -46,8 +46,8 @@ impl State {
         for (&pid, member) in members.filter(|_| self.leaving.is_none()) {
             let Some(build) = self.builds.get(&member.build) else { continue };
             let Some(source) = build.pilot_source(&self.tuning, &self.settings, self.now, member) else { continue };
-            // A parent would pass its instrumented code on, and its children's work is usually the real one.
-            let merit = member.load * if member.is_parent { 0.1 } else { 1.0 };
+            // A parent would pass its instrumented code on.
+            let merit = member.load * if member.leaves_work_to_children() { 0.1 } else { 1.0 };
             found.push((member.changing.failure.is_some(), merit, pid, source));
         }
         found.sort_by(|a, b| a.0.cmp(&b.0).then(b.1.total_cmp(&a.1)));

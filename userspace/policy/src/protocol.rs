@@ -70,10 +70,12 @@ pub enum Event {
         pid: Pid,
         mode: Mode,
     },
-    /// `load` is the share of a CPU that it has used lately.
+    /// `load` is the share of a CPU that it has used lately. It takes in that of its forks, if it `works_in_forks`: in
+    /// many that end too soon to be members.
     Measured {
         pid: Pid,
         load: f64,
+        works_in_forks: bool,
         is_parent: bool,
     },
     LibrariesChanged {

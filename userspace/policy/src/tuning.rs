@@ -110,6 +110,11 @@ tuning! {
     /// Between samplings of members, once every busy build has had one.
     inspection_rest = 4.0,
 
+    /// From a process's first code to the first look at its data. The rest between looks doubles while they find nothing,
+    first_heap_look = 0.25,
+    /// up to this.
+    longest_heap_rest = 60.0,
+
     /// A process that is older than this is not held for stored code.
     launch_age = 0.5,
     /// A launch that lasts longer is a long-lived process like any other. It is twelve times this for a program whose

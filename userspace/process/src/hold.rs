@@ -2,15 +2,16 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Range;
+use std::sync::Arc;
 
 use libc::user_regs_struct;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
 use crate::listing::Facts;
-use crate::priority;
 use crate::process::Process;
 use crate::stopped::{self, Stop, Stopped};
+use crate::{memo, priority};
 
 /// It is of use only to the thread that has made it. Dropping it lets the process go.
 pub struct Hold {
@@ -18,23 +19,26 @@ pub struct Hold {
     stop: Stop,
     registers: user_regs_struct,
     was_unconfined: bool,
+    known: Arc<memo::Facts>,
 }
 
 impl Hold {
     /// Takes over from `stopped`, which must not be used again. `None` if anything else can run in the process's memory.
-    pub fn of(stopped: &Stopped) -> Option<Self> {
-        let Stopped { process, tid, stop, registers, was_unconfined, .. } = *stopped;
+    /// Meanwhile `process`, through which all calls must be made, reads each fact about itself once.
+    pub fn of(stopped: &Stopped, process: &Process) -> Option<Self> {
+        let Stopped { tid, stop, registers, was_unconfined, .. } = *stopped;
         // Too much work follows for a real-time thread.
         priority::lower();
         let children = std::fs::read_to_string(format!("/proc/{tid}/task/{tid}/children")).ok()?;
         let mut children = children.split_whitespace().filter_map(|child| Facts::of(child.parse().ok()?));
         let is_alone = process.threads().ok()? == [tid.as_raw()] && !children.any(|child| child.borrows_memory());
-        is_alone.then(|| Self { tid, stop, registers, was_unconfined })
+        is_alone.then(|| Self { tid, stop, registers, was_unconfined, known: process.memo.begin() })
     }
 
     /// Lets the thread run to the end of its next `mprotect`, for as long as it makes its calls from `code`. `None` if it
     /// makes one from elsewhere, or a signal comes. It has been let go then.
     pub fn after_protecting(mut self, code: &Range<u64>) -> Option<Self> {
+        memo::forget_all(&self.known);
         // One stop on entry to each call, and one on exit.
         for is_exit in [false, true].into_iter().cycle() {
             if !code.contains(&self.registers.rip) {

@@ -11,6 +11,7 @@ use libc::user_regs_struct;
 use nix::errno::Errno;
 use nix::sys::ptrace;
 
+use crate::effects;
 use crate::error::{ProcessError, Result};
 use crate::restartable::{RESTART_CODES, RESTART_WITH_BLOCK};
 use crate::seccomp::Filters;
@@ -104,7 +105,10 @@ impl<'a> Detour<'a, '_> {
             }
         }
         let value = ptrace::getregs(self.stopped.tid).map_err(ended)?.rax;
-        Ok(if (-4095..0).contains(&(value as i64)) { Err(Errno::from_raw(-(value as i32))) } else { Ok(value) })
+        let returned =
+            if (-4095..0).contains(&(value as i64)) { Err(Errno::from_raw(-(value as i32))) } else { Ok(value) };
+        effects::note(self.stopped.process, call, returned.ok());
+        Ok(returned)
     }
 
     fn step(&mut self, resume: impl FnOnce(nix::unistd::Pid) -> nix::Result<()>) -> Result<()> {

@@ -14,7 +14,7 @@ use procfs::process::{Stat, StatFlags};
 use crate::{proc_file, without_deleted_mark};
 
 /// Fixed by the ABI.
-const TICK: Duration = Duration::from_millis(10);
+pub(crate) const TICK: Duration = Duration::from_millis(10);
 
 /// Where `exec` put the code and the stack. A `fork` keeps both, so all the processes that descend from one `exec` share
 /// a lineage.

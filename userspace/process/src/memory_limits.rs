@@ -33,6 +33,10 @@ pub enum MemoryLimit {
 impl Process {
     /// Each limit that applies, with the bytes or mappings that are left under it.
     pub fn memory_left(&self) -> crate::Result<Vec<(MemoryLimit, u64)>> {
+        self.memo.or_read(|| self.read_memory_left())
+    }
+
+    fn read_memory_left(&self) -> crate::Result<Vec<(MemoryLimit, u64)>> {
         let mappings = self.mappings()?.len() as u64;
         let overcommit = || {
             let memory = Meminfo::current().ok()?;
@@ -66,7 +70,7 @@ impl Process {
         ])
     }
 
-    fn left_in_cgroups(&self) -> Option<u64> {
+    pub fn left_in_cgroups(&self) -> Option<u64> {
         // A main thread that has ended is in no group.
         let groups = fs::read(format!("/proc/{}/cgroup", self.threads().ok()?.first()?)).ok()?;
         let mounts = fs::read("/proc/self/mountinfo").ok()?;

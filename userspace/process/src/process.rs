@@ -8,16 +8,22 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use procfs::process::{LimitValue, MMPermissions, MemoryMap, MemoryPageFlags, PageInfo, StatFlags, Status, VmFlags};
+use procfs::process::{LimitValue, MMPermissions, MemoryMap, StatFlags, Status, VmFlags};
 use procfs::{ProcError, ProcResult};
 use rustix::process::{PidfdFlags, pidfd_open};
 
 use crate::error::{ProcessError, Result};
+use crate::memo::Memo;
 use crate::{PAGE, proc_file};
+
+/// The name of the files in memory that hold stored code.
+pub(crate) const STORED_CODE: &str = "reopt stored code";
+/// In a page map.
+pub(crate) const PRESENT: u64 = 1 << 63;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
@@ -37,6 +43,8 @@ pub enum Backing {
         path: PathBuf,
     },
     Anonymous,
+    /// Stored code, whose pages are shared until they are written to.
+    Stored,
     Heap,
     Stack,
     Kernel,
@@ -54,10 +62,13 @@ impl PartialEq for Backing {
 pub struct Process {
     pid: i32,
     directory: procfs::process::Process,
-    pidfd: OwnedFd,
+    pub(crate) pidfd: OwnedFd,
     /// Bound to the address space that the process had when we opened it, so no write can land after an `exec`.
     memory: File,
     start_ticks: u64,
+    pub(crate) memo: Memo,
+    /// Once it is followed with its forks: a perf event that counts their CPU time, and its own when that began.
+    pub(crate) forks: OnceLock<(File, Duration)>,
 }
 
 impl Process {
@@ -92,7 +103,8 @@ impl Process {
         })?;
         // `directory` holds the directory open, so this fails if the number went to another process meanwhile.
         directory.stat().map_err(|_| ProcessError::NoSuchProcess(pid))?;
-        Ok(Self { pid, directory, pidfd, memory, start_ticks: stat.starttime })
+        let (memo, forks) = Default::default();
+        Ok(Self { pid, directory, pidfd, memory, start_ticks: stat.starttime, memo, forks })
     }
 
     pub fn pid(&self) -> i32 {
@@ -106,6 +118,12 @@ impl Process {
 
     pub fn name(&self) -> String {
         self.directory.stat().map(|stat| stat.comm).unwrap_or_default()
+    }
+
+    /// Of those that have ended, and that it has waited for.
+    pub fn cpu_time_of_children(&self) -> Duration {
+        let ticks = proc_file::stat(self.pid).map_or(0, |stat| stat.cutime.saturating_add(stat.cstime));
+        crate::listing::TICK * u32::try_from(ticks).unwrap_or(u32::MAX)
     }
 
     /// False once the process has exited or replaced its program.
@@ -169,6 +187,10 @@ impl Process {
     }
 
     pub fn mappings(&self) -> Result<Vec<Mapping>> {
+        self.memo.or_read(|| self.read_mappings())
+    }
+
+    fn read_mappings(&self) -> Result<Vec<Mapping>> {
         let maps = self
             .in_live_folder(|folder| proc_file::maps(folder, "maps"))
             .map_err(|error| self.failure("reading the target's mappings", error))?;
@@ -182,6 +204,9 @@ impl Process {
             shared: map.perms.contains(MMPermissions::SHARED),
             file_offset: map.offset,
             backing: match &name[..] {
+                _ if name.strip_prefix(b"/memfd:").is_some_and(|it| it.starts_with(STORED_CODE.as_bytes())) => {
+                    Backing::Stored
+                }
                 [b'/', ..] if map.inode != 0 => {
                     // `maps` shows a line break as these characters, which a name can hold too.
                     let is_ambiguous = name.windows(4).any(|part| part == br"\012");
@@ -205,15 +230,24 @@ impl Process {
 
     /// The pages that are mapped in or swapped out, each with whether it has been written to.
     pub fn resident_pages(&self, range: Range<u64>) -> Result<Vec<(u64, bool)>> {
-        let indices = (range.start / PAGE) as usize..range.end.div_ceil(PAGE) as usize;
-        let entries = self.in_live_folder(|folder| folder.pagemap()?.get_range_info(indices.clone()));
-        let entries = entries.map_err(|error| self.failure("reading the target's page map", error))?;
-        let describe = |(at, entry): (u64, PageInfo)| match entry {
-            PageInfo::MemoryPage(flags) if !flags.contains(MemoryPageFlags::PRESENT) => None,
-            PageInfo::MemoryPage(flags) => Some((at, !flags.contains(MemoryPageFlags::FILE))),
-            PageInfo::SwapPage(_) => Some((at, true)),
-        };
-        Ok(range.step_by(PAGE as usize).zip(entries).filter_map(describe).collect())
+        const SWAPPED: u64 = 1 << 62;
+        const OF_FILE: u64 = 1 << 61;
+        let entries = (range.start..).step_by(PAGE as usize).zip(self.page_map(range)?);
+        let resident = entries.filter(|(_, entry)| entry & (PRESENT | SWAPPED) != 0);
+        Ok(resident.map(|(at, entry)| (at, entry & SWAPPED != 0 || entry & OF_FILE == 0)).collect())
+    }
+
+    /// `procfs` takes many times as long as the kernel does, which tells in a large library's text.
+    pub(crate) fn page_map(&self, range: Range<u64>) -> Result<Vec<u64>> {
+        let mut entries = vec![[0; 8]; range.end.div_ceil(PAGE).saturating_sub(range.start / PAGE) as usize];
+        let map = self.in_live_folder(|folder| {
+            let map = folder.open_relative("pagemap")?;
+            // That of a thread that has ended holds nothing.
+            Ok(map.read_exact_at(&mut [0; 8], 0).map(|()| map)?)
+        });
+        let read = map.and_then(|map| Ok(map.read_exact_at(entries.as_flattened_mut(), range.start / PAGE * 8)?));
+        read.map_err(|error| self.failure("reading the target's page map", error))?;
+        Ok(entries.into_iter().map(u64::from_le_bytes).collect())
     }
 
     /// The main thread comes first, unless it has ended.
@@ -230,7 +264,7 @@ impl Process {
     /// That of its main thread, or of another if that has ended.
     pub fn status(&self) -> Option<Status> {
         let read = |id| proc_file::status(self.pid, id).filter(|status| status.vmsize.is_some()).ok_or(());
-        proc_file::through_live_thread(self.pid, read).ok()
+        self.memo.or_read(|| proc_file::through_live_thread(self.pid, read)).ok()
     }
 
     pub(crate) fn tracer_of(&self, tid: i32) -> Option<i32> {
@@ -258,8 +292,11 @@ impl Process {
 
     pub fn has_shadow_stack(&self) -> bool {
         // `procfs` does not know this field.
-        let id = self.status().map_or(self.pid, |status| status.pid);
-        let status = fs::read(format!("/proc/{id}/status")).unwrap_or_default();
+        let read = |id| {
+            let status = fs::read(format!("/proc/{id}/status")).map_err(drop)?;
+            if status.windows(7).any(|word| word == b"VmSize:") { Ok(status) } else { Err(()) }
+        };
+        let status = proc_file::through_live_thread(self.pid, read).unwrap_or_default();
         String::from_utf8_lossy(&status)
             .lines()
             .any(|line| line.starts_with("x86_Thread_features:") && line.contains("shstk"))

@@ -1,4 +1,4 @@
-//! Perf samples of every thread of one process, present and future.
+//! Perf samples of every thread of one process, present and future, and of the forks that it follows.
 //!
 //! Each existing thread gets one event per CPU, which the threads that it starts inherit. The kernel lets inherited
 //! events share a buffer only per CPU.
@@ -45,6 +45,7 @@ impl Clock {
 
 pub struct Sampler {
     pid: i32,
+    with_forks: bool,
     pub clock: Clock,
     pub frequency: u64,
     /// The frequency, or less for the time being.
@@ -52,17 +53,32 @@ pub struct Sampler {
     is_on: bool,
     rings: HashMap<i32, Ring>,
     events: Vec<OwnedFd>,
-    /// The size of each buffer, if samples hold stacks.
-    stack_ring_bytes: Option<usize>,
+    contents: Contents,
+}
+
+/// What a sample holds besides its instruction pointer.
+#[derive(Clone, Copy)]
+pub(crate) enum Contents {
+    StackPointer,
+    Registers,
+    /// The registers too.
+    Stack {
+        ring_bytes: usize,
+    },
 }
 
 impl Sampler {
     /// Samples user code `frequency` times per second of each thread's CPU time.
     pub fn start(process: &Process, frequency: u64) -> Result<Self> {
-        Self::start_with(process, frequency, None)
+        Self::start_with(process, frequency, Contents::StackPointer)
     }
 
-    pub(crate) fn start_with(process: &Process, frequency: u64, stack_ring_bytes: Option<usize>) -> Result<Self> {
+    /// For `drain_registers`. It has room for 780 samples on each CPU.
+    pub fn of_registers(process: &Process, frequency: u64) -> Result<Self> {
+        Self::start_with(process, frequency, Contents::Registers)
+    }
+
+    pub(crate) fn start_with(process: &Process, frequency: u64, contents: Contents) -> Result<Self> {
         crate::listing::allow_many_descriptors();
         let allowed = std::fs::read_to_string("/proc/sys/kernel/perf_event_max_sample_rate");
         let frequency = frequency.min(allowed.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(u64::MAX));
@@ -70,13 +86,14 @@ impl Sampler {
         let with = |clock| {
             let mut sampler = Self {
                 pid: process.pid(),
+                with_forks: process.follows_forks(),
                 clock,
                 frequency,
                 rate: frequency,
                 is_on: true,
                 rings: HashMap::new(),
                 events: Vec::new(),
-                stack_ring_bytes,
+                contents,
             };
             sampler.follow(process, threads.clone()).map(|()| sampler)
         };
@@ -106,8 +123,9 @@ impl Sampler {
             Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENODEV)) => return Ok(()),
             Err(error) => return Err(error),
         };
+        let bytes = if let Contents::Stack { ring_bytes } = self.contents { ring_bytes } else { RING_BYTES };
         match self.rings.entry(cpu) {
-            Entry::Vacant(entry) => _ = entry.insert(Ring::map(event, self.stack_ring_bytes.unwrap_or(RING_BYTES))?),
+            Entry::Vacant(entry) => _ = entry.insert(Ring::map(event, bytes)?),
             Entry::Occupied(ring) => {
                 // SAFETY: both are open perf events, and the request takes a descriptor by value.
                 if unsafe { ioctls::SET_OUTPUT(event.as_raw_fd(), ring.get().event.as_raw_fd()) } < 0 {
@@ -125,16 +143,17 @@ impl Sampler {
             Clock::CpuClock => ring::attributes(perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK),
         };
         attributes.sample_type = (perf::PERF_SAMPLE_IP | perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_REGS_USER).into();
-        attributes.sample_regs_user = STACK_POINTER;
-        if self.stack_ring_bytes.is_some() {
+        attributes.sample_regs_user =
+            if matches!(self.contents, Contents::StackPointer) { STACK_POINTER } else { REGISTERS };
+        if let Contents::Stack { .. } = self.contents {
             attributes.sample_type |= u64::from(perf::PERF_SAMPLE_STACK_USER);
-            attributes.sample_regs_user = REGISTERS;
             attributes.sample_stack_user = STACK_BYTES;
         }
         attributes.__bindgen_anon_1.sample_freq = self.frequency;
         attributes.set_freq(1);
         attributes.set_inherit(1);
-        attributes.set_inherit_thread(1);
+        attributes.set_inherit_thread((!self.with_forks).into());
+        attributes.set_remove_on_exec(self.with_forks.into());
         ring::open(attributes, tid, cpu)
     }
 
@@ -172,13 +191,20 @@ impl Sampler {
         samples
     }
 
+    /// The values of all registers in the samples taken since the last call.
+    pub fn drain_registers(&mut self) -> Vec<u64> {
+        let mut values = Vec::new();
+        self.visit(|_, _, rest| values.extend(rest.iter().copied().map(u64::from_le_bytes)));
+        values
+    }
+
     /// Passes on each new sample's thread, instruction pointer, and words from the registers on.
     pub(crate) fn visit(&mut self, mut visit: impl FnMut(i32, u64, &[[u8; 8]])) {
         for ring in self.rings.values_mut() {
             ring.visit(|kind, _, record| {
                 if kind == perf::PERF_RECORD_SAMPLE
                     && let [ip, ids, _abi, ref words @ ..] = *record
-                    && u64::from_le_bytes(ids) as i32 == self.pid
+                    && (self.with_forks || u64::from_le_bytes(ids) as i32 == self.pid)
                 {
                     visit((u64::from_le_bytes(ids) >> 32) as i32, u64::from_le_bytes(ip), words);
                 }

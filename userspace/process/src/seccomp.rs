@@ -13,11 +13,16 @@ const GET_FILTER: usize = 0x420c;
 const MAX_INSTRUCTIONS: usize = 4096;
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
+#[derive(Clone)]
 pub(crate) struct Filters(Vec<Vec<libc::sock_filter>>);
 
 impl Filters {
     /// The thread must be stopped. If it `had_none` a moment ago, a quick question is enough to see that it still has none.
     pub fn of(process: &Process, tid: i32, had_none: bool) -> Result<Self> {
+        process.memo.or_read(|| Self::read(process, tid, had_none))
+    }
+
+    fn read(process: &Process, tid: i32, had_none: bool) -> Result<Self> {
         let mut programs = Vec::new();
         // SAFETY: with a null pointer the kernel writes nothing.
         let first = Errno::result(unsafe { libc::syscall(libc::SYS_ptrace, GET_FILTER, tid, 0usize, 0usize) });

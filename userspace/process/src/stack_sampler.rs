@@ -1,5 +1,6 @@
 //! Perf samples with the registers and the top of the stack, from which callers are found without frame pointers.
 
+use crate::sampler::Contents;
 use crate::{Process, Result, Sampler};
 
 /// The DWARF number of each register that is sampled, in perf's order.
@@ -17,13 +18,13 @@ pub struct StackSampler(Sampler);
 
 impl StackSampler {
     pub fn start(process: &Process, frequency: u64) -> Result<Self> {
-        let large = Sampler::start_with(process, frequency, Some(2 << 20));
+        let large = Sampler::start_with(process, frequency, Contents::Stack { ring_bytes: 2 << 20 });
         large.map(Self).or_else(|_| Self::start_small(process, frequency))
     }
 
     /// With room for 15 samples on each CPU.
     pub fn start_small(process: &Process, frequency: u64) -> Result<Self> {
-        Sampler::start_with(process, frequency, Some(512 << 10)).map(Self)
+        Sampler::start_with(process, frequency, Contents::Stack { ring_bytes: 512 << 10 }).map(Self)
     }
 
     /// Samples per second of each thread's CPU time. The kernel may allow fewer than were asked for.

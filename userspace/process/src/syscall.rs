@@ -56,6 +56,25 @@ impl Syscall {
         call
     }
 
+    /// Replaces code of our own at `at` with a part of a file, whose pages it shares until they are written to.
+    pub(crate) fn map_code_from(at: u64, len: u64, descriptor: u64, offset: u64) -> Self {
+        let mut call = Self::mmap(at, len, EXECUTABLE, libc::MAP_PRIVATE | libc::MAP_NORESERVE | libc::MAP_FIXED);
+        call.arguments[4..].copy_from_slice(&[descriptor, offset]);
+        call
+    }
+
+    /// Leaves two descriptors at `at`.
+    pub(crate) fn socket_pair(at: u64) -> Self {
+        let kind = libc::SOCK_DGRAM | libc::SOCK_CLOEXEC;
+        Self::new("socketpair", libc::SYS_socketpair, [libc::AF_UNIX as u64, kind as u64, 0, at])
+    }
+
+    /// `header` is the address of a `msghdr`. It does not wait.
+    pub(crate) fn receive(socket: u64, header: u64) -> Self {
+        let flags = libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC;
+        Self::new("recvmsg", libc::SYS_recvmsg, [socket, header, flags as u64])
+    }
+
     pub fn close(descriptor: u64) -> Self {
         Self::new("close", libc::SYS_close, [descriptor])
     }

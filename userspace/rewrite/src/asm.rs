@@ -36,6 +36,9 @@ pub(crate) enum To {
 /// The end of user space, with five levels of page tables.
 const ADDRESS_LIMIT: u64 = 1 << 56;
 
+/// Skylake caches no decoded instructions for a stretch of this size if a jump crosses its end, or ends there.
+pub(crate) const BOUNDARY: u64 = 32;
+
 pub(crate) const PUSHFQ: u8 = 0x9c;
 pub(crate) const POPFQ: u8 = 0x9d;
 
@@ -75,8 +78,18 @@ struct Gap {
 }
 
 enum GapKind {
-    Jump { condition: Option<u8>, to: Place },
-    Align { to: u8, most: u8 },
+    Jump {
+        condition: Option<u8>,
+        to: Place,
+    },
+    Align {
+        to: u8,
+        most: u8,
+    },
+    /// Padding that keeps the code from here to `until` off a boundary.
+    Clear {
+        until: Position,
+    },
 }
 
 enum Base {
@@ -433,6 +446,16 @@ impl Asm {
         self.gaps.push(Gap { fixed: self.here().fixed, size: 0, kind: GapKind::Align { to, most } });
     }
 
+    /// Pads so that what follows, up to `end_clear`, neither crosses a boundary nor ends at one.
+    pub fn begin_clear(&mut self) -> usize {
+        self.gaps.push(Gap { fixed: self.here().fixed, size: 0, kind: GapKind::Align { to: 1, most: 0 } });
+        self.gaps.len() - 1
+    }
+
+    pub fn end_clear(&mut self, begun: usize) {
+        self.gaps[begun].kind = GapKind::Clear { until: self.here() };
+    }
+
     /// Hand-written, position-independent code, whose stack depth follows from reading it top to bottom. Each of its
     /// 64-bit immediates that could be an address is taken for one.
     pub fn routine(
@@ -468,13 +491,22 @@ impl Asm {
     fn relax(&mut self) -> Vec<u32> {
         loop {
             let mut before = vec![0];
-            for gap in &mut self.gaps {
-                let total = before[before.len() - 1];
-                if let GapKind::Align { to, most } = gap.kind {
-                    let padding = (self.room.start + u64::from(gap.fixed + total)).wrapping_neg() % u64::from(to);
-                    gap.size = if padding <= most.into() { padding as u8 } else { 0 };
-                }
-                before.push(total + u32::from(gap.size));
+            for index in 0..self.gaps.len() {
+                let (gap, total) = (&self.gaps[index], before[index]);
+                let to_next = |multiple| (self.room.start + u64::from(gap.fixed + total)).wrapping_neg() % multiple;
+                let size = match gap.kind {
+                    GapKind::Jump { .. } => gap.size.into(),
+                    GapKind::Align { to, most } => {
+                        Some(to_next(to.into())).filter(|&it| it <= most.into()).unwrap_or(0)
+                    }
+                    GapKind::Clear { until } => {
+                        let jumps = self.gaps[index + 1..until.gaps as usize].iter().map(|it| u64::from(it.size));
+                        let len = u64::from(until.fixed - gap.fixed) + jumps.sum::<u64>();
+                        Some(to_next(BOUNDARY)).filter(|&left| left <= len && len < BOUNDARY).unwrap_or(0)
+                    }
+                };
+                self.gaps[index].size = size as u8;
+                before.push(total + size as u32);
             }
             let mut settled = true;
             for (gap, after) in self.gaps.iter_mut().zip(&before[1..]) {
@@ -528,7 +560,7 @@ impl Asm {
             copied = gap.fixed as usize;
             let end = bytes.len() as u32 + u32::from(gap.size);
             match gap.kind {
-                GapKind::Align { .. } => pad(&mut bytes, gap.size.into()),
+                GapKind::Align { .. } | GapKind::Clear { .. } => pad(&mut bytes, gap.size.into()),
                 GapKind::Jump { condition, to: Place::Label(label) } if gap.size == 2 => {
                     let distance = labels.address(label).wrapping_sub(base + u64::from(end));
                     bytes.extend([condition.map_or(0xeb, |code| 0x70 | code), distance as u8]);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use iced_x86::Decoder;
 use reopt_image::Frame;
 
-use crate::relocation::{Field, Move, Relocation};
+use crate::relocation::{Field, Move, Relocation, Width};
 use crate::sites::PATCH_LEN;
 use crate::{EmitError, unwind};
 
@@ -111,7 +111,8 @@ impl Fragment {
         self.metadata_with_fields(at, &mut |_| {})
     }
 
-    /// Also tells `note` of each field in it that depends on an address.
+    /// Also tells `note` of each field in it that depends on an address. Whoever moves those must put the distance by
+    /// which the fragment has moved in its directory entry, since readers add that to the span table's addresses.
     pub fn metadata_with_fields(&self, at: u64, note: &mut dyn FnMut(Field)) -> Result<Metadata, EmitError> {
         let (mut bytes, eh_frame_hdr) = unwind::emit(self, at, note)?;
         let start = at + bytes.len() as u64;
@@ -119,8 +120,8 @@ impl Fragment {
         // The table does not say how far a probe has moved the stack pointer, so its parts need only one entry.
         for same in self.spans.chunk_by(|a, b| is_probe(a) && is_probe(b) && a.original == b.original) {
             if same[0].original != 0 {
-                // No move carries into the kind, which is the word's last byte.
-                note(Field::absolute(at + bytes.len() as u64 + 4, same[0].original));
+                let (at, to) = (at + bytes.len() as u64 + 4, same[0].original);
+                note(Field { at, width: Width::Low56, to, from: self.base });
             }
             bytes.extend(pack(same[0].offset, same[0].original, same[0].kind));
         }
@@ -163,9 +164,13 @@ pub struct CodeMap {
 }
 
 impl CodeMap {
-    /// From a whole span table read back from a target. Such a map knows only the ways out.
-    pub fn from_span_table(range: Range<u64>, table: &[u8]) -> Self {
-        Self { range, spans: table.as_chunks().0.to_vec(), ways_in: Vec::new() }
+    /// From a whole span table read back from a target, and its entry's `shift`. Such a map knows only the ways out.
+    pub fn from_span_table(range: Range<u64>, table: &[u8], shift: u64) -> Self {
+        let moved = |packed: &Packed| {
+            let (offset, original, kind) = unpack(packed);
+            pack(offset as u32, if original == 0 { 0 } else { original.wrapping_add(shift) }, kind)
+        };
+        Self { range, spans: table.as_chunks().0.iter().map(moved).collect(), ways_in: Vec::new() }
     }
 
     /// Where a thread at `original` can continue in the fragment.

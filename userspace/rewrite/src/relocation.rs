@@ -30,11 +30,27 @@ pub enum Width {
     Whole64,
     Low32,
     High32,
+    /// The lower seven bytes.
+    Low56,
 }
 
 impl Width {
     pub fn bytes(self) -> usize {
-        if self == Self::Whole64 { 8 } else { 4 }
+        match self {
+            Self::Whole64 => 8,
+            Self::Low56 => 7,
+            _ => 4,
+        }
+    }
+
+    /// Writes its part of `value` at the start of `field`. `None` if that does not fit.
+    pub fn store(self, value: u64, field: &mut [u8]) -> Option<()> {
+        let part = match self {
+            Self::Signed32 => i32::try_from(value as i64).ok()? as u64,
+            Self::High32 => value >> 32,
+            _ => value,
+        };
+        field.get_mut(..self.bytes()).map(|field| field.copy_from_slice(&part.to_le_bytes()[..self.bytes()]))
     }
 }
 
@@ -57,16 +73,9 @@ impl Relocation {
     }
 
     pub(crate) fn apply(&self, bytes: &mut [u8]) -> Result<(), EmitError> {
-        let value = match (self.width, self.to.wrapping_sub(self.from)) {
-            (Width::Signed32, value) if i32::try_from(value as i64).is_err() => {
-                return Err(EmitError::OutOfReach(self.to));
-            }
-            (Width::High32, value) => value >> 32,
-            (_, value) => value,
-        };
-        let (offset, len) = (self.offset as usize, self.width.bytes());
-        bytes.get_mut(offset..offset + len).ok_or(EmitError::Malformed)?.copy_from_slice(&value.to_le_bytes()[..len]);
-        Ok(())
+        let field = bytes.get_mut(self.offset as usize..).filter(|field| field.len() >= self.width.bytes());
+        let field = field.ok_or(EmitError::Malformed)?;
+        self.width.store(self.to.wrapping_sub(self.from), field).ok_or(EmitError::OutOfReach(self.to))
     }
 }
 

@@ -12,7 +12,7 @@
 //!     push operand                    ; in memory. For a register, only the word below the stack pointer is used
 //!     mov [rsp - 128], rax
 //!     lahf; seto al
-//!     cmp [rsp], target; jne miss     ; once per target, by halves if it is wide
+//!     cmp [rsp], target; jne miss     ; once per target
 //!     mov rax, [rsp - 128]; lea rsp, [rsp + 8]
 //!     call copy_of_target             ; the flags are restored first, unless it is known to overwrite them
 //!     ...
@@ -21,6 +21,9 @@
 //!     mov rax, [rsp - 128]; lea rsp, [rsp + 8]
 //!     call operand
 //! ```
+//!
+//! A target that fits no immediate is a constant after the code, and the pointer is then compared from `rcx`. So the
+//! instructions are the same wherever the program is loaded, and processes can share them.
 
 use iced_x86::{Code, Instruction, MemoryOperand, OpKind, Register};
 
@@ -45,6 +48,12 @@ pub(crate) struct Transfer {
     pub at: u64,
     pub is_call: bool,
     operand: Operand,
+    /// Its pointer is in memory, and is to be compared from `rcx`.
+    is_loaded: bool,
+}
+
+fn is_narrow(address: u64) -> bool {
+    i32::try_from(address).is_ok()
 }
 
 impl Transfer {
@@ -64,7 +73,12 @@ impl Transfer {
                 last.segment_prefix(),
             )),
         };
-        Self { at: last.ip(), is_call: block.is_call(), operand }
+        Self { at: last.ip(), is_call: block.is_call(), operand, is_loaded: false }
+    }
+
+    /// For a guard that may compare it with any of `targets`.
+    pub fn expecting(self, mut targets: impl Iterator<Item = u64>) -> Self {
+        Self { is_loaded: !matches!(self.operand, Operand::Register(_)) && !targets.all(is_narrow), ..self }
     }
 
     /// Pushes the operand, while the stack pointer is `depth` below the original's.
@@ -140,6 +154,7 @@ impl Transfer {
         let (register, offset) = match self.operand {
             Operand::Register(Register::RAX) => (Register::RCX, -8),
             Operand::Register(_) => (Register::RAX, -8),
+            _ if self.is_loaded => (Register::RCX, -RED_ZONE),
             _ => (Register::RAX, -RED_ZONE),
         };
         (register, MemoryOperand::with_base_displ(Register::RSP, offset.into()))
@@ -156,7 +171,9 @@ impl Transfer {
         }
         let (saved, word) = self.saved();
         asm.encode(&Instruction::with2(Code::Mov_rm64_r64, word, saved)?)?;
-        if saved != Register::RAX {
+        if self.is_loaded {
+            asm.bytes(&[0x48, 0x8b, 0x0c, 0x24, 0x48, 0x89, 0x04, 0x24]); // mov rcx, [rsp]; mov [rsp], rax
+        } else if saved != Register::RAX {
             asm.encode(&Instruction::with2(Code::Mov_r64_rm64, saved, Register::RAX)?)?;
         }
         asm.bytes(&LAHF_SETO_AL);
@@ -168,43 +185,45 @@ impl Transfer {
         asm.probe(self.at, self.depth());
     }
 
-    /// Sets the zero flag if the transfer goes to `target`. If not, it may jump to `miss` instead of clearing that.
-    pub fn compare(&self, asm: &mut Asm, target: u64, miss: To) -> Result<(), EmitError> {
+    /// Sets the zero flag if the transfer goes to `target`, and otherwise clears it.
+    pub fn compare(&self, asm: &mut Asm, target: u64) -> Result<(), EmitError> {
         self.within_guard(asm);
-        let is_narrow = i32::try_from(target).is_ok();
-        if let Operand::Register(register) = self.operand {
-            let register = if register == Register::RAX { Register::RCX } else { register };
-            if is_narrow {
-                asm.encode(&Instruction::with2(Code::Cmp_rm64_imm32, register, 0)?)?;
-                asm.set_immediate(Width::Signed32, target);
-            } else {
-                asm.compare_with_address(register, target);
+        let register = match self.operand {
+            Operand::Register(register) if register != Register::RAX => register,
+            _ if self.saved().0 == Register::RCX => Register::RCX,
+            _ => {
+                asm.bytes(&[0x48, 0x81, 0x3c, 0x24]); // cmp qword [rsp]
+                asm.absolute(Width::Signed32, Place::Address(target));
+                return Ok(());
             }
-        } else if is_narrow {
-            asm.bytes(&[0x48, 0x81, 0x3c, 0x24]); // cmp qword [rsp]
-            asm.absolute(Width::Signed32, Place::Address(target));
+        };
+        if is_narrow(target) {
+            asm.encode(&Instruction::with2(Code::Cmp_rm64_imm32, register, 0)?)?;
+            asm.set_immediate(Width::Signed32, target);
         } else {
-            asm.bytes(&[0x81, 0x3c, 0x24]); // cmp dword [rsp]
-            asm.absolute(Width::Low32, Place::Address(target));
-            asm.jump(Some(cc::NOT_EQUAL), miss);
-            asm.bytes(&[0x81, 0x7c, 0x24, 4]); // cmp dword [rsp + 4]
-            asm.absolute(Width::High32, Place::Address(target));
+            asm.compare_with_address(register, target);
         }
         Ok(())
     }
 
     /// Goes back to the original's state before the transfer, in which the flags may be left out.
     pub fn end_guard(&self, asm: &mut Asm, needs_flags: bool) -> Result<(), EmitError> {
-        let (saved, word) = self.saved();
+        let ((saved, word), mut depth) = (self.saved(), self.depth());
         if needs_flags {
             asm.bytes(&ADD_AL_SAHF);
         }
-        if saved != Register::RAX {
+        if saved != Register::RAX && !self.is_loaded {
             asm.encode(&Instruction::with2(Code::Mov_r64_rm64, Register::RAX, saved)?)?;
         }
         asm.encode(&Instruction::with2(Code::Mov_r64_rm64, saved, word)?)?;
-        if self.depth() > 0 {
-            asm.move_stack(self.depth().into());
+        if self.is_loaded && self.is_call {
+            asm.bytes(&[0x58]); // pop rax
+            depth = 0;
+        } else if self.is_loaded {
+            asm.bytes(&[0x48, 0x8b, 0x04, 0x24]); // mov rax, [rsp]
+        }
+        if depth > 0 {
+            asm.move_stack(depth.into());
         }
         Ok(())
     }
@@ -223,7 +242,8 @@ pub(crate) fn linked_exit(
         asm.exit(function, block, |_| link);
         return Ok(());
     };
-    let (transfer, last) = (Transfer::of(function, block), *function.last(block));
+    let transfer = Transfer::of(function, block).expecting(std::iter::once(destination.address));
+    let last = *function.last(block);
     let leave = move |asm: &mut Asm, needs_flags: bool, to: To| -> Result<(), EmitError> {
         transfer.end_guard(asm, needs_flags)?;
         if transfer.is_call {
@@ -237,7 +257,7 @@ pub(crate) fn linked_exit(
     let (miss, returned) = (asm.label(), asm.label());
     transfer.begin_guard(asm)?;
     asm.entries = false;
-    transfer.compare(asm, destination.address, To::Label(miss))?;
+    transfer.compare(asm, destination.address)?;
     asm.jump(Some(cc::NOT_EQUAL), To::Label(miss));
     leave(asm, !destination.kills_flags, link)?;
     asm.bind(returned);

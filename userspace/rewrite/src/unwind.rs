@@ -49,16 +49,11 @@ pub(crate) fn can_move(frame: &Frame) -> bool {
     !frame.is_signal_trampoline && frame.rows.iter().all(|(_, row)| movable(row))
 }
 
-/// A section being written, with the offset and value of each address in it. All are absolute.
-struct Section(EndianVec<LittleEndian>, Vec<(usize, u64)>);
+/// For code and exception tables, which move with the section. A personality routine can be out of reach.
+const RELATIVE: dw::DwEhPe = dw::DwEhPe(dw::DW_EH_PE_pcrel.0 | dw::DW_EH_PE_sdata4.0);
 
-impl Section {
-    fn note(&mut self, address: Address) {
-        if let Address::Constant(value) = address {
-            self.1.push((self.0.len(), value));
-        }
-    }
-}
+/// A section being written, with the offset, value and width of each address in it. They are filled in at the end.
+struct Section(EndianVec<LittleEndian>, Vec<(usize, u64, Width)>);
 
 impl Writer for Section {
     type Endian = LittleEndian;
@@ -79,14 +74,11 @@ impl Writer for Section {
         self.0.write_at(offset, bytes)
     }
 
-    fn write_address(&mut self, address: Address, size: u8) -> gimli::write::Result<()> {
-        self.note(address);
-        self.0.write_address(address, size)
-    }
-
-    fn write_eh_pointer(&mut self, address: Address, encoding: dw::DwEhPe, size: u8) -> gimli::write::Result<()> {
-        self.note(address);
-        self.0.write_eh_pointer(address, encoding, size)
+    fn write_eh_pointer(&mut self, address: Address, encoding: dw::DwEhPe, _: u8) -> gimli::write::Result<()> {
+        let Address::Constant(value) = address else { return Err(gimli::write::Error::InvalidAddress) };
+        let width = if encoding == RELATIVE { Width::Signed32 } else { Width::Whole64 };
+        self.1.push((self.0.len(), value, width));
+        self.0.write(&[0; 8][..width.bytes()])
     }
 }
 
@@ -116,8 +108,13 @@ pub(crate) fn emit(fragment: &Fragment, at: u64, note: &mut dyn FnMut(Field)) ->
     bytes.resize(bytes.len().next_multiple_of(8), 0);
     let section_at = at + bytes.len() as u64;
     table.write_eh_frame(&mut section)?;
-    let (section, addresses) = (section.0.0.into_vec(), section.0.1);
-    addresses.into_iter().for_each(|(offset, to)| note(Field::absolute(section_at + offset as u64, to)));
+    let (mut section, addresses) = (section.0.0.into_vec(), section.0.1);
+    for (offset, to, width) in addresses {
+        let at = section_at + offset as u64;
+        let from = if width == Width::Signed32 { at } else { 0 };
+        width.store(to.wrapping_sub(from), &mut section[offset..]).ok_or(EmitError::OutOfReach(to))?;
+        note(Field { at, width, to, from });
+    }
     bytes.extend(&section);
     bytes.extend([0; 8]);
     bytes.resize(bytes.len().next_multiple_of(8), 0);
@@ -167,7 +164,8 @@ fn common_entry(frame: &Frame) -> CommonInformationEntry {
         let encoding = if personality.indirect { dw::DW_EH_PE_indirect } else { dw::DW_EH_PE_absptr };
         (encoding, Address::Constant(personality.address))
     });
-    entry.lsda_encoding = frame.handlers.as_ref().map(|_| dw::DW_EH_PE_absptr);
+    entry.fde_address_encoding = RELATIVE;
+    entry.lsda_encoding = frame.handlers.as_ref().map(|_| RELATIVE);
     entry.add_instruction(Op::Cfa(Register(RSP), 8));
     entry.add_instruction(Op::Offset(Register(RETURN_ADDRESS), -8));
     entry

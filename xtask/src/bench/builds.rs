@@ -60,7 +60,7 @@ const PROJECTS: [Project; 5] = [
         files: 12,
         extension: "rs",
         source: rust,
-        recipe: "rustc -O --crate-type lib --emit obj $< -o $@",
+        recipe: "MAKEFLAGS= rustc -O --crate-type lib --emit obj $< -o $@",
     },
     Project {
         title: "sqlite3, 12 scripts",

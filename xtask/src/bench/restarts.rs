@@ -1,7 +1,7 @@
 //! A server that restarts under the agent, and starts with code from its store.
 
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
@@ -10,6 +10,7 @@ use procfs::process::{MMPermissions, Process};
 use super::postgres::{self, CLIENTS, Postgres};
 use super::race::{median, paired};
 use super::section::{Bench, Report, Section, Table};
+use crate::job::Job;
 
 pub const SECTION: Section = Section { name: "restarts", title: "A restart", prepare: postgres::install, measure };
 const RESTARTS: u64 = 9;
@@ -35,8 +36,17 @@ fn measure(bench: &Bench) -> Result<Report> {
     table.row(format!("pgbench, in the first second after that | {first_second:.2}x"));
     let later = paired(RESTARTS, |is_ours| servers[usize::from(is_ours)].throughput(&["-T", "1"]))?;
     table.row(format!("Later | {later:.2}x"));
-    let connecting = paired(RESTARTS * 9, |is_ours| servers[usize::from(is_ours)].throughput(&["-C", "-t", "4"]))?;
-    table.row(format!("With a connection for each transaction | {connecting:.2}x"));
+    let verdicts = |job: &Job| job.log().matches(r#""event":"measured""#).count();
+    let (before, began, load) = (verdicts(&agent), Instant::now(), servers[1].load(&["-C", "-c", CLIENTS])?);
+    agent.wait_for("its verdict on short connections", |job| (verdicts(job) > before).then_some(()))?;
+    let learning = began.elapsed().as_secs_f64();
+    std::thread::sleep(Duration::from_secs(8));
+    drop(load);
+    for stage in [format!("after {learning:.0} s of that load"), "after another restart".into()] {
+        let connecting = paired(RESTARTS * 9, |is_ours| servers[usize::from(is_ours)].throughput(&["-C", "-t", "4"]))?;
+        table.row(format!("With a connection for each transaction, {stage} | {connecting:.2}x"));
+        servers.iter_mut().try_for_each(Postgres::restart)?;
+    }
 
     let [twin, ours] = [private_megabytes(&servers[0])?, private_megabytes(&servers[1])?];
     let most = |all: &[f64]| all.iter().copied().fold(0.0, f64::max);

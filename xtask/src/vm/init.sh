@@ -10,6 +10,7 @@ if [ "${1-}" = tests ]; then
     # can then run the patch's passing breakpoint too late, which panics the guest. So one event stays open throughout.
     perf stat --event task-clock --output /dev/null sleep infinity &
     status=0
+    export REOPT_STORE=
     /bin/sh /.vm/tests.sh || status=$?
     echo "reopt-vm: the tests exited with status $status"
     # Changing a setting waits until the port has sent everything.

@@ -240,11 +240,12 @@ fn optimized_code_matches_the_original_whatever_the_counts() {
         Pass::Tails,
         Pass::BlockOrder,
         Pass::Align,
+        Pass::JumpBoundaries,
     ];
     for seed in seeds() {
         let (program, mut rng) = (generate(seed), Rng::with_seed(seed));
         let (mut bench, mut other_input) = (Bench::new(&program, &mut rng), Bench::new(&program, &mut rng));
-        let options = Options { hot_count: rng.u64(1..6), ..Options::default() };
+        let options = Options { hot_count: rng.u64(1..6), is_for_skylake: seed % 2 == 1, ..Options::default() };
         let optimize =
             |options: &Options| program.optimize(bench.functions(), |function| bench.counts(function), options);
         let trained = optimize(&options);

@@ -25,7 +25,7 @@ MAGIC = b"reopt code cache"
 # They differ only after the fields that are read here.
 VERSIONS = (1, 2)
 HEADER = struct.Struct("<16sQQ")
-# Start, end, search table, start and end of the spans, role, unused, ready.
+# Start, end, search table, start and end of the spans, role, unused, and a byte for ready under the spans' shift.
 ENTRY = struct.Struct("<8Q")
 MOST_ENTRIES = 16384
 SPAN = struct.Struct("<IQ")
@@ -103,11 +103,18 @@ def elf_file(sections: list[Section]) -> bytes:
     return struct.pack("<16sHHIQQQIHHHHHH", b"\x7fELF\2\1\1", *fields) + body + table
 
 
+def shifted(word: int, shift: int) -> int:
+    """A span's word, with its original address moved."""
+    kind, original = divmod(word, 1 << 56)
+    return (kind << 56) + (original + shift) % (1 << 56) if original else word
+
+
 class Fragment:
     def __init__(self, entry: tuple[int, ...]) -> None:
         self.start, self.end, self.search_table, spans_start, spans_end, role = entry[:6]
         self.is_fully_mapped = role in FULLY_MAPPED
-        self.spans: list[tuple[int, int]] = list(SPAN.iter_unpack(read(spans_start, spans_end)))
+        spans = SPAN.iter_unpack(read(spans_start, spans_end))
+        self.spans: list[tuple[int, int]] = [(offset, shifted(word, entry[7] & ~0xFF)) for offset, word in spans]
         self.offsets = [offset for offset, _ in self.spans]
 
     def original(self, address: int) -> int | None:

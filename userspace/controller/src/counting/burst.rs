@@ -1,6 +1,6 @@
 //! Bursts of instrumented execution: short, so that no request waits long, and each when the budget allows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -27,6 +27,9 @@ const RESTING_PART: f64 = 0.04;
 const TIME_PER_SETUP: u32 = 10;
 /// How often the fuel is renewed.
 const REFUELLING: Duration = Duration::from_millis(4);
+/// Where forks count, it is those that are born in a burst, each to its end. So a burst takes in several, and as much time
+/// again is left for their work.
+const FORKS_TIME: Duration = Duration::from_millis(25);
 const ALL_THREADS: Range<u64> = 0..u64::MAX;
 
 pub(crate) struct Bursts {
@@ -86,25 +89,35 @@ impl Bursts {
         fetch: bool,
     ) -> Result<Burst> {
         let (mut burst, mut spent) = (Burst::default(), Duration::ZERO);
+        let with_forks = target.process.follows_forks();
+        let (cpu_time, longest) =
+            if with_forks { (cpu_time.max(FORKS_TIME), FORKS_TIME) } else { (cpu_time, self.longest) };
         while spent < cpu_time - cpu_time / 8 {
             wait_for_budget(target, watch)?;
             burst.outside.append(&mut watch.take_samples());
             let preparing = Instant::now();
             watch.limit_sampling(u64::MAX);
-            let goal = self.longest.max(preparing.elapsed() * TIME_PER_SETUP).min(cpu_time - spent);
-            let (stacks, began, before) = (self.admit(), Instant::now(), target.process.cpu_time()?);
+            let goal = longest.max(preparing.elapsed() * TIME_PER_SETUP).min(cpu_time - spent);
+            let (stacks, began, before) = (self.admit(), Instant::now(), target.process.work_time()?);
 
             profiler.open(target, &stacks)?;
             let fetched = if fetch { profiler.move_threads_in(target, &stacks) } else { Ok(()) };
             let outcome = fetched.and_then(|()| keep_open(target, watch, profiler, &stacks, goal));
             profiler.close(target)?;
-            let (used, lasted) = (target.process.cpu_time()?.saturating_sub(before), began.elapsed());
+            let (used, lasted) = (target.process.work_time()?.saturating_sub(before), began.elapsed());
+            let outcome = outcome.and_then(|()| if with_forks { watch.nap(target, FORKS_TIME) } else { Ok(()) });
             watch.limit_sampling(resting_rate(target));
             outcome?;
             spent += used.min(lasted);
             self.open_time += used.min(lasted);
-            let (inside, outside): (Vec<_>, Vec<_>) =
-                watch.take_samples().into_iter().partition(|sample| stacks.contains(&sample.sp));
+            let samples = watch.take_samples();
+            // A fork keeps the window as it was at its birth.
+            let admitted = with_forks.then(|| {
+                samples.iter().filter(|it| profiler.is_instrumented(it.ip)).map(|it| it.tid).collect::<BTreeSet<_>>()
+            });
+            let is_inside =
+                |it: &Sample| admitted.as_ref().map_or(stacks.contains(&it.sp), |all| all.contains(&it.tid));
+            let (inside, outside): (Vec<_>, Vec<_>) = samples.into_iter().partition(is_inside);
             self.probing.0 += inside.len();
             self.probing.1 += inside.iter().filter(|sample| profiler.is_probe(sample.ip)).count();
             target.purse.pay(used.min(lasted * MAX_THREADS as u32).mul_f64(self.loss()));
@@ -166,11 +179,11 @@ fn keep_open(
     stacks: &Range<u64>,
     goal: Duration,
 ) -> Result<()> {
-    let (began, before, mut left) = (Instant::now(), target.process.cpu_time()?, goal);
+    let (began, before, mut left) = (Instant::now(), target.process.work_time()?, goal);
     loop {
         // An idle target needs no close watching.
         watch.nap(target, left.min(REFUELLING).max((began.elapsed() / 10).min(REFUELLING * 10)))?;
-        let used = target.process.cpu_time()?.saturating_sub(before).min(began.elapsed());
+        let used = target.process.work_time()?.saturating_sub(before).min(began.elapsed());
         if used >= goal / 2 + goal / 4 {
             return Ok(());
         }

@@ -33,6 +33,11 @@ pub(crate) fn rate_for(share: f64) -> u64 {
     (share / SAMPLE_COST.as_secs_f64()) as u64
 }
 
+/// The share of its time that a process loses while it is sampled at `rate`.
+pub(crate) fn loss(process: &Process, rate: u64) -> Result<f64> {
+    Ok(rate as f64 * SAMPLE_COST.as_secs_f64() + Switches::of(process)?.loss())
+}
+
 pub(crate) struct Sampling {
     /// The most samples a second, and how many are wanted now.
     pub frequency: u64,
@@ -49,6 +54,8 @@ pub(crate) struct Sampling {
     stacks: Option<StackSampler>,
     switches: Switches,
     is_sliced: bool,
+    /// A new sampler would miss the forks that have been born already.
+    must_stay_open: bool,
     /// The time that is owed to slices, as of when.
     owed: (Duration, Instant),
     setup: Duration,
@@ -112,6 +119,7 @@ impl Sampling {
             stacks: None,
             switches,
             is_sliced: false,
+            must_stay_open: process.follows_forks(),
             owed: (Duration::ZERO, Instant::now()),
             setup: Duration::ZERO,
             unpaid: Duration::ZERO,
@@ -201,7 +209,8 @@ impl Sampling {
 
     /// Closes the sampler, if having it for this long with no slice would cost more than that and opening it again.
     pub fn rest(&mut self, time: Duration) {
-        if self.is_sliced && self.stacks.is_none() && time.mul_f64(self.switches.loss_while_off()) > self.opening * 2 {
+        let may_close = self.is_sliced && self.stacks.is_none() && !self.must_stay_open;
+        if may_close && time.mul_f64(self.switches.loss_while_off()) > self.opening * 2 {
             self.owe();
             self.kept.extend(self.sampler.take().into_iter().flat_map(|mut sampler| sampler.drain()));
         }

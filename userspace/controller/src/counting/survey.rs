@@ -223,6 +223,8 @@ impl Survey {
             has_budget.then(|| GateBudget::new(shares_outside(target, &hot.samples), last.clone()));
         let (mut quiet_since, mut baseline, mut quiet) = (last.clone(), (last.clone(), bursts.open_time), 0);
         let mut untapped = 0;
+        // What a fork runs just once is few of its blocks, and much of its time.
+        let covered = COVERED_EXIT_SHARE / if target.process.follows_forks() { 10.0 } else { 1.0 };
         for step in 1.. {
             watch.rest();
             bursts.beside(target, &mut self.profiler, |target, profiler| profiler.grow(target, &requests))?;
@@ -252,7 +254,7 @@ impl Survey {
             self.is_leaky = exits > COVERED_EXIT_SHARE && step < LEAKY_STEPS;
             requests.gates.extend(self.profiler.rare_blocks(last, LONG_LIVED_SHARE));
             let wants_gates = untapped > 0 || (self.was_outside && self.profiler.gate_budget.is_some());
-            quiet = if exits < COVERED_EXIT_SHARE && !wants_gates { quiet + 1 } else { 0 };
+            quiet = if exits < covered && !wants_gates { quiet + 1 } else { 0 };
             match quiet {
                 0 => quiet_since = last.clone(),
                 1 => {}

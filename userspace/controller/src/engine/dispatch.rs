@@ -6,13 +6,17 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant, SystemTime};
 
-use reopt_policy::{self as policy, Action, Job, Mode, Notice, Outcome, Pid, Policy, Scope, Service, Source, Standing};
+use reopt_policy::{
+    self as policy, Action, Job, Mode, Notice, Outcome, Pid, Policy, Scope, Service, Source, Standing, WORKING_PARENT,
+};
 use reopt_process::{Facts, Process};
 use reopt_profile::Profile;
-use rustc_hash::FxHashSet;
+use reopt_rewrite::optimize::Pass;
+use rustc_hash::FxHashMap;
 
 use super::build::Build;
 use super::events::{BuildOverview, EventKind, Host, Overview};
+use super::heaps::{Heaps, Permit};
 use super::jobs::{Custody, Findings, MemberJob};
 use super::member::{Change, Ledger, Member, report};
 use super::sentry::Sentry;
@@ -38,6 +42,7 @@ pub(crate) struct Engine {
     builds: BTreeMap<String, Build>,
     mailbox: Mailbox,
     sentry: Sentry,
+    heaps: Heaps,
     messages: Receiver<(Pid, Message)>,
     began: Instant,
     longest_pause: Duration,
@@ -57,7 +62,21 @@ impl Engine {
         let (options, began, (members, builds, longest_pause, rollbacks)) =
             (Arc::new(options.clone()), Instant::now(), Default::default());
         let sentry = Sentry::start(mailbox.clone(), options.tuning.probe_check)?;
-        Ok(Self { policy, scope, options, members, builds, mailbox, sentry, messages, began, longest_pause, rollbacks })
+        let heaps = Heaps::start(mailbox.clone(), options.tuning)?;
+        Ok(Self {
+            policy,
+            scope,
+            options,
+            members,
+            builds,
+            mailbox,
+            sentry,
+            heaps,
+            messages,
+            began,
+            longest_pause,
+            rollbacks,
+        })
     }
 
     pub fn policy(&self) -> &Policy {
@@ -97,7 +116,8 @@ impl Engine {
     pub fn add(&mut self, facts: Facts, process: Process, build_id: String, mode: Mode) -> Result<()> {
         let (pid, cpu_time, process) = (facts.pid, (Instant::now(), process.cpu_time()?), Arc::new(process));
         self.inform(policy::Event::Found { pid, build: build_id.clone(), mode, age: facts.age() });
-        let (error, refusal, summary, worker, job, custody, reported, is_counted) = Default::default();
+        let (error, refusal, summary, worker, job, custody, permit, brood, is_mere_parent, reported, is_counted) =
+            Default::default();
         let member = Member {
             facts,
             process,
@@ -109,7 +129,10 @@ impl Engine {
             worker,
             job,
             custody,
+            permit,
             cpu_time,
+            brood,
+            is_mere_parent,
             reported,
             is_counted,
         };
@@ -125,8 +148,9 @@ impl Engine {
         Some(member)
     }
 
-    /// Tells the policy how busy each member is, and which have loaded libraries.
-    pub fn measure(&mut self, parents: &FxHashSet<Pid>) {
+    /// Tells the policy how busy each member is, and which have loaded libraries. `parents` are those that have forks, each
+    /// with whether one of those is too young to be a member.
+    pub fn measure(&mut self, parents: &FxHashMap<Pid, bool>) {
         let (mut events, mut loads) = (Vec::new(), BTreeMap::<&str, (Load, Duration)>::new());
         for (&pid, member) in &mut self.members {
             let (since, before) = member.cpu_time;
@@ -136,17 +160,23 @@ impl Engine {
                 continue;
             };
             member.cpu_time = (Instant::now(), used);
-            let load = used.saturating_sub(before).div_duration_f64(since.elapsed());
+            let has_young = parents.get(&pid) == Some(&true) && member.mode != Mode::Off;
+            let work = used.saturating_sub(before) + member.brood.measure(&member.process, has_young);
+            let (load, works_in_forks) = (work.div_duration_f64(since.elapsed()), member.brood.is_at_work());
+            let own_load = used.saturating_sub(before).div_duration_f64(since.elapsed());
+            member.is_mere_parent = works_in_forks || (parents.contains_key(&pid) && own_load < WORKING_PARENT);
             let (total, optimized) = loads.entry(&member.build_id).or_default();
             match self.policy.standing(pid) {
                 Some(Standing::Profiling) => {}
                 Some(Standing::Optimized) => {
                     *total = Load { all: total.all + load, optimized: total.optimized + load };
-                    *optimized += used.saturating_sub(before);
+                    *optimized += work;
                 }
                 _ => total.all += load,
             }
-            events.push(policy::Event::Measured { pid, load, is_parent: parents.contains(&pid) });
+            // Forking alone must not make it a pilot meanwhile.
+            let load = if member.brood.is_undecided() && load < WORKING_PARENT { 0.0 } else { load };
+            events.push(policy::Event::Measured { pid, load, works_in_forks, is_parent: parents.contains_key(&pid) });
             let has_changed = |custody: &Custody| custody.code_size != member.process.code_size();
             if member.custody.as_ref().is_some_and(|it| (used != before || it.code_size.is_none()) && has_changed(it)) {
                 events.push(policy::Event::LibrariesChanged { pid });
@@ -183,7 +213,9 @@ impl Engine {
         let messages: Vec<_> = self.messages.try_iter().collect();
         for (pid, message) in messages {
             match message {
-                Message::Progress(progress) => self.members[&pid].tell(host, EventKind::Progress(progress)),
+                Message::Progress(progress) => {
+                    self.members.get(&pid).inspect(|member| member.tell(host, EventKind::Progress(progress)));
+                }
                 Message::CodeChanged => self.inform(policy::Event::LibrariesChanged { pid }),
                 Message::Done(outcome, product) => {
                     let done = self.finish(pid, outcome, product, host, ledger);
@@ -192,6 +224,10 @@ impl Engine {
             }
         }
         self.decide(policy::Event::Tick, host, ledger);
+        for (&pid, member) in &mut self.members {
+            let is_barred = || matches!(self.policy.standing(pid), Some(Standing::Blocked | Standing::Refused));
+            member.permit.take_if(|_| member.mode != Mode::Optimize || self.policy.is_leaving() || is_barred());
+        }
     }
 
     /// Waits for a worker to have something to say.
@@ -223,6 +259,8 @@ impl Engine {
     fn start(&mut self, pid: Pid, job: Job, host: &mut dyn Host, ledger: &mut dyn Ledger) -> Result<()> {
         let member = self.members.get_mut(&pid).ok_or(Error::Quit)?;
         let build = self.builds.get_mut(&member.build_id).ok_or(Error::Quit)?;
+        // A lone process needs it only once.
+        let code = if self.scope == Scope::Process { build.code.take() } else { build.code.clone() };
         if let Job::Attach(_) = job {
             build.begin_pilot();
         }
@@ -240,8 +278,10 @@ impl Engine {
         let task = Box::new(MemberJob {
             facts: member.facts.clone(),
             process: Arc::clone(&member.process),
+            works_in_forks: member.brood.is_at_work(),
+            is_mere_parent: member.is_mere_parent,
             build_id: member.build_id.clone(),
-            code: build.code.clone().filter(|_| member.mode == Mode::Optimize),
+            code: code.filter(|_| member.mode == Mode::Optimize),
             account: build.account.clone(),
             speedup: build.speedup,
             options: Arc::clone(&self.options),
@@ -320,6 +360,14 @@ impl Engine {
                     report(member, build, (job, outcome), task.found, host, ledger);
                 }
             }
+        }
+        // By now the process has passed every test of whether it may be changed.
+        let has_code =
+            matches!((job, &outcome), (Job::Build(_) | Job::Install, Ok(_)) | (_, Ok(Outcome::Adopted(true))));
+        if has_code && member.permit.is_none() && !self.options.disabled_passes.contains(&Pass::HugeData) {
+            let (process, account) = (Arc::clone(&member.process), build.account.clone());
+            member.permit =
+                Some(self.heaps.admit(Permit { process, account, longest_pause: self.options.limits.pause }));
         }
         if outcome.is_err() && !member.process.is_alive() {
             outcome = Err(reopt_process::ProcessError::Gone.into());

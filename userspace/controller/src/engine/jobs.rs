@@ -62,6 +62,9 @@ impl Custody {
 pub(super) struct MemberJob {
     pub facts: Facts,
     pub process: Arc<Process>,
+    pub works_in_forks: bool,
+    /// It has forks, and does little work itself.
+    pub is_mere_parent: bool,
     pub build_id: String,
     pub code: Option<Arc<SharedCode>>,
     pub speedup: Option<(Speedup, SystemTime)>,
@@ -99,7 +102,8 @@ impl MemberJob {
     }
 
     fn open(&self) -> Result<(Target, Vec<Record>)> {
-        let opened = Target::open(self.facts.pid, self.options.limits, self.options.tuning)?;
+        let mut opened = Target::open(self.facts.pid, self.options.limits, self.options.tuning)?;
+        opened.0.swapper.is_for_forks = self.is_mere_parent;
         // If the address space that we hold still exists, the one just opened is that one.
         if self.process.is_alive() { Ok(opened) } else { Err(ProcessError::Gone.into()) }
     }
@@ -195,7 +199,12 @@ impl MemberJob {
 
     fn inspect(&mut self, events: &Events) -> Result<Option<Service>> {
         let (began, mut samples) = (Instant::now(), Vec::new());
-        let mut sampler = Sampler::start(&self.process, INSPECTION_FREQUENCY)?;
+        let with_forks = self.works_in_forks.then(|| Process::open(self.facts.pid)).transpose()?;
+        // If the address space that we hold still exists, the one just opened is that one.
+        let with_forks = with_forks.filter(|_| self.process.is_alive());
+        with_forks.iter().try_for_each(Process::follow_forks)?;
+        let mut sampler = Sampler::start(with_forks.as_ref().unwrap_or(&self.process), INSPECTION_FREQUENCY)?;
+        drop(with_forks);
         while samples.len() < ENOUGH_SAMPLES && began.elapsed() < LONGEST_INSPECTION {
             if events.wait(&self.process, &[], self.options.tuning.sampling_poll) != Wake::Continue {
                 return Err(Error::Quit);
@@ -227,6 +236,8 @@ impl MemberJob {
         }
         Ok(match share(&|at| modules.function_at(at).is_ok()) {
             ..PATCHY => Service::Good,
+            // Each of a pilot's forks has to copy the page tables of all that counts.
+            PATCHY..POOR if self.works_in_forks => Service::Good,
             PATCHY..POOR => Service::Patchy,
             _ => Service::Poor,
         })

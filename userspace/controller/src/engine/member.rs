@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 use reopt_policy::{Job, Mode, Outcome};
 use reopt_process::{Facts, Process};
 
+use super::brood::Brood;
 use super::build::Build;
 use super::events::{Event, EventKind, Host};
+use super::heaps::Permit;
 use super::jobs::{Custody, Findings};
 use super::worker::Worker;
 use crate::error::Error;
@@ -47,7 +49,10 @@ pub(crate) struct Member {
     pub(super) worker: Option<Worker>,
     pub(super) job: Option<Job>,
     pub(super) custody: Option<Custody>,
+    pub(super) permit: Option<Arc<Permit>>,
     pub(super) cpu_time: (Instant, Duration),
+    pub(super) brood: Brood,
+    pub(super) is_mere_parent: bool,
     /// The last failure that was reported.
     pub(super) reported: Option<String>,
     pub(super) is_counted: bool,

@@ -8,7 +8,7 @@ mod trial;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use reopt_policy::{Failure, Job, Outcome, Source};
+use reopt_policy::{Failure, Job, Outcome, Scope, Source};
 use reopt_process::Events;
 use reopt_profile::Profile;
 
@@ -16,8 +16,9 @@ use self::round::Rounds;
 use self::session::Session;
 use self::tidy::Tidier;
 use self::trial::Trials;
-use super::shared::{SharedCode, Variant};
-use crate::account::{Account, Purse};
+use super::jobs::MemberJob;
+use super::shared::Variant;
+use crate::account::Purse;
 use crate::counting::triggers::Triggers;
 use crate::error::{Error, Result};
 use crate::inspect::status::Phase;
@@ -25,6 +26,7 @@ use crate::optimizing::warm;
 use crate::options::Options;
 use crate::patching::target::Target;
 use crate::report::{Ending, Progress, Summary};
+use crate::stored::kit::Kit;
 
 pub(super) struct Pilot {
     session: Session,
@@ -34,15 +36,24 @@ pub(super) struct Pilot {
 }
 
 impl Pilot {
-    /// With a profile in `options`, nothing will be counted.
+    /// With a profile in `options`, nothing will be counted. In a family, its siblings are to get what it makes.
     pub fn attach(
-        pid: i32,
+        member: &mut MemberJob,
+        scope: Scope,
         options: Arc<Options>,
-        (account, events): (Account, Arc<Events>),
+        events: Arc<Events>,
         report: Box<dyn Fn(Progress)>,
     ) -> Result<Self> {
+        let (pid, shares) = (member.facts.pid, scope == Scope::Family);
         let mut target = Target::open_unpatched(pid, options.limits, options.tuning)?;
-        target.purse = Purse::new(account, Arc::clone(&events), Some(&target.process));
+        if member.works_in_forks {
+            target.process.follow_forks()?;
+            target.swapper.is_for_forks = true;
+        }
+        if shares && options.store_for_code().is_some() {
+            Kit::leave_margins(&mut target);
+        }
+        target.purse = Purse::new(member.account.clone(), Arc::clone(&events), Some(&target.process));
         target.journal.ensure_writable()?;
         target.modules.select(&options.selection).into_iter().for_each(|warning| report(Progress::Note(warning)));
         target.remote.patience = options.tuning.idle_time;
@@ -53,15 +64,11 @@ impl Pilot {
         }
         let trials = Trials { metric_command: options.metric_command.clone(), ..Trials::default() };
         let (rounds, mut session) = (Rounds::new(&target), Session::new(target, options, events, report)?);
+        (session.inherited, session.layouts.shares) = (member.code.take(), shares);
         if session.options.profile.is_none() {
             start_feeds(&mut session)?;
         }
         Ok(Self { session, rounds, trials, tidier: Tidier::default() })
-    }
-
-    /// For a member of a family, whose siblings have `code` and are to get what it makes.
-    pub fn join_family(&mut self, code: Option<Arc<SharedCode>>) {
-        (self.session.inherited, self.session.layouts.shares) = (code, true);
     }
 
     /// The code that it has just made.
@@ -74,7 +81,7 @@ impl Pilot {
         match &outcome {
             Ok(Outcome::Built { .. }) if job != Job::Resume => {
                 self.trials.latest = None;
-                let used = self.session.target.process.cpu_time().unwrap_or_default();
+                let used = self.session.target.process.work_time().unwrap_or_default();
                 self.trials.unmetered = Some((std::mem::take(&mut self.rounds.counts), Instant::now(), used));
             }
             Ok(Outcome::MovedOn) => {

@@ -114,6 +114,7 @@ impl SharedCode {
     ) -> Result<(Arc<Installed>, bool)> {
         self.state().images = target.modules.iter().map(|module| Arc::clone(&module.image)).collect();
         target.modules.select(&options.selection);
+        options.store_for_code().inspect(|_| Kit::leave_margins(target));
         hooks::install(target)?;
         pacing::pause(target)?;
         let (variant, is_emitted) = self.variant_for(target, options)?;

@@ -77,11 +77,7 @@ impl Worker {
                 if scope == Scope::Family {
                     member.restore()?;
                 }
-                let mut pilot = Pilot::attach(pid, Arc::new(options), (member.account.clone(), events.into()), report)?;
-                if scope == Scope::Family {
-                    pilot.join_family(member.code.take());
-                }
-                Ok(pilot)
+                Pilot::attach(&mut member, scope, Arc::new(options), events.into(), report)
             });
             let (pilot, outcome) = match attached {
                 Ok(pilot) => (Some(pilot), Ok(Outcome::Finished)),

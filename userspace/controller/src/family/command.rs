@@ -32,6 +32,8 @@ pub struct Outcome {
 /// Keeps the family's profiles in the store, if there is one.
 struct Keeper<'a> {
     store: Option<&'a Store>,
+    /// Whoever names a running process wants it optimized, whatever has happened to its build before.
+    heeds_blocks: bool,
     report: &'a mut dyn FnMut(Event),
 }
 
@@ -54,11 +56,12 @@ impl Host for Keeper<'_> {
     }
 
     fn stored_profile(&mut self, build_id: &str) -> Option<Profile> {
-        self.store?.load_profile(build_id).map_err(|error| self.complain(build_id, error)).ok()?
+        let store = self.store.filter(|store| !store.has(build_id, Kind::Blocked))?;
+        store.load_profile(build_id).map_err(|error| self.complain(build_id, error)).ok()?
     }
 
     fn is_blocked(&self, build_id: &str) -> bool {
-        self.store.is_some_and(|store| store.has(build_id, Kind::Blocked))
+        self.heeds_blocks && self.store.is_some_and(|store| store.has(build_id, Kind::Blocked))
     }
 }
 
@@ -73,7 +76,8 @@ pub fn attach(
     reopt_process::kernel::check()?;
     let (began, is_tree) = (Instant::now(), rule.process.is_some());
     let source = rule.process.zip(feed).map(|((pid, _), feed)| Source::Command(pid, feed));
-    let (is_new, mut report) = (source.is_some(), Keeper { store: options.store.as_deref(), report });
+    let (is_new, mut report) =
+        (source.is_some(), Keeper { store: options.store.as_deref(), heeds_blocks: source.is_some(), report });
     let mut family = Family::new(Settings { rules: vec![rule], options: options.clone(), max_processes: usize::MAX })?;
     if !is_new {
         check_present(&mut family, &mut report)?;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use reopt_policy::{self as policy, Mode, Scope, Standing};
 use reopt_process::{Facts, LifeEvent, LifeEvents, Process, ProcessError};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::census::Census;
 use super::deaths::Deaths;
@@ -152,8 +152,12 @@ impl Family {
         }
         if self.measured.elapsed() >= self.settings.options.tuning.load_period {
             self.measured = Instant::now();
-            let forks = self.records.census.seen.values().filter(|seen| seen.facts.is_fork);
-            self.engine.measure(&forks.map(|seen| seen.facts.parent).collect::<FxHashSet<_>>());
+            let mut parents = FxHashMap::<i32, bool>::default();
+            for (pid, seen) in self.records.census.seen.iter().filter(|(_, seen)| seen.facts.is_fork) {
+                let is_young = || seen.facts.age() < self.settings.options.tuning.fork_age * 2;
+                *parents.entry(seen.facts.parent).or_default() |= !self.engine.members.contains_key(pid) && is_young();
+            }
+            self.engine.measure(&parents);
             self.engine.tidy(self.records.roster.is_some());
             self.build_ids.retain(|_, id| self.engine.has_build(id));
         }

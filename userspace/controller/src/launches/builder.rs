@@ -4,6 +4,7 @@
 //! libraries, and that never runs it.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -11,14 +12,14 @@ use std::time::Duration;
 
 use reopt_policy::Failure;
 use reopt_policy::launches::Entry;
-use reopt_process::{Launched, ProcessError, Sample, own_cpu_time};
+use reopt_process::{ProcessError, Sample, own_cpu_time};
 use reopt_profile::Profile;
 
-use super::callees;
+use super::{callees, recipe};
 use crate::counting::hot_code::HotCode;
 use crate::counting::profiler::{Counts, Profiler};
 use crate::counting::survey;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, TUNING_VARIABLE};
 use crate::optimizing::layouts::Layouts;
 use crate::optimizing::{heat, optimizer, warm};
 use crate::options::{Limits, Options};
@@ -27,6 +28,7 @@ use crate::patching::patcher::Layer;
 use crate::patching::target::Target;
 use crate::patching::{hooks, images};
 use crate::record::published;
+use crate::stored::install::Sharing;
 use crate::stored::kit::Kit;
 use crate::stored::probes::{Key, Probes, Readings};
 use crate::stored::program::{Dossier, Recipe, Samples};
@@ -38,12 +40,16 @@ pub const COMMAND: &str = "build";
 const LARGE_BYTES: u64 = 1 << 20;
 const LARGE_SHARE: f64 = 0.997;
 
-/// `None` if one is at work already. It may outlive us, and holds none of our streams.
-pub(super) fn start(store: &Store, build_id: &str, limits: &Limits) -> Result<Option<Child>> {
+/// `None` if one is at work already. It may outlive us, and holds none of our streams. It works in the
+/// program's `root` folder.
+pub(super) fn start(store: &Store, build_id: &str, limits: &Limits, root: Option<&File>) -> Result<Option<Child>> {
     let Some(claim) = store.claim(build_id)? else { return Ok(None) };
     let mut command = Command::new("/proc/self/exe");
     command.arg0("reopt").args([COMMAND, build_id]).arg(store.folder());
     command.args([store.max_size(), limits.memory_bytes].map(|bytes| bytes.to_string()));
+    command.current_dir(root.map_or("/".into(), reopt_process::path_of));
+    command
+        .envs(std::env::var_os(TUNING_VARIABLE).and_then(|it| Some((TUNING_VARIABLE, std::path::absolute(it).ok()?))));
     let child = command.stdin(claim).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn();
     Ok(Some(child.map_err(|error| ProcessError::system("starting the builder", error))?))
 }
@@ -89,7 +95,7 @@ impl Builder<'_> {
         if stock.has_counts || (stock.has_profile && !stock.has_code) {
             setup = self
                 .with_stand_in(|target| self.make_code(target))
-                .and_then(|kit| kit.map(|kit| self.keep(&kit)).transpose());
+                .and_then(|kit| kit.map(|kit| self.keep(kit)).transpose());
             if stock.has_counts {
                 // The next copy also has what this one's counts have shown to be missing.
                 store.remove(build_id, &[Kind::Readings])?;
@@ -99,8 +105,9 @@ impl Builder<'_> {
             }
         }
         if !stock.has_counts && history.wants_probes(store.stock(build_id), &options.tuning) {
-            let (probes, key) = self.with_stand_in(|target| self.make_probes(target))?;
+            let (mut probes, key) = self.with_stand_in(|target| self.make_probes(target))?;
             self.with_stand_in(|target| probes.install(target).map(drop))?;
+            self.give_to_its_user(&mut probes.kit);
             store.save(build_id, Kind::Key, &key).and_then(|()| store.save(build_id, Kind::Probes, &probes))?;
         }
         setup
@@ -108,19 +115,9 @@ impl Builder<'_> {
 
     /// It is held, and has every call bound. Copies test what may be bound otherwise in a launch.
     fn with_stand_in<T: Send>(&self, work: impl FnOnce(&mut Target) -> Result<T> + Send) -> Result<T> {
-        let Recipe { path, file, variables } = self.recipe;
-        let is_same =
-            |found: std::io::Result<std::fs::Metadata>| match found.is_ok_and(|it| images::key_of(&it) == *file) {
-                true => Ok(()),
-                false => Err(Error::State { path: path.into(), source: std::io::Error::other("it has been replaced") }),
-            };
-        is_same(std::fs::metadata(path))?;
-        let mut command = Command::new(path);
-        command.env_clear().envs(variables.iter().cloned()).env("LD_BIND_NOW", "1").current_dir("/");
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        let mut stand_in = Launched::stand_in(command)?;
-        let outcome = is_same(std::fs::metadata(format!("/proc/{}/exe", stand_in.pid()))).and_then(|()| {
-            let mut target = Target::open_unpatched(stand_in.pid(), self.options.limits, self.options.tuning)?;
+        let mut stand_in = recipe::load(self.recipe)?;
+        let outcome = Target::open_unpatched(stand_in.pid(), self.options.limits, self.options.tuning);
+        let outcome = outcome.and_then(|mut target| {
             target.compared = None;
             let outcome = target.holding(work);
             target.journal.clear();
@@ -158,6 +155,7 @@ impl Builder<'_> {
     }
 
     fn make_code(&self, target: &mut Target) -> Result<Option<Kit>> {
+        Kit::leave_margins(target);
         hooks::install(target)?;
         let Some(profile) = self.profile(target)? else { return Ok(None) };
         let counts = warm::counts(target, &profile);
@@ -175,13 +173,23 @@ impl Builder<'_> {
         Kit::new(target, tape, layouts.entry_patches().collect()).map(Some)
     }
 
-    /// Stores code once it has been seen to suit a process with other addresses. Returns what that install took.
-    fn keep(&self, kit: &Kit) -> Result<Duration> {
-        let setup = self.with_stand_in(|target| {
-            let before = reopt_process::thread_cpu_time();
-            kit.install(target).map(|_| reopt_process::thread_cpu_time().saturating_sub(before))
-        })?;
-        self.store.save(self.build_id, Kind::Code, kit).map(|()| setup)
+    /// Stores code once it has been seen to suit processes with other addresses. Returns what an install takes.
+    fn keep(&self, mut kit: Kit) -> Result<Duration> {
+        let install = || {
+            self.with_stand_in(|target| {
+                let before = reopt_process::thread_cpu_time();
+                kit.install(target, Sharing::Everything)
+                    .map(|_| reopt_process::thread_cpu_time().saturating_sub(before))
+            })
+        };
+        // The first also makes the pages that they share.
+        let setup = install()?.min(install()?);
+        self.give_to_its_user(&mut kit);
+        self.store.save(self.build_id, Kind::Code, &kit).map(|()| setup)
+    }
+
+    fn give_to_its_user(&self, kit: &mut Kit) {
+        kit.user = self.recipe.sandbox.map_or(kit.user, |sandbox| sandbox.user);
     }
 
     fn make_probes(&self, target: &mut Target) -> Result<(Probes, Key)> {

@@ -17,6 +17,7 @@ use crate::options::Options;
 use crate::patching::images::{self, FileKey};
 use crate::patching::target::Target;
 use crate::patching::{libraries, restore};
+use crate::stored::install::Sharing;
 use crate::stored::kit::Kit;
 use crate::stored::program::Samples;
 
@@ -165,12 +166,12 @@ impl Launch<'_> {
             nap()?;
         }
         // The first look at its files is for all its launches, and no cost of this one.
-        let opened = thread_cpu_time();
+        let is_first = self.program.keep_parsed(target.modules.iter().map(|it| Arc::clone(&it.image)).collect());
+        let opened = if is_first { thread_cpu_time() } else { Duration::ZERO };
         if !target.cache.arenas.is_empty() {
             return Err(Error::AlreadyOptimized(self.process.pid()));
         }
         target.journal.ensure_writable()?;
-        target.refresh_modules()?;
         kit.locate(&target)?;
         (self.on_change)(lineage);
         let (here, mut elsewhere) = (std::thread::current().id(), Duration::ZERO);
@@ -194,12 +195,12 @@ impl Launch<'_> {
         outcome.setup = thread_cpu_time().saturating_sub(opened) + elsewhere;
         match installed {
             Ok(value) => {
-                self.program.note_fit(target.modules.iter().map(|module| Arc::clone(&module.image)).collect());
+                self.program.note_fit();
                 Ok((target, lineage, value))
             }
             Err(error) => {
                 if !target.cache.arenas.is_empty() {
-                    release(target);
+                    release(target, &|_| {});
                 }
                 Err(error)
             }
@@ -208,17 +209,17 @@ impl Launch<'_> {
 
     fn optimize(&self, outcome: &mut Outcome, on_install: &mut dyn FnMut()) -> Result<()> {
         let kit = self.program.code()?.ok_or(Error::Quit)?;
-        let (mut target, lineage, shifts) = self.change(&kit, outcome, |target| kit.install(target))?;
+        let sharing = if self.program.is_short_lived() { Sharing::Everything } else { Sharing::Tables };
+        let (mut target, lineage, placed) = self.change(&kit, outcome, |target| kit.install(target, sharing))?;
         self.program.note_optimized();
         on_install();
-        if let Err(error) =
-            self.look_after(&mut target, &mut |target| kit.note_originals(target, &shifts), &mut |_| Ok(Duration::MAX))
-        {
-            release(target);
+        let know = &|target: &mut Target| kit.know(target, &placed);
+        if let Err(error) = self.look_after(&mut target, know, &mut |_| Ok(Duration::MAX)) {
+            release(target, know);
             return Err(error);
         }
         if self.process.is_alive() {
-            kit.note_originals(&mut target, &shifts);
+            know(&mut target);
             let originals = Arc::new(std::mem::take(&mut target.originals));
             outcome.installed = Some(Installed::of(&target, lineage, originals, (kit.function_count(), kit.bytes())));
         } else {
@@ -229,17 +230,19 @@ impl Launch<'_> {
 
     fn count(&self, outcome: &mut Outcome) -> Result<()> {
         let probes = self.program.probes()?.ok_or(Error::Quit)?;
-        let install =
-            |target: &mut Target| probes.install(target).and_then(|it| it.set_open(target, true).map(|()| it));
-        let (mut target, _, counting) = self.change(&probes.kit, outcome, install)?;
+        let (mut target, _, counting) = self.change(&probes.kit, outcome, |target| {
+            let counting = probes.install(target)?;
+            counting.set_open(target, true).inspect_err(|_| probes.kit.know(target, &counting.placed))?;
+            Ok(counting)
+        })?;
         let mut turn = 0;
         let refuel = &mut |target: &Target| {
             turn += 1;
             counting.set_open(target, REFUELLING * turn < WHOLLY_COUNTED || turn % TURNS == 0).map(|()| REFUELLING)
         };
-        let followed =
-            self.look_after(&mut target, &mut |target| probes.kit.note_originals(target, counting.shifts()), refuel);
-        release(target);
+        let know = &|target: &mut Target| probes.kit.know(target, &counting.placed);
+        let followed = self.look_after(&mut target, know, refuel);
+        release(target, know);
         self.program.add_readings(probes.read(&counting)?);
         followed
     }
@@ -248,7 +251,7 @@ impl Launch<'_> {
     fn look_after(
         &self,
         target: &mut Target,
-        note_originals: &mut dyn FnMut(&mut Target),
+        know_kit: &dyn Fn(&mut Target),
         step: &mut dyn FnMut(&Target) -> Result<Duration>,
     ) -> Result<()> {
         let period = self.options.tuning.probe_check;
@@ -259,9 +262,7 @@ impl Launch<'_> {
             let wait = step(target)?;
             if Instant::now() >= due {
                 due = Instant::now() + period;
-                if target.originals.starts().next().is_none() {
-                    note_originals(target);
-                }
+                know_kit(target);
                 libraries::watch(target)?;
                 if std::mem::replace(&mut code_size, target.process.code_size()) != code_size {
                     libraries::refresh(target, |extent| copied.iter().any(|at| extent.contains(at)))?;
@@ -280,8 +281,12 @@ impl Launch<'_> {
 }
 
 /// What stays is restored with the rest of its family.
-fn release(mut target: Target) {
-    if !target.process.is_alive() || restore::restore(&mut target).is_ok() {
-        target.journal.clear();
+fn release(mut target: Target, know_kit: &dyn Fn(&mut Target)) {
+    if target.process.is_alive() {
+        know_kit(&mut target);
+        if restore::restore(&mut target).is_err() {
+            return;
+        }
     }
+    target.journal.clear();
 }

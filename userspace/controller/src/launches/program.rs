@@ -1,8 +1,9 @@
 //! One build of a program: what this command has learned of it, and what the store has.
 
+use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use reopt_image::Image;
 use reopt_policy::launches::{Entry, Stock, Treatment};
@@ -21,6 +22,9 @@ use crate::stored::store::{Kind, Store};
 const MOST_MISFITS: usize = 8;
 /// The CPU seconds below which a program that has no verdict is not worth a file.
 const NOTABLE_WORK: f64 = 0.25;
+/// So long after its last launch its code leaves our memory, and its root folder is let go.
+const KEEPING_CODE: Duration = Duration::from_secs(300);
+const KEEPING_ROOT: Duration = Duration::from_secs(10);
 
 pub(super) struct Program {
     pub build_id: String,
@@ -43,6 +47,9 @@ struct State {
     samples: Samples,
     readings: Option<Readings>,
     recipe: Option<Recipe>,
+    /// The latest recipe's root folder, if that is not ours.
+    root: Option<Arc<File>>,
+    last_launch: Option<Instant>,
     is_counting: bool,
     misfits: usize,
     /// Keeps its files parsed from one launch to the next.
@@ -88,7 +95,7 @@ impl Program {
     /// For a new launch. After `Count`, no other gets that until `end_counting`.
     pub fn choose(&self, tuning: &Tuning, may_learn: bool) -> Treatment {
         let mut state = lock(&self.state);
-        state.launches += 1;
+        (state.launches, state.last_launch) = (state.launches + 1, Some(Instant::now()));
         if state.dossier.refusal.is_some() || self.store.has(&self.build_id, Kind::Blocked) {
             return Treatment::Ignore;
         }
@@ -129,9 +136,13 @@ impl Program {
         Ok(cached.as_ref().map(|(_, value)| Arc::clone(value)))
     }
 
-    pub fn note_fit(&self, images: Vec<Arc<Image>>) {
-        let mut state = lock(&self.state);
-        (state.misfits, state.images) = (0, images);
+    /// Returns whether it had none.
+    pub fn keep_parsed(&self, images: Vec<Arc<Image>>) -> bool {
+        std::mem::replace(&mut lock(&self.state).images, images).is_empty()
+    }
+
+    pub fn note_fit(&self) {
+        lock(&self.state).misfits = 0;
     }
 
     /// Returns whether its code has been dropped for that.
@@ -148,8 +159,25 @@ impl Program {
         is_dropped.then(|| self.add(Entry::Outdated)).is_some()
     }
 
-    pub fn note_recipe(&self, recipe: Recipe) {
-        lock(&self.state).recipe = Some(recipe);
+    pub fn note_recipe(&self, recipe: Recipe, root: Option<File>) {
+        let mut state = lock(&self.state);
+        (state.recipe, state.root) = (Some(recipe), root.map(Arc::new));
+    }
+
+    pub fn root(&self) -> Option<Arc<File>> {
+        lock(&self.state).root.clone()
+    }
+
+    /// Frees what only further launches would need, if there has long been none.
+    pub fn tidy(&self) {
+        let mut state = lock(&self.state);
+        let Some(rest) = state.last_launch.map(|at| at.elapsed()) else { return };
+        state.root.take_if(|_| rest > KEEPING_ROOT);
+        if rest > KEEPING_CODE {
+            (state.images, state.last_launch) = Default::default();
+            drop(state);
+            (*lock(&self.code), *lock(&self.probes)) = (None, None);
+        }
     }
 
     pub fn add_samples(&self, samples: &Samples) {
@@ -205,7 +233,8 @@ impl Program {
             return Ok(false);
         }
         let Dossier { recipe, refusal, history, .. } = &state.dossier;
-        let can_build = recipe.is_some() && refusal.is_none() && !store.has(id, Kind::Blocked);
+        let is_loadable = recipe.as_ref().is_some_and(|it| it.sandbox.is_none() || state.root.is_some());
+        let can_build = is_loadable && refusal.is_none() && !store.has(id, Kind::Blocked);
         Ok(can_build && history.wants_build(store.stock(id), tuning, has_ended))
     }
 

@@ -1,9 +1,6 @@
 //! Hearing of each `exec`, and starting a thread for each launch that is to get anything.
 
-use std::ffi::{OsStr, OsString};
 use std::os::fd::AsFd;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::MetadataExt;
 use std::process::Child;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -16,27 +13,24 @@ use reopt_process::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::builder;
 use super::launch::{Launch, Outcome};
 use super::program::{Program, Tally, lock};
+use super::{builder, recipe};
 use crate::engine::events::{Event, EventKind};
 use crate::error::{Error, Result};
 use crate::optimizing::installed::Installed;
 use crate::options::Options;
 use crate::patching::images::{self, FileKey};
 use crate::report::Progress;
-use crate::stored::program::Recipe;
 use crate::stored::store::Store;
 
 const SAVING_PERIOD: Duration = Duration::from_secs(2);
 /// No more launches are followed at once, and no more files are known.
 const MOST_LAUNCHES: usize = 512;
 const MOST_FILES: usize = 4096;
-/// They say which libraries are loaded, and make the loader run nothing else.
-const LOADER_VARIABLES: [&str; 3] = ["LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES"];
 
 pub(crate) enum Source {
-    /// A command that we have started, and its descendants. Only these are learned from.
+    /// A command that we have started, and its descendants.
     Command(i32, ExecFeed),
     /// Those of the machine's processes that match.
     Machine(LifeEvents, Box<dyn Fn(i32) -> bool + Send>),
@@ -56,7 +50,7 @@ pub(crate) struct Left {
 struct Shared {
     store: Arc<Store>,
     options: Options,
-    learns: bool,
+    is_command: bool,
     /// No more processes may be changed.
     is_full: AtomicBool,
     events: Events,
@@ -88,6 +82,8 @@ struct Followed {
     crash: Option<&'static str>,
     /// It has started another program since, whose crash is not this one's.
     is_replaced: bool,
+    /// It may be a service, which should not have to wait for its pilot.
+    is_only_timed: bool,
 }
 
 fn executable(pid: i32) -> Option<FileKey> {
@@ -97,11 +93,11 @@ fn executable(pid: i32) -> Option<FileKey> {
 impl Supervisor {
     /// Signals must be blocked already, since it starts threads.
     pub fn start(source: Source, store: Arc<Store>, options: Options) -> Result<Self> {
-        let ((events, quitter), learns) = (Events::on_request()?, matches!(source, Source::Command(..)));
+        let ((events, quitter), is_command) = (Events::on_request()?, matches!(source, Source::Command(..)));
         let shared = Arc::new(Shared {
             store,
             options,
-            learns,
+            is_command,
             is_full: false.into(),
             events,
             programs: Mutex::default(),
@@ -115,7 +111,9 @@ impl Supervisor {
 
     /// Whether the engine is to leave this process alone for now.
     pub fn holds_back(&self, facts: &Facts) -> bool {
-        let is_its = |it: &Followed| it.pid == facts.pid || it.changed.as_ref().is_some_and(|it| it.0 == facts.lineage);
+        let is_its = |it: &Followed| {
+            (it.pid == facts.pid && !it.is_only_timed) || it.changed.as_ref().is_some_and(|it| it.0 == facts.lineage)
+        };
         let news = lock(&self.shared.news);
         if news.followed.values().any(is_its) || news.left.iter().any(|left| left.lineage == facts.lineage) {
             return true;
@@ -123,7 +121,7 @@ impl Supervisor {
         drop(news);
         let program = executable(facts.pid).and_then(|file| lock(&self.shared.programs).by_file.get(&file)?.clone());
         let program =
-            program.filter(|program| self.running.is_some() && (self.shared.learns || program.is_short_lived()));
+            program.filter(|program| self.running.is_some() && (self.shared.is_command || program.is_short_lived()));
         program.is_some_and(|program| facts.age() < program.launch_life(&self.shared.options.tuning))
     }
 
@@ -249,9 +247,12 @@ impl Shared {
         builders.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
         for program in self.all_programs() {
             let started = match program.save(&self.options.tuning, has_ended) {
-                Ok(true) if self.learns => builder::start(&self.store, &program.build_id, &self.options.limits),
+                Ok(true) => {
+                    builder::start(&self.store, &program.build_id, &self.options.limits, program.root().as_deref())
+                }
                 saved => saved.map(|_| None),
             };
+            program.tidy();
             match started {
                 Ok(builder) => builders.extend(builder),
                 // One line serves for a full disk.
@@ -278,22 +279,22 @@ impl Shared {
         if self.is_full.load(Ordering::Relaxed) || is_taken(&lock(&self.news)) || matches!(known, Some(None)) {
             return;
         }
-        let chosen =
-            known.flatten().map(|program| (program.choose(&self.options.tuning, self.may_learn(pid)), program));
+        let chosen = known.flatten().map(|program| (self.choose(&program, pid), program));
         if matches!(chosen, Some((Treatment::Ignore, _))) {
             return;
         }
         let mut news = lock(&self.news);
         news.launched += 1;
         let number = news.launched;
-        news.followed.insert(number, Followed { pid, file, changed: None, crash: None, is_replaced: false });
+        let (changed, crash, is_replaced, is_only_timed) = Default::default();
+        news.followed.insert(number, Followed { pid, file, changed, crash, is_replaced, is_only_timed });
         drop(news);
         let listing = Listing(self, number, None);
         // If there is no thread, the launch runs as it would alone.
         let _ = std::thread::Builder::new().spawn_scoped(scope, move || {
             let chosen = chosen.or_else(|| {
                 let program = self.meet(pid, file)?;
-                Some((program.choose(&self.options.tuning, self.may_learn(pid)), program))
+                Some((self.choose(&program, pid), program))
             });
             if let Some((treatment, program)) = chosen.filter(|(treatment, _)| *treatment != Treatment::Ignore) {
                 self.follow(listing, (pid, file, began), &program, treatment);
@@ -304,11 +305,9 @@ impl Shared {
         });
     }
 
-    /// The builder loads the program with our rights, so it must be one that runs with them anyway.
-    fn may_learn(&self, pid: i32) -> bool {
-        let owner = std::fs::metadata(format!("/proc/{pid}")).map(|found| found.uid());
-        let root = |pid: &str| std::fs::metadata(format!("/proc/{pid}/root")).ok().map(|it| (it.dev(), it.ino()));
-        self.learns && owner.ok() == Some(reopt_process::effective_user()) && root(&pid.to_string()) == root("self")
+    /// The machine's processes are only timed until they are known to be no services.
+    fn choose(&self, program: &Program, pid: i32) -> Treatment {
+        program.choose(&self.options.tuning, (self.is_command || program.is_short_lived()) && recipe::may_note(pid))
     }
 
     /// The program in a file that is new to us.
@@ -347,9 +346,11 @@ impl Shared {
         let change =
             |change: &dyn Fn(&mut Followed)| lock(&self.news).followed.get_mut(&number).into_iter().for_each(change);
         let on_change = &|lineage| change(&|it| it.changed = Some((lineage, Arc::clone(program))));
-        let may_learn = self.may_learn(pid);
-        let on_start =
-            &|| recipe(&process, file).filter(|_| may_learn).into_iter().for_each(|it| program.note_recipe(it));
+        change(&|it| it.is_only_timed = treatment == Treatment::Time && !self.is_command);
+        let on_start = &|| {
+            let noted = recipe::may_note(pid).then(|| recipe::note(&process, file, self.is_command)).flatten();
+            noted.into_iter().for_each(|(recipe, root)| program.note_recipe(recipe, root));
+        };
         let launch = Launch {
             program,
             process: &process,
@@ -375,23 +376,4 @@ impl Shared {
         let topic = format!("{} {what:?}", program.build_id).replace(&pid.to_string(), "");
         self.say_once(topic, if matches!(what, EventKind::Dropped(_)) { 0 } else { pid }, program, what);
     }
-}
-
-fn recipe(process: &Process, file: FileKey) -> Option<Recipe> {
-    let path = std::fs::read_link(format!("/proc/{}/exe", process.pid())).ok()?.into_os_string();
-    // The builder is in another folder. A preload with no slash is searched for.
-    let folder = std::fs::read_link(format!("/proc/{}/cwd", process.pid())).ok()?;
-    let settled = |name: &str, value: OsString| {
-        let stays = |path: &[u8]| {
-            name == "GLIBC_TUNABLES" || path.starts_with(b"$") || (name == "LD_PRELOAD" && !path.contains(&b'/'))
-        };
-        let settle = |path: &[u8]| {
-            if stays(path) { path.to_vec() } else { folder.join(OsStr::from_bytes(path)).into_os_string().into_vec() }
-        };
-        let paths = value.as_bytes().split(|&byte| byte == b':' || (byte == b' ' && name == "LD_PRELOAD"));
-        (!value.is_empty())
-            .then(|| (name.to_owned(), OsString::from_vec(paths.map(settle).collect::<Vec<_>>().join(&b':'))))
-    };
-    let variables = LOADER_VARIABLES.iter().filter_map(|&name| settled(name, process.variable(name)?));
-    Some(Recipe { path, file, variables: variables.collect() }).filter(|_| process.is_alive())
 }

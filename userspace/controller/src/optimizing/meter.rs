@@ -74,7 +74,11 @@ impl Meter {
         let owner = target.cache.new_owner();
         let mut meter = Self { owner: Some(owner), ..Self::default() };
         for (arena, choices) in by_arena {
-            let first = target.take(arena, Region::Data, choices.len() as u64 * COUNTER_LEN, owner)?;
+            let len = choices.len() as u64 * COUNTER_LEN;
+            let first = match target.process.follows_forks() {
+                true => target.take_shared(arena, len, owner)?.start,
+                false => target.take(arena, Region::Data, len, owner)?,
+            };
             target.cache.links.extend(layouts.live_owners().map(|layout| (owner, layout)));
             let counters: Vec<ProgressCounter> = (choices.iter().zip((first..).step_by(COUNTER_LEN as usize)))
                 .map(|(Choice { function, site, places, .. }, counter)| ProgressCounter {
@@ -130,7 +134,7 @@ impl Meter {
     }
 
     pub fn read(&self, process: &Process) -> Result<Reading> {
-        let mut reading = Reading(process.cpu_time()?, Vec::new());
+        let mut reading = Reading(process.work_time()?, Vec::new());
         for &(first, count) in &self.banks {
             let bytes = process.read_vec(first, count * COUNTER_LEN as usize)?;
             let words = bytes.as_chunks().0.iter().step_by(COUNTER_LEN as usize / 8);

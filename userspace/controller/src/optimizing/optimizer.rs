@@ -57,6 +57,7 @@ pub(crate) fn options(chosen: &crate::options::Options, counts: &[Counts]) -> Op
         hot_count: hot_count(counts),
         disabled: chosen.disabled_passes.clone(),
         dump: chosen.dump_pass,
+        is_for_skylake: reopt_rewrite::optimize::is_skylake(std::arch::x86_64::__cpuid(1).eax),
         ..Options::default()
     }
 }

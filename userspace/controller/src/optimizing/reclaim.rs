@@ -123,9 +123,9 @@ impl Reclaimer {
     }
 }
 
-/// Gives back what earlier installs have left in a member of a family, once that is much.
+/// Gives back what earlier installs have left in a member of a family, once that is much, or if forks would pay for it.
 pub(crate) fn sweep(target: &mut Target, in_use: &BTreeSet<Owner>) -> Result<()> {
-    if target.cache.fullness(&target.process, &target.modules)? < SWEPT_FULLNESS {
+    if !target.swapper.is_for_forks && target.cache.fullness(&target.process, &target.modules)? < SWEPT_FULLNESS {
         return Ok(());
     }
     let dead = Reclaimer::search_now(target, in_use, target.tuning.member_search)?;

@@ -7,6 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use reopt_process::Sample;
 use reopt_profile::{Location, ModuleId, Profile, SiteKind};
 use reopt_rewrite::loops::{self, LoopCounts, PathCount};
 use reopt_rewrite::{BlockCount, FunctionCounts, Refusal, Sweep};
@@ -92,6 +93,16 @@ pub(crate) fn reached(modules: &Modules, profile: &Profile) -> (BTreeSet<u64>, B
     let tallies = places.keys().flat_map(|&id| profile[id].sites().values()).flat_map(|site| &site.targets);
     let targets = tallies.flat_map(|tally| &tally.counts).filter(|(_, count)| **count > 0).map(|(to, _)| *to);
     (places.keys().flat_map(ran).filter_map(start).collect(), targets.filter_map(start).collect())
+}
+
+/// The share of `samples` that is in blocks which the profile has seen run.
+pub(crate) fn share_counted(modules: &Modules, profile: &Profile, samples: &[Sample]) -> f64 {
+    let places = places(modules, profile, &mut Vec::new());
+    let is_counted = |sample: &&Sample| {
+        let mut places = places.iter().filter(|(_, bias)| modules.at(sample.ip).is_some_and(|it| it.bias == **bias));
+        places.any(|(id, &bias)| profile.execution_count(id.at(sample.ip.wrapping_sub(bias))) > Some(0))
+    };
+    samples.iter().filter(is_counted).count() as f64 / samples.len().max(1) as f64
 }
 
 /// The start of each module in which the profile has counts, and whose code may be copied.

@@ -9,20 +9,19 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use rangemap::RangeSet;
-use reopt_process::{Backing, Errno, Mapping, PAGE, Process, ProcessError, Syscall};
+use reopt_process::{Backing, Errno, HUGE_PAGE, Mapping, PAGE, Process, ProcessError, Syscall};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::header::Owner;
 use self::header::{Header, MOST_EXTENTS, REGIONS};
 use crate::error::{Error, Result};
-use crate::patching::placement::HUGE_PAGE;
 use crate::patching::remote::Remote;
 
 /// How many places in one mapping are searched for a header.
 const MOST_STARTS: usize = 256;
 const CACHE_LINE: u64 = 64;
 /// Mapping takes a stop, so it is done in steps of at least this much.
-const STEP: u64 = 64 << 10;
+pub(crate) const STEP: u64 = 64 << 10;
 /// An arena is of no more use once the program has left a region less than this part of itself.
 const LEAST_PART: u64 = 8;
 
@@ -108,8 +107,10 @@ impl Arena {
     fn adopt(page: &[u8], start: u64, mappings: &[Mapping]) -> Option<Self> {
         let (header, (rooms, foreign)) = (Header::parse(page)?, Default::default());
         let mut arena = Self { header, rooms, foreign, first_owner: Owner(u32::MAX) };
-        // `record --exact` makes part of the data region shared.
-        let ours = mappings.iter().filter(|m| m.backing == Backing::Anonymous || (m.shared && m.writable));
+        // Counters that forks add to are shared.
+        let is_ours =
+            |m: &&Mapping| matches!(m.backing, Backing::Anonymous | Backing::Stored) || (m.shared && m.writable);
+        let ours = mappings.iter().filter(is_ours);
         let ours: RangeSet<u64> = ours.map(|mapping| mapping.range.clone()).collect();
         let is_there = |region| arena.mapped(region).iter().all(|it| ours.gaps(it).next().is_none());
         let is_aligned = |region| (arena.region(region).start | arena.region(region).end).is_multiple_of(region.step());
@@ -263,6 +264,15 @@ impl Arena {
     pub fn aim_at(&mut self, region: Region, at: u64, len: u64) -> bool {
         let gap = self.gaps(region).into_iter().find(|gap| gap.contains(&at) && len <= gap.end - at);
         gap.map(|gap| self.rooms[region as usize] = at..gap.end).is_some()
+    }
+
+    /// Leaves the first `len` bytes of each region free, where that is many times as large, until it next looks around.
+    pub fn keep_clear(&mut self, len: u64) {
+        for &region in &Region::OWN[1..] {
+            let Range { start, end } = *self.region(region);
+            self.foreign.extend((1..=(end - start) / 4).contains(&len).then_some(start..start + len));
+            self.aim(region, u64::MAX);
+        }
     }
 
     /// Notes what others have mapped in it, and gives each region its largest room.

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use reopt_check::Verified;
-use reopt_process::{Backing, Mapping, PAGE, Process, Syscall};
+use reopt_process::{Backing, HUGE_PAGE, Mapping, PAGE, Process, Syscall};
 use reopt_rewrite::instrument::{PAIRS_LEN, TargetMap};
 use reopt_rewrite::runtime::{Routine, entry};
 use reopt_rewrite::sites::{self, PATCH_LEN};
@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::patching::arena::{self, Arena, Mapper, Owner, Region};
 use crate::patching::modules::{Module, Modules};
 use crate::patching::origins::Origins;
-use crate::patching::placement::{self, HUGE_PAGE};
+use crate::patching::placement;
 use crate::patching::text::Change;
 
 const DIRECTORY_ENTRIES: u64 = 16384;
@@ -44,7 +44,9 @@ pub(crate) enum Role {
 pub(crate) struct Entry {
     pub role: Role,
     pub code: Range<u64>,
-    spans: Range<u64>,
+    pub spans: Range<u64>,
+    /// What is to be added to the original addresses in its spans.
+    pub shift: u64,
 }
 
 /// Where a fragment is.
@@ -103,6 +105,8 @@ pub(crate) struct Cache {
     pub origins: Option<Origins>,
     /// Notes all that is taken and installed, while there is one.
     pub tape: Option<Tape>,
+    /// What new arenas leave free at the start of each region.
+    pub margin: u64,
 }
 
 impl Cache {
@@ -128,6 +132,7 @@ impl Cache {
             entered: BTreeSet::new(),
             origins: None,
             tape: None,
+            margin: 0,
         };
         let Some(directory) = cache.arenas.iter().find_map(Arena::directory) else { return Ok(cache) };
         for index in 0..DIRECTORY_ENTRIES - 1 {
@@ -157,7 +162,7 @@ impl Cache {
             {
                 cache.spare_tables = Some(Tables { pairs: spans.start, targets: spans.end });
             }
-            cache.entries.push(Entry { role, code, spans });
+            cache.entries.push(Entry { role, code, spans, shift: word(entry::READY) & entry::SHIFT_MASK as u64 });
         }
         Ok(cache)
     }
@@ -194,7 +199,8 @@ impl Cache {
             let mappings = self.with_whole_arenas(mapper.process.mappings()?);
             let place = |code| placement::find(&mappings, code, len, program_end, stack_limit);
             let Some(start) = place(&cluster).or_else(|| place(code)) else { break };
-            if let Some(arena) = Arena::create(mapper, start, sizes, Owner(self.owners.start))? {
+            if let Some(mut arena) = Arena::create(mapper, start, sizes, Owner(self.owners.start))? {
+                arena.keep_clear(self.margin);
                 self.arenas.push(arena);
                 return Ok(Some(self.arenas.len() - 1));
             }
@@ -324,24 +330,19 @@ impl Cache {
         }
         mapper.process.write(at, bytes)?;
         mapper.process.write(tables, &metadata.bytes)?;
-        let entry = Entry { role, code: at..at + u64::from(fragment.code_len), spans: metadata.span_table };
+        let entry = Entry { role, code: at..at + u64::from(fragment.code_len), spans: metadata.span_table, shift: 0 };
         Ok(Slot { entry: self.add_entry(mapper, entry, metadata.eh_frame_hdr)?, code: at..at + bytes.len() as u64 })
     }
 
     /// Makes known a fragment that `install` has put in another process, and that has been copied from its tape.
-    pub fn list_copied(
-        &mut self,
-        mapper: &mut Mapper,
-        role: Role,
-        [code, spans]: [Range<u64>; 2],
-        eh_frame_hdr: u64,
-    ) -> Result<()> {
-        self.callers.extend(self.owner_at(code.start));
-        self.add_entry(mapper, Entry { role, code, spans }, eh_frame_hdr).map(drop)
+    pub fn list_copied(&mut self, mapper: &mut Mapper, entry: Entry, eh_frame_hdr: u64) -> Result<()> {
+        self.callers.extend(self.owner_at(entry.code.start));
+        self.add_entry(mapper, entry, eh_frame_hdr).map(drop)
     }
 
     pub fn add_control(&mut self, mapper: &mut Mapper, control: u64, tables: Tables) -> Result<()> {
-        let entry = Entry { role: Role::Control, code: control..control, spans: tables.pairs..tables.targets };
+        let entry =
+            Entry { role: Role::Control, code: control..control, spans: tables.pairs..tables.targets, shift: 0 };
         self.add_entry(mapper, entry, 0).map(|_| self.spare_tables = Some(tables))
     }
 
@@ -361,7 +362,7 @@ impl Cache {
         let words = [code.start, 0, eh_frame_hdr, spans.start, spans.end, new.role as u64, is_in_text.into()];
         process.write(at, words.map(u64::to_le_bytes).as_flattened())?;
         process.write(at + entry::END as u64, &code.end.to_le_bytes())?;
-        process.write(at + entry::READY as u64, &[1])?;
+        process.write(at + entry::READY as u64, &(new.shift | 1).to_le_bytes())?;
         match self.entries.get_mut(index) {
             Some(old) => *old = new,
             None => self.entries.push(new),
@@ -426,7 +427,7 @@ impl Cache {
                 let at = self.directory(process)? + index as u64 * entry::LEN;
                 process.write(at + entry::END as u64, &[0; (entry::READY - entry::END) as usize])?;
                 process.write(at + entry::START as u64, &u64::MAX.to_le_bytes())?;
-                self.entries[index] = Entry { role: Role::Support, code: 0..0, spans: 0..0 };
+                self.entries[index] = Entry { role: Role::Support, code: 0..0, spans: 0..0, shift: 0 };
                 self.retirements.remove(&index);
             }
         }
@@ -475,7 +476,7 @@ impl Cache {
         let entry = self.entries.iter().filter(has_map).find(|entry| entry.code.contains(&at))?;
         let table =
             process.read_vec(entry.spans.start, entry.spans.end.checked_sub(entry.spans.start)? as usize).ok()?;
-        Some(CodeMap::from_span_table(entry.code.clone(), &table))
+        Some(CodeMap::from_span_table(entry.code.clone(), &table, entry.shift))
     }
 
     /// The indices of the fragments whose calls have not been retired.

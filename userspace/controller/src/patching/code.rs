@@ -1,5 +1,7 @@
 //! Reading functions out of the target, and answering the decoder's questions about the rest of the process.
 
+use std::collections::hash_map::Entry;
+
 use reopt_image::{Frame, Row};
 use reopt_process::{Process, ProcessError};
 use reopt_rewrite::{Callee, CalleeSummary, Function, Program, Refusal, decode, return_address, stub_slot};
@@ -31,7 +33,18 @@ const LOOK_AT_CALLER: [&str; 12] = [
 ];
 
 /// What has been learned about call targets. Valid until a module goes.
-pub(crate) type Callees = FxHashMap<u64, Callee>;
+#[derive(Default)]
+pub(crate) struct Callees {
+    known: FxHashMap<u64, Callee>,
+    /// By their starts, the functions that are entered in the middle. The halves of a split one are so at hundreds of places.
+    entered_within: FxHashMap<u64, Frame>,
+}
+
+impl Callees {
+    pub fn clear(&mut self) {
+        *self = Self::default();
+    }
+}
 
 pub(crate) struct Code<'a> {
     pub process: &'a Process,
@@ -108,7 +121,7 @@ impl Code<'_> {
     }
 
     fn resolve(&mut self, target: u64, depth: u8) -> Callee {
-        if let Some(callee) = self.callees.get(&target) {
+        if let Some(callee) = self.callees.known.get(&target) {
             return *callee;
         }
         let unknown = Callee { address: target, looks_at_caller: true, ..Callee::default() };
@@ -130,13 +143,28 @@ impl Code<'_> {
             let unbound = Callee { looks_at_caller: LOOK_AT_CALLER.contains(&name), ..unknown };
             // Only a bound stub is remembered, since the loader may bind the other at any time.
             let Some(bound) = self.through_slot(slot, depth + 1) else { return unbound };
-            self.callees.insert(target, bound);
+            self.callees.known.insert(target, bound);
             return bound;
         }
+        let start = module.function_at(target).map(|function| function.start);
+        if let Some(start) = start.filter(|&start| start != target) {
+            let frame = match self.callees.entered_within.entry(start) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => match module.image.frame(module.svma(start), module.bias) {
+                    Ok(frame) => new.insert(frame),
+                    Err(_) => return unknown,
+                },
+            };
+            let unusual_entry = frame.row_at(target).cfa != Row::at_entry().cfa;
+            let callee =
+                Callee { unusual_entry, looks_at_caller: self.resolve(start, depth).looks_at_caller, ..unknown };
+            self.callees.known.insert(target, callee);
+            return callee;
+        }
         let Some((summary, mut callee)) = summarize(module, target) else { return unknown };
-        let is_frameless = module.function_at(target).is_none();
+        let is_frameless = start.is_none();
         // Recorded early, so that a cycle of tail calls ends.
-        self.callees.insert(target, callee);
+        self.callees.known.insert(target, callee);
         for next in summary.tail_calls {
             // After a call that never returns, compilers leave jumps to the padding beyond a function.
             let is_code = self
@@ -148,7 +176,7 @@ impl Code<'_> {
         for slot in summary.tail_slots {
             callee.looks_at_caller |= self.through_slot(slot, depth).is_some_and(|next| next.looks_at_caller);
         }
-        self.callees.insert(target, callee);
+        self.callees.known.insert(target, callee);
         callee
     }
 
@@ -174,6 +202,7 @@ impl Code<'_> {
     }
 }
 
+/// For the start of a function, or for code with no unwind entry.
 fn summarize(module: &Module, target: u64) -> Option<(CalleeSummary, Callee)> {
     let callee = |summary: &CalleeSummary| Callee {
         address: target,
@@ -189,7 +218,7 @@ fn summarize(module: &Module, target: u64) -> Option<(CalleeSummary, Callee)> {
     let summary = CalleeSummary::of(&frame, &module.image.read(module.svma(frame.range.start), len)?);
     let is_whole = !module.is_remapped(frame.range.end - 1);
     let callee = Callee {
-        kills_flags: summary.kills_flags && target == frame.range.start && is_whole,
+        kills_flags: summary.kills_flags && is_whole,
         unusual_entry: frame.row_at(target).cfa != Row::at_entry().cfa,
         ..callee(&summary)
     };

@@ -86,7 +86,12 @@ impl Edit<'_> {
         for (&at, page) in draft.new.0.iter().filter(|(at, page)| Some(*page) != self.file_page(**at).as_ref()) {
             process.write(in_spare(at), page)?;
         }
-        // Or the process would take these faults after the swap.
+        Ok(())
+    }
+
+    /// Maps in the spare's pages where the live ones are in use. Or the process would take those faults after the swap.
+    pub(super) fn warm(&self, process: &Process, spare: &Spare, draft: &Draft) -> Result<()> {
+        let in_spare = |at: u64| at - self.mapping.range.start + spare.range.start;
         let resident = process.resident_pages(self.mapping.range.clone())?;
         let mut in_use: Vec<u64> = resident.into_iter().map(|(at, _)| in_spare(at)).collect();
         in_use.retain(|at| !draft.new.0.contains_key(&(at - spare.range.start + self.mapping.range.start)));

@@ -34,11 +34,12 @@ pub(crate) struct Findings {
     pub computes_with_return_address: OnceLock<bool>,
 }
 
+type ByFile<T> = LazyLock<Mutex<FxHashMap<FileKey, T>>>;
 type ByName = Arc<Mutex<FxHashMap<String, Arc<Findings>>>>;
 
-static OPEN: LazyLock<Mutex<FxHashMap<FileKey, Weak<Image>>>> = LazyLock::new(Mutex::default);
+static OPEN: ByFile<Weak<Image>> = LazyLock::new(Mutex::default);
 /// Each has a lock of its own, so that a file that is slow to read holds up only those who need it.
-static FINDINGS: LazyLock<Mutex<FxHashMap<FileKey, ByName>>> = LazyLock::new(Mutex::default);
+static FINDINGS: ByFile<ByName> = LazyLock::new(Mutex::default);
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -63,25 +64,31 @@ pub(crate) fn remember(key: FileKey, name: &str, findings: &Findings) {
 pub(crate) fn checksum(image: &Image) -> [u8; 32] {
     const HEADER: u64 = 64;
     const CHUNK: u64 = 256 << 10;
-    static KNOWN: LazyLock<Mutex<FxHashMap<FileKey, [u8; 32]>>> = LazyLock::new(Mutex::default);
+    static KNOWN: ByFile<[u8; 32]> = LazyLock::new(Mutex::default);
+    once_per_file(&KNOWN, image, || {
+        let mut hasher = Sha256::new();
+        for segment in &image.segments {
+            let end = segment.file_offset.saturating_add(segment.file_size);
+            let chunks = (segment.file_offset.max(HEADER)..end).step_by(CHUNK as usize);
+            let chunks =
+                chunks.map_while(|at| image.read_file(at, CHUNK.min(end - at) as usize).filter(|it| !it.is_empty()));
+            chunks.for_each(|bytes| hasher.update(&bytes));
+        }
+        hasher.finalize().into()
+    })
+}
+
+fn once_per_file<T: Clone>(known: &ByFile<T>, image: &Image, find: impl FnOnce() -> T) -> T {
     let key = key(image.file());
-    if let Some(known) = key.and_then(|key| lock(&KNOWN).get(&key).copied()) {
-        return known;
+    if let Some(found) = key.and_then(|key| lock(known).get(&key).cloned()) {
+        return found;
     }
-    let mut hasher = Sha256::new();
-    for segment in &image.segments {
-        let end = segment.file_offset.saturating_add(segment.file_size);
-        let chunks = (segment.file_offset.max(HEADER)..end).step_by(CHUNK as usize);
-        let chunks =
-            chunks.map_while(|at| image.read_file(at, CHUNK.min(end - at) as usize).filter(|it| !it.is_empty()));
-        chunks.for_each(|bytes| hasher.update(&bytes));
-    }
-    let (sum, mut known) = (hasher.finalize().into(), lock(&KNOWN));
+    let (found, mut known) = (find(), lock(known));
     if known.len() >= MOST_VERDICTS {
         known.clear();
     }
-    known.extend(key.map(|key| (key, sum)));
-    sum
+    known.extend(key.map(|key| (key, found.clone())));
+    found
 }
 
 /// The image that somebody still holds for this file, or else a new one.
@@ -132,10 +139,13 @@ pub(crate) fn build_id(image: &Image) -> String {
     if let Some(id) = &image.build_id {
         return id.iter().map(|byte| format!("{byte:02x}")).collect();
     }
-    let (mut hasher, mut buffer, mut len) = (crc32fast::Hasher::new(), vec![0; 1 << 20], 0);
-    while let Ok(read @ 1..) = image.file().read_at(&mut buffer, len) {
-        hasher.update(&buffer[..read]);
-        len += read as u64;
-    }
-    format!("crc32-{:08x}-{len}", hasher.finalize())
+    static KNOWN: ByFile<String> = LazyLock::new(Mutex::default);
+    once_per_file(&KNOWN, image, || {
+        let (mut hasher, mut buffer, mut len) = (crc32fast::Hasher::new(), vec![0; 1 << 20], 0);
+        while let Ok(read @ 1..) = image.file().read_at(&mut buffer, len) {
+            hasher.update(&buffer[..read]);
+            len += read as u64;
+        }
+        format!("crc32-{:08x}-{len}", hasher.finalize())
+    })
 }

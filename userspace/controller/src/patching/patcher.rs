@@ -36,7 +36,7 @@ impl Layer {
 /// By the address of their five bytes, which is an instruction's or the next.
 pub(crate) type Patches = BTreeMap<u64, Bytes>;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Patcher {
     pub wanted: BTreeMap<Layer, Patches>,
     pub applied: BTreeMap<u64, Patch>,
@@ -48,6 +48,14 @@ impl Patcher {
     /// Makes `memory`, read from `start`, look as it would without our patches.
     pub fn hide_patches(&self, start: u64, memory: &mut [u8]) {
         hide(&self.applied, start, memory);
+    }
+
+    /// For patches that are written behind its back. Those of other layers have been left as they were.
+    pub fn note_written(&mut self, layer: Layer, patches: impl Iterator<Item = Patch>) {
+        let new = patches.filter(|patch| !self.applied.contains_key(&patch.at));
+        let mut new: BTreeMap<u64, Patch> = new.map(|patch| (patch.at, patch)).collect();
+        self.wanted.entry(layer).or_default().append(&mut new.values().map(|it| (it.at, it.patched)).collect());
+        self.applied.append(&mut new);
     }
 
     pub fn layer(&self, layer: Layer) -> Patches {

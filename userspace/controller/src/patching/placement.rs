@@ -3,9 +3,8 @@
 
 use std::ops::Range;
 
-use reopt_process::{Backing, Mapping};
+use reopt_process::{Backing, HUGE_PAGE, Mapping};
 
-pub(crate) const HUGE_PAGE: u64 = 2 << 20;
 const REACH: u64 = (1 << 31) - (16 << 20);
 const LOWEST: u64 = 4 << 20;
 /// How much a heap is assumed to want. If we must be nearer, `malloc` goes over to `mmap` when it meets us.

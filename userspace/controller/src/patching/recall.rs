@@ -171,10 +171,10 @@ impl Image {
             }
         }
         let runs: RangeSet<u64> = pages.0.keys().map(|&at| at..at + PAGE).collect();
-        let Some(image) = Self::blank(process, remote, &runs, false)? else { return Ok(None) };
+        let Some(image) = Self::blank(process, remote, runs.iter().cloned().collect(), false)? else { return Ok(None) };
         for run in runs {
             let bytes = pages.0.range(run.clone()).map(|(_, bytes)| &bytes[..]).collect::<Vec<_>>().concat();
-            image.write(process, run.start, &bytes)?;
+            process.write(image.place(run.start, bytes.len()).ok_or(Error::ModuleChanged)?, &bytes)?;
         }
         Ok(Some(image))
     }
@@ -183,7 +183,7 @@ impl Image {
     pub fn blank(
         process: &Process,
         remote: &mut Remote,
-        runs: &RangeSet<u64>,
+        runs: Vec<Range<u64>>,
         huge_pages: bool,
     ) -> Result<Option<Self>> {
         let len: u64 = runs.iter().map(|run| run.end - run.start).sum();
@@ -192,20 +192,19 @@ impl Image {
         }
         let spare = Spare::for_cache(process, remote, len, huge_pages)?;
         let (mut moves, mut from) = (Vec::new(), spare.range.start);
-        for run in runs.iter() {
+        for run in runs {
             moves.push(Step::Move { from, len: run.end - run.start, to: run.start });
             from += run.end - run.start;
         }
         Ok(Some(Self { spare, moves }))
     }
 
-    /// Sets what a recall puts at `at`, within one run.
-    pub fn write(&self, process: &Process, at: u64, bytes: &[u8]) -> Result<()> {
-        let place = |step: &Step| match *step {
-            Step::Move { from, len, to } if to <= at && at + bytes.len() as u64 <= to + len => Some(from + (at - to)),
+    /// Where it keeps the `len` bytes that a recall puts at `at`, within one run.
+    pub fn place(&self, at: u64, len: usize) -> Option<u64> {
+        self.moves.iter().find_map(|step| match *step {
+            Step::Move { from, len: all, to } if to <= at && at + len as u64 <= to + all => Some(from + (at - to)),
             _ => None,
-        };
-        Ok(process.write(self.moves.iter().find_map(place).ok_or(Error::ModuleChanged)?, bytes)?)
+        })
     }
 
     /// Leaves out all pages but those of `maps`, since others may be given back.

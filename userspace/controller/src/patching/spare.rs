@@ -4,10 +4,9 @@
 
 use std::ops::Range;
 
-use reopt_process::{Backing, Mapping, PAGE, Process, Syscall};
+use reopt_process::{Backing, HUGE_PAGE, Mapping, PAGE, Process, Syscall};
 
 use super::mappings::meeting;
-use super::placement::HUGE_PAGE;
 use super::remote::Remote;
 use crate::error::{Error, Result};
 

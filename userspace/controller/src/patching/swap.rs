@@ -10,12 +10,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use reopt_process::{Mapping, PAGE, Process, ProcessError, Syscall};
+use rangemap::RangeSet;
+use reopt_process::{Backing, HUGE_PAGE, Mapping, PAGE, Process, ProcessError, Syscall};
 
 use super::edit::{Draft, Edit};
 use super::latch::Latch;
 use super::mappings::Listing;
-use super::placement::HUGE_PAGE;
 use super::recall::State;
 use super::remote::Remote;
 use super::spare::Spare;
@@ -46,6 +46,10 @@ pub(crate) struct Swapper {
     useless: Vec<Spare>,
     /// The mappings that the process had locked in memory, and how much it had locked in all, when we last looked.
     locked: (Vec<Range<u64>>, Option<u64>),
+    /// The pages of the cache that may be a file's, and so hold something even where they are not resident.
+    pub stored: RangeSet<u64>,
+    /// The process does little but fork. Each fork copies the entry of every page that is mapped in beside a patched one.
+    pub is_for_forks: bool,
     /// There has been a swap since this was last taken.
     pub is_in_use: bool,
 }
@@ -53,7 +57,8 @@ pub(crate) struct Swapper {
 impl Swapper {
     pub fn adopt(process: &Process, mappings: &[Mapping]) -> Self {
         let useless = mappings.iter().filter_map(|mapping| Spare::adopt(process, mapping, mappings)).collect();
-        Self { useless, ..Self::default() }
+        let stored = mappings.iter().filter(|it| it.backing == Backing::Stored).map(|it| it.range.clone()).collect();
+        Self { useless, stored, ..Self::default() }
     }
 
     /// Makes one mapping's changes in one step. Returns which of them took effect.
@@ -134,6 +139,9 @@ impl Swapper {
             }
         };
         edit.fill(process, &spare, &draft)?;
+        if !self.is_for_forks {
+            edit.warm(process, &spare, &draft)?;
+        }
         // Text that is made writable no longer counts as code.
         let code_size = process.code_size();
         if !self.listing.has(process, code_size, edit.mapping)? {
@@ -224,11 +232,14 @@ impl Swapper {
         let (mut calls, mut next) = (Vec::new(), spare.range.start);
         for run in runs {
             let mut bytes = vec![0; (run.end - run.start) as usize];
-            let mut resident = process.resident_pages(run.clone())?;
-            resident.retain(|(at, _)| !new.0.contains_key(at));
-            for pages in resident.chunk_by(|a, b| a.0 + PAGE == b.0) {
-                let offset = (pages[0].0 - run.start) as usize;
-                process.read(pages[0].0, &mut bytes[offset..offset + pages.len() * PAGE as usize])?;
+            let filled: Vec<u64> = match self.stored.overlaps(run) {
+                true => run.clone().step_by(PAGE as usize).collect(),
+                false => process.resident_pages(run.clone())?.into_iter().map(|(at, _)| at).collect(),
+            };
+            let unchanged: Vec<u64> = filled.into_iter().filter(|at| !new.0.contains_key(at)).collect();
+            for pages in unchanged.chunk_by(|a, b| a + PAGE == *b) {
+                let offset = (pages[0] - run.start) as usize;
+                process.read(pages[0], &mut bytes[offset..offset + pages.len() * PAGE as usize])?;
             }
             for (at, page) in new.0.range(run.clone()) {
                 bytes[(at - run.start) as usize..][..page.len()].copy_from_slice(page);

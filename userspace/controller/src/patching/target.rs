@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use reopt_image::ImageError;
 use reopt_policy::Tuning;
-use reopt_process::{Catcher, Hold, PAGE, Position, Process, STUB_LEN};
+use reopt_process::{Catcher, HUGE_PAGE, Hold, PAGE, Position, Process, STUB_LEN, Syscall};
 use reopt_rewrite::runtime::{Handlers, Routine};
 use reopt_rewrite::unwinder::Service;
 use reopt_rewrite::{CodeMap, EmitError, Function, Refusal, Sweep, runtime, sites};
 use rustc_hash::FxHashMap;
 
-use super::arena::{Mapper, Owner, Region};
+use super::arena::{Mapper, Owner, Region, STEP};
 use super::cache::{Cache, Installable, Placement, Slot};
 use super::code::{Callees, Code};
 use super::edit::Edit;
@@ -26,7 +26,7 @@ use super::patcher::{self, Layer, Patcher, Patches};
 use super::recall::Recall;
 use super::remote::Remote;
 use super::swap::Swapper;
-use super::text::{self, Change, Pages};
+use super::text::{Change, Pages};
 use super::{images, leftovers, loader, obstacles};
 use crate::account::{Purse, Standing};
 use crate::error::{Error, Result};
@@ -158,7 +158,7 @@ impl Target {
     pub fn holding<T: Send>(&mut self, work: impl FnOnce(&mut Self) -> Result<T> + Send) -> Result<T> {
         let (process, mut work) = (Process::open(self.process.pid())?, Some(work));
         let held = Catcher::default().any(&process, |stopped| {
-            self.remote.catcher.hold = Hold::of(stopped).filter(|_| self.process.is_alive());
+            self.remote.catcher.hold = Hold::of(stopped, &self.process).filter(|_| self.process.is_alive());
             let outcome = work.take_if(|_| self.remote.catcher.hold.is_some()).map(|work| work(self));
             self.remote.catcher.hold = None;
             Ok(outcome)
@@ -251,6 +251,32 @@ impl Target {
     pub fn take(&mut self, arena: usize, region: Region, len: u64, owner: Owner) -> Result<u64> {
         let (cache, mut mapper, modules) = self.space();
         cache.take(&mut mapper, modules, (arena, region), len, owner)
+    }
+
+    /// Takes at least `len` bytes that share no mapping with others, so that they can be mapped in another way. They start
+    /// at `wish` if that is free. The region's room stays where it is, if that leaves it much.
+    pub fn take_steps(&mut self, place: (usize, Region), len: u64, wish: Option<u64>, owner: Owner) -> Result<u64> {
+        let (region, len) = (place.1, len.checked_next_multiple_of(STEP).ok_or(Error::MemoryCap)?);
+        let arena = &mut self.cache.arenas[place.0];
+        let before = arena.room(region).start;
+        if !wish.is_some_and(|at| arena.aim_at(region, at, len)) {
+            arena.aim(region, len.saturating_add(STEP));
+            if !arena.aim_at(region, arena.room(region).start.next_multiple_of(STEP), len) {
+                return Err(Error::MemoryCap);
+            }
+        }
+        let start = self.take(place.0, region, len, owner)?;
+        if !self.cache.arenas[place.0].aim_at(region, before, 2 * HUGE_PAGE) {
+            self.cache.arenas[place.0].aim(region, u64::MAX);
+        }
+        Ok(start)
+    }
+
+    /// Takes counters that the process's forks add to.
+    pub fn take_shared(&mut self, arena: usize, len: u64, owner: Owner) -> Result<Range<u64>> {
+        let (start, len) = (self.take_steps((arena, Region::Data), len, None, owner)?, len.next_multiple_of(STEP));
+        self.remote.call(&self.process, Syscall::share(start, len))?.map_err(Error::from_mmap)?;
+        Ok(start..start + len)
     }
 
     pub fn install(&mut self, code: Installable, placement: Placement) -> Result<Slot> {
@@ -350,25 +376,22 @@ impl Target {
         self.commit(&goal, false)
     }
 
-    /// Like `patch`, for the first patches of a layer above the hooks, in permanent modules. Each must lie in one page,
-    /// which a recall can drop. In a process that is held they are written in place, and `detach` knows them by sight.
-    pub fn patch_anew(&mut self, layer: Layer, mut patches: Vec<Patch>) -> Result<()> {
-        patches.retain(|patch| !self.patcher.applied.contains_key(&patch.at));
-        let wanted = patches.iter().map(|patch| (patch.at, patch.patched)).collect();
+    /// For the first patches of a layer above the hooks, in permanent modules. Each must lie in one page, which a recall
+    /// can drop. Returns whether the process is held. If so the caller is to write them in place, and any others on their
+    /// pages, which `detach` knows by sight.
+    pub fn expect_patches(&mut self, layer: Layer, patches: impl Iterator<Item = Patch>) -> Result<bool> {
         if self.remote.catcher.hold.is_none() {
-            return self.patch(layer, wanted, &[]);
+            return Ok(false);
         }
-        let mut goal: BTreeMap<u64, Patch> = patches.iter().map(|patch| (patch.at, *patch)).collect();
-        goal.extend(&self.patcher.applied);
-        self.update_recall(&goal)?;
-        if self.remote.catcher.hold.is_none() {
-            return self.patch(layer, wanted, &[]);
+        let earlier = self.patcher.clone();
+        self.patcher.note_written(layer, patches);
+        let updated = self.update_recall(&BTreeMap::new());
+        if updated.is_err() || self.remote.catcher.hold.is_none() {
+            self.patcher = earlier;
+            return updated.map(|()| false);
         }
-        self.patcher.wanted.insert(layer, wanted);
         self.guard_detours();
-        self.patcher.applied = goal;
-        let change = |patch: &Patch| Change { at: patch.at, from: patch.original, to: patch.patched };
-        text::write_in_place(&self.process, &patches.iter().map(change).collect::<Vec<_>>())
+        Ok(true)
     }
 
     fn guard_detours(&mut self) {

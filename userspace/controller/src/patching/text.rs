@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use reopt_process::{PAGE, Process, ProcessError};
 use reopt_rewrite::sites::PATCH_LEN;
 
+use super::journal::Patch;
 use crate::error::{Error, Result};
 
 pub(crate) const BREAKPOINT: u8 = 0xcc;
@@ -38,16 +39,16 @@ pub(crate) fn read_code(process: &Process, at: u64, len: usize) -> Result<Vec<u8
     })
 }
 
-/// For a process in which nothing runs. The changes are sorted, and none crosses a page.
-pub(crate) fn write_in_place(process: &Process, changes: &[Change]) -> Result<()> {
+/// For a process in which nothing runs. The patches of a page come together and in order, and none crosses one.
+pub(crate) fn write_in_place(process: &Process, patches: &[Patch]) -> Result<()> {
     let mut buffer = [0; PAGE as usize];
-    for page in changes.chunk_by(|a, b| a.at / PAGE == b.at / PAGE) {
+    for page in patches.chunk_by(|a, b| a.at / PAGE == b.at / PAGE) {
         let (start, end) = (page[0].at, page[page.len() - 1].at + PATCH_LEN as u64);
         let bytes = buffer.get_mut(..end.wrapping_sub(start) as usize).ok_or(Error::ModuleChanged)?;
         process.read(start, bytes)?;
-        for change in page {
-            let place = bytes.get_mut(change.at.wrapping_sub(start) as usize..).and_then(<[u8]>::first_chunk_mut);
-            *place.filter(|it| **it == change.from).ok_or(Error::ModuleChanged)? = change.to;
+        for patch in page {
+            let place = bytes.get_mut(patch.at.wrapping_sub(start) as usize..).and_then(<[u8]>::first_chunk_mut);
+            *place.filter(|it| **it == patch.original).ok_or(Error::ModuleChanged)? = patch.patched;
         }
         process.write(start, bytes)?;
     }

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use rangemap::RangeSet;
+use reopt_process::PAGE;
 use reopt_rewrite::Width;
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +35,7 @@ impl Places {
 }
 
 /// How far each of them lies from there in another process, modulo 2^64.
+#[derive(Clone)]
 pub(crate) struct Shifts {
     places: Places,
     distances: Vec<Option<u64>>,
@@ -87,7 +90,7 @@ struct Motion {
     low: u32,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Blob {
     pub at: u64,
     #[serde(with = "serde_bytes")]
@@ -97,63 +100,99 @@ pub(super) struct Blob {
 }
 
 impl Blob {
-    /// The field at `offset` holds `value`, or part of it.
-    pub fn add_field(&mut self, offset: u32, width: Width, value: u64, places: [Option<Place>; 2]) {
+    pub fn new(at: u64, bytes: Vec<u8>) -> Self {
+        Self { at, bytes, fields: BTreeMap::new() }
+    }
+
+    pub fn range(&self) -> Range<u64> {
+        self.at..self.at.saturating_add(self.bytes.len() as u64)
+    }
+
+    /// The field at the address `at` holds `value`, or part of it. They must be sorted before the blob is moved.
+    pub fn add_field(&mut self, at: u64, width: Width, value: u64, places: [Option<Place>; 2]) {
         if places[0] != places[1] {
             let low = if width == Width::High32 { value as u32 } else { 0 };
-            self.fields.entry(Motion { width, places, low }).or_default().push(offset);
+            self.fields.entry(Motion { width, places, low }).or_default().push((at - self.at) as u32);
         }
     }
 
-    pub fn finish(mut self, at: u64, bytes: Vec<u8>) -> Self {
-        self.fields.values_mut().for_each(|offsets| offsets.sort_unstable());
-        Self { at, bytes, ..self }
+    /// Forgets the fields that meet any of `replaced`.
+    pub fn drop_fields(&mut self, replaced: &RangeSet<u64>) {
+        for (motion, offsets) in &mut self.fields {
+            let field =
+                |offset: u32| self.at + u64::from(offset)..self.at + (offset as usize + motion.width.bytes()) as u64;
+            offsets.retain(|&offset| !replaced.overlaps(&field(offset)));
+        }
     }
 
-    /// Passes on the moved bytes, piece by piece. Each comes with a margin, so that what meets it can be changed whole:
-    /// `take` gets the offset of the first byte, the bytes, and which of them are the piece.
+    pub fn sort_fields(&mut self) {
+        self.fields.values_mut().for_each(|offsets| offsets.sort_unstable());
+    }
+
+    /// Whether each of its jumps and operands spans the same distance for both.
+    pub fn is_arranged_alike(&self, one: &Shifts, other: &Shifts) -> bool {
+        self.fields.keys().all(|it| it.width != Width::Signed32 || it.distance(one) == it.distance(other))
+    }
+
+    /// The offsets of the pages that are not the same for both. It must start on a page.
+    pub fn differences(&self, one: &Shifts, other: &Shifts) -> RangeSet<usize> {
+        const LEN: usize = PAGE as usize;
+        let mut pages = RangeSet::new();
+        for (motion, offsets) in self.fields.iter().filter(|(it, _)| it.distance(one) != it.distance(other)) {
+            for near in offsets.chunk_by(|a, b| *a as usize / LEN == *b as usize / LEN) {
+                let end = near[near.len() - 1] as usize + motion.width.bytes();
+                pages.insert(near[0] as usize / LEN * LEN..end.next_multiple_of(LEN));
+            }
+        }
+        pages
+    }
+
+    /// Passes on the moved bytes at these offsets, piece by piece, each with its own offset.
     pub fn moved(
         &self,
         shifts: &Shifts,
-        mut take: impl FnMut(usize, &mut [u8], Range<usize>) -> Result<()>,
+        wanted: Range<usize>,
+        mut take: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
         let (len, mut window) = (self.bytes.len(), Vec::new());
-        for start in (0..len).step_by(PIECE) {
-            let (first, end) = (start.saturating_sub(LONGEST_FIELD), len.min(start + PIECE));
+        let moving = || self.fields.iter().map(|(it, all)| (it, it.distance(shifts), all)).filter(|it| it.1 != Some(0));
+        for start in (wanted.start..wanted.end.min(len)).step_by(PIECE) {
+            let (first, end) = (start.saturating_sub(LONGEST_FIELD), len.min(wanted.end).min(start + PIECE));
+            if moving().next().is_none() {
+                take(start, &self.bytes[start..end])?;
+                continue;
+            }
+            // With a margin, so that a field which only meets the piece can be changed whole.
             window.clear();
             window.extend(&self.bytes[first..len.min(end + LONGEST_FIELD)]);
-            for (motion, offsets) in &self.fields {
-                let [to, from] = motion.places.map(|place| shifts.distance(place));
-                let distance = to.zip(from).map(|(to, from)| to.wrapping_sub(from)).ok_or_else(out_of_reach)?;
+            for (motion, distance, offsets) in moving() {
                 let within = offsets[offsets.partition_point(|&offset| (offset as usize) < first)..].iter();
                 for &offset in within.take_while(|&&offset| (offset as usize) < end) {
-                    let field = window.get_mut((offset as usize).wrapping_sub(first)..);
-                    field.and_then(|field| motion.apply(field, distance)).ok_or_else(out_of_reach)?;
+                    let field = window.get_mut((offset as usize).wrapping_sub(first)..).zip(distance);
+                    field.and_then(|(field, distance)| motion.apply(field, distance)).ok_or_else(out_of_reach)?;
                 }
             }
-            take(first, &mut window, start - first..end - first)?;
+            take(start, &window[start - first..end - first])?;
         }
         Ok(())
     }
 }
 
 impl Motion {
+    fn distance(&self, shifts: &Shifts) -> Option<u64> {
+        Some(shifts.distance(self.places[0])?.wrapping_sub(shifts.distance(self.places[1])?))
+    }
+
     /// `None` if the result does not fit.
     fn apply(&self, field: &mut [u8], distance: u64) -> Option<()> {
-        if self.width == Width::Whole64 {
-            let word = field.first_chunk_mut()?;
-            *word = u64::from_le_bytes(*word).wrapping_add(distance).to_le_bytes();
-            return Some(());
-        }
-        let half = field.first_chunk_mut()?;
-        let old = u32::from_le_bytes(*half);
-        let new = match self.width {
-            Width::Signed32 => i32::try_from(i64::from(old as i32).wrapping_add(distance as i64)).ok()? as u32,
-            Width::High32 => ((u64::from(old) << 32 | u64::from(self.low)).wrapping_add(distance) >> 32) as u32,
-            _ => old.wrapping_add(distance as u32),
+        let (mut word, len) = ([0; 8], self.width.bytes());
+        word[..len].copy_from_slice(field.get(..len)?);
+        let old = match (self.width, u64::from_le_bytes(word)) {
+            (Width::Signed32, part) => i64::from(part as i32) as u64,
+            (Width::High32, part) => part << 32 | u64::from(self.low),
+            (_, part) => part,
         };
-        *half = new.to_le_bytes();
-        Some(())
+        self.width.store(old.wrapping_add(distance), field)
     }
 }
 
@@ -161,38 +200,56 @@ impl Motion {
 mod tests {
     use super::*;
 
-    /// Fields of every width, back to back, so that some cross from one piece into the next.
-    fn build(seed: u64, bases: [u64; 2]) -> Blob {
-        let (mut dice, mut blob, mut bytes) =
-            (fastrand::Rng::with_seed(seed), Blob::default(), vec![7; seed as usize % 8]);
-        while bytes.len() < 2 * PIECE + 100 {
-            let width = [Width::Signed32, Width::Whole64, Width::Low32, Width::High32][dice.usize(..4)];
-            let (to, from) = (dice.usize(..2), (width == Width::Signed32).then(|| dice.usize(..2)));
+    const OLD: [u64; 2] = [0x5555_fff8_0000, 0x5556_1000_0000];
+    const NEW: [u64; 2] = [0x7f01_2000_0000, 0x7f00_fffc_0000];
+    const WIDTHS: [Width; 5] = [Width::Signed32, Width::Whole64, Width::Low32, Width::High32, Width::Low56];
+
+    /// Fields of every width, up to `gap` apart, so that some cross from one piece or page into the next.
+    fn build(seed: u64, gap: usize, bases: [u64; 2]) -> Blob {
+        let (mut dice, mut blob) = (fastrand::Rng::with_seed(seed), Blob::new(0, vec![7; 2 * PIECE + PAGE as usize]));
+        let mut offset = seed as usize % 8;
+        while offset + LONGEST_FIELD <= blob.bytes.len() {
+            let width = WIDTHS[dice.usize(..WIDTHS.len())];
+            let (to, from) =
+                (dice.usize(..2), matches!(width, Width::Signed32 | Width::Low56).then(|| dice.usize(..2)));
             let value = (bases[to] + (dice.u64(..16) << 16)).wrapping_sub(from.map_or(0, |from| bases[from]));
-            blob.add_field(bytes.len() as u32, width, value, [Some(to), from]);
-            bytes.extend(&(value >> if width == Width::High32 { 32 } else { 0 }).to_le_bytes()[..width.bytes()]);
+            blob.add_field(offset as u64, width, value, [Some(to), from]);
+            width.store(value, &mut blob.bytes[offset..]).unwrap();
+            offset += width.bytes() + dice.usize(..=gap);
         }
-        blob.finish(0, bytes)
+        blob
     }
 
-    fn moved(blob: &Blob, old: [u64; 2], new: [u64; 2]) -> Result<Vec<u8>> {
-        let mut shifts = Shifts::new(&Places::new(old.map(|at| at..at + (1 << 20)).into()).unwrap());
-        old.into_iter().zip(new).for_each(|(old, new)| shifts.set(old, new));
-        let mut all = Vec::new();
-        let outcome = blob.moved(&shifts, |_, window, piece| {
-            all.extend(&window[piece]);
-            Ok(())
-        });
-        outcome.map(|()| all)
+    fn shifts(new: [u64; 2]) -> Shifts {
+        let mut shifts = Shifts::new(&Places::new(OLD.map(|at| at..at + (1 << 20)).into()).unwrap());
+        OLD.into_iter().zip(new).for_each(|(old, new)| shifts.set(old, new));
+        shifts
+    }
+
+    fn write(blob: &Blob, new: [u64; 2], wanted: Range<usize>, into: &mut [u8]) -> Result<()> {
+        blob.moved(&shifts(new), wanted, |offset, bytes| Ok(into[offset..][..bytes.len()].copy_from_slice(bytes)))
     }
 
     #[test]
     fn moving_gives_what_building_for_the_new_addresses_does_or_fails_if_that_cannot_be() {
-        let (old, new) = ([0x5555_fff8_0000, 0x5556_1000_0000], [0x7f01_2000_0000, 0x7f00_fffc_0000]);
         for seed in 0..16 {
-            let blob = build(seed, old);
-            assert!(moved(&blob, old, new).unwrap() == build(seed, new).bytes, "{seed}");
-            assert!(matches!(moved(&blob, old, [new[0], new[0] + (1 << 31)]), Err(Error::Misfit(_))));
+            let blob = build(seed, 0, OLD);
+            let mut bytes = vec![0; blob.bytes.len()];
+            write(&blob, NEW, 0..usize::MAX, &mut bytes).unwrap();
+            assert!(bytes == build(seed, 0, NEW).bytes, "{seed}");
+            let too_far = write(&blob, [NEW[0], NEW[0] + (1 << 31)], 0..usize::MAX, &mut bytes);
+            assert!(matches!(too_far, Err(Error::Misfit(_))));
+        }
+    }
+
+    #[test]
+    fn the_differences_are_all_that_one_process_needs_over_the_pages_of_another() {
+        for (seed, third) in (0..32).zip([[NEW[0], NEW[1] - PAGE], NEW.map(|at| at + PAGE)].into_iter().cycle()) {
+            let (blob, mut bytes) = (build(seed, 8000, OLD), build(seed, 8000, NEW).bytes);
+            let differences = blob.differences(&shifts(NEW), &shifts(third));
+            assert!(differences.gaps(&(0..bytes.len())).count() > 1, "{seed}");
+            differences.into_iter().for_each(|pages| write(&blob, third, pages, &mut bytes).unwrap());
+            assert!(bytes == build(seed, 8000, third).bytes, "{seed}");
         }
     }
 }

@@ -1,25 +1,46 @@
-//! Putting a kit in a process: testing what its proofs have assumed, and writing its bytes for the new addresses.
+//! Putting a kit in a process: testing what its proofs have assumed, and giving it its bytes for the new addresses.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use rangemap::RangeSet;
-use reopt_process::{PAGE, Syscall};
-use reopt_rewrite::sites::{self, PATCH_LEN};
+use reopt_process::{HUGE_PAGE, PAGE, Syscall};
+use reopt_rewrite::sites;
 
 use super::blob::{Blob, Shifts, out_of_reach};
-use super::kit::{Kit, Piece, Stretch};
+use super::edition::Sheet;
+use super::kit::{Kit, Piece, Run, Stretch};
 use crate::error::{Error, Result};
-use crate::patching::arena::{Owner, Region};
-use crate::patching::cache::Role;
+use crate::patching::arena::{Owner, Region, STEP};
+use crate::patching::cache::{Entry, Role};
 use crate::patching::journal::Patch;
 use crate::patching::modules::Module;
 use crate::patching::patcher::Layer;
-use crate::patching::placement::HUGE_PAGE;
 use crate::patching::recall::{self, Image};
 use crate::patching::target::Target;
-use crate::patching::text::Bytes;
+use crate::patching::text::{self, Bytes};
 use crate::patching::{hooks, tripwires};
+
+/// Code of this size gains more from huge pages than from being shared.
+const LARGE_CODE: usize = 1 << 20;
+
+/// Which of a kit's pages a process shares with others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    Nothing,
+    /// Optimized code stays anonymous, as it must be for perf to name it.
+    Tables,
+    Everything,
+}
+
+/// Where a kit is in one process.
+pub(crate) struct Placed {
+    pub shifts: Shifts,
+    layer: Layer,
+    /// The pages of text that had been written to before.
+    private: BTreeSet<u64>,
+    /// It has patches of which the target does not know yet.
+    has_unlisted: bool,
+}
 
 impl Kit {
     /// Changes nothing. Fails unless the process has the modules that this was made for.
@@ -32,15 +53,21 @@ impl Kit {
     }
 
     /// Gives a process with no patches the optimized code. After `Misfit` or `Outdated` it has at most its hooks.
-    pub fn install(&self, target: &mut Target) -> Result<Shifts> {
+    /// The target must be made to `know` the kit before it is used for anything else.
+    pub fn install(&self, target: &mut Target, sharing: Sharing) -> Result<Placed> {
         let owner = target.cache.new_owner();
-        let shifts = self.write(target, owner)?;
+        let mut placed = self.write(target, (owner, Layer::Entries), sharing)?;
         target.cache.entered.insert(owner);
-        self.enter(target, &shifts, Layer::Entries).map(|()| shifts)
+        self.enter(target, &mut placed).map(|()| placed)
     }
 
-    /// All but the patches.
-    pub(super) fn write(&self, target: &mut Target, owner: Owner) -> Result<Shifts> {
+    /// All but the patches, which are to be of `layer`.
+    pub(super) fn write(
+        &self,
+        target: &mut Target,
+        (owner, layer): (Owner, Layer),
+        sharing: Sharing,
+    ) -> Result<Placed> {
         let mut shifts = self.locate(target)?;
         hooks::install(target)?;
         if target.call_free.is_some() != self.is_call_free {
@@ -50,21 +77,23 @@ impl Kit {
         let relied_on = self.cast.0.iter().filter(|needed| needed.is_relied_on);
         let relied_on: Vec<u64> = relied_on.map(|needed| shifts.known(needed.extent.start)).collect::<Result<_>>()?;
         target.rely_on(relied_on.iter().copied())?;
-        relied_on.iter().filter_map(|&at| target.modules.at(at)).try_for_each(|module| compare_code(target, module))?;
+        let mut private = BTreeSet::new();
+        for module in relied_on.iter().filter_map(|&at| target.modules.at(at)) {
+            private.extend(compare_code(target, module)?);
+        }
         self.compare_constants(target, &shifts)?;
         shifts.set(self.state, target.swapper.recall.ok_or(Error::ModuleChanged)?.0);
         for stretch in &self.stretches {
-            let start = take(target, shifts.known(stretch.anchor)?, stretch, owner)?;
-            shifts.set(stretch.range.start, start);
+            shifts.set(stretch.range.start, take(target, shifts.known(stretch.anchor)?, stretch, owner)?);
         }
-        let mut runs = RangeSet::new();
-        for Piece { code, .. } in self.pieces.iter().filter(|it| it.ways_out.is_some() && !it.code.bytes.is_empty()) {
-            let start = shifts.known(code.at)?;
-            runs.insert(recall::page(start)..(start + code.bytes.len() as u64).next_multiple_of(PAGE));
-        }
-        let image = Image::blank(&target.process, &mut target.remote, &runs, target.limits.huge_pages)?;
-        match self.pieces.iter().try_for_each(|piece| piece.write(target, &shifts, image.as_ref())) {
-            Ok(()) => tripwires::cover_with(target, image).map(|()| shifts),
+        let recalled = self.runs.iter().filter(|run| run.image.is_some()).map(|run| place(target, run, &shifts));
+        let recalled: Vec<Range<u64>> = recalled.collect::<Result<_>>()?;
+        let is_huge = target.limits.huge_pages && sharing == Sharing::Nothing;
+        let image = Image::blank(&target.process, &mut target.remote, recalled, is_huge)?;
+        match self.fill(target, &shifts, image.as_ref(), sharing) {
+            Ok(()) => {
+                tripwires::cover_with(target, image).map(|()| Placed { shifts, layer, private, has_unlisted: false })
+            }
             Err(error) => {
                 target.swapper.discard(image.map(|image| image.spare));
                 Err(error)
@@ -72,15 +101,57 @@ impl Kit {
         }
     }
 
-    pub(super) fn enter(&self, target: &mut Target, shifts: &Shifts, layer: Layer) -> Result<()> {
-        let moved = |&(old, original, patched): &(u64, Bytes, Bytes)| {
-            let at = shifts.moved(old)?;
-            let [_, a, b, c, d] = sites::jump(at, shifts.moved(sites::leads_to(old, patched)?)?)?;
-            Some(Patch { at, original, patched: [patched[0], a, b, c, d] })
+    fn fill(&self, target: &mut Target, shifts: &Shifts, image: Option<&Image>, sharing: Sharing) -> Result<()> {
+        let (mut sheets, mut images) = (Vec::new(), Vec::new());
+        for run in &self.runs {
+            let range = place(target, run, shifts)?;
+            sheets.push(Sheet { blob: &run.contents, at: range.start, is_code: run.image.is_some() });
+            if let Some((blob, image)) = run.image.as_ref().zip(image) {
+                let at = image.place(range.start, blob.bytes.len()).ok_or_else(out_of_reach)?;
+                images.push(Sheet { blob, at, is_code: false });
+            }
+        }
+        let is_shared = |sheet: &Sheet| match sharing {
+            Sharing::Nothing => false,
+            Sharing::Tables => !sheet.is_code,
+            Sharing::Everything => {
+                !sheet.is_code || sheet.blob.bytes.len() < LARGE_CODE || sheet.at.is_multiple_of(HUGE_PAGE)
+            }
         };
-        let mut patches: Vec<Patch> = self.patches.iter().map(moved).collect::<Option<_>>().ok_or_else(out_of_reach)?;
-        patches.sort_by_key(|patch| patch.at);
-        target.patch_anew(layer, patches)
+        let (shared, own): (Vec<_>, Vec<_>) = sheets.into_iter().chain(images).partition(is_shared);
+        own.iter().try_for_each(|sheet| sheet.write(target, shifts, 0..usize::MAX))?;
+        self.editions.fill(target, &shared, shifts)?;
+        self.pieces.iter().try_for_each(|piece| piece.list(target, shifts))
+    }
+
+    pub(super) fn enter(&self, target: &mut Target, placed: &mut Placed) -> Result<()> {
+        let Placed { shifts, layer, private, .. } = &*placed;
+        // The first patch of a page stands for it, unless the page holds more than its file does.
+        let (mut firsts, mut single, mut pages) = (Vec::new(), Vec::new(), Vec::new());
+        for text in &self.text {
+            let (at, rest) =
+                (shifts.known(text.at)?, &self.patches[self.patches.partition_point(|it| it.0 < text.at)..]);
+            let patches = rest.iter().take_while(|it| text.range().contains(&it.0));
+            let mut patches = patches.map(|patch| moved(shifts, patch).ok_or_else(out_of_reach));
+            if private.contains(&recall::page(at)) {
+                single.extend(patches.collect::<Result<Vec<_>>>()?);
+            } else {
+                firsts.extend(patches.next().transpose()?);
+                pages.push((at, text));
+            }
+        }
+        single.retain(|patch| !target.patcher.applied.contains_key(&patch.at));
+        if !target.expect_patches(*layer, firsts.iter().chain(&single).copied())? {
+            let all = self.patches.iter().map(|patch| moved(shifts, patch).map(|it| (it.at, it.patched)));
+            return target.patch(*layer, all.collect::<Option<_>>().ok_or_else(out_of_reach)?, &[]);
+        }
+        let process = &target.process;
+        let write = |&(at, text): &(u64, &Blob)| {
+            text.moved(shifts, 0..usize::MAX, |offset, bytes| Ok(process.write(at + offset as u64, bytes)?))
+        };
+        let written = text::write_in_place(process, &single).and_then(|()| pages.iter().try_for_each(write));
+        placed.has_unlisted = true;
+        written.inspect_err(|_| self.know(target, placed))
     }
 
     /// The rest are as their files have them.
@@ -116,8 +187,14 @@ impl Kit {
         Ok(())
     }
 
-    /// Lets the target notice when another tool changes what was copied.
-    pub fn note_originals(&self, target: &mut Target, shifts: &Shifts) {
+    /// Tells the target of all its patches, and of what was copied. That is too dear for a launch that soon ends.
+    pub fn know(&self, target: &mut Target, Placed { shifts, layer, has_unlisted, .. }: &Placed) {
+        if target.originals.starts().next().is_some() {
+            return;
+        }
+        if *has_unlisted {
+            target.patcher.note_written(*layer, self.patches.iter().filter_map(|patch| moved(shifts, patch)));
+        }
         for Range { start, end } in self.functions.iter().filter_map(|function| shifts.range(function).ok()) {
             let Some(module) = target.modules.at(start) else { continue };
             let bytes = module.image.read(module.svma(start), end.wrapping_sub(start));
@@ -126,76 +203,58 @@ impl Kit {
     }
 }
 
-/// Only a page that is no longer the file's can differ.
-fn compare_code(target: &Target, module: &Module) -> Result<()> {
-    for mapping in &module.text {
-        for page in target.process.private_pages(mapping.range.clone())? {
-            let mut memory = target.process.read_vec(page, PAGE as usize)?;
-            target.patcher.hide_patches(page, &mut memory);
-            module.hide_redirected_calls(page, &mut memory);
-            if module.file_bytes(page, PAGE as usize) != Some(memory) {
-                return Err(Error::Misfit(format!(
-                    "the code of {} differs from its file",
-                    module.name().escape_debug()
-                )));
-            }
-        }
-    }
-    Ok(())
+fn moved(shifts: &Shifts, &(old, original, patched): &(u64, Bytes, Bytes)) -> Option<Patch> {
+    let at = shifts.moved(old)?;
+    let [_, a, b, c, d] = sites::jump(at, shifts.moved(sites::leads_to(old, patched)?)?)?;
+    Some(Patch { at, original, patched: [patched[0], a, b, c, d] })
 }
 
-/// Gives it pages of its own, and returns where it starts.
-fn take(target: &mut Target, anchor: u64, Stretch { region, range, .. }: &Stretch, owner: Owner) -> Result<u64> {
-    let arena = target.arena_at(anchor)?.ok_or_else(|| Error::Misfit("there is no room for a cache".into()))?;
-    let len = range.end.div_ceil(PAGE).saturating_sub(range.start / PAGE) * PAGE;
-    target.cache.arenas[arena].aim(*region, len + PAGE);
-    let next = target.cache.arenas[arena].room(*region).start;
-    let start = next.next_multiple_of(PAGE);
-    target.take(arena, *region, start - next + len, owner)?;
+/// Only a page that is no longer the file's can differ. Returns those.
+fn compare_code(target: &Target, module: &Module) -> Result<Vec<u64>> {
+    let mut pages = Vec::new();
+    for mapping in &module.text {
+        pages.extend(target.process.private_pages(mapping.range.clone())?);
+    }
+    for &page in &pages {
+        let mut memory = target.process.read_vec(page, PAGE as usize)?;
+        target.patcher.hide_patches(page, &mut memory);
+        module.hide_redirected_calls(page, &mut memory);
+        if module.file_bytes(page, PAGE as usize) != Some(memory) {
+            return Err(Error::Misfit(format!("the code of {} differs from its file", module.name().escape_debug())));
+        }
+    }
+    Ok(pages)
+}
+
+/// Gives it mappings of its own, if it can at its former distance from `anchor`. Returns where it starts.
+fn take(target: &mut Target, anchor: u64, stretch: &Stretch, owner: Owner) -> Result<u64> {
+    let (arena, Stretch { region, range, .. }) = (target.arena_at(anchor)?, stretch);
+    let arena = arena.ok_or_else(|| Error::Misfit("there is no room for a cache".into()))?;
+    let wish = range.start.wrapping_sub(stretch.anchor).wrapping_add(anchor);
+    let len = (wish % STEP).saturating_add(range.end.saturating_sub(range.start));
+    let start = target.take_steps((arena, *region), len, Some(wish / STEP * STEP), owner)?;
     if *region == Region::Counting && len >= 2 * HUGE_PAGE && target.limits.huge_pages {
-        // It is all written at once, which small pages make several times dearer. They serve too.
+        // What is not shared is all written at once, which small pages make several times dearer. They serve too.
         let _ = target.remote.call(&target.process, Syscall::prefer_huge_pages(start, len));
     }
-    Ok(start + range.start % PAGE)
+    Ok(start + wish % STEP)
 }
 
 impl Piece {
-    fn write(&self, target: &mut Target, shifts: &Shifts, image: Option<&Image>) -> Result<()> {
-        let (process, base) = (&target.process, place(target, &self.code, shifts)?);
-        self.code.moved(shifts, |first, window, piece| {
-            let at = base + (first + piece.start) as u64;
-            process.write(at, &window[piece.clone()])?;
-            let Some((ways, image)) = self.ways_out.as_ref().zip(image) else { return Ok(()) };
-            for (&place, ways) in ways {
-                let motion = shifts
-                    .distance(Some(place))
-                    .ok_or_else(out_of_reach)?
-                    .wrapping_sub(base.wrapping_sub(self.code.at));
-                for &(offset, distance) in &ways[ways.partition_point(|way| (way.0 as usize) < first)..] {
-                    let rest = window.get_mut((offset as usize).wrapping_sub(first)..);
-                    let Some(jump) = rest.and_then(<[u8]>::first_chunk_mut::<PATCH_LEN>) else { break };
-                    let distance = i32::try_from(i64::from(distance).wrapping_add(motion as i64));
-                    let [a, b, c, d] = distance.map_err(|_| out_of_reach())?.to_le_bytes();
-                    *jump = [sites::JUMP, a, b, c, d];
-                }
-            }
-            image.write(process, at, &window[piece])
-        })?;
-        let tables = place(target, &self.tables, shifts)?;
-        self.tables.moved(shifts, |first, window, piece| {
-            Ok(process.write(tables + (first + piece.start) as u64, &window[piece])?)
-        })?;
-        let role = if self.ways_out.is_some() { Role::Optimized } else { Role::Support };
-        let moved = |old: u64| old.wrapping_sub(self.tables.at).wrapping_add(tables);
-        let ranges = [base..base + u64::from(self.code_len), moved(self.spans.start)..moved(self.spans.end)];
+    fn list(&self, target: &mut Target, shifts: &Shifts) -> Result<()> {
+        let (code, eh_frame_hdr) = (shifts.range(&self.code)?, shifts.known(self.eh_frame_hdr)?);
+        let moved = |old: u64| old.wrapping_sub(self.eh_frame_hdr).wrapping_add(eh_frame_hdr);
+        let role = if self.is_optimized { Role::Optimized } else { Role::Support };
+        let (spans, shift) = (moved(self.spans.start)..moved(self.spans.end), code.start.wrapping_sub(self.code.start));
         let (cache, mut mapper, _) = target.space();
-        cache.list_copied(&mut mapper, role, ranges, moved(self.eh_frame_hdr))
+        cache.list_copied(&mut mapper, Entry { role, code, spans, shift }, eh_frame_hdr)
     }
 }
 
-/// Where a blob goes, which must be in the cache.
-fn place(target: &Target, blob: &Blob, shifts: &Shifts) -> Result<u64> {
-    let start = shifts.known(blob.at)?;
-    let last = start.saturating_add(blob.bytes.len().saturating_sub(1) as u64);
-    if target.cache.contains(start) && target.cache.contains(last) { Ok(start) } else { Err(out_of_reach()) }
+/// Where a run goes, which must be in the cache.
+fn place(target: &Target, Run { within, contents, .. }: &Run, shifts: &Shifts) -> Result<Range<u64>> {
+    let start = shifts.known(*within)?.wrapping_sub(*within).wrapping_add(contents.at);
+    let end = start.saturating_add(contents.bytes.len() as u64);
+    let is_ours = start < end && target.cache.contains(start) && target.cache.contains(end - 1);
+    if is_ours { Ok(start..end) } else { Err(out_of_reach()) }
 }

@@ -1,4 +1,4 @@
-//! What the store makes of a family's events.
+//! What the store makes of a family's events, and of a lone process's run.
 
 use std::time::SystemTime;
 
@@ -9,7 +9,7 @@ use super::program::Dossier;
 use super::store::{Kind, Store};
 use crate::engine::events::{Event, EventKind};
 use crate::error::{Error, Result};
-use crate::report::Progress;
+use crate::report::{Progress, Summary};
 
 const BLOCK_VERSION: u64 = 1;
 
@@ -40,6 +40,19 @@ impl Store {
             _ => return Ok(false),
         }
         Ok(true)
+    }
+
+    /// Adds its counts to the profile, whose own keep this `weight`, if their code has been seen to gain. A profile that
+    /// cannot be read may be a newer reopt's, and stays.
+    pub(crate) fn keep_run(&self, build_id: &str, summary: &Summary, weight: f64) -> Result<()> {
+        let has_gained = summary.speedup.is_some_and(|speedup| speedup.estimate >= 1.0);
+        let Some(mut profile) = summary.profile.clone().filter(|_| has_gained) else { return Ok(()) };
+        // Both are instrumented, which is all that merging asks.
+        self.load_profile(build_id)?.into_iter().for_each(|earlier| _ = profile.merge_faded(&earlier, weight));
+        // That lets later commands evict it.
+        let _claim = self.claim(build_id)?;
+        self.save_profile(build_id, &profile)?;
+        self.evict(false).map(drop)
     }
 }
 

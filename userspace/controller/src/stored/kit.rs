@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use rangemap::RangeSet;
 use reopt_process::PAGE;
 use reopt_rewrite::runtime::recall::state;
 use reopt_rewrite::sites::{self, PATCH_LEN};
@@ -10,21 +11,25 @@ use reopt_rewrite::{Anchor, Field, Fragment, Relocation, Span, SpanKind, Width};
 use serde::{Deserialize, Serialize};
 
 use super::blob::{Blob, Place, Places};
+use super::edition::Editions;
 use super::modules::{Cast, Needed};
 use crate::error::{Error, Result};
 use crate::patching::arena::Region;
 use crate::patching::cache::tape::{Tape, Taped};
 use crate::patching::patcher::Patches;
-use crate::patching::recall::Image;
+use crate::patching::recall::{self, Image};
 use crate::patching::target::Target;
 use crate::patching::text::Bytes;
+
+/// Arenas start on huge pages, and libraries lie a few of those nearer or further apart.
+const MARGIN: u64 = 8 << 20;
 
 /// Its addresses are those of the process that it was made in.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Kit {
     pub cast: Cast,
     /// Whose process it was made in.
-    pub(super) user: u32,
+    pub user: u32,
     pub(super) places: Places,
     pub(super) stretches: Vec<Stretch>,
     /// Where the recall's words were.
@@ -32,11 +37,17 @@ pub(crate) struct Kit {
     pub(super) is_call_free: bool,
     /// What the proofs have read, in order: its address, length and value.
     pub(super) constants: Vec<(u64, usize, u64)>,
+    /// The pages that hold its pieces, in order.
+    pub(super) runs: Vec<Run>,
     pub(super) pieces: Vec<Piece>,
     /// In order, each with the file's bytes and its own.
     pub(super) patches: Vec<(u64, Bytes, Bytes)>,
+    /// Of each page that has patches, the part from its first to its last, with them in it.
+    pub(super) text: Vec<Blob>,
     /// The functions that were copied.
     pub(super) functions: Vec<Range<u64>>,
+    #[serde(skip)]
+    pub(super) editions: Editions,
 }
 
 /// A part of one region of the arena that serves the module at `anchor`. It moves by whole pages.
@@ -47,28 +58,41 @@ pub(super) struct Stretch {
     pub range: Range<u64>,
 }
 
-/// One fragment.
+/// Pages of one stretch.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Run {
+    /// An address that is in the stretch itself.
+    pub within: u64,
+    pub contents: Blob,
+    /// For optimized code: what a recall puts in their place.
+    pub image: Option<Blob>,
+}
+
+/// One fragment, as the directory has it.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Piece {
-    pub code: Blob,
-    pub code_len: u32,
-    pub tables: Blob,
+    pub is_optimized: bool,
+    pub code: Range<u64>,
     pub eh_frame_hdr: u64,
     pub spans: Range<u64>,
-    /// For optimized code: the offsets at which a recall puts a jump, in order, each with the displacement that
-    /// it had, by the place that it leads to.
-    pub ways_out: Option<BTreeMap<Place, Vec<(u32, i32)>>>,
 }
 
 fn refuse(why: &str) -> Error {
     Error::NotStorable(why.into())
 }
 
-fn foreign() -> Error {
-    refuse("it refers to a library that was loaded after the start")
+fn foreign(target: &Target, at: u64) -> Error {
+    let place = target.modules.describe(at);
+    refuse(&format!("it refers to {}, which is in nothing that was loaded at the start", place.escape_debug()))
 }
 
 impl Kit {
+    /// For a process whose code may become a kit. That is then so far from the edges of its regions that another process
+    /// is likely to have room for it at the same distance from its modules.
+    pub fn leave_margins(target: &mut Target) {
+        target.cache.margin = MARGIN;
+    }
+
     /// `patches` lead into what is on the `tape`.
     pub fn new(target: &Target, tape: Tape, mut patches: Patches) -> Result<Self> {
         let (cast, state) = (Cast::of(&target.modules), target.swapper.recall.ok_or(Error::ModuleChanged)?.0);
@@ -78,10 +102,10 @@ impl Kit {
         let places = places.ok_or_else(|| refuse("its modules lie within each other"))?;
         target.keep_recallable(&mut patches);
         patches.retain(|&at, _| at % PAGE + PATCH_LEN as u64 <= PAGE);
-        let patch = |(&at, &patched): (&u64, &Bytes)| {
-            places.of(at).and(places.of(sites::leads_to(at, patched)?))?;
-            Some((at, target.modules.at(at)?.file_bytes(at, PATCH_LEN)?.try_into().ok()?, patched))
-        };
+        let original = |at: u64| target.modules.at(at)?.file_bytes(at, PATCH_LEN)?.try_into().ok();
+        let patch =
+            |(&at, &patched): (&u64, &Bytes)| Ok((at, original(at).ok_or_else(|| foreign(target, at))?, patched));
+        let listed: Vec<_> = patches.iter().map(patch).collect::<Result<_>>()?;
         let mut constants: Vec<_> = tape.constants.iter().map(|it| (it.at, it.len, it.value)).collect();
         constants.sort_unstable();
         constants.dedup();
@@ -96,13 +120,14 @@ impl Kit {
         }
         let frames = tape.fragments.iter().flat_map(|taped| &taped.fragment.frames);
         let functions: BTreeMap<u64, u64> = frames.map(|frame| (frame.range.start, frame.range.end)).collect();
+        let (runs, pieces) = runs(target, &places, tape.fragments, &patches)?;
+        let pages = listed.chunk_by(|a, b| a.0 / PAGE == b.0 / PAGE);
         Ok(Self {
-            pieces: tape
-                .fragments
-                .into_iter()
-                .map(|taped| piece(target, &places, taped, &patches))
-                .collect::<Result<_>>()?,
-            patches: patches.iter().map(patch).collect::<Option<_>>().ok_or_else(foreign)?,
+            text: pages.map(|patches| patched_text(target, &places, patches)).collect::<Result<_>>()?,
+            patches: listed,
+            runs,
+            pieces,
+            editions: Editions::default(),
             functions: functions.into_iter().filter(|&(start, _)| start != 0).map(|(start, end)| start..end).collect(),
             is_call_free: target.call_free.is_some(),
             user: target.process.status().ok_or(Error::ModuleChanged)?.euid,
@@ -120,7 +145,7 @@ impl Kit {
 
     /// Of its optimized code.
     pub fn bytes(&self) -> u64 {
-        self.pieces.iter().filter(|piece| piece.ways_out.is_some()).map(|piece| u64::from(piece.code_len)).sum()
+        self.pieces.iter().filter(|piece| piece.is_optimized).map(|it| it.code.end.wrapping_sub(it.code.start)).sum()
     }
 }
 
@@ -136,49 +161,95 @@ fn stretches(target: &Target, tape: &Tape) -> Result<Vec<Stretch>> {
         }
         let served =
             target.modules.iter().filter(|it| it.permanent && target.cache.arena_reaching(&it.extent) == Some(arena));
-        let anchor = served.max_by_key(|module| module.is_relied_on).ok_or_else(foreign)?.extent.start;
-        Ok(Stretch { anchor, region, range })
+        // It keeps its distance from that module, so it should be the one that most of its fields lead to.
+        let frames = || tape.fragments.iter().flat_map(|taped| &taped.fragment.frames);
+        let anchor = served.max_by_key(|module| frames().filter(|it| module.extent.contains(&it.range.start)).count());
+        Ok(Stretch { anchor: anchor.ok_or_else(|| foreign(target, range.start))?.extent.start, region, range })
     };
     hulls.into_iter().map(stretch).collect()
 }
 
-fn piece(
-    target: &Target,
-    places: &Places,
-    Taped { fragment, is_optimized, tables_at }: Taped,
-    patches: &Patches,
-) -> Result<Piece> {
-    let (mut tables, mut is_known) = (Blob::default(), true);
-    let metadata = fragment.metadata_with_fields(tables_at, &mut |Field { at, width, to, from }| {
-        let both = [places.of(to), places.of(from)];
-        is_known &= both[0].is_some();
-        tables.add_field((at - tables_at) as u32, width, to, both);
-    })?;
-    let ways_out = is_optimized.then(|| {
-        let mut ways = BTreeMap::<Place, Vec<_>>::new();
-        for (at, original) in Image::ways_out(&fragment.map(), &fragment.bytes, &[patches]) {
-            // A guest from a distant module has none.
-            if let Some((place, [_, distance @ ..])) = places.of(original).zip(sites::jump(at, original)) {
-                ways.entry(place).or_default().push(((at - fragment.base) as u32, i32::from_le_bytes(distance)));
-            }
-        }
-        ways
-    });
-    Ok(Piece {
-        code: fields(target, places, &fragment)
-            .filter(|_| is_known)
-            .ok_or_else(foreign)?
-            .finish(fragment.base, fragment.bytes),
-        code_len: fragment.code_len,
-        tables: tables.finish(tables_at, metadata.bytes),
-        eh_frame_hdr: metadata.eh_frame_hdr,
-        spans: metadata.span_table,
-        ways_out,
-    })
+fn pages(start: u64, len: usize) -> Range<u64> {
+    recall::page(start)..(start + len as u64).next_multiple_of(PAGE)
 }
 
-fn fields(target: &Target, places: &Places, fragment: &Fragment) -> Option<Blob> {
-    let mut blob = Blob::default();
+/// Puts `bytes` in the run that is to hold them.
+fn paste<'a>(runs: &'a mut [Run], at: u64, bytes: &[u8]) -> &'a mut Run {
+    let run = &mut runs[runs.partition_point(|run| run.contents.at <= at) - 1];
+    run.within = at;
+    run.contents.bytes[(at - run.contents.at) as usize..][..bytes.len()].copy_from_slice(bytes);
+    run
+}
+
+fn runs(target: &Target, places: &Places, taped: Vec<Taped>, patches: &Patches) -> Result<(Vec<Run>, Vec<Piece>)> {
+    let (mut all, mut covered) = (Vec::new(), RangeSet::new());
+    for taped in taped.into_iter().filter(|it| !it.fragment.bytes.is_empty()) {
+        let mut fields = Vec::new();
+        let tables = taped.fragment.metadata_with_fields(taped.tables_at, &mut |field| fields.push(field))?;
+        covered.insert(pages(taped.fragment.base, taped.fragment.bytes.len()));
+        covered.insert(pages(taped.tables_at, tables.bytes.len()));
+        all.push((taped, tables, fields));
+    }
+    let blank = |Range { start, end }| Run {
+        within: start,
+        contents: Blob::new(start, vec![0; (end - start) as usize]),
+        image: None,
+    };
+    let (mut runs, mut pieces, mut ways_out): (Vec<Run>, _, _) =
+        (covered.into_iter().map(blank).collect(), Vec::new(), BTreeMap::<u64, Vec<_>>::new());
+    for (Taped { fragment, is_optimized, tables_at }, tables, fields) in all {
+        let run = paste(&mut runs, tables_at, &tables.bytes);
+        for Field { at, width, to, from } in fields {
+            let place = places.of(to).ok_or_else(|| foreign(target, to))?;
+            run.contents.add_field(at, width, to, [Some(place), places.of(from)]);
+        }
+        let run = paste(&mut runs, fragment.base, &fragment.bytes);
+        add_fields(target, places, &fragment, &mut run.contents)?;
+        if is_optimized {
+            let ways = Image::ways_out(&fragment.map(), &fragment.bytes, &[patches]);
+            ways_out.entry(run.contents.at).or_default().extend(ways);
+        }
+        let code = fragment.base..fragment.base + u64::from(fragment.code_len);
+        pieces.push(Piece { is_optimized, code, eh_frame_hdr: tables.eh_frame_hdr, spans: tables.span_table });
+    }
+    for Run { contents, image, .. } in &mut runs {
+        contents.sort_fields();
+        *image = ways_out.get(&contents.at).map(|ways| recalled(contents.clone(), places, ways));
+    }
+    Ok((runs, pieces))
+}
+
+/// `code` with a jump to the original at each of its `ways_out`.
+fn recalled(mut code: Blob, places: &Places, ways_out: &[(u64, u64)]) -> Blob {
+    // A guest from a distant module has none.
+    let jump = |&(at, original): &(u64, u64)| Some((at, places.of(original)?, sites::jump(at, original)?));
+    let jumps: Vec<_> = ways_out.iter().filter_map(jump).collect();
+    code.drop_fields(&jumps.iter().map(|&(at, ..)| at..at + PATCH_LEN as u64).collect());
+    for (at, place, bytes) in jumps {
+        code.bytes[(at - code.at) as usize..][..PATCH_LEN].copy_from_slice(&bytes);
+        code.add_field(at + 1, Width::Signed32, 0, [Some(place), places.of(at)]);
+    }
+    code.sort_fields();
+    code
+}
+
+/// For the patches of one page.
+fn patched_text(target: &Target, places: &Places, patches: &[(u64, Bytes, Bytes)]) -> Result<Blob> {
+    let (start, end) = (patches[0].0, patches[patches.len() - 1].0 + PATCH_LEN as u64);
+    let bytes = target.modules.at(start).and_then(|module| module.file_bytes(start, (end - start) as usize));
+    let mut text = Blob::new(start, bytes.ok_or_else(|| foreign(target, start))?);
+    for &(at, _, patched) in patches {
+        let both = [sites::leads_to(at, patched), Some(at)].map(|address| places.of(address?));
+        if both.contains(&None) {
+            return Err(foreign(target, at));
+        }
+        text.bytes[(at - start) as usize..][..PATCH_LEN].copy_from_slice(&patched);
+        text.add_field(at + 1, Width::Signed32, 0, both);
+    }
+    Ok(text)
+}
+
+fn add_fields(target: &Target, places: &Places, fragment: &Fragment, blob: &mut Blob) -> Result<()> {
     for relocation in &fragment.relocations {
         // Linking has pointed some far pointers at copies since they were emitted.
         let word = fragment.bytes.get(relocation.offset as usize..).and_then(<[u8]>::first_chunk);
@@ -186,9 +257,8 @@ fn fields(target: &Target, places: &Places, fragment: &Fragment) -> Option<Blob>
             .filter(|_| relocation.width == Width::Whole64 && relocation.anchors == [Anchor::Outside, Anchor::Fixed]);
         let relocation =
             Relocation { to: linked.map_or(relocation.to, |word| u64::from_le_bytes(*word)), ..*relocation };
-        // A field that holds anything else would be moved wrongly.
         if !relocation.is_in(&fragment.bytes) {
-            return None;
+            return Err(refuse("a field of its code holds another address than is listed"));
         }
         let span = fragment.spans[..fragment.spans.partition_point(|span| span.offset <= relocation.offset)].last();
         // An operand of the original's moves with its module, even if it points beyond that.
@@ -198,16 +268,18 @@ fn fields(target: &Target, places: &Places, fragment: &Fragment) -> Option<Blob>
                 && (span.kind == SpanKind::Copied || (is_wild && places.of(relocation.to).is_none()))
         };
         let copied = span.filter(is_operand);
-        let place = |address: u64, anchor| -> Option<Option<Place>> {
+        let known = |address: u64| places.of(address).map(Some).ok_or_else(|| foreign(target, address));
+        let place = |address: u64, anchor| -> Result<Option<Place>> {
             match anchor {
-                Anchor::Fixed => Some(None),
-                Anchor::Fragment => places.of(fragment.base).map(Some),
-                Anchor::Outside => places.of(copied.map_or(address, |span| span.original)).map(Some),
-                Anchor::PerhapsOutside => Some(places.of(address)),
+                Anchor::Fixed => Ok(None),
+                Anchor::Fragment => known(fragment.base),
+                Anchor::Outside => known(copied.map_or(address, |span| span.original)),
+                Anchor::PerhapsOutside => Ok(places.of(address)),
             }
         };
         let both = [place(relocation.to, relocation.anchors[0])?, place(relocation.from, relocation.anchors[1])?];
-        blob.add_field(relocation.offset, relocation.width, relocation.to.wrapping_sub(relocation.from), both);
+        let at = fragment.base + u64::from(relocation.offset);
+        blob.add_field(at, relocation.width, relocation.to.wrapping_sub(relocation.from), both);
     }
-    Some(blob)
+    Ok(())
 }

@@ -20,6 +20,8 @@ pub(super) struct Needed {
     checksum: [u8; 32],
     findings: Findings,
     refusal: Option<Refusal>,
+    /// How many mappings its code has.
+    texts: usize,
     pub extent: Range<u64>,
     pub is_relied_on: bool,
 }
@@ -53,6 +55,7 @@ impl Cast {
             checksum: images::checksum(&module.image),
             findings: Findings::clone(&module.findings),
             refusal: module.refusal,
+            texts: module.text.len(),
             extent: module.extent.clone(),
             is_relied_on: module.is_relied_on,
         };
@@ -66,11 +69,11 @@ impl Cast {
         }
     }
 
-    /// Whether a process that has just begun has mapped as many files.
+    /// Whether a process that has just begun has mapped as much code from files.
     pub fn may_be_loaded_in(&self, process: &Process) -> Result<bool> {
         let mut files = process.mappings()?;
         files.retain(|mapping| mapping.executable && matches!(mapping.backing, Backing::File { .. }));
-        Ok(files.len() >= self.0.len())
+        Ok(files.len() >= self.0.iter().fold(0, |sum, needed| needed.texts.saturating_add(sum)))
     }
 
     /// Where they are among `modules`.

@@ -10,7 +10,7 @@ use reopt_process::{PAGE, ProcessError, Syscall};
 use reopt_rewrite::instrument::{PAIRS_LEN, TargetMap, control};
 use serde::{Deserialize, Serialize};
 
-use super::blob::Shifts;
+use super::install::{Placed, Sharing};
 use super::kit::Kit;
 use super::modules::Cast;
 use crate::counting::profiler::{FUEL, Legend, Snapshot, Wiring};
@@ -48,7 +48,7 @@ pub(crate) struct Readings {
 /// The copy in one process. Its counters are in a file, so they outlast the process and take in what its forks count.
 /// Its control blocks are not: a fork must run out of fuel by itself.
 pub(crate) struct Counting {
-    shifts: Shifts,
+    pub placed: Placed,
     controls: Vec<u64>,
     file: File,
     /// In the file's order, at their former addresses.
@@ -58,8 +58,8 @@ pub(crate) struct Counting {
 impl Probes {
     /// The process must be held, since it has a descriptor of ours for a moment. The window is closed.
     pub fn install(&self, target: &mut Target) -> Result<Counting> {
-        let (shifts, Wiring { controls, tables, counters, slots, landings }) =
-            (self.kit.write(target, Owner::LASTING)?, &self.wiring);
+        let mut placed = self.kit.write(target, (Owner::LASTING, Layer::Gates), Sharing::Nothing)?;
+        let (shifts, Wiring { controls, tables, counters, slots, landings }) = (&placed.shifts, &self.wiring);
         // Code that is only guessed to be code, and never runs, can lead anywhere.
         let words =
             |values: &[u64]| values.iter().map(|&it| shifts.moved(it).unwrap_or(it).to_le_bytes()).collect::<Vec<_>>();
@@ -86,11 +86,11 @@ impl Probes {
         let shared: RangeSet<u64> = pages.chain(std::iter::once(tables.pairs..tables.pairs + PAIRS_LEN)).collect();
         let shared = Vec::from_iter(shared);
         let file = share(target, &shared.iter().map(|range| shifts.range(range)).collect::<Result<Vec<_>>>()?)?;
-        self.kit.enter(target, &shifts, Layer::Gates)?;
-        Ok(Counting { shifts, controls, file, shared })
+        self.kit.enter(target, &mut placed)?;
+        Ok(Counting { placed, controls, file, shared })
     }
 
-    pub fn read(&self, Counting { shifts, file, shared, .. }: &Counting) -> Result<Readings> {
+    pub fn read(&self, Counting { placed: Placed { shifts, .. }, file, shared, .. }: &Counting) -> Result<Readings> {
         let read = |at: u64, len: usize| {
             let before = shared.iter().take_while(|range| range.start <= at).map(|it| it.end.min(at) - it.start);
             let mut bytes = vec![0; len];
@@ -118,10 +118,6 @@ impl Counting {
             (control::LOW, if is_open { 0 } else { control::CLOSED }),
         ];
         target.steer(self.controls.iter().flat_map(|at| words.map(|(word, value)| (at + word, value))))
-    }
-
-    pub fn shifts(&self) -> &Shifts {
-        &self.shifts
     }
 }
 

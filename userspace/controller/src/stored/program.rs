@@ -29,6 +29,17 @@ pub(crate) struct Recipe {
     pub file: FileKey,
     /// Those of its environment that steer the loader.
     pub variables: Vec<(String, OsString)>,
+    /// Unless it ran as we do.
+    pub sandbox: Option<Sandbox>,
+}
+
+/// Where and as whom a launch ran.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Sandbox {
+    /// The device and inode of its root folder.
+    pub root: (u64, u64),
+    pub user: u32,
+    pub group: u32,
 }
 
 /// The number of samples at each offset in each file.

@@ -189,7 +189,8 @@ impl Engine {
             let is_frozen = process.health == Health::Frozen;
             process.has_hung |= is_frozen;
             let load = if is_frozen { 0.0 } else { process.load };
-            events.extend(is_due.then_some(Event::Measured { pid, load, is_parent: process.is_parent }));
+            let (is_parent, works_in_forks) = (process.is_parent, process.is_parent && pid % 2 == 0 && load > 0.5);
+            events.extend(is_due.then_some(Event::Measured { pid, load, works_in_forks, is_parent }));
             events.extend(is_gone.then_some(Event::Gone { pid }));
             !is_gone
         });

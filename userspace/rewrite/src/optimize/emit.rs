@@ -27,8 +27,17 @@ pub(super) fn emit(
 ) -> Result<(Asm, Vec<Guess>), EmitError> {
     let mut asm = Asm::new(room);
     let (labels, tables) = (graph.nodes.iter().map(|_| asm.label()).collect(), Tables::new(&mut asm, graph));
-    let mut emitter =
-        Emitter { asm, graph, labels, tables, counters: options.counters.clone(), guesses: BTreeMap::new() };
+    let least_count_to_pad =
+        (options.is_for_skylake && options.runs(Pass::JumpBoundaries)).then_some(options.hot_count);
+    let mut emitter = Emitter {
+        asm,
+        graph,
+        labels,
+        tables,
+        least_count_to_pad,
+        counters: options.counters.clone(),
+        guesses: BTreeMap::new(),
+    };
     let ways_out = WaysOut::find(graph, order);
     for (position, &id) in order.iter().enumerate() {
         if position.is_multiple_of(NODES_PER_PAUSE) {
@@ -68,6 +77,8 @@ pub(super) struct Emitter<'a> {
     pub graph: &'a Graph<'a>,
     pub labels: Vec<Label>,
     pub tables: Tables,
+    /// For `jump-boundaries`, if that runs.
+    pub least_count_to_pad: Option<u64>,
     counters: Range<u64>,
     guesses: BTreeMap<(u64, GuessKind), Guess>,
 }
@@ -112,9 +123,7 @@ impl Emitter<'_> {
     fn node(&mut self, id: NodeId, next: Option<NodeId>) -> Result<(), EmitError> {
         let node = &self.graph.nodes[id];
         let (function, block, last) = (self.graph.function(node), self.graph.block(node), self.graph.last(node));
-        if !matches!(node.end, End::Dispatch(_)) {
-            self.asm.copy(function, self.graph.body(node));
-        }
+        let clear = if matches!(node.end, End::Dispatch(_)) { None } else { self.copy_body(node, next) };
         if let Some(outcome) = node.after_guard.filter(|_| !matches!(node.end, End::Guard { .. })) {
             self.leave_guards(node, outcome)?;
         }
@@ -165,6 +174,7 @@ impl Emitter<'_> {
             End::Dispatch(ref dispatch) => self.dispatch(id, dispatch, next)?,
             End::Leave => self.asm.exit(function, block, To::Address),
         }
+        clear.inspect(|&begun| self.asm.end_clear(begun));
         Ok(())
     }
 }

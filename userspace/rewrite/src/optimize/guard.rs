@@ -9,7 +9,8 @@ use crate::transfer::Transfer;
 
 impl Emitter<'_> {
     pub(super) fn transfer(&self, node: &Node) -> Transfer {
-        Transfer::of(self.graph.function(node), self.graph.block(node))
+        let targets = self.graph.targets(node).into_iter().map(|(target, _)| target);
+        Transfer::of(self.graph.function(node), self.graph.block(node)).expecting(targets)
     }
 
     pub(super) fn guard(
@@ -19,11 +20,15 @@ impl Emitter<'_> {
         [hit, miss]: [Edge; 2],
         next: Option<NodeId>,
     ) -> Result<(), EmitError> {
-        let missed = self.to(miss.to);
-        self.transfer(node).compare(&mut self.asm, target, missed)?;
+        let clear = self.minds_boundaries(node).then(|| {
+            self.transfer(node).within_guard(&mut self.asm);
+            self.asm.begin_clear()
+        });
+        self.transfer(node).compare(&mut self.asm, target)?;
         let follows = |edge: Edge| Some(edge.to) == next.map(Goal::Node);
         let (condition, taken, other) = if follows(miss) { (cc::EQUAL, hit, miss) } else { (cc::NOT_EQUAL, miss, hit) };
         self.asm.jump(Some(condition), self.to(taken.to));
+        clear.inspect(|&begun| self.asm.end_clear(begun));
         if !follows(other) {
             self.asm.jump(None, self.to(other.to));
         }

@@ -1,5 +1,6 @@
 //! The optimized copy: only code that ran, in the order that the counts suggest, with no instrumentation on its paths.
 
+mod boundaries;
 mod call_order;
 mod dispatch;
 mod dump;
@@ -23,6 +24,7 @@ mod ways_out;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+pub use self::boundaries::is_skylake;
 use graph::Graph;
 pub use unit::Unit;
 
@@ -40,8 +42,11 @@ pub enum Pass {
     Split,
     FunctionOrder,
     Align,
+    JumpBoundaries,
     /// Not a change to the code: whoever maps it asks for them.
     HugePages,
+    /// Nor is this, which is for the program's data.
+    HugeData,
 }
 
 impl Pass {
@@ -57,7 +62,9 @@ impl Pass {
         (Self::Split, "split"),
         (Self::FunctionOrder, "function-order"),
         (Self::Align, "align"),
+        (Self::JumpBoundaries, "jump-boundaries"),
         (Self::HugePages, "huge-pages"),
+        (Self::HugeData, "huge-data"),
     ];
 }
 
@@ -104,6 +111,8 @@ pub struct Options {
     pub banned: BTreeSet<(u64, GuessKind)>,
     /// Zeroed, writable memory within reach, for one word per guess. Failures beyond it are not counted.
     pub counters: Range<u64>,
+    /// The code is for a processor of the Skylake family.
+    pub is_for_skylake: bool,
 }
 
 impl Options {

@@ -18,8 +18,10 @@ pub mod entry {
     pub const ROLE: i32 = 40;
     /// Whether the fragment lies within a module.
     pub const IS_IN_TEXT: i32 = 48;
-    /// Written last.
+    /// Its first byte is written last. Without that byte, the word is to be added to each original address in the
+    /// span table. It is zero but in stored code, which so has the same table in each process.
     pub const READY: i32 = 56;
+    pub const SHIFT_MASK: i32 = !0xff;
 }
 
 /// Leaves `rax` at the entry that holds `address`, or goes to `missing`.
@@ -107,6 +109,11 @@ fn translate(a: &mut CodeAssembler, directory: u64, is_exact: bool) -> Result<()
     a.shr(rsi, 8)?;
     // A routine of ours stands for no address.
     a.jz(keep)?;
+    a.mov(rdi, qword_ptr(rax + entry::READY))?;
+    a.and(rdi, entry::SHIFT_MASK)?;
+    a.add(rsi, rdi)?;
+    a.shl(rsi, 8)?;
+    a.shr(rsi, 8)?;
     a.cmp(byte_ptr(rcx + KIND), i32::from(PACKED_COPIED))?;
     a.jne(taken)?;
     a.sub(edx, dword_ptr(rcx))?;

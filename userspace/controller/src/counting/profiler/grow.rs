@@ -8,7 +8,7 @@ use reopt_rewrite::{Block, Function, Program};
 use rustc_hash::FxHashMap;
 
 use super::state::{Bank, Profiler, Requests, Slots};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::patching::arena::{Owner, Region};
 use crate::patching::cache::{Installable, Placement, Tables};
 use crate::patching::checker::{self, Links};
@@ -19,6 +19,10 @@ use crate::patching::{pacing, restore};
 /// The original code in one fragment, which bounds the controller's memory.
 const BATCH_BYTES: usize = 256 << 10;
 const MAX_COPIES: usize = 6;
+/// For its runs, for the way out that falls through, and to spare.
+const COUNTERS_PER_BLOCK: u64 = 4;
+/// Each is a mapping, which adds to the cost of a fork.
+const SHARED_BYTES: u64 = 1 << 20;
 
 impl Profiler {
     /// Copies what is wished for, then links and patches. Returns the number of functions copied.
@@ -137,17 +141,35 @@ impl Profiler {
         let (cache, mut mapper, _) = target.space();
         cache.add_control(&mut mapper, control, tables)?;
         let environment = Environment { control, pairs, targets, atomic: self.atomic };
-        self.banks.insert(arena, Bank { environment, counters: Default::default() });
+        self.banks.insert(arena, Bank { environment, counters: Default::default(), shared: 0..0 });
         Ok(environment)
+    }
+
+    /// Where `take_counters` will find up to `count` of them.
+    fn next_counter(&mut self, target: &mut Target, arena: usize, count: u64) -> Result<u64> {
+        let owner = self.claim_owner(target);
+        let Some(bank) = self.banks.get_mut(&arena).filter(|_| target.process.follows_forks()) else {
+            return Ok(target.cache.arenas[arena].room(Region::Data).start);
+        };
+        if bank.shared.end - bank.shared.start < count * 8 {
+            bank.shared = target.take_shared(arena, SHARED_BYTES.max(count * 8), owner)?;
+        }
+        Ok(bank.shared.start)
     }
 
     /// Takes counters for the arena's bank, which must exist. Returns the first one's address.
     pub(super) fn take_counters(&mut self, target: &mut Target, arena: usize, count: u64) -> Result<u64> {
-        let owner = self.claim_owner(target);
-        let at = target.take(arena, Region::Data, count * 8, owner)?;
-        // Up to the next one's place, so that they join.
-        let end = target.cache.arenas[arena].room(Region::Data).start;
-        self.banks.entry(arena).and_modify(|bank| bank.counters.extend((at < end).then_some(at..end)));
+        let (at, owner) = (self.next_counter(target, arena, count)?, self.claim_owner(target));
+        let Some(bank) = self.banks.get_mut(&arena) else { return Ok(at) };
+        let end = if target.process.follows_forks() {
+            bank.shared.start += count * 8;
+            bank.shared.start
+        } else {
+            target.take(arena, Region::Data, count * 8, owner)?;
+            // Up to the next one's place, so that they join.
+            target.cache.arenas[arena].room(Region::Data).start
+        };
+        bank.counters.extend((at < end).then_some(at..end));
         Ok(at)
     }
 
@@ -162,7 +184,8 @@ impl Profiler {
         outgoing.sort_unstable();
         outgoing.dedup();
         let slots = target.take(arena, Region::Counting, outgoing.len() as u64 * 8, owner)?;
-        let counters = target.cache.arenas[arena].room(Region::Data).start;
+        let blocks: usize = functions.iter().map(|function| function.blocks.len()).sum();
+        let counters = self.next_counter(target, arena, blocks as u64 * COUNTERS_PER_BLOCK)?;
         let mut linker = BatchLinker::new(self, &target.modules, counters, slots);
         let emitted =
             instrument::emit(target.cache.arenas[arena].room(Region::Counting), &environment, functions, &mut linker)?;
@@ -183,7 +206,9 @@ impl Profiler {
         let Some(verified) = checker::check(target, arena, &emitted.fragment, functions, &links)? else {
             return Ok(false);
         };
-        self.take_counters(target, arena, (next_counter - counters) / 8)?;
+        if self.take_counters(target, arena, (next_counter - counters) / 8)? != counters {
+            return Err(Error::MemoryCap);
+        }
         target.process.write(slots.base, &slots.bytes())?;
         target.install(Installable::Verified(&verified, &emitted.fragment), Placement::Support(arena, owner))?;
         self.slots.push(slots);
@@ -242,14 +267,15 @@ impl Slots {
 /// Takes over an earlier copy's tables if there are any. Once its code is dismissed, that starts no more searches, but a
 /// frame that returns into it may count a few stray pairs, which `exact` counts cannot have.
 fn empty_tables(target: &mut Target, arena: usize, exact: bool) -> Result<Tables> {
-    let Some(tables) = target.cache.spare_tables.filter(|_| !exact) else {
+    let (with_forks, mappings) = (target.process.follows_forks(), target.process.mappings()?);
+    let is_own = |tables: &Tables| mappings.iter().any(|it| it.range.contains(&tables.pairs) && !it.shared);
+    let Some(tables) = target.cache.spare_tables.filter(|tables| !exact && !with_forks && is_own(tables)) else {
         let owner = if exact { Owner::LASTING } else { Owner::TABLES };
+        let shared = with_forks.then(|| target.take_shared(arena, PAIRS_LEN, owner)).transpose()?;
         // Whole pages, so that no entry of a table straddles two.
         let mut pages = |region, len| target.take(arena, region, len + PAGE, owner).map(|at| at.next_multiple_of(PAGE));
-        return Ok(Tables {
-            pairs: pages(Region::Data, PAIRS_LEN)?,
-            targets: pages(Region::Counting, TargetMap::LEN)?,
-        });
+        let pairs = shared.map_or_else(|| pages(Region::Data, PAIRS_LEN), |shared| Ok(shared.start))?;
+        return Ok(Tables { pairs, targets: pages(Region::Counting, TargetMap::LEN)? });
     };
     restore::dismiss_copies(target)?;
     const EMPTY: [u8; PAGE as usize] = [0; PAGE as usize];

@@ -48,6 +48,8 @@ pub(super) struct Tracked {
 pub(super) struct Bank {
     pub(super) environment: Environment,
     pub(super) counters: RangeSet<u64>,
+    /// If the process's forks count too: the counters that they share, and that are not taken yet.
+    pub(super) shared: Range<u64>,
 }
 
 /// Pointers through which copied code reaches code that had no copy yet: each one's original address and value.

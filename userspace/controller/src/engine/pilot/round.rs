@@ -124,7 +124,7 @@ impl Rounds {
 
     pub fn sample(&mut self, session: &mut Session) -> Result<()> {
         self.begin(session)?;
-        if let Some(code) = session.inherited.take() {
+        if let Some(code) = session.inherited.take_if(|_| session.layouts.shares) {
             self.take_over(session, &code)?;
         }
         session.enter(Phase::Sampling);
@@ -134,9 +134,10 @@ impl Rounds {
         session.display.samples += self.hot.samples.len();
         self.obstacle = outlook::obstacle(target, &self.hot.samples).filter(|_| self.hot.trigger_sites.is_empty());
         match self.obstacle.clone().filter(|_| !self.is_hooked && !options.wait) {
-            Some(why) => Err(Error::Unsupported { pid: target.process.pid(), why }),
-            None => self.forget_stale_copies(session),
+            Some(why) => return Err(Error::Unsupported { pid: target.process.pid(), why }),
+            None => self.forget_stale_copies(session)?,
         }
+        session.inherited.take().map_or(Ok(()), |code| self.start_from_store(session, &code))
     }
 
     fn hook(&mut self, session: &mut Session) -> Result<()> {
@@ -190,7 +191,7 @@ impl Rounds {
         self.hook(session)?;
         self.forget_stale_copies(session)?;
         self.counts = Vec::new();
-        let is_thorough = is_thorough || session.options.cache_size.is_some();
+        let is_thorough = is_thorough || session.options.cache_size.is_some() || session.target.process.follows_forks();
         let effort = match self.series.done {
             _ if is_thorough => Effort::THOROUGH,
             0 => Effort::FIRST,

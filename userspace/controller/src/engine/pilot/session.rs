@@ -39,7 +39,7 @@ pub(super) struct Session {
     pub has_lost: bool,
     /// From the latest trial on this load, and when that ended.
     pub speedup: Option<(Speedup, SystemTime)>,
-    /// The code of its family, until it has that too.
+    /// The code of its family or of the store, until it has that too.
     pub inherited: Option<Arc<SharedCode>>,
     refreshed: Time,
 }

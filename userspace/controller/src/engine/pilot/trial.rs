@@ -76,7 +76,7 @@ impl Trials {
     fn put_in_meter(&mut self, session: &mut Session) -> Result<bool> {
         let Session { target, layouts, .. } = session;
         if let Some((counts, at, cpu_time)) = self.unmetered.take() {
-            let parallelism = target.process.cpu_time()?.saturating_sub(cpu_time).div_duration_f64(at.elapsed());
+            let parallelism = target.process.work_time()?.saturating_sub(cpu_time).div_duration_f64(at.elapsed());
             self.meter = match Meter::build(target, layouts, &counts, parallelism) {
                 Err(Error::MemoryCap | Error::NearLimit(_)) => Meter::default(),
                 other => other?,
@@ -161,14 +161,14 @@ impl Trials {
 fn wait_for_work(session: &mut Session, rigour: Rigour, adapts: bool) -> Result<Option<Outcome>> {
     let (tuning, is_patient) = (session.options.tuning, rigour == Rigour::Final && session.options.wait);
     loop {
-        let (began, before) = (Instant::now(), session.target.process.cpu_time()?);
+        let (began, before) = (Instant::now(), session.target.process.work_time()?);
         while began.elapsed() < tuning.idle_time {
             session
                 .observe(began.elapsed().clamp(tuning.trial_slice.min(tuning.watch_tick), tuning.watch_tick), adapts)?;
             if adapts && session.wants_round() {
                 return Ok(Some(Outcome::MovedOn));
             }
-            if session.target.process.cpu_time()?.saturating_sub(before) >= tuning.idle_time.mul_f64(BUSY) {
+            if session.target.process.work_time()?.saturating_sub(before) >= tuning.idle_time.mul_f64(BUSY) {
                 return Ok(None);
             }
         }

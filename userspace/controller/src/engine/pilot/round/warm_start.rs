@@ -15,6 +15,8 @@ use crate::optimizing::pool::Fresh;
 use crate::optimizing::{heat, optimizer, warm};
 use crate::patching::libraries;
 
+/// The share of the samples that a stored profile must have counts for.
+const LEAST_KNOWN: f64 = 0.5;
 const LOADER_POLL: Duration = Duration::from_millis(10);
 const LOADER_PATIENCE: Duration = Duration::from_secs(10);
 /// A program that has only just begun gets this long to bind its calls to libraries, which copies can then skip.
@@ -25,7 +27,21 @@ const LARGE_BYTES: u64 = 600 << 10;
 const STAGE_SHARES: [f64; 2] = [0.93, 0.999];
 
 impl Rounds {
-    /// Gives a family's pilot the code that its siblings have.
+    /// Gives a lone process the code of a stored profile, if that knows most of what it has just been seen to run.
+    pub(super) fn start_from_store(&mut self, session: &mut Session, code: &SharedCode) -> Result<()> {
+        let known = warm::share_counted(&session.target.modules, &code.profile, &self.hot.samples);
+        if known >= LEAST_KNOWN && self.obstacle.is_none() {
+            session.note("starting from the stored profile".into());
+            session.enter(Phase::Optimizing);
+            session.watch.rest();
+            self.take_over(session, code)?;
+            session.name_code();
+            announce(session, true);
+        }
+        Ok(())
+    }
+
+    /// Gives a pilot the code that its siblings have, or would have.
     pub(super) fn take_over(&mut self, session: &mut Session, code: &SharedCode) -> Result<()> {
         self.hook(session)?;
         let layouts = code.layouts(&mut session.target, &session.options)?;
@@ -33,8 +49,8 @@ impl Rounds {
         let time = code.profile.duration.zip(code.profile.duty_cycle).and_then(|(lasted, duty)| {
             Duration::try_from_secs_f64(lasted.as_secs_f64() * duty).ok().filter(|time| !time.is_zero())
         });
-        session.layouts = layouts;
-        session.layouts.shares = true;
+        let shares = std::mem::replace(&mut session.layouts, layouts).shares;
+        session.layouts.shares = shares;
         let time = time.unwrap_or(Duration::from_secs(1));
         session.layouts.seed(&session.target, Fresh { counts: &self.counts, time, is_new_load: true });
         self.note_copies(&session.target, |rounds, extent| rounds.counts.iter().any(|it| extent.contains(&it.start)));
