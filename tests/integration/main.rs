@@ -8,6 +8,7 @@ mod death;
 mod families;
 mod fleet;
 mod hazards;
+mod huge_data;
 mod leaving;
 mod loops;
 mod refusals;

@@ -3,6 +3,7 @@
 mod agent;
 mod bolt;
 mod builds;
+mod heaps;
 mod kills;
 mod links;
 mod loops;
@@ -46,13 +47,14 @@ use self::workloads::Workload;
 use crate::host;
 
 /// In the order of the page.
-const SECTIONS: [Section; 18] = [
+const SECTIONS: [Section; 19] = [
     stock::SECTION,
     mixes::SECTION,
     peak::SECTION,
     pgbench::SECTION,
     restarts::SECTION,
     builds::SECTION,
+    heaps::SECTION,
     links::SECTION,
     stops::SECTION,
     kills::SECTION,
@@ -87,7 +89,7 @@ pub struct Args {
     /// How long each copy is measured
     #[arg(long, default_value_t = DEFAULT_SECONDS, value_parser = clap::value_parser!(u64).range(1..))]
     seconds: u64,
-    /// Fresh processes for each figure of stock, mixes, peak, bolt and pgo; the median counts
+    /// Fresh processes for each figure of stock, mixes, peak, heaps, bolt and pgo; the median counts
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
     /// The page to write, from the top of the checkout
