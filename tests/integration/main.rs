@@ -14,6 +14,7 @@ mod loops;
 mod refusals;
 mod runtimes;
 mod selection;
+mod selectors;
 mod speculation;
 mod stored;
 mod support;

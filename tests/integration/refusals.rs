@@ -22,6 +22,26 @@ fn a_thread_instead_of_a_process() {
 }
 
 #[test]
+fn the_advice_names_the_capability_that_is_missing_and_that_suffices() {
+    let mut other = Command::new("setpriv");
+    let mut cat = Child::spawn(other.args(["--reuid=1", "--regid=1", "--clear-groups", "cat"]));
+    cat.send("ready");
+    cat.stdout_line("ready");
+    let doctor = |wrapper: &str| {
+        let line = format!("{wrapper} {REOPT} doctor -p {}", cat.pid());
+        Child::spawn(Command::new("sh").args(["-c", &line])).finish().stdout
+    };
+    let with = |capabilities: &str| doctor(&format!("setpriv --bounding-set=-all{capabilities}"));
+    assert!(with("").contains("fix: run as root or with CAP_SYS_PTRACE and CAP_DAC_OVERRIDE\n"));
+    let said = with(",+sys_ptrace");
+    assert!(said.contains("no permission to trace it") && !said.contains("CAP_SYS_PTRACE"), "{said}");
+    assert!(said.contains("fix: run as root or with CAP_DAC_OVERRIDE\n"), "{said}");
+    assert!(with(",+sys_ptrace,+dac_override").contains("cat is a native x86-64 program"));
+    let said = doctor("unshare --user --map-root-user");
+    assert!(said.contains("outside this user namespace") && !said.contains("any process may be traced"), "{said}");
+}
+
+#[test]
 fn no_permission() {
     let target = words();
     let arguments = ["--bounding-set=-sys_ptrace", REOPT, "attach", "-p", &target.pid().to_string()];

@@ -3,7 +3,7 @@
 use reopt_image::Image;
 
 use crate::attach::words;
-use crate::support::{Build, Reopt, Target};
+use crate::support::{Build, Process, Reopt, Target};
 
 const LEFT_OUT: &str = "left out by --include or --exclude";
 
@@ -15,6 +15,17 @@ fn excluding_a_module_leaves_its_text_alone() {
     reopt.wait_until_measured();
     assert_eq!(target.process().patched_files(), ["libc.so.6"]);
     assert!(target.finish_unharmed(reopt).stdout.contains(LEFT_OUT));
+}
+
+#[test]
+fn run_takes_the_same_flags() {
+    let program = Build::new("attach/words.c").program();
+    let mut run = Reopt::start(&format!("run -v --exclude wor?s -- {}", program.display()));
+    run.wait_until_optimized();
+    let target = Process(run.pid()).children().into_iter().find(|child| child.status("Name") == "words").unwrap();
+    target.wait_until_patched();
+    assert!(!target.patched_files().contains(&"words".to_owned()));
+    run.finish().success();
 }
 
 #[test]

@@ -36,6 +36,24 @@ fn separate_debug_files_are_found() {
 }
 
 #[test]
+fn split_debug_information_reads_as_whole_information_does() {
+    for compiler in ["g++ -O2 -gdwarf-4", "g++ -O2 -gdwarf-5", "clang++-22 -O2 -gdwarf-5"] {
+        let whole = Scratch::recorded(compiler, "shapes.cpp").run("reopt export p -f llvm");
+        let scratch = Scratch::recorded(&format!("{compiler} -gsplit-dwarf"), "shapes.cpp");
+        assert_eq!(scratch.run("reopt export p -f llvm"), whole, "{compiler}");
+        let expected = scratch.run("reopt export p -f lcov");
+        scratch.run("mkdir away && mv *.dwo away");
+        assert!(scratch.error("reopt export p -f lcov").contains("shapes.dwo is missing"));
+        assert_eq!(scratch.run("reopt export p -f lcov --debug-dir away"), expected);
+        // LLVM's packer can hang on what gcc writes for DWARF 5, and GNU's knows only DWARF 4.
+        if compiler != "g++ -O2 -gdwarf-5" {
+            scratch.run("llvm-dwp-22 away/*.dwo -o program.dwp");
+            assert_eq!(scratch.run("reopt export p -f lcov"), expected, "{compiler}");
+        }
+    }
+}
+
+#[test]
 fn supplementary_files_are_followed() {
     let scratch = Scratch::recorded("g++ -O2 -g", "shapes.cpp");
     let expected = scratch.run("reopt export p -f llvm");

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use reopt_profile::Profile;
 
-use crate::support::{Scratch, marked};
+use crate::support::{Scratch, data, marked};
 
 const BY_LINE: &str = "clang-22 -O2 -g -fdebug-info-for-profiling -fno-pie -no-pie";
 const BY_PROBE: &str = "clang-22 -O2 -g -fpseudo-probe-for-profiling -fno-pie -no-pie";
@@ -128,6 +128,37 @@ fn lcov_has_lines_and_branches() {
     ] {
         assert!(lcov.contains(&format!("\n{record}\n")), "{record} in {lcov}");
     }
+}
+
+#[test]
+fn lcov_2_accepts_a_cxx_program() {
+    let lcov = "${XDG_CACHE_HOME:-$HOME/.cache}/reopt-xtask/lcov_2.3.1-1_all/usr";
+    for compiler in ["g++ -O0 -g", "g++ -O2 -g", "clang++-22 -O0 -g", "clang++-22 -O2 -g"] {
+        let scratch = Scratch::recorded(compiler, "shapes.cpp");
+        let coverage = scratch.run("reopt export p -f lcov -o p.info && cat p.info");
+        let summary =
+            scratch.run(&format!("PERL5LIB={lcov}/lib/lcov {lcov}/bin/genhtml --branch-coverage -o html p.info"));
+        assert!(summary.contains("branches....: ") && coverage.contains("\nFNDA:1,main\n"), "{compiler}: {summary}");
+    }
+}
+
+#[test]
+fn pprof_disassembles_a_program_at_any_address() {
+    for flags in ["-fno-pie -no-pie", "-fPIE -pie"] {
+        let scratch = Scratch::recorded(&format!("gcc -O2 -g {flags}"), "orders.c");
+        let listing =
+            scratch.run("reopt export p -f pprof -o p.pb.gz && go tool pprof -disasm '^price$' program p.pb.gz");
+        assert!(listing.contains("ROUTINE ======================== price"), "{flags}: {listing}");
+        assert!(listing.lines().any(|line| line.split_whitespace().take(2).eq(["1000"; 2])), "{flags}: {listing}");
+    }
+}
+
+#[test]
+fn contexts_are_flattened_as_llvm_does() {
+    let scratch = Scratch::new();
+    scratch.run(&format!("cp {} cs && reopt export cs -f llvm -o ours", data("contexts.prof").display()));
+    let theirs = scratch.run("llvm-profdata-22 merge --sample --text --convert-sample-profile-layout=flat cs -o -");
+    assert_eq!(scratch.normalized("ours"), theirs);
 }
 
 #[test]

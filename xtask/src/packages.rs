@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Once;
 
 use anyhow::{Context, Result, ensure};
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::host;
 
@@ -48,17 +48,30 @@ pub fn install_clang(sh: &Shell) -> Result<u32> {
 
 /// Downloads `package` and unpacks it in the cache, without installing it. Returns the folder.
 pub fn unpack(sh: &Shell, package: &str) -> Result<PathBuf> {
+    unpack_with(sh, package, || Ok(cmd!(sh, "apt-get download -qq {package}")))
+}
+
+/// The same for a `file` of a later release, which lies beside that of `package` in the archive.
+pub fn unpack_newer(sh: &Shell, package: &str, file: &str, sha256: &str) -> Result<PathBuf> {
+    unpack_with(sh, file.trim_end_matches(".deb"), || {
+        let listing = cmd!(sh, "apt-get download --print-uris {package}").read()?;
+        let folder = listing.split('\'').nth(1).and_then(|uri| uri.rsplit_once('/')).context("apt gives no address")?.0;
+        Ok(cmd!(sh, "/usr/lib/apt/apt-helper download-file {folder}/{file} {file} SHA256:{sha256}"))
+    })
+}
+
+fn unpack_with<'a>(sh: &'a Shell, name: &str, download: impl FnOnce() -> Result<Cmd<'a>>) -> Result<PathBuf> {
     let cache = sh.create_dir(host::cache_dir()?)?;
-    let unpacked = cache.join(package);
+    let unpacked = cache.join(name);
     if !unpacked.exists() {
         update(sh)?;
-        let scratch = cache.join(format!("{package}.unfinished"));
+        let scratch = cache.join(format!("{name}.unfinished"));
         sh.remove_path(&scratch)?;
         let _in_scratch = sh.push_dir(sh.create_dir(&scratch)?);
         // Reading the output hides a warning that apt gives root for any folder of root's own.
-        let download = cmd!(sh, "apt-get download -qq {package}").ignore_status().output()?;
-        ensure!(download.status.success(), "cannot download {package}: {}", String::from_utf8_lossy(&download.stderr));
-        let archive = sh.read_dir(".")?.pop().with_context(|| format!("apt downloaded no {package}"))?;
+        let download = download()?.ignore_status().output()?;
+        ensure!(download.status.success(), "cannot download {name}: {}", String::from_utf8_lossy(&download.stderr));
+        let archive = sh.read_dir(".")?.pop().with_context(|| format!("apt downloaded no {name}"))?;
         cmd!(sh, "dpkg-deb --extract {archive} files").quiet().run()?;
         fs::rename(scratch.join("files"), &unpacked)?;
         sh.remove_path(&scratch)?;

@@ -25,6 +25,10 @@ const PACKAGES: &[&str] = &[
     "lcov",
     "libc6-dev",
     "libcap2-bin",
+    "libcapture-tiny-perl",
+    "libdatetime-perl",
+    "libjson-perl",
+    "libtimedate-perl",
     "libunwind-14",
     "libunwind8",
     "linux-perf",
@@ -33,11 +37,15 @@ const PACKAGES: &[&str] = &[
     "openssh-client",
     "python3",
     "sqlite3",
+    "systemd",
     "tmux",
 ];
 
 /// Servers that tests start for themselves. They are unpacked in the cache, since installing would start them.
 const SERVERS: &[&str] = &["openssh-server", "prometheus"];
+
+/// It checks far more than Debian 12's does.
+const LCOV_2: [&str; 2] = ["lcov_2.3.1-1_all.deb", "b89bfb28e8a6dee12b25ca63d269733909eaebb6b737958d4fb8b47b23ea4926"];
 
 /// Install what the tests need, and run them
 #[derive(clap::Args)]
@@ -57,6 +65,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     packages::install(sh, PACKAGES)?;
     packages::install_clang(sh)?;
     SERVERS.iter().try_for_each(|server| packages::unpack_program(sh, server).map(drop))?;
+    packages::unpack_newer(sh, "lcov", LCOV_2[0], LCOV_2[1])?;
     toolchains::prepare(sh)?;
     if !args.vm_only {
         run_on_host(sh, &args.cargo_args)?;

@@ -3,7 +3,7 @@
 import random
 import sys
 
-COUNT: int = 1_150_000
+COUNT: int = 1_350_000
 ACCOUNTS: dict[str, dict[str, float]] = {
     f"account-{number}": {"balance": number * 1.5, "limit": number * 0.25, "visits": float(number)}
     for number in range(COUNT)

@@ -1,5 +1,6 @@
 //! `reopt agent`: a family whose rules come from a file, with a store, a log and metrics.
 
+mod check;
 mod config;
 mod log;
 mod metrics;
@@ -31,7 +32,7 @@ pub struct Arguments {
     /// The file of rules and limits
     #[arg(long, value_name = "FILE", default_value = "/etc/reopt/agent.toml")]
     config: PathBuf,
-    /// Only check the file
+    /// Only check the file, and list the processes that each rule matches now
     #[arg(long)]
     check: bool,
 }
@@ -57,7 +58,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     if arguments.check {
         let config = Config::load(&arguments.config)?;
         crate::say(format_args!("{} is valid, with {}", arguments.config.display(), count(config.rules.len(), "rule")));
-        return Ok(ExitCode::SUCCESS);
+        return check::list_matches(&config.rules).map(|()| ExitCode::SUCCESS);
     }
     let signals = Signals::for_service()?;
     let mut agent = match Agent::start(&arguments.config) {

@@ -8,16 +8,17 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use reopt_controller::{
-    Deoptimization, Ending, Limits, LoopLimits, Options, Pass, Progress, Selection, Skipped, Speedup, Store, Summary,
+    Deoptimization, Ending, Limits, LoopLimits, Options, Pass, Progress, Skipped, Speedup, Store, Summary,
 };
 use reopt_profile::Profile;
 
 use crate::family::{self, Chosen, Selectors};
-use crate::limits::LimitArguments;
+use crate::limits::{LimitArguments, SelectionArguments};
 use crate::units::{self, count, show_size};
 use crate::{dry_run, say};
 
 #[derive(clap::Args)]
+#[command(mut_group("who", |group| group.required(true)))]
 pub struct Arguments {
     #[command(flatten)]
     selectors: Selectors,
@@ -60,12 +61,8 @@ pub struct Arguments {
     /// Describe the code after this pass on standard error, in a form that may change
     #[arg(long, value_name = "PASS", value_parser = pass())]
     dump_pass: Option<Pass>,
-    /// Copy only these: a module's name or path, a function's symbol, or MODULE+0xADDRESS, with * and ? as wildcards
-    #[arg(long, value_name = "PATTERN")]
-    include: Vec<String>,
-    /// Leave these alone, even if included
-    #[arg(long, value_name = "PATTERN")]
-    exclude: Vec<String>,
+    #[command(flatten)]
+    selection: SelectionArguments,
     /// Only sample, and show what would be copied and skipped
     #[arg(long, conflicts_with_all = ["keep", "save", "children", "name", "cgroup", "unit"])]
     dry_run: bool,
@@ -105,7 +102,7 @@ fn pass() -> impl TypedValueParser<Value = Pass> {
 impl Arguments {
     /// The default one serves only a run that counts all of a program for its own sake.
     fn store(&self) -> anyhow::Result<Option<Arc<Store>>> {
-        let is_partial = !self.include.is_empty() || !self.exclude.is_empty() || !self.disable_pass.is_empty();
+        let is_partial = self.selection.is_partial() || !self.disable_pass.is_empty();
         let has_other_aim = self.profile.is_some() || self.save.is_some() || self.dry_run || self.dump_pass.is_some();
         match self.store.as_deref() {
             None if self.no_store || is_partial || has_other_aim || self.cache_size.is_some() => Ok(None),
@@ -123,7 +120,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         frequency: arguments.freq,
         trigger_threshold: arguments.trigger_threshold,
         cache_size: arguments.cache_size,
-        selection: Selection { include: arguments.include.clone(), exclude: arguments.exclude.clone() },
+        selection: arguments.selection.selection(),
         metric_command: arguments.metric_command.clone(),
         limits: Limits {
             huge_pages: !arguments.disable_pass.contains(&Pass::HugePages),
@@ -143,7 +140,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     };
     options.store.as_deref().and_then(crate::store::distrust).into_iter().for_each(say);
     arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
-    let pid = match arguments.selectors.chosen()? {
+    let pid = match arguments.selectors.required()? {
         Chosen::One(pid) => pid,
         Chosen::Many(rule) => {
             let outcome = family::attach(rule, &options)?;

@@ -7,13 +7,14 @@ use crate::family::{Chosen, Selectors};
 use crate::units::count;
 
 #[derive(clap::Args)]
+#[command(mut_group("who", |group| group.required(true)))]
 pub struct Arguments {
     #[command(flatten)]
     selectors: Selectors,
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let result = match arguments.selectors.chosen()? {
+    let result = match arguments.selectors.required()? {
         Chosen::One(pid) => match reopt_controller::detach(pid)? {
             0 => format!("Process {pid} has no patches to remove."),
             patches => format!("Restored process {pid}: removed {}.", count(patches, "patch")),

@@ -5,21 +5,22 @@ use std::process::ExitCode;
 use reopt_controller::doctor::{self, Diagnosis, Level, Verdict, Worth};
 
 use crate::attach::skipped_row;
+use crate::family::Selectors;
 use crate::status::{percent, print, printable};
 use crate::units::count;
 
 #[derive(clap::Args)]
+#[command(mut_arg("children", |flag| flag.requires("who")))]
 pub struct Arguments {
-    /// Also check this process, and sample it for up to three seconds to estimate the gain
-    #[arg(short, long, value_parser = clap::value_parser!(i32).range(1..))]
-    pid: Option<i32>,
+    #[command(flatten)]
+    selectors: Selectors,
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let diagnosis = doctor::diagnose(arguments.pid);
+    let diagnosis = doctor::diagnose(arguments.selectors.one()?);
     print(&if arguments.json { serde_json::to_string_pretty(&diagnosis)? } else { text(&diagnosis) })?;
     Ok(if diagnosis.has_problem() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -3,6 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use reopt_controller::family::{self, BuildOverview, Event, EventKind, Outcome, Rule};
 use reopt_controller::{Ending, Options};
@@ -14,7 +15,7 @@ use crate::units::{count, show_size};
 
 #[derive(clap::Args)]
 #[group(skip)]
-#[command(group = clap::ArgGroup::new("who").args(["pid", "name", "cgroup", "unit"]).required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("who").args(["pid", "name", "cgroup", "unit"]).multiple(true))]
 pub struct Selectors {
     /// The process
     #[arg(short, long, value_parser = clap::value_parser!(i32).range(1..), conflicts_with_all = ["name", "cgroup", "unit"])]
@@ -30,7 +31,7 @@ pub struct Selectors {
     unit: Option<String>,
     /// Their descendants too
     #[arg(long)]
-    children: bool,
+    pub children: bool,
 }
 
 /// Any bytes, but not none.
@@ -44,13 +45,33 @@ pub enum Chosen {
 }
 
 impl Selectors {
-    pub fn chosen(&self) -> reopt_controller::Result<Chosen> {
+    /// `None` if no process is named.
+    pub fn chosen(&self) -> reopt_controller::Result<Option<Chosen>> {
         let (name, cgroup, unit) = (self.name.clone(), self.cgroup.clone(), self.unit.clone());
+        let rule = Rule { name, cgroup, unit, children: self.children, ..Rule::default() };
         Ok(match self.pid {
-            Some(pid) if self.children => Chosen::Many(Rule::tree(pid)?),
-            Some(pid) => Chosen::One(pid),
-            None => Chosen::Many(Rule { name, cgroup, unit, children: self.children, ..Rule::default() }),
+            Some(pid) if self.children => Some(Chosen::Many(Rule::tree(pid)?)),
+            Some(pid) => Some(Chosen::One(pid)),
+            None => rule.has_condition().then_some(Chosen::Many(rule)),
         })
+    }
+
+    /// For a command that makes the group `who` required.
+    pub fn required(&self) -> anyhow::Result<Chosen> {
+        self.chosen()?.context("name a process")
+    }
+
+    /// For a command that works on one process. Of several it takes the busiest, and says so.
+    pub fn one(&self) -> anyhow::Result<Option<i32>> {
+        let rule = match self.chosen()? {
+            Some(Chosen::Many(rule)) => rule,
+            Some(Chosen::One(pid)) => return Ok(Some(pid)),
+            None => return Ok(None),
+        };
+        let found: Vec<_> = family::find(&[rule]).into_iter().map(|(facts, _)| facts).collect();
+        let (all, busiest) = (count(found.len(), "process"), family::busiest(found).context("no process matches")?);
+        say(format_args!("taking {} ({}), the busiest of {all}", busiest.name.escape_debug(), busiest.pid));
+        Ok(Some(busiest.pid))
     }
 }
 

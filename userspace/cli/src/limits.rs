@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use reopt_controller::Limits;
+use reopt_controller::{Limits, Selection};
 
 use crate::units;
 
@@ -31,5 +31,25 @@ impl LimitArguments {
             memory_bytes: self.max_memory,
             ..Limits::default()
         }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct SelectionArguments {
+    /// Copy only these: a module's name or path, a function's symbol, or MODULE+0xADDRESS, with * and ? as wildcards
+    #[arg(long, value_name = "PATTERN")]
+    include: Vec<String>,
+    /// Leave these alone, even if included
+    #[arg(long, value_name = "PATTERN")]
+    exclude: Vec<String>,
+}
+
+impl SelectionArguments {
+    pub fn selection(&self) -> Selection {
+        Selection { include: self.include.clone(), exclude: self.exclude.clone() }
+    }
+
+    pub fn is_partial(&self) -> bool {
+        !self.include.is_empty() || !self.exclude.is_empty()
     }
 }

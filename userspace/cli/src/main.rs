@@ -44,11 +44,11 @@ enum Command {
     Attach(Box<attach::Arguments>),
     /// Put back the code of a process that `attach --keep` or a killed reopt left optimized
     Detach(detach::Arguments),
-    /// Show each process that reopt works on or has left optimized
+    /// Show each process that reopt works on or has left optimized, or with -p one in detail
     Status(status::Arguments),
     /// Watch those processes live, in a terminal
     Top(top::Arguments),
-    /// Check the kernel, rights and a process, and estimate whether it is worth optimizing
+    /// Check the kernel, rights and a process, and sample that for up to three seconds to estimate the gain
     Doctor(doctor::Arguments),
     /// Run gdb on a process or a core, with correct backtraces through the cache
     Gdb(gdb::Arguments),

@@ -12,6 +12,7 @@ use reopt_controller::record::{self, Mode, Options, Recording, Source};
 use reopt_process::{Events, Launched, Privileged};
 use reopt_profile::{Coverage, Profile, replace_file};
 
+use crate::family::Selectors;
 use crate::limits::LimitArguments;
 use crate::say;
 use crate::units::{self, count};
@@ -21,11 +22,11 @@ const GRACE: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 #[group(skip)]
-#[command(group = clap::ArgGroup::new("target").args(["pid", "command"]).required(true))]
+#[command(group = clap::ArgGroup::new("target").args(["pid", "name", "cgroup", "unit", "command"]).required(true).multiple(true))]
+#[command(mut_arg("children", |flag| flag.help("Their descendants too, or the programs that the command starts, as for make or gcc")))]
 pub struct Arguments {
-    /// The process to profile
-    #[arg(short, long, value_parser = clap::value_parser!(i32).range(1..))]
-    pid: Option<i32>,
+    #[command(flatten)]
+    selectors: Selectors,
     /// Stop after this long, such as 30s or 5m [default: at Ctrl-C, or when the target ends]
     #[arg(short, long, value_parser = units::duration)]
     duration: Option<Duration>,
@@ -35,9 +36,6 @@ pub struct Arguments {
     /// Count every function all the time, whatever that costs
     #[arg(long, conflicts_with = "max_overhead")]
     exact: bool,
-    /// Record the programs that the command starts too, as for make, a script or gcc
-    #[arg(long, requires = "command", conflicts_with_all = ["exact", "pid", "module"])]
-    children: bool,
     /// Only sample stacks, and never stop or change the target
     #[arg(long, conflicts_with_all = ["exact", "max_overhead", "max_pause", "max_memory"])]
     samples_only: bool,
@@ -50,7 +48,7 @@ pub struct Arguments {
     #[command(flatten)]
     limits: LimitArguments,
     /// A command to start and profile
-    #[arg(last = true)]
+    #[arg(last = true, conflicts_with = "who")]
     command: Vec<OsString>,
 }
 
@@ -66,10 +64,18 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     if arguments.samples_only && arguments.freq == 0 {
         clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, "--samples-only needs a frequency above 0\n").exit();
     }
+    if arguments.selectors.children
+        && !arguments.command.is_empty()
+        && (arguments.exact || !arguments.module.is_empty())
+    {
+        let why = "with a command, --children cannot be used with --exact or --module\n";
+        clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, why).exit();
+    }
     check_writable(&arguments.output)?;
     let events = Events::catch_signals()?;
     let [program, words @ ..] = &arguments.command[..] else {
-        return save(arguments, Source::Running(arguments.pid.unwrap_or_default()), events).map(|_| ExitCode::SUCCESS);
+        return save(arguments, Source::Running(arguments.selectors.one()?.unwrap_or_default()), events)
+            .map(|_| ExitCode::SUCCESS);
     };
     let mut command = Command::new(program);
     command.args(words);
@@ -107,7 +113,9 @@ fn save(arguments: &Arguments, source: Source, events: Events) -> Result<bool> {
         limits: arguments.limits.limits(),
     };
     let Recording { profile, target_gone, failure } = match source {
-        Source::Launched(launched) if arguments.children => record::record_tree(launched, &options, &events, &mut say)?,
+        Source::Launched(launched) if arguments.selectors.children => {
+            record::record_tree(launched, &options, &events, &mut say)?
+        }
         source => record::record(source, &options, events, &mut say)?,
     };
     profile.save(&arguments.output)?;

@@ -20,7 +20,7 @@ use reopt_process::{Events, ExecFeed, Launched, Privileged, Process, ProcessErro
 use reopt_profile::Profile;
 
 use crate::attach::{describe, load_profile, show_saved};
-use crate::limits::LimitArguments;
+use crate::limits::{LimitArguments, SelectionArguments};
 use crate::units::{self, count};
 use crate::{say, store};
 
@@ -45,7 +45,7 @@ pub struct Arguments {
     children: bool,
     /// With --children: where profiles and code are kept [default: $REOPT_STORE, or /var/lib/reopt for root, or
     /// reopt/store in the user's cache folder]
-    #[arg(long, value_name = "DIR", requires = "children", conflicts_with_all = ["profile", "save"])]
+    #[arg(long, value_name = "DIR", requires = "children", conflicts_with_all = ["profile", "save", "include", "exclude"])]
     store: Option<PathBuf>,
     /// The most that the store may hold
     #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = units::size, requires = "children")]
@@ -55,6 +55,8 @@ pub struct Arguments {
     verbose: bool,
     #[command(flatten)]
     limits: LimitArguments,
+    #[command(flatten)]
+    selection: SelectionArguments,
     /// The command to start
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -81,8 +83,8 @@ impl Arguments {
     /// `None` where it is not wanted, or after a line that says why it cannot be had.
     fn store(&self) -> Option<Arc<Store>> {
         let open = || store::choose(self.store.as_deref(), self.store_size);
-        let opened =
-            (self.children && self.profile.is_none() && self.save.is_none()).then(open)?.map_err(say).ok()??;
+        let is_wanted = self.children && self.profile.is_none() && self.save.is_none() && !self.selection.is_partial();
+        let opened = is_wanted.then(open)?.map_err(say).ok()??;
         store::distrust(&opened).map(say).is_none().then_some(opened)
     }
 
@@ -118,7 +120,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let follow_programs =
         |_| ExecFeed::follow(pid).map_err(|why| say(format_args!("not using stored code: {why}"))).ok();
     let feed = store.as_ref().and_then(follow_programs);
-    let mut options = Options { wait: true, limits, profile, store, tuning, ..Options::default() };
+    let selection = arguments.selection.selection();
+    let mut options = Options { wait: true, selection, limits, profile, store, tuning, ..Options::default() };
     // We may end before the thread that writes the map can remove it.
     let _perf_map = PerfMap::of(&process);
     launched.release();

@@ -9,6 +9,7 @@ use reopt_controller::status::{self, FailedGuesses, Phase, Probe, Status};
 use reopt_export::symbols::demangle;
 
 use crate::attach::skipped_row;
+use crate::family::{Chosen, Selectors};
 use crate::say;
 use crate::units::{count, show_size};
 
@@ -17,24 +18,29 @@ const NOTHING: &str = "reopt is attached to no process, and has left none optimi
 pub const HEADING: &str = "    PID NAME            PHASE       SPEED-UP  CACHE DEOPTS PAUSES LONGEST SKIPS";
 
 #[derive(clap::Args)]
+#[command(mut_arg("children", |flag| flag.requires("who")))]
 pub struct Arguments {
-    /// Show this process in detail [default: a line for each]
-    #[arg(short, long, value_parser = clap::value_parser!(i32).range(1..))]
-    pid: Option<i32>,
+    #[command(flatten)]
+    selectors: Selectors,
     /// Print JSON: an object for one process, else a list
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let text = match arguments.pid {
-        Some(pid) if arguments.json => format!("{:#}", json(&of(pid)?)),
-        Some(pid) => details(&of(pid)?, 10).join("\n"),
-        None => {
-            let (all, problems) = status::all()?;
+    let text = match arguments.selectors.chosen()? {
+        Some(Chosen::One(pid)) if arguments.json => format!("{:#}", json(&of(pid)?)),
+        Some(Chosen::One(pid)) => details(&of(pid)?, 10).join("\n"),
+        chosen => {
+            let (mut all, problems) = status::all()?;
+            if let Some(Chosen::Many(rule)) = &chosen {
+                let found = reopt_controller::family::find(std::slice::from_ref(rule));
+                all.retain(|status| found.iter().any(|(facts, _)| facts.pid == status.process.pid));
+            }
             problems.iter().for_each(say);
             match &all[..] {
                 _ if arguments.json => format!("{:#}", all.iter().map(json).collect::<serde_json::Value>()),
+                [] if chosen.is_some() => "No process that matches is optimized, or has reopt attached.".into(),
                 [] => nothing(),
                 _ => [HEADING.to_owned()].into_iter().chain(all.iter().map(row)).collect::<Vec<_>>().join("\n"),
             }

@@ -7,7 +7,9 @@
 mod census;
 mod command;
 mod deaths;
+mod finding;
 mod following;
+mod groups;
 mod heirs;
 mod launched;
 mod roster;
@@ -16,6 +18,7 @@ mod rule;
 pub use reopt_policy::Mode;
 
 pub use self::command::{Outcome, attach, detach};
+pub use self::finding::{busiest, find};
 pub use self::following::{Family, Settings};
 pub(crate) use self::heirs::Ancestor;
 pub use self::rule::Rule;

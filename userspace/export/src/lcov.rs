@@ -45,6 +45,7 @@ impl Coverage {
             let Some(first) = dwarf.frames(range.start)?.into_iter().next() else { continue };
             coverage.add_function(symbols.function_name(start), first, profile.entry_count(start));
             let mut lines: BTreeMap<(usize, Rc<str>, u64), Option<u64>> = BTreeMap::new();
+            let mut inlined: BTreeMap<usize, (Frame, Option<u64>)> = BTreeMap::new();
             for (instruction, count) in counts::instructions(profile, id, binary, range) {
                 let at = id.at(instruction.ip());
                 let frames = dwarf.frames(at.address)?;
@@ -56,6 +57,11 @@ impl Coverage {
                 for frame in frames.iter().filter(|frame| frame.position.line > 0 && !frame.position.file.is_empty()) {
                     let line = lines.entry((frame.instance, frame.position.file.clone(), frame.position.line));
                     line.and_modify(|most| *most = combine(*most, count, u64::max)).or_insert(count);
+                }
+                for frame in frames.iter().skip(1).filter(|frame| frame.position.line > 0) {
+                    let (_, entries) = inlined.entry(frame.instance).or_insert_with(|| (frame.clone(), count));
+                    // No instruction counts an inlined function's entries, so the first that has run stands in.
+                    *entries = combine(*entries, count, |first, later| if first > 0 { first } else { later });
                 }
                 let outcomes = match (profile.branch_probability(at), profile.switch_probabilities(at)) {
                     (Some(taken), _) => vec![taken.total - taken.count, taken.count],
@@ -69,17 +75,21 @@ impl Coverage {
                     file.branches.entry(position.line).or_default().push(outcomes);
                 }
             }
+            for (frame, entries) in inlined.into_values().filter(|(_, entries)| entries.is_some()) {
+                coverage.add_function(frame.function.mangled().to_owned(), frame, entries);
+            }
             for ((_, file, line), count) in lines {
                 let line = coverage.files.entry(file).or_default().lines.entry(line);
                 line.and_modify(|total| *total = combine(*total, count, u64::saturating_add)).or_insert(count);
             }
         }
+        coverage.files.values_mut().for_each(FileCoverage::reconcile);
         coverage.files.retain(|name, file| !name.is_empty() && file.known_lines().next().is_some());
         Ok(coverage)
     }
 
     fn add_function(&mut self, symbol: String, first: Frame, entries: Option<u64>) {
-        if symbol.contains(".cold") {
+        if symbol.is_empty() || symbol.contains(".cold") {
             return;
         }
         let Some(entries) = entries else {
@@ -111,6 +121,25 @@ impl FileCoverage {
         self.lines.iter().filter_map(|(line, count)| Some((*line, (*count)?)))
     }
 
+    /// LCOV 2 rejects a file whose functions, lines and branches disagree.
+    fn reconcile(&mut self) {
+        let mut starts: BTreeMap<u64, u64> = BTreeMap::new();
+        self.functions.values().for_each(|&(line, entries)| add(starts.entry(line).or_default(), entries));
+        for (&line, &entries) in &starts {
+            let count = self.lines.entry(line).or_default();
+            *count = Some(count.filter(|&count| count > 0).unwrap_or(entries));
+        }
+        // It takes a function to end where the next starts, which a lambda does not.
+        let mut end = u64::MAX;
+        for (&line, &entries) in starts.iter().rev() {
+            if entries == 0 && self.lines.range(line..end.max(line)).any(|(_, count)| *count > Some(0)) {
+                self.functions.retain(|_, function| function.0 != line);
+            } else {
+                end = line;
+            }
+        }
+    }
+
     fn write(&self, text: &mut String) -> std::fmt::Result {
         for (name, (line, _)) in &self.functions {
             writeln!(text, "FN:{line},{name}")?;
@@ -122,8 +151,10 @@ impl FileCoverage {
         writeln!(text, "FNF:{}\nFNH:{hit}", self.functions.len())?;
         let (mut found, mut hit) = (0, 0);
         for (line, branches) in self.branches.iter().filter(|(line, _)| matches!(self.lines.get(line), Some(Some(_)))) {
+            // On a line that ran, "not evaluated" is allowed only beside a branch that was.
+            let is_alone = self.lines[line] > Some(0) && branches.iter().flatten().all(|count| *count == 0);
             for (block, outcomes) in branches.iter().enumerate() {
-                let was_reached = outcomes.iter().any(|count| *count > 0);
+                let was_reached = is_alone || outcomes.iter().any(|count| *count > 0);
                 for (branch, count) in outcomes.iter().enumerate() {
                     let taken = if was_reached { count.to_string() } else { "-".to_owned() };
                     writeln!(text, "BRDA:{line},{block},{branch},{taken}")?;

@@ -96,6 +96,11 @@ impl Samples {
         self.is_flat |= other.is_flat;
     }
 
+    fn drop_attributes(&mut self) {
+        self.attributes = 0;
+        self.inlined.values_mut().for_each(Self::drop_attributes);
+    }
+
     /// The part of the total that no inlined function accounts for.
     pub fn own_total(&self) -> u64 {
         self.inlined.values().fold(self.total, |total, callee| total.saturating_sub(callee.total))
@@ -143,12 +148,13 @@ impl TextProfile {
         Ok(())
     }
 
-    /// One record for each function, with the sums of its contexts.
+    /// One record for each function, with the sums of its contexts. Their attributes, such as "was inlined", hold for no sum.
     pub fn flattened(&self) -> TextProfile {
         let mut flat = TextProfile::default();
         for (context, samples) in &self.records {
             flat.records.entry(Context::flat(&context.function)).or_default().add(samples, &|count| count);
         }
+        flat.records.values_mut().filter(|_| self.has_contexts).for_each(Samples::drop_attributes);
         flat
     }
 

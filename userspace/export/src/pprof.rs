@@ -149,7 +149,8 @@ impl<'a> Tables<'a> {
         modules.sort_by_key(|(_, module)| !module.is_main());
         for (id, (module_id, module)) in (1..).zip(modules) {
             let (path, build_id) = (tables.string(module.path()), tables.string(module.build_id()));
-            tables.output.mappings.push(Mapping { id, limit: 0, path, build_id, has_functions: true });
+            // Only a mapping of all addresses tells pprof that they are the file's own.
+            tables.output.mappings.push(Mapping { id, limit: u64::MAX, path, build_id, has_functions: true });
             tables.mappings.insert(module_id, id);
         }
         tables
@@ -190,8 +191,6 @@ impl<'a> Tables<'a> {
             lines.push(self.line(&symbol, "", 0));
         }
         let (id, mapping) = (self.output.places.len() as u64 + 1, self.mappings[&at.module]);
-        let limit = &mut self.output.mappings[mapping as usize - 1].limit;
-        *limit = at.address.saturating_add(1).max(*limit);
         self.output.places.push(Place { id, mapping, address: at.address, lines });
         self.places.insert(at, id);
         id

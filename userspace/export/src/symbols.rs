@@ -6,6 +6,7 @@ mod file;
 mod locate;
 mod names;
 mod probes;
+mod split;
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;

@@ -1,6 +1,9 @@
 //! What can go wrong between us and the kernel, worded for the person who has to fix it.
 
 use std::error::Error;
+use std::os::unix::fs::MetadataExt;
+
+use crate::Rights;
 
 pub type Result<T> = std::result::Result<T, ProcessError>;
 
@@ -43,30 +46,19 @@ pub enum ProcessError {
     System { action: &'static str, source: Box<dyn Error + Send + Sync> },
 }
 
-fn sysctl(name: &str) -> Option<i32> {
-    std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?.trim().parse().ok()
-}
-
 impl ProcessError {
     pub fn system(action: &'static str, source: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
         Self::System { action, source: source.into() }
     }
 
     pub(crate) fn ptrace_denied(pid: i32) -> Self {
-        let remedy = match sysctl("kernel.yama.ptrace_scope") {
-            Some(3) => "kernel.yama.ptrace_scope is 3, which forbids all tracing until a reboot".to_owned(),
-            Some(scope @ 1..) => format!(
-                "run as root or with CAP_SYS_PTRACE; for your own processes, lower kernel.yama.ptrace_scope from \
-                 {scope} to 0"
-            ),
-            _ => "run as root or with CAP_SYS_PTRACE".to_owned(),
-        };
+        // Its files belong to root if it has changed its user.
+        let owner = std::fs::metadata(format!("/proc/{pid}/mem")).map(|file| file.uid());
+        let remedy = Rights::own().remedy_for_tracing(owner.is_ok_and(|owner| owner != crate::effective_user()));
         Self::PtraceDenied { pid, remedy }
     }
 
     pub(crate) fn sampling_denied(pid: i32) -> Self {
-        let now = sysctl("kernel.perf_event_paranoid").map_or_else(String::new, |level| format!(" (it is {level})"));
-        let remedy = format!("run as root or with CAP_PERFMON, or set kernel.perf_event_paranoid to 2 or less{now}");
-        Self::SamplingDenied { pid, remedy }
+        Self::SamplingDenied { pid, remedy: Rights::own().remedy_for_sampling() }
     }
 }

@@ -1,8 +1,6 @@
 //! The machine's processes as `/proc` shows them to anyone who asks, without holding on to any.
 
-use std::ffi::{OsStr, OsString};
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,6 +9,7 @@ use nix::time::{ClockId, clock_gettime};
 
 use procfs::process::{Stat, StatFlags};
 
+use crate::cgroups::Membership;
 use crate::{proc_file, without_deleted_mark};
 
 /// Fixed by the ABI.
@@ -99,11 +98,8 @@ impl Facts {
         Some(without_deleted_mark(&link).to_owned())
     }
 
-    /// Its path in each hierarchy of control groups.
-    pub fn cgroups(&self) -> Vec<OsString> {
-        let text = fs::read(format!("/proc/{}/cgroup", live_thread(self.pid))).unwrap_or_default();
-        let paths = text.split(|&byte| byte == b'\n').filter_map(|line| line.splitn(3, |&byte| byte == b':').nth(2));
-        paths.map(|path| OsStr::from_bytes(path).into()).collect()
+    pub fn cgroups(&self) -> Vec<Membership> {
+        crate::cgroups::memberships(live_thread(self.pid))
     }
 
     /// Whether it runs in its parent's memory, as after `vfork`.  Changing it would change the parent.

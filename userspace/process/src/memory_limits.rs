@@ -58,9 +58,7 @@ impl Process {
         let soft = |value| if let LimitValue::Value(bytes) = value { Some(bytes) } else { None };
         let [size, data, locked] = [status.vmsize, status.vmdata, status.vmlck].map(|kb| kb.unwrap_or(0) * 1024);
         // A capability counts only in the machine's own user namespace.
-        let users = fs::read_to_string(format!("/proc/{}/uid_map", self.pid()));
-        let is_exempt = status.capeff & CAP_IPC_LOCK != 0
-            && users.ok().is_none_or(|map| map.split_whitespace().eq(["0", "0", "4294967295"]));
+        let is_exempt = status.capeff & CAP_IPC_LOCK != 0 && !crate::rights::is_in_user_namespace(self.pid());
         let lock = soft(limits.max_locked_memory.soft_limit).filter(|_| !is_exempt);
         Some([
             (MemoryLimit::AddressSpace, soft(limits.max_address_space.soft_limit).map(|it| it.saturating_sub(size))),

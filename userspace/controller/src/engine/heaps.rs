@@ -80,20 +80,27 @@ impl Heap {
         let tell = |note| mailbox.post(process.pid(), Message::Progress(Progress::Note(note)));
         self.rest = tuning.longest_heap_rest.min(self.rest * 2);
         if is_busy && HugeData::is_worth_a_pass(&process) {
-            let purse = &mut Purse::new(account, Arc::clone(events), None);
-            purse.haste = Haste::Brisk;
-            let rest = &|purse: &Purse, mut time| loop {
-                if purse.sleep(time) || self.permit.strong_count() == 0 {
-                    break false;
-                } else if purse.allows() {
-                    break true;
-                }
-                time = tuning.sampling_poll;
+            let (permit, data) = (&self.permit, &mut self.data);
+            let pass = || {
+                let purse = &mut Purse::new(account, Arc::clone(events), None);
+                purse.haste = Haste::Brisk;
+                let rest = &|purse: &Purse, mut time| loop {
+                    if purse.sleep(time) || permit.strong_count() == 0 {
+                        break false;
+                    } else if purse.allows() {
+                        break true;
+                    }
+                    time = tuning.sampling_poll;
+                };
+                data.pass(&process, &mut Terms { purse, longest_pause, rest }).ok()
             };
-            match self.data.pass(&process, &mut Terms { purse, longest_pause, rest }) {
-                Ok(Verdict::Moved(0)) | Err(_) => {}
-                Ok(Verdict::Moved(bytes)) => (self.moved.0, self.rest) = (self.moved.0 + bytes, tuning.first_heap_look),
-                Ok(Verdict::LeftAlone(why)) => {
+            // A purse pays for all that its thread has ever used, and may change that thread's priority.
+            match std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, pass).ok()?.join().ok()?) {
+                Some(Verdict::Moved(0)) | None => {}
+                Some(Verdict::Moved(bytes)) => {
+                    (self.moved.0, self.rest) = (self.moved.0 + bytes, tuning.first_heap_look)
+                }
+                Some(Verdict::LeftAlone(why)) => {
                     tell(format!("its data is not moved onto huge pages: {why}"));
                     return false;
                 }

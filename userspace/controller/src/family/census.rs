@@ -38,6 +38,11 @@ fn first(a: Option<usize>, b: Option<usize>) -> Option<usize> {
 }
 
 impl Seen {
+    /// The index of the rule that counts for it.
+    pub fn rule(&self) -> Option<usize> {
+        first(self.own, self.inherited)
+    }
+
     fn rule_for_children(&self) -> Option<usize> {
         first(self.passed_on, self.inherited)
     }
@@ -46,6 +51,7 @@ impl Seen {
 #[derive(Default)]
 pub(super) struct Census {
     rules: Vec<Rule>,
+    units: rule::Units,
     pub seen: FxHashMap<i32, Seen>,
     /// The rules of processes that may be gone before any scan sees them, for the sake of their children.
     newborn: FxHashMap<i32, usize>,
@@ -70,7 +76,7 @@ impl Census {
 
     /// `None` if it matches no rule.
     pub fn mode(&self, seen: &Seen) -> Option<Mode> {
-        first(seen.own, seen.inherited).map(|rule| self.rules[rule].mode)
+        seen.rule().map(|rule| self.rules[rule].mode)
     }
 
     pub fn matches(&self) -> impl Iterator<Item = &Seen> {
@@ -225,7 +231,8 @@ impl Census {
             Some(seen) => seen.touched.filter(|_| seen.facts.lineage == facts.lineage),
             None => recalled.map(|known| known.since_ticks).or(from_forker.filter(|&at| at <= facts.start_ticks)),
         };
-        let (own, passed_on) = if facts.has_program { rule::matching(&self.rules, &facts) } else { (None, None) };
+        let (own, passed_on) =
+            if facts.has_program { rule::matching(&self.rules, &self.units, &facts) } else { (None, None) };
         // The spread keeps the work of a large machine out of any one scan.
         let wait = RECHECK + Duration::from_millis(facts.pid as u64 % 64 * 16);
         let due = if facts.age() < YOUTH { now } else { now + wait };

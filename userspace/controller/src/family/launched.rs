@@ -43,11 +43,11 @@ impl Launches {
         else {
             return Ok(());
         };
-        let rules = rules.to_vec();
+        let (rules, units) = (rules.to_vec(), rule::Units::default());
         let machine = || {
             Some(Source::Machine(
                 LifeEvents::subscribe()?.only_programs_and_failures(),
-                Box::new(move |pid| is_to_be_optimized(&rules, pid)),
+                Box::new(move |pid| is_to_be_optimized(&rules, &units, pid)),
             ))
         };
         let start = |source| Supervisor::start(source, Arc::clone(store), options.clone());
@@ -100,12 +100,12 @@ impl Launches {
 }
 
 /// As the census would find, but for a process whose parent has ended.
-fn is_to_be_optimized(rules: &[Rule], pid: i32) -> bool {
+fn is_to_be_optimized(rules: &[Rule], units: &rule::Units, pid: i32) -> bool {
     let Some(facts) = Facts::of(pid).filter(|facts| facts.parent != std::process::id() as i32) else { return false };
     let generations = if rules.iter().any(|rule| rule.children) { MOST_ANCESTORS } else { 0 };
     let ancestors = std::iter::successors(Some(facts.clone()), |child| Facts::of(child.parent)).skip(1);
-    let inherited = ancestors.take(generations).filter_map(|ancestor| rule::matching(rules, &ancestor).1);
-    rule::matching(rules, &facts)
+    let inherited = ancestors.take(generations).filter_map(|ancestor| rule::matching(rules, units, &ancestor).1);
+    rule::matching(rules, units, &facts)
         .0
         .into_iter()
         .chain(inherited)

@@ -4,11 +4,15 @@ use std::cell::LazyCell;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use reopt_policy::Mode;
-use reopt_process::{Facts, Process, proc_file};
+use reopt_process::{Facts, Membership, Process, proc_file};
+use rustc_hash::FxHashMap;
 use wildmatch::WildMatch;
 
+use super::groups;
 use crate::error::Result;
 
 /// All the conditions that are given must hold. A rule with none matches nothing.
@@ -47,10 +51,25 @@ impl Rule {
     }
 }
 
+/// The names that units stand for. A package or an administrator can add an alias at any time.
+#[derive(Default)]
+pub(super) struct Units(Mutex<FxHashMap<String, (Instant, Vec<String>)>>);
+
+impl Units {
+    const LIFE: Duration = Duration::from_secs(5);
+
+    fn has_member(&self, unit: &str, groups: &[Membership]) -> bool {
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        known.retain(|_, (read, _)| read.elapsed() < Self::LIFE);
+        let (_, names) = known.entry(unit.to_owned()).or_insert_with(|| (Instant::now(), groups::unit_names(unit)));
+        groups::is_of_unit(groups, names)
+    }
+}
+
 /// The first rule that the process matches, and the first that it matches and that covers its children.
-pub(super) fn matching(rules: &[Rule], facts: &Facts) -> (Option<usize>, Option<usize>) {
+pub(super) fn matching(rules: &[Rule], units: &Units, facts: &Facts) -> (Option<usize>, Option<usize>) {
     let (exe, own_name) = (LazyCell::new(|| facts.executable()), LazyCell::new(|| proc_file::name(facts.pid)));
-    let cgroups = LazyCell::new(|| facts.cgroups().iter().map(|path| Rule::characters(path)).collect::<Vec<_>>());
+    let cgroups = LazyCell::new(|| facts.cgroups());
     let fits = |pattern: &str, text: Option<&OsStr>| {
         text.is_some_and(|text| WildMatch::new(pattern).matches(&Rule::characters(text)))
     };
@@ -61,59 +80,16 @@ pub(super) fn matching(rules: &[Rule], facts: &Facts) -> (Option<usize>, Option<
             && rule.process.is_none_or(|process| process == (facts.pid, facts.start_ticks))
             && rule.name.as_deref().is_none_or(is_called)
             && rule.exe.as_deref().is_none_or(|pattern| fits(pattern, exe.as_deref().map(Path::as_os_str)))
-            && rule.cgroup.as_deref().is_none_or(|wanted| cgroups.iter().any(|path| is_within(path, wanted)))
-            && rule.unit.as_deref().is_none_or(|unit| cgroups.iter().any(|path| is_of_unit(path, unit)))
+            && rule.cgroup.as_deref().is_none_or(|wanted| groups::is_within(&cgroups, wanted))
+            && rule.unit.as_deref().is_none_or(|unit| units.has_member(unit, &cgroups))
     };
     let first = rules.iter().position(holds);
     (first, first.and_then(|first| (first..rules.len()).find(|&index| rules[index].children && holds(&rules[index]))))
 }
 
-fn parts(path: &str) -> impl Iterator<Item = &str> {
-    path.split('/').filter(|part| !part.is_empty())
-}
-
-/// `wanted` is a path as `/proc/PID/cgroup` shows it, or one in the mounted hierarchy.
-fn is_within(path: &str, wanted: &str) -> bool {
-    let mounts = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup/systemd", "/sys/fs/cgroup"];
-    let wanted = mounts.iter().find_map(|mount| Path::new(wanted).strip_prefix(mount).ok()?.to_str()).unwrap_or(wanted);
-    let mut found = parts(path);
-    parts(wanted).all(|pattern| found.next().is_some_and(|part| WildMatch::new(pattern).matches(part)))
-}
-
-/// systemd names a unit's control group after it. A name with no suffix is a service, or any instance of one.
-fn is_of_unit(path: &str, unit: &str) -> bool {
-    let names = match [".service", ".scope", ".slice"].iter().any(|suffix| unit.ends_with(suffix)) {
-        true => vec![unit.to_owned()],
-        false => vec![format!("{unit}.service"), format!("{unit}@*.service")],
-    };
-    parts(path).any(|part| names.iter().any(|name| WildMatch::new(name).matches(part)))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const PATH: &str = "/system.slice/system-postgresql.slice/postgresql@15-main.service";
-
-    #[test]
-    fn a_cgroup_covers_those_below_it_and_no_namesake() {
-        for wanted in ["/system.slice", "system.slice/", "/sys/fs/cgroup/system.slice", "/*/system-post*", PATH] {
-            assert!(is_within(PATH, wanted), "{wanted}");
-        }
-        for wanted in ["/system", "/system-postgresql.slice", &format!("{PATH}/below"), "/sys/fs/cgroup/user.slice"] {
-            assert!(!is_within(PATH, wanted), "{wanted}");
-        }
-    }
-
-    #[test]
-    fn a_unit_is_known_by_its_whole_name_or_its_template() {
-        for unit in ["postgresql", "postgresql@15-main", "postgresql@15-main.service", "system.slice"] {
-            assert!(is_of_unit(PATH, unit), "{unit}");
-        }
-        for unit in ["postgres", "postgresql@15", "system", "postgresql@14-main.service"] {
-            assert!(!is_of_unit(PATH, unit), "{unit}");
-        }
-    }
 
     #[test]
     fn every_condition_must_hold_and_the_first_rule_wins() {
@@ -121,7 +97,7 @@ mod tests {
         let named = Rule { name: Some(own.name.clone()), ..Rule::default() };
         let elsewhere = Rule { exe: Some("/nowhere/*".into()), children: true, ..named.clone() };
         let rules = [Rule::default(), elsewhere, named.clone(), Rule { children: true, ..named }];
-        assert_eq!(matching(&rules, &own), (Some(2), Some(3)));
-        assert_eq!(matching(&rules[..2], &own), (None, None));
+        assert_eq!(matching(&rules, &Units::default(), &own), (Some(2), Some(3)));
+        assert_eq!(matching(&rules[..2], &Units::default(), &own), (None, None));
     }
 }

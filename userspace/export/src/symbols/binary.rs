@@ -15,6 +15,7 @@ use object::{
 use reopt_profile::Module;
 
 use super::locate::{self, Elf, Found};
+use super::split::SplitFiles;
 use super::{Dwarf, Probes, Search, demangle, printable};
 
 /// How many times larger than its file a compressed section may claim to be.
@@ -161,7 +162,7 @@ impl Binary {
             let load = || {
                 let supplement = search.supplement(&elf, &found.path)?;
                 let supplement = supplement.as_ref().map(|found| Elf::parse(&*found.data)).transpose()?;
-                Dwarf::load(&elf, supplement.as_ref())
+                Dwarf::load(&elf, supplement.as_ref(), SplitFiles::new(search, [&self.file.path, &found.path]))
             };
             load().with_context(|| format!("cannot read the debug information in {name}"))
         });

@@ -3,19 +3,22 @@
 
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use gimli::{AttributeValue, EndianArcSlice, LittleEndian, Reader as _, UnitOffset};
 
 use super::binary::section;
 use super::locate::Elf;
 use super::printable;
+use super::split::SplitFiles;
 
-type Reader = EndianArcSlice<LittleEndian>;
+pub(super) type Reader = EndianArcSlice<LittleEndian>;
 type Unit = gimli::Unit<Reader>;
 type Entry = gimli::DebuggingInformationEntry<Reader>;
 
@@ -58,6 +61,7 @@ impl Declaration {
 pub struct Dwarf {
     main: Units,
     supplement: Option<Units>,
+    split: SplitFiles,
     /// The end of each range of code, and its unit, by its start.
     ranges: BTreeMap<u64, (u64, usize)>,
     indexes: Vec<OnceCell<Result<Index>>>,
@@ -83,14 +87,21 @@ struct Scope {
     call: Position,
 }
 
+/// The section of this name, unless it is of no use here.
+pub(super) fn reader(elf: &Elf, id: gimli::SectionId, name: Option<&str>) -> Result<Reader> {
+    use gimli::SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro};
+    let name = name.filter(|_| !matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro));
+    Ok(Reader::new(name.map(|name| section(elf, name)).transpose()?.unwrap_or_default().into(), LittleEndian))
+}
+
 impl Units {
     fn load(elf: &Elf, supplement: Option<&Units>) -> Result<Units> {
-        use gimli::SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro};
-        let mut dwarf = gimli::Dwarf::load(|id| -> Result<Reader> {
-            let unused = matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro);
-            Ok(Reader::new(if unused { Arc::default() } else { section(elf, id.name())?.into() }, LittleEndian))
-        })?;
+        let mut dwarf = gimli::Dwarf::load(|id| reader(elf, id, Some(id.name())))?;
         dwarf.sup = supplement.map(|supplement| supplement.dwarf.clone());
+        Self::new(dwarf)
+    }
+
+    fn new(mut dwarf: gimli::Dwarf<Reader>) -> Result<Units> {
         dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
         let (mut headers, mut units) = (dwarf.units(), Vec::new());
         while let Some(header) = headers.next()? {
@@ -125,12 +136,11 @@ fn is_kept(range: &gimli::Range) -> bool {
 }
 
 impl Dwarf {
-    pub(super) fn load(elf: &Elf, supplement: Option<&Elf>) -> Result<Dwarf> {
+    pub(super) fn load(elf: &Elf, supplement: Option<&Elf>, split: SplitFiles) -> Result<Dwarf> {
         let supplement = supplement.map(|elf| Units::load(elf, None)).transpose()?;
         let main = Units::load(elf, supplement.as_ref())?;
         let (mut ranges, mut budget) = (BTreeMap::new(), elf.data().len());
         for (index, unit) in main.units.iter().enumerate() {
-            ensure!(unit.dwo_id.is_none(), "it is split into .dwo files; build without -gsplit-dwarf");
             let mut list = main.dwarf.unit_ranges(unit)?;
             while let Some(range) = list.next()? {
                 budget = budget.checked_sub(1).ok_or_else(|| anyhow!("too many address ranges"))?;
@@ -141,7 +151,7 @@ impl Dwarf {
             }
         }
         let indexes = main.units.iter().map(|_| OnceCell::new()).collect();
-        Ok(Dwarf { main, supplement, ranges, indexes })
+        Ok(Dwarf { main, supplement, split, ranges, indexes })
     }
 
     /// The position of `address` in its function, then in each function inlined there.
@@ -183,21 +193,52 @@ impl Dwarf {
         Ok(ranges)
     }
 
-    fn index(&self, unit: usize) -> Result<&Index> {
-        let index = self.indexes[unit].get_or_init(|| {
-            let unit = &self.main.units[unit];
+    fn index(&self, number: usize) -> Result<&Index> {
+        let index = self.indexes[number].get_or_init(|| {
+            let unit = &self.main.units[number];
             let mut files: HashMap<u64, Rc<str>> = HashMap::new();
             let mut file = |index| {
                 files.entry(index).or_insert_with(|| self.main.file(unit, index).unwrap_or_default().into()).clone()
             };
             let mut index = Index { rows: rows(unit, &mut file)?, ..Index::default() };
-            self.add_scopes(unit, &mut index, &mut file)?;
+            match unit.dwo_id {
+                Some(id) => self.add_scopes(&self.split_unit(unit, id)?, 0, &mut index, &mut file)?,
+                None => self.add_scopes(&self.main, number, &mut index, &mut file)?,
+            }
             Ok(index)
         });
-        index.as_ref().map_err(|error| anyhow!("damaged debug information: {error:#}"))
+        index.as_ref().map_err(|error| anyhow!("cannot read the debug information: {error:#}"))
     }
 
-    fn add_scopes(&self, unit: &Unit, index: &mut Index, file: &mut dyn FnMut(u64) -> Rc<str>) -> Result<()> {
+    /// The functions of a unit that was built with `-gsplit-dwarf`. Its lines have stayed with its `skeleton`.
+    fn split_unit(&self, skeleton: &Unit, id: gimli::DwoId) -> Result<Units> {
+        let name =
+            self.main.dwarf.attr_string(skeleton, skeleton.dwo_name()?.context("a split unit names no file")?)?;
+        let parts = skeleton.comp_dir.iter().chain([&name]);
+        let path: PathBuf = parts.map(|part| OsStr::from_bytes(part)).collect();
+        let with_unit = |dwarf| {
+            let mut found = Units::new(dwarf).ok()?;
+            found.units.retain(|unit| unit.dwo_id == Some(id));
+            found.units.first_mut()?.copy_relocated_attributes(skeleton);
+            Some(found)
+        };
+        let found = self.split.candidates(id, &path, &self.main.dwarf).find_map(with_unit);
+        found.with_context(|| {
+            let path = printable(&path.to_string_lossy());
+            format!(
+                "{path} is missing, or of another build: pass its folder as --debug-dir, or a .dwp file as --binary"
+            )
+        })
+    }
+
+    fn add_scopes(
+        &self,
+        units: &Units,
+        unit: usize,
+        index: &mut Index,
+        file: &mut dyn FnMut(u64) -> Rc<str>,
+    ) -> Result<()> {
+        let unit = &units.units[unit];
         let mut budget = unit.header.length_including_self().saturating_mul(MAX_RANGES_PER_BYTE);
         let mut open: Vec<(isize, usize)> = Vec::new();
         let mut entries = unit.entries();
@@ -209,7 +250,7 @@ impl Dwarf {
                 _ => continue,
             };
             ensure!(open.len() < MAX_INLINE_DEPTH, "functions are nested more than {MAX_INLINE_DEPTH} deep");
-            let (mut list, mut has_code) = (self.main.dwarf.die_ranges(unit, entry)?, false);
+            let (mut list, mut has_code) = (units.dwarf.die_ranges(unit, entry)?, false);
             while let Some(range) = list.next()? {
                 budget = budget.checked_sub(1).ok_or_else(|| anyhow!("too many address ranges"))?;
                 if is_kept(&range) {
@@ -224,15 +265,15 @@ impl Dwarf {
                     discriminator: number(entry, gimli::DW_AT_GNU_discriminator).unwrap_or(0),
                 };
                 open.push((entry.depth(), index.scopes.len()));
-                index.scopes.push(Scope { function: Rc::new(self.declaration(unit, entry.offset())?), call });
+                index.scopes.push(Scope { function: Rc::new(self.declaration(units, unit, entry.offset())?), call });
             }
         }
         Ok(())
     }
 
-    fn declaration(&self, unit: &Unit, offset: UnitOffset) -> Result<Declaration> {
+    fn declaration(&self, units: &Units, unit: &Unit, offset: UnitOffset) -> Result<Declaration> {
         let mut found = Declaration::default();
-        let mut next = Some((&self.main, unit, offset));
+        let mut next = Some((units, unit, offset));
         for _ in 0..MAX_REFERENCES {
             let Some((units, unit, offset)) = next else { break };
             let entry = unit.entry(offset)?;

@@ -3,20 +3,15 @@
 use std::fs;
 use std::path::Path;
 
-use reopt_process::{Process, ProcessError, Sampler, kernel};
+use reopt_process::{Capability, Process, ProcessError, Rights, Sampler, kernel};
 
 use super::Check;
 use crate::state_dir;
 
-const CAP_SYS_PTRACE: u32 = 19;
-const CAP_SYS_ADMIN: u32 = 21;
-
 #[derive(Clone, Debug)]
 pub(super) struct Host {
     release: String,
-    capabilities: u64,
-    /// Yama's, or 0 without it.
-    ptrace_scope: u32,
+    rights: Rights,
     huge_pages: Option<String>,
     has_uprobes: bool,
     has_seccomp_filter: bool,
@@ -28,20 +23,15 @@ impl Host {
         let own = reopt_process::proc_file::status(std::process::id() as i32, std::process::id() as i32);
         Self {
             release: text("/proc/sys/kernel/osrelease").unwrap_or_default(),
-            capabilities: own.as_ref().map_or(0, |status| status.capeff),
-            ptrace_scope: text("/proc/sys/kernel/yama/ptrace_scope").and_then(|scope| scope.parse().ok()).unwrap_or(0),
+            rights: Rights::own(),
             huge_pages: text("/sys/kernel/mm/transparent_hugepage/enabled"),
             has_uprobes: Path::new("/sys/bus/event_source/devices/uprobe").exists(),
             has_seccomp_filter: own.is_some_and(|status| status.seccomp.is_some_and(|mode| mode != 0)),
         }
     }
 
-    fn may(&self, capability: u32) -> bool {
-        self.capabilities >> capability & 1 == 1
-    }
-
     pub fn can_read_seccomp_filters(&self) -> bool {
-        self.may(CAP_SYS_ADMIN) && !self.has_seccomp_filter
+        self.rights.have(Capability::SysAdmin) && !self.has_seccomp_filter
     }
 
     pub fn checks(&self) -> Vec<Check> {
@@ -71,7 +61,7 @@ impl Host {
 
     fn triggers(&self) -> Check {
         let (name, finding) = ("uprobes", "programs built by `reopt cc` will only be sampled");
-        match (self.has_uprobes, self.may(CAP_SYS_ADMIN)) {
+        match (self.has_uprobes, self.rights.have(Capability::SysAdmin)) {
             (false, _) => Check::warning(name, finding, "boot a kernel with CONFIG_UPROBE_EVENTS"),
             (_, false) => Check::warning(name, finding, "run as root"),
             _ => Check::ok(name, "available for triggers"),
@@ -80,14 +70,21 @@ impl Host {
 
     fn tracing(&self) -> Check {
         let name = "tracing";
-        match (self.ptrace_scope, self.may(CAP_SYS_PTRACE)) {
+        match (self.rights.ptrace_scope, self.rights.have(Capability::SysPtrace)) {
             (3.., _) => Check::problem(
                 name,
                 "kernel.yama.ptrace_scope is 3, which forbids all tracing",
                 "set it lower in /etc/sysctl.d, and reboot",
             ),
-            (_, true) => Check::ok(name, "any process may be traced"),
-            (0, false) => Check::warning(name, "only this user's processes may be traced", "run as root for others"),
+            (_, true) if self.rights.have(Capability::DacOverride) => Check::ok(name, "any process may be traced"),
+            _ if self.rights.is_in_user_namespace => Check::warning(
+                name,
+                "only the processes of this user namespace may be traced",
+                self.rights.remedy_for_tracing(true),
+            ),
+            (_, true) | (0, false) => {
+                Check::warning(name, "only this user's processes may be traced", self.rights.remedy_for_tracing(true))
+            }
             (scope, false) => Check::problem(
                 name,
                 format!("kernel.yama.ptrace_scope is {scope}, and reopt lacks CAP_SYS_PTRACE"),
@@ -145,8 +142,7 @@ mod tests {
     fn faults(change: impl FnOnce(&mut Host)) -> Vec<(&'static str, Level)> {
         let mut host = Host {
             release: "6.1.0-18-cloud-amd64".into(),
-            capabilities: u64::MAX,
-            ptrace_scope: 1,
+            rights: Rights { capabilities: u64::MAX, ptrace_scope: 1, ..Rights::default() },
             huge_pages: Some("always [madvise] never".into()),
             has_uprobes: true,
             has_seccomp_filter: false,
@@ -163,7 +159,7 @@ mod tests {
         assert_eq!(faults(|host| host.release = "5.13-rc1".into()), [("kernel", Problem)]);
         assert_eq!(faults(|host| host.huge_pages = Some("always [never]".into())), [("huge pages", Warning)]);
         assert_eq!(faults(|host| host.has_uprobes = false), [("uprobes", Warning)]);
-        assert_eq!(faults(|host| host.ptrace_scope = 3), [("tracing", Problem)]);
-        assert_eq!(faults(|host| host.capabilities = 0), [("uprobes", Warning), ("tracing", Problem)]);
+        assert_eq!(faults(|host| host.rights.ptrace_scope = 3), [("tracing", Problem)]);
+        assert_eq!(faults(|host| host.rights.capabilities = 0), [("uprobes", Warning), ("tracing", Problem)]);
     }
 }

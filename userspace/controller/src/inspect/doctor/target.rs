@@ -53,7 +53,7 @@ fn seccomp(mode: u32, host: &Host) -> Option<Check> {
         2 if host.can_read_seccomp_filters() => Check::warning(
             name,
             "it has a filter; an attach refuses it, unharmed, if that denies executable mappings or mremap",
-            "if so, allow them: for a systemd unit, set MemoryDenyWriteExecute=no",
+            "if so, allow mmap and mremap: for a systemd unit, in SystemCallFilter",
         ),
         2 => Check::problem(name, "its filter cannot be read", "run as root, outside any container or sandbox"),
         _ => Check::problem(name, "it is in strict mode, and cannot map a cache", "start it without that sandbox"),
