@@ -11,6 +11,8 @@ use tempfile::TempDir;
 
 use crate::support::{Build, Child, Held, Process, Reopt, Server, Signal, StateFolder, Target, wait_until};
 
+mod steering;
+
 struct Site(TempDir);
 
 struct Agent {
@@ -290,7 +292,7 @@ fn it_learns_a_containers_short_lived_program_whose_code_it_loads_with_no_rights
     let agent = site.start();
     let mut command = Command::new("unshare");
     let mut launcher =
-        Child::spawn(command.args(["-m", "sh", "-ec", script]).arg(program).arg(&name).current_dir(&root));
+        Child::spawn(command.args(["-m", "sh", "-ec", script]).arg(&program).arg(&name).current_dir(&root));
     let list = || Reopt::run(&format!("store --json --store {}", site.path("store").display())).success().json();
     let mut launch = || {
         launcher.send("");
@@ -306,5 +308,13 @@ fn it_learns_a_containers_short_lived_program_whose_code_it_loads_with_no_rights
         launcher.send("");
         launcher.stdout_line("from ") == "from a copy"
     }));
-    agent.stop();
+    let (other, mut command) = (tempfile::tempdir().unwrap(), Command::new("unshare"));
+    let mut neighbour =
+        Child::spawn(command.args(["-m", "sh", "-ec", script]).arg(program).arg(&name).current_dir(&other));
+    for _ in 0..12 {
+        neighbour.send("");
+        neighbour.stdout_line("from ");
+    }
+    let log = agent.stop();
+    assert!(log.contains("it was made in another container") && !log.contains("already traced"), "{log}");
 }

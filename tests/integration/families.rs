@@ -138,7 +138,11 @@ fn forks_that_end_within_milliseconds_are_counted_together_and_then_born_with_co
     let verdict = reopt.progress("x (95% interval");
     assert!(verdict.contains(&format!("({})", parent.0)), "{verdict}");
     wait_until("its children to run from a copy", || target.ask_numbers("copies") == [50]);
-    target.finish_unharmed(reopt);
+    reopt.interrupt();
+    parent.assert_restored();
+    let shared: u64 = parent.status("RssShmem").trim_end_matches(" kB").trim().parse().unwrap();
+    assert!(shared < 512, "{shared} KB of counters are left");
+    target.assert_same_output_as_untouched();
     // The parent runs no block nearly as often as a child runs its loop.
     let profile = reopt_profile::Profile::load(saved).unwrap();
     assert!(profile.modules().flat_map(|(_, module)| module.blocks().values()).any(|block| block.count > 100_000));

@@ -3,7 +3,7 @@
 use reopt_image::Image;
 
 use crate::attach::words;
-use crate::support::{Build, Process, Reopt, Target};
+use crate::support::{Build, Process, Reopt, Target, wait_until};
 
 const LEFT_OUT: &str = "left out by --include or --exclude";
 
@@ -23,9 +23,15 @@ fn run_takes_the_same_flags() {
     let mut run = Reopt::start(&format!("run -v --exclude wor?s -- {}", program.display()));
     run.wait_until_optimized();
     let target = Process(run.pid()).children().into_iter().find(|child| child.status("Name") == "words").unwrap();
-    target.wait_until_patched();
-    assert!(!target.patched_files().contains(&"words".to_owned()));
+    wait_until("patches in the library alone", || target.patched_files() == ["libc.so.6"]);
     run.finish().success();
+}
+
+#[test]
+fn cxx_functions_are_shown_and_chosen_by_their_demangled_names() {
+    let target = Target::start(Build::new("watching/named.cpp").unstripped().program());
+    let plan = Reopt::attach(target.pid(), "--dry-run --json --exclude shop::Till::total*").finish().success().json();
+    assert_eq!(plan["skipped"][0]["examples"][0], "shop::Till::total(unsigned long)", "{plan}");
 }
 
 #[test]

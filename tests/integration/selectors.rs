@@ -43,9 +43,12 @@ fn a_unit_is_the_systems_own_under_any_of_its_names() {
     assert_eq!((matches(&alias, ""), matches(&alias, &enable)), (vec![], vec![pids[0]]));
 
     let container = Cgroup::new(&format!("{name}.slice/agent.scope"));
-    let within = format!("echo $$ > {}/cgroup.procs; exec unshare --cgroup", container.0.display());
+    // A host of its own, whose first process starts one in the unit, and then the container.
+    let host = r#"sleep 60 & echo $! > "$0/cgroup.procs"; sh -c "echo \$\$ > $1/cgroup.procs; shift; exec unshare --cgroup \"\$@\"" - "$@""#;
+    let within =
+        format!("unshare --pid --fork --mount-proc sh -ec '{host}' {} {}", own.0.display(), container.0.display());
     for condition in [format!("unit = '{name}'"), format!("cgroup = '/{name}.slice/{name}.service'")] {
-        assert_eq!(matches(&condition, &within), [pids[0]], "{condition}");
+        assert_eq!(matches(&condition, &within), [2], "{condition}");
     }
     drop((processes, container, namesake, own, user, slice));
 }

@@ -144,12 +144,15 @@ fn lcov_2_accepts_a_cxx_program() {
 
 #[test]
 fn pprof_disassembles_a_program_at_any_address() {
+    // `go tool pprof` reads binaries in a way of its own.
+    let scratch = Scratch::new();
+    scratch.run("GO111MODULE=off GOPATH=/usr/share/gocode go build -o pprof github.com/google/pprof");
     for flags in ["-fno-pie -no-pie", "-fPIE -pie"] {
-        let scratch = Scratch::recorded(&format!("gcc -O2 -g {flags}"), "orders.c");
-        let listing =
-            scratch.run("reopt export p -f pprof -o p.pb.gz && go tool pprof -disasm '^price$' program p.pb.gz");
-        assert!(listing.contains("ROUTINE ======================== price"), "{flags}: {listing}");
-        assert!(listing.lines().any(|line| line.split_whitespace().take(2).eq(["1000"; 2])), "{flags}: {listing}");
+        scratch.build(&format!("gcc -O2 -g {flags}"), "busy.c");
+        scratch.run("sleep 1 | reopt record --samples-only -o p -- ./program && reopt export p -f pprof -o p.pb.gz");
+        let listing = scratch.run("./pprof -sample_index=samples -disasm mix program p.pb.gz");
+        let has_samples = |line: &str| line.split_whitespace().next().is_some_and(|flat| flat.parse::<u64>().is_ok());
+        assert!(listing.lines().any(|line| has_samples(line) && line.contains(";")), "{flags}: {listing}");
     }
 }
 

@@ -19,6 +19,7 @@ const PACKAGES: &[&str] = &[
     "g++",
     "gcc",
     "gdb",
+    "golang-github-google-pprof-dev",
     "golang-go",
     "graphviz",
     "iproute2",

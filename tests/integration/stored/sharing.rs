@@ -8,7 +8,8 @@ use super::{LONG_ENOUGH, Store, expected, tool};
 use crate::support::{Build, Child, Mapping, Process, Reopt, STEADY_METRIC, Signal, Target, Tuning, wait_until};
 
 /// Starts launches that do not end, each in namespaces of its own, until one has the code.
-fn next_with_code(reopt: &mut Child) -> Process {
+/// The others are stopped, since the time of one that ended would be held against the code.
+fn next_with_code(reopt: &mut Child, others: &mut Vec<Process>) -> Process {
     for _ in 0..16 {
         reopt.send("");
         let launch = Process(reopt.stdout_line("pid ").trim_start_matches("pid ").parse().unwrap());
@@ -17,7 +18,8 @@ fn next_with_code(reopt: &mut Child) -> Process {
         if !stored_code(launch).is_empty() {
             return launch;
         }
-        launch.signal(Signal::SIGTERM);
+        launch.stop();
+        others.push(launch);
     }
     panic!("no launch has got code");
 }
@@ -35,7 +37,7 @@ fn launches_in_other_containers_run_from_the_same_pages_which_nobody_can_write()
     let (mut launches, mut files) = (Vec::new(), Vec::new());
     while files.len() == std::collections::BTreeSet::from_iter(&files).len() {
         assert!(files.len() <= 4, "each has a file of its own");
-        let launch = next_with_code(&mut reopt);
+        let launch = next_with_code(&mut reopt, &mut launches);
         let (mappings, samples) = (stored_code(launch), launch.samples(100));
         let shared = samples.iter().filter(|at| mappings.iter().any(|it| it.range.contains(at))).count();
         assert!(shared >= 5, "{shared} of {samples:x?} are in {:x?}", launch.mappings());

@@ -28,12 +28,35 @@ fn worth_when_busy(pid: i32) -> Value {
 
 #[test]
 fn a_small_loop_is_fit_but_not_worth_it_and_stays_untouched() {
-    let report = Reopt::run("doctor").success().stdout;
-    assert!(["kernel", "tracing", "sampling", "patching"].iter().all(|name| report.contains(name)), "{report}");
     let target = Target::start(nested());
     let worth = worth_when_busy(target.pid());
     assert_eq!([&worth["verdict"], &worth["reason"]], ["unlikely", "its hot code is compact already"]);
     target.process().assert_untouched();
+}
+
+/// In a namespace where it sees only these.
+#[test]
+fn with_no_process_it_checks_the_machine_and_ranks_the_busy_services() {
+    let script = r#"sleep 100 | "$1" > /dev/null & sleep 100 &
+        yes 'create table t(a, b); insert into t values (1, 2), (3, 4); create index i on t(b); drop table t;' | sqlite3 &
+        while read -r flag; do "$0" doctor $flag; echo "= done"; done"#;
+    let mut command = Command::new("unshare");
+    command.args(["--pid", "--kill-child", "--mount-proc", "sh", "-c", script, REOPT]).arg(nested());
+    let mut machine = Child::spawn(&mut command);
+    let mut lines = |flag: &str| {
+        machine.send(flag);
+        std::iter::repeat_with(|| machine.stdout_line("")).take_while(|line| line != "= done").collect::<Vec<_>>()
+    };
+    let services = wait_for("both to be busy", || {
+        let found = serde_json::from_str::<Value>(&lines("--json").concat()).unwrap()["services"].take();
+        Some(found).filter(|it| it[0]["cpus_saved"].as_f64() > Some(0.0) && it[1].is_object())
+    });
+    assert_eq!(
+        [&services[0]["name"], &services[1]["name"], &services[1]["verdict"]],
+        ["sqlite3", "nested", "unlikely"]
+    );
+    let report = lines("").concat();
+    assert!(["kernel", "tracing", "sampling", "patching", "sqlite3"].iter().all(|it| report.contains(it)), "{report}");
 }
 
 #[test]

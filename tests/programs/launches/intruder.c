@@ -1,8 +1,8 @@
-/* Makes the folder /out/loaded while its program is being loaded, and removes it once that has begun. */
+/* Makes the folder out/loaded while its program is being loaded, and removes it once that has begun. */
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static const char FOLDER[] = "/out/loaded";
+static const char FOLDER[] = "out/loaded";
 
 static void tidy(void) { rmdir(FOLDER); }
 

@@ -89,6 +89,9 @@ impl Machine<'_> {
         if let Some(offset) = address.above(Value::initial(RSP)) {
             match state.words.iter().find(|(word, _)| (1 - size as i64..8).contains(&offset.wrapping_sub(*word))) {
                 Some(&(word, value)) if word == offset => return Ok(self.terms.zero_extended(value, size)),
+                Some(&(word, value)) if word + 4 == offset && size == 4 => {
+                    return Ok(self.terms.make(Term::HighHalf(value)));
+                }
                 Some(_) => return Ok(self.unknown()),
                 None => {}
             }

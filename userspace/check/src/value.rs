@@ -43,6 +43,8 @@ pub(crate) enum Term {
     Times(u32, u64),
     ZeroExtended(Value, usize),
     SignExtended(Value, usize),
+    /// Only of a word that the copy has stored for itself, so it belongs with the lower half.
+    HighHalf(Value),
     /// The program's memory, which no walk changes.
     Load(Value, usize),
     /// The base of `fs` or, if true, of `gs`.
@@ -197,6 +199,12 @@ impl Terms {
         let bare = |term| Value { term, offset: 0 };
         match self.get(value.term) {
             Some(Term::Times(term, u64::MAX)) => self.assume(facts, bare(term), rest.wrapping_neg()),
+            Some(Term::HighHalf(whole)) => {
+                let low = self.numbers.get(&Term::ZeroExtended(whole, 4));
+                if let Some(low) = low.and_then(|&low| self.evaluate(facts, bare(low))) {
+                    self.assume(facts, whole, rest << 32 | low);
+                }
+            }
             _ => facts.push((value.term, rest)),
         }
     }

@@ -2,6 +2,7 @@
 
 mod check;
 mod config;
+pub mod control;
 mod log;
 mod metrics;
 mod server;
@@ -19,6 +20,7 @@ use reopt_process::Signals;
 use reopt_profile::Profile;
 
 use self::config::Config;
+use self::control::Control;
 use self::log::Level;
 use self::metrics::Figures;
 use self::server::Server;
@@ -50,6 +52,7 @@ struct Agent<'a> {
     family: Family,
     records: Records,
     server: Option<Server>,
+    control: Control,
     /// It is to restore everything, and has yet to say that it has.
     is_restoring: bool,
 }
@@ -72,6 +75,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     loop {
         agent.watch_kill_switch();
         agent.family.step(&mut agent.records);
+        agent.control.serve(&mut agent.family);
         if agent.is_restoring && agent.family.changed() == 0 {
             agent.is_restoring = false;
             log::write(
@@ -84,7 +88,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
             agent.publish();
             published = Some(Instant::now());
         }
-        match signals.wait(&[agent.family.as_fd()], agent.family.period()) {
+        match signals.wait(&[agent.family.as_fd(), agent.control.as_fd()], agent.family.period()) {
             Some(caught) if caught.is_hangup() => agent.reload(),
             Some(caught) if !caught.obey_stop() => return Ok(leave(&mut agent.family, &mut agent.records)),
             _ => {}
@@ -106,9 +110,9 @@ impl<'a> Agent<'a> {
         let prepared = config.and_then(|config| {
             resumed?;
             reopt_process::kernel::check()?;
-            Ok((config.listen.map(Server::start).transpose()?, Store::open(&config.store)?, config))
+            Ok((config.listen.map(Server::start).transpose()?, Store::open(&config.store)?, Control::open()?, config))
         });
-        let (server, store, config) =
+        let (server, store, control, config) =
             prepared.inspect_err(|_| _ = leave(&mut family, &mut |event| log::event(&event)))?;
         let records = Records { store, figures: Figures::default() };
         log::write(Level::Info, "started", &format!("following {}", count(config.rules.len(), "rule")));
@@ -119,7 +123,7 @@ impl<'a> Agent<'a> {
         if let Some(why) = crate::store::distrust(&records.store.files) {
             log::write(Level::Warning, "note", &why);
         }
-        let mut agent = Self { path, config, tuning, family, records, server, is_restoring: false };
+        let mut agent = Self { path, config, tuning, family, records, server, control, is_restoring: false };
         agent.apply();
         Ok(agent)
     }
@@ -127,7 +131,8 @@ impl<'a> Agent<'a> {
     fn apply(&mut self) {
         let mut settings: Settings = self.config.settings();
         (settings.options.tuning, settings.options.store) = (self.tuning, Some(self.records.store.files.clone()));
-        if self.records.figures.is_killed {
+        settings.is_killed = self.records.figures.is_killed;
+        if settings.is_killed {
             settings.rules.clear();
         }
         self.is_restoring = self.records.figures.is_killed || self.config.is_off;
@@ -163,6 +168,7 @@ impl<'a> Agent<'a> {
                 self.server = server.unwrap_or_else(|| self.server.take());
                 self.records.store.replace(store);
                 self.config = config;
+                self.control.reset(&mut self.family);
                 self.apply();
                 log::write(Level::Info, "reloaded", &format!("following {}", count(self.config.rules.len(), "rule")));
             }

@@ -137,13 +137,14 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         profile: load_profile(arguments.profile.as_deref())?,
         store: arguments.store()?,
         tuning: reopt_controller::tuning()?,
+        least_speedup: None,
     };
     options.store.as_deref().and_then(crate::store::distrust).into_iter().for_each(say);
     arguments.save.iter().try_for_each(|path| crate::record::check_writable(path))?;
     let pid = match arguments.selectors.required()? {
         Chosen::One(pid) => pid,
         Chosen::Many(rule) => {
-            let outcome = family::attach(rule, &options)?;
+            let outcome = family::attach(*rule, &options)?;
             let printed = print(&if arguments.json {
                 format!("{:#}\n", family::json(&outcome))
             } else {

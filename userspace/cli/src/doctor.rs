@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use reopt_controller::doctor::{self, Diagnosis, Level, Verdict, Worth};
+use reopt_controller::doctor::{self, Candidate, Diagnosis, Level, Verdict, Worth};
 
 use crate::attach::skipped_row;
 use crate::family::Selectors;
@@ -37,7 +37,23 @@ fn text(diagnosis: &Diagnosis) -> String {
         lines.extend(check.fix.iter().map(|fix| format!("{:21}fix: {fix}", "")));
     }
     lines.extend(diagnosis.worth.iter().flat_map(worth));
+    lines.extend(diagnosis.services.as_deref().into_iter().flat_map(services));
     lines.join("\n")
+}
+
+fn services(all: &[Candidate]) -> Vec<String> {
+    if all.is_empty() {
+        return vec!["\nNo busy process could be optimized just now.".into()];
+    }
+    let row = |it: &Candidate| {
+        let (name, verdict) =
+            (it.unit.as_ref().map_or_else(|| it.name.clone(), |unit| format!("{} in {unit}", it.name)), it.verdict);
+        let verdict = format!("{verdict:?}").to_lowercase();
+        format!("{:>9.2} {:>6.2}  {verdict:<9}{:>7}  {}", it.cpus_saved, it.cpus, it.pid, printable(&name))
+    };
+    let heading =
+        "\nBusy services, by the CPUs that they may save:\n    SAVED   BUSY  GAIN         PID  NAME".to_owned();
+    std::iter::once(heading).chain(all.iter().map(row)).collect()
 }
 
 fn worth(worth: &Worth) -> Vec<String> {

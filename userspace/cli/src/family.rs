@@ -7,7 +7,7 @@ use anyhow::Context;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use reopt_controller::family::{self, BuildOverview, Event, EventKind, Outcome, Rule};
 use reopt_controller::{Ending, Options};
-use reopt_process::Signals;
+use reopt_process::{Facts, Signals};
 
 use crate::attach::{describe, ending_name, show_measured, show_saved};
 use crate::say;
@@ -41,7 +41,16 @@ fn pattern() -> impl TypedValueParser<Value = String> {
 
 pub enum Chosen {
     One(i32),
-    Many(Rule),
+    Many(Box<Rule>),
+}
+
+impl Chosen {
+    pub fn processes(&self) -> Vec<Facts> {
+        match self {
+            Self::One(pid) => Facts::of(*pid).into_iter().collect(),
+            Self::Many(rule) => family::find(std::slice::from_ref(rule)).into_iter().map(|(facts, _)| facts).collect(),
+        }
+    }
 }
 
 impl Selectors {
@@ -50,9 +59,9 @@ impl Selectors {
         let (name, cgroup, unit) = (self.name.clone(), self.cgroup.clone(), self.unit.clone());
         let rule = Rule { name, cgroup, unit, children: self.children, ..Rule::default() };
         Ok(match self.pid {
-            Some(pid) if self.children => Some(Chosen::Many(Rule::tree(pid)?)),
+            Some(pid) if self.children => Some(Chosen::Many(Rule::tree(pid)?.into())),
             Some(pid) => Some(Chosen::One(pid)),
-            None => rule.has_condition().then_some(Chosen::Many(rule)),
+            None => rule.has_condition().then(|| Chosen::Many(rule.into())),
         })
     }
 
@@ -63,12 +72,11 @@ impl Selectors {
 
     /// For a command that works on one process. Of several it takes the busiest, and says so.
     pub fn one(&self) -> anyhow::Result<Option<i32>> {
-        let rule = match self.chosen()? {
-            Some(Chosen::Many(rule)) => rule,
+        let found = match self.chosen()? {
             Some(Chosen::One(pid)) => return Ok(Some(pid)),
+            Some(many) => many.processes(),
             None => return Ok(None),
         };
-        let found: Vec<_> = family::find(&[rule]).into_iter().map(|(facts, _)| facts).collect();
         let (all, busiest) = (count(found.len(), "process"), family::busiest(found).context("no process matches")?);
         say(format_args!("taking {} ({}), the busiest of {all}", busiest.name.escape_debug(), busiest.pid));
         Ok(Some(busiest.pid))

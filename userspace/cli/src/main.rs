@@ -20,6 +20,7 @@ mod query;
 mod record;
 mod report;
 mod run;
+mod services;
 mod status;
 mod store;
 mod top;
@@ -48,7 +49,7 @@ enum Command {
     Status(status::Arguments),
     /// Watch those processes live, in a terminal
     Top(top::Arguments),
-    /// Check the kernel, rights and a process, and sample that for up to three seconds to estimate the gain
+    /// Check the kernel and rights, and estimate the gain of a process or of the machine's busy services
     Doctor(doctor::Arguments),
     /// Run gdb on a process or a core, with correct backtraces through the cache
     Gdb(gdb::Arguments),

@@ -12,7 +12,8 @@ use reopt_controller::record::{self, Mode, Options, Recording, Source};
 use reopt_process::{Events, Launched, Privileged};
 use reopt_profile::{Coverage, Profile, replace_file};
 
-use crate::family::Selectors;
+use crate::agent::control;
+use crate::family::{Chosen, Selectors};
 use crate::limits::LimitArguments;
 use crate::say;
 use crate::units::{self, count};
@@ -74,8 +75,13 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     check_writable(&arguments.output)?;
     let events = Events::catch_signals()?;
     let [program, words @ ..] = &arguments.command[..] else {
-        return save(arguments, Source::Running(arguments.selectors.one()?.unwrap_or_default()), events)
-            .map(|_| ExitCode::SUCCESS);
+        let pid = arguments.selectors.one()?.unwrap_or_default();
+        let lease =
+            (!arguments.samples_only).then(|| control::lease(|| Chosen::One(pid).processes(), false)).transpose()?;
+        if lease.as_ref().is_some_and(|lease| lease.taken > 0) {
+            say("the agent has restored it, and takes it back afterwards");
+        }
+        return save(arguments, Source::Running(pid), events).map(|_| ExitCode::SUCCESS);
     };
     let mut command = Command::new(program);
     command.args(words);

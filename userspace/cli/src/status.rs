@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use reopt_controller::status::{self, FailedGuesses, Phase, Probe, Status};
-use reopt_export::symbols::demangle;
 
 use crate::attach::skipped_row;
 use crate::family::{Chosen, Selectors};
 use crate::say;
+use crate::services::{Loads, Services};
 use crate::units::{count, show_size};
 
 const PROBE_TIME: Duration = Duration::from_millis(400);
+const LOAD_TIME: Duration = Duration::from_millis(200);
 const NOTHING: &str = "reopt is attached to no process, and has left none optimized.";
-pub const HEADING: &str = "    PID NAME            PHASE       SPEED-UP  CACHE DEOPTS PAUSES LONGEST SKIPS";
+pub const HEADING: &str = "    PID NAME            PHASE         CPU    ADDED SPEED-UP  CACHE DEOPTS SKIPS";
 
 #[derive(clap::Args)]
 #[command(mut_arg("children", |flag| flag.requires("who")))]
@@ -33,20 +34,47 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         Some(Chosen::One(pid)) => details(&of(pid)?, 10).join("\n"),
         chosen => {
             let (mut all, problems) = status::all()?;
-            if let Some(Chosen::Many(rule)) = &chosen {
-                let found = reopt_controller::family::find(std::slice::from_ref(rule));
-                all.retain(|status| found.iter().any(|(facts, _)| facts.pid == status.process.pid));
+            if let Some(found) = chosen.as_ref().map(Chosen::processes) {
+                all.retain(|status| found.iter().any(|facts| facts.pid == status.process.pid));
             }
             problems.iter().for_each(say);
-            match &all[..] {
-                _ if arguments.json => format!("{:#}", all.iter().map(json).collect::<serde_json::Value>()),
-                [] if chosen.is_some() => "No process that matches is optimized, or has reopt attached.".into(),
-                [] => nothing(),
-                _ => [HEADING.to_owned()].into_iter().chain(all.iter().map(row)).collect::<Vec<_>>().join("\n"),
+            let mut loads = Loads::default();
+            if !loads.measure(all.clone()).is_empty() {
+                std::thread::sleep(LOAD_TIME);
             }
+            let services = Services::of(loads.measure(all), &status::bulletins());
+            if arguments.json { format!("{:#}", json_list(&services)) } else { table(&services, chosen.is_some()) }
         }
     };
     print(&text).map(|()| ExitCode::SUCCESS)
+}
+
+fn table(services: &Services, is_filtered: bool) -> String {
+    let mut lines = vec![match services.all[..] {
+        [] if is_filtered => "No process that matches is optimized, or has reopt attached.".into(),
+        [] => nothing(),
+        _ => HEADING.to_owned(),
+    }];
+    for service in &services.all {
+        lines.push(service.row());
+        lines.extend(service.processes.iter().map(|(status, load)| row(status, *load)));
+    }
+    [lines, services.alarms.clone()].concat().join("\n")
+}
+
+/// By process ID.
+fn json_list(services: &Services) -> serde_json::Value {
+    let mut all = Vec::new();
+    for service in &services.all {
+        for (status, load) in &service.processes {
+            let mut object = json(status);
+            (object["cpus"], object["cpu_seconds_saved"]) = ((*load).into(), service.cpu_seconds_saved().into());
+            object["rules"] = service.notice.iter().flat_map(|notice| notice.rules.clone()).collect();
+            all.push(object);
+        }
+    }
+    all.sort_by_key(|object| object["pid"].as_i64());
+    all.into()
 }
 
 fn of(pid: i32) -> Result<Status> {
@@ -90,18 +118,18 @@ fn phase(status: &Status) -> String {
 }
 
 /// One line under `HEADING`.
-pub fn row(status: &Status) -> String {
+pub fn row(status: &Status, cpus: f64) -> String {
     let failures = status.deoptimizations.iter().fold(0u64, |total, failed| total.saturating_add(failed.count));
     format!(
-        "{:>7} {:<15.15} {:<11} {:>8} {:>6} {:>6} {:>6} {:>7} {:>5}",
+        "{:>7} {:<15.15} {:<11} {:>4.0}% {:>8} {:>8} {:>6} {:>6} {:>5}",
         status.process.pid,
         printable(&status.name),
         phase(status),
+        cpus * 100.0,
+        show_size(status.memory_added_bytes),
         status.speedup.map_or("-".into(), |speedup| format!("{:.2}x", speedup.estimate)),
         percent(status.share_in_cache),
         short(failures),
-        short(status.pauses as u64),
-        format!("{:.1}ms", status.longest_pause_seconds * 1e3),
         status.skipped.iter().fold(0usize, |total, skipped| total.saturating_add(skipped.functions)),
     )
 }
@@ -138,13 +166,12 @@ pub fn details(status: &Status, traces: usize) -> Vec<String> {
     row("copied", format!("{}{copied}; {added} of memory added", functions.unwrap_or_default()));
     row("pauses", format!("{}, the longest {:.2} ms", status.pauses, status.longest_pause_seconds * 1e3));
     let failed = |FailedGuesses { function, reason, count }: &FailedGuesses| {
-        format!("{count} failed guesses about a {} in {}", printable(reason), function_name(function))
+        format!("{count} failed guesses about a {} in {}", printable(reason), printable(function))
     };
     let deoptimizations: Vec<String> = status.deoptimizations.iter().take(3).map(failed).collect();
     let skips = status.skipped.iter().take(3).map(|skipped| printable(&skipped_row(skipped))).collect();
     let hottest = status.hottest.iter().take(traces);
-    let hottest =
-        hottest.map(|hot| format!("{:>5}  {}", percent(Some(hot.sample_share)), function_name(&hot.function)));
+    let hottest = hottest.map(|hot| format!("{:>5}  {}", percent(Some(hot.sample_share)), printable(&hot.function)));
     for (name, values) in
         [("deoptimizations", deoptimizations), ("skipped", skips), ("hottest traces", hottest.collect())]
     {
@@ -153,10 +180,6 @@ pub fn details(status: &Status, traces: usize) -> Vec<String> {
         values.for_each(|value| row("", value));
     }
     lines
-}
-
-fn function_name(symbol: &str) -> String {
-    printable(&demangle(symbol))
 }
 
 fn json(status: &Status) -> serde_json::Value {
@@ -168,6 +191,7 @@ fn json(status: &Status) -> serde_json::Value {
         "phase": status.phase,
         "speedup": status.speedup,
         "speedup_age_seconds": status.speedup_age().map(|age| age.as_secs()),
+        "cpu_seconds_saved": status.cpu_seconds_saved,
         "rollbacks": status.rollbacks,
         "share_in_cache": status.share_in_cache,
         "functions_copied": status.functions_copied,

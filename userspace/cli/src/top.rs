@@ -16,6 +16,7 @@ use reopt_controller::status;
 use reopt_process::{Events, Process, Wake};
 
 use self::view::{Look, View};
+use crate::services::{Loads, Services};
 
 const REFRESH: Duration = Duration::from_millis(500);
 
@@ -70,12 +71,18 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         Some(pid) => status::of(pid).map(|status| (Vec::from_iter(status), Vec::new())),
         None => status::all(),
     };
-    read()?;
+    let (processes, _) = read()?;
     let (events, own) = (Events::catch_signals()?, Process::open(std::process::id() as i32)?);
+    let mut loads = Loads::default();
+    loads.measure(processes);
+    std::thread::sleep(REFRESH / 2);
     let (screen, mut view) = (Screen::take()?, View::default());
     loop {
         let (processes, problems) = read().unwrap_or_else(|problem| (Vec::new(), vec![problem]));
-        view.show(processes, problems.first().map(ToString::to_string));
+        view.show(
+            Services::of(loads.measure(processes), &status::bulletins()),
+            problems.first().map(ToString::to_string),
+        );
         view.sample_chosen();
         screen.draw(&view)?;
         if events.wait(&own, &[input.as_fd()], REFRESH) == Wake::Quit {

@@ -41,6 +41,8 @@ struct Books {
     speedup: Option<Speedup>,
     /// When the install that has its turn began.
     turn: Option<Instant>,
+    /// What has been added to the pilot.
+    pilot_bytes: u64,
 }
 
 /// One install's turn, until it is dropped.
@@ -80,9 +82,21 @@ impl Books {
 impl Account {
     /// Costs may be `share` of any `window`.
     pub fn new(share: f64, window: Duration) -> Self {
-        let (began, (savings, headroom, pilot, members, speedup, turn)) = (Instant::now(), Default::default());
+        let (began, (savings, headroom, pilot, members, speedup, turn, pilot_bytes)) =
+            (Instant::now(), Default::default());
         let (budget, entered) = (Budget::new(share, window), (began, reopt_process::own_cpu_time()));
-        Self(Arc::new(Mutex::new(Books { began, budget, savings, headroom, entered, pilot, members, speedup, turn })))
+        Self(Arc::new(Mutex::new(Books {
+            began,
+            budget,
+            savings,
+            headroom,
+            entered,
+            pilot,
+            members,
+            speedup,
+            turn,
+            pilot_bytes,
+        })))
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
@@ -120,6 +134,18 @@ impl Account {
 
     pub fn saved_seconds(&self) -> f64 {
         self.books().savings.net_seconds()
+    }
+
+    pub fn cost_seconds(&self) -> f64 {
+        self.books().savings.cost_seconds()
+    }
+
+    pub fn pilot_bytes(&self) -> u64 {
+        self.books().pilot_bytes
+    }
+
+    pub fn set_pilot_bytes(&self, bytes: u64) {
+        self.books().pilot_bytes = bytes;
     }
 }
 
@@ -237,7 +263,8 @@ impl Purse {
 impl Drop for Link {
     fn drop(&mut self) {
         if self.used.is_some() {
-            self.account.books().pilot = Load::default();
+            let mut books = self.account.books();
+            (books.pilot, books.pilot_bytes) = Default::default();
         }
     }
 }

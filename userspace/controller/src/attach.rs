@@ -13,7 +13,7 @@ use crate::engine::{Engine, Wait};
 use crate::error::{Error, Result};
 use crate::family::Ancestor;
 use crate::optimizing::warm;
-use crate::options::Options;
+use crate::options::{Options, Terms};
 use crate::report::{Ending, Progress, Summary};
 use crate::stored::store::Kind;
 
@@ -55,7 +55,7 @@ fn follow(
     may_have_heirs: &mut bool,
 ) -> Result<Summary> {
     let (began, mut engine, process) = (Instant::now(), Engine::new(Scope::Process, options, 1)?, Process::open(pid)?);
-    engine.add_build("", String::new(), stored, false);
+    engine.add_build(("", &Terms::default()), String::new(), stored, false);
     engine.add(Facts::of(pid).ok_or(ProcessError::NoSuchProcess(pid))?, process, String::new(), Mode::Optimize)?;
     let host = &mut |event: Event| {
         if let EventKind::Progress(progress) = event.what {

@@ -14,6 +14,7 @@ mod sentry;
 mod shared;
 mod worker;
 
+pub(crate) use self::build::key as build_key;
 pub(crate) use self::dispatch::Engine;
 pub use self::dispatch::Wait;
 pub(crate) use self::member::{Change, Ledger, Member};

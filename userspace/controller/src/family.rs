@@ -12,6 +12,7 @@ mod following;
 mod groups;
 mod heirs;
 mod launched;
+mod posting;
 mod roster;
 mod rule;
 
@@ -20,6 +21,7 @@ pub use reopt_policy::Mode;
 pub use self::command::{Outcome, attach, detach};
 pub use self::finding::{busiest, find};
 pub use self::following::{Family, Settings};
+pub(crate) use self::groups::unit_of;
 pub(crate) use self::heirs::Ancestor;
 pub use self::rule::Rule;
 pub use crate::engine::events::{BuildOverview, Event, EventKind, Host, Overview, STANDINGS};

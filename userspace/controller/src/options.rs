@@ -37,6 +37,38 @@ pub struct Options {
     /// Where profiles and code are kept.
     pub store: Option<Arc<Store>>,
     pub tuning: Tuning,
+    /// Code whose trial shows less is taken out, as code that loses is.
+    pub least_speedup: Option<f64>,
+}
+
+/// What one rule has in place of the options of all.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Terms {
+    /// Says which rule that is, unless it has no terms of its own.
+    pub label: String,
+    pub selection: Selection,
+    pub pause: Option<Duration>,
+    pub overhead: Option<f64>,
+    pub memory_bytes: Option<u64>,
+    pub least_speedup: Option<f64>,
+}
+
+impl Terms {
+    pub(crate) fn apply(&self, options: &Options) -> Options {
+        let (mut own, limits) = (options.clone(), options.limits);
+        own.selection.include.extend_from_slice(&self.selection.include);
+        own.selection.exclude.extend_from_slice(&self.selection.exclude);
+        own.limits.pause = self.pause.unwrap_or(limits.pause);
+        own.limits.overhead = self.overhead.unwrap_or(limits.overhead);
+        own.limits.memory_bytes = self.memory_bytes.unwrap_or(limits.memory_bytes);
+        own.least_speedup = self.least_speedup.or(own.least_speedup);
+        own
+    }
+
+    /// All launches share one budget, and their code.
+    pub(crate) fn suit_stored_code(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 impl Options {
@@ -65,6 +97,7 @@ impl Default for Options {
             profile: None,
             store: None,
             tuning: Tuning::default(),
+            least_speedup: None,
         }
     }
 }

@@ -31,6 +31,6 @@ pub(crate) fn create() -> io::Result<PathBuf> {
 }
 
 /// Like [`create`], with an error that names the folder.
-pub(crate) fn ensure() -> Result<PathBuf> {
+pub fn ensure() -> Result<PathBuf> {
     create().map_err(|source| Error::State { path: path(), source })
 }

@@ -151,10 +151,12 @@ impl FileCoverage {
         writeln!(text, "FNF:{}\nFNH:{hit}", self.functions.len())?;
         let (mut found, mut hit) = (0, 0);
         for (line, branches) in self.branches.iter().filter(|(line, _)| matches!(self.lines.get(line), Some(Some(_)))) {
-            // On a line that ran, "not evaluated" is allowed only beside a branch that was.
-            let is_alone = self.lines[line] > Some(0) && branches.iter().flatten().all(|count| *count == 0);
+            // A line that ran may not list only branches that were never reached.
+            if self.lines[line] > Some(0) && branches.iter().flatten().all(|count| *count == 0) {
+                continue;
+            }
             for (block, outcomes) in branches.iter().enumerate() {
-                let was_reached = is_alone || outcomes.iter().any(|count| *count > 0);
+                let was_reached = outcomes.iter().any(|count| *count > 0);
                 for (branch, count) in outcomes.iter().enumerate() {
                     let taken = if was_reached { count.to_string() } else { "-".to_owned() };
                     writeln!(text, "BRDA:{line},{block},{branch},{taken}")?;

@@ -110,6 +110,9 @@ impl State {
                 let is_used = self.members.values().any(|member| member.build == build);
                 self.builds.retain(|id, known| *id != build || is_used || !known.after_loss.is_over(self.now));
             }
+            Event::Restarted { build } => {
+                self.builds.entry(build).and_modify(|build| (build.is_measured, build.is_inspected) = (false, false));
+            }
             Event::Found { pid, build, mode, age } => {
                 self.pilots.remove(&pid);
                 self.members.insert(pid, Member::new(&self.tuning, build, mode, (self.now, age)));

@@ -60,6 +60,10 @@ pub enum Event {
     BuildUnused {
         build: String,
     },
+    /// Its figures are of processes that have all ended.
+    Restarted {
+        build: String,
+    },
     Found {
         pid: Pid,
         build: String,

@@ -9,6 +9,7 @@ pub struct Savings {
     /// The CPU time of optimized code whose speed-up is not known yet.
     unvalued: Duration,
     net_seconds: f64,
+    cost_seconds: f64,
 }
 
 impl Savings {
@@ -22,6 +23,7 @@ impl Savings {
 
     pub fn pay(&mut self, seconds: f64) {
         self.net_seconds -= seconds;
+        self.cost_seconds += seconds;
     }
 
     /// A figure also values the work since the one before lost its force. With `None`, work that has none is worth nothing.
@@ -29,6 +31,10 @@ impl Savings {
         self.speedup = speedup;
         let unvalued = std::mem::take(&mut self.unvalued);
         self.work(if speedup.is_some() { unvalued } else { Duration::ZERO });
+    }
+
+    pub fn cost_seconds(&self) -> f64 {
+        self.cost_seconds
     }
 
     /// Negative until the costs have been earned back.

@@ -33,6 +33,8 @@ pub struct Detour<'a, 'b> {
     filters: Filters,
     /// We have lost track of the thread, which may yet run the stub.
     is_lost: bool,
+    /// While signals are put off: the thread's own mask, once one has come.
+    own_mask: Option<Option<u64>>,
 }
 
 /// A stub with zeros for its values. Assembling takes too long for a stop.
@@ -56,7 +58,7 @@ impl<'a> Stopped<'a> {
             return Err(ProcessError::Busy("a thread may still be in a system call stub"));
         }
         process.write(stub_at, &stub(&self.registers))?;
-        let mut detour = Detour { stopped: self, stub_at, filters, is_lost: false };
+        let mut detour = Detour { stopped: self, stub_at, filters, is_lost: false, own_mask: None };
         let outcome = work(&mut detour);
         if !detour.is_lost {
             detour.take_back()?;
@@ -76,8 +78,42 @@ impl<'a> Detour<'a, '_> {
         self.filters.check(call, self.stub_at + 2)
     }
 
+    /// For calls that must not be left half done. A signal that comes meanwhile stays pending, unless it is SIGSTOP.
+    /// Only then is the thread's mask changed, since our death would leave it so.
+    pub fn without_signals<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.own_mask = Some(None);
+        let outcome = work(self);
+        if let Some(mut mask) = self.own_mask.take().flatten() {
+            signal_mask(libc::PTRACE_SETSIGMASK, self.stopped.tid(), &mut mask).map_err(ended)?;
+        }
+        outcome
+    }
+
     /// Fails with `Busy`, before the call, if a signal has come.
     pub fn call(&mut self, call: &Syscall) -> Result<Returned> {
+        let outcome = self.try_call(call);
+        match (self.stopped.stop, self.own_mask) {
+            (Stop::Signal(signal), Some(None)) if outcome.is_err() && signal != libc::SIGSTOP && !self.is_lost => {
+                self.put_off(signal).and_then(|()| self.try_call(call))
+            }
+            _ => outcome,
+        }
+    }
+
+    /// The kernel queues a signal again if it is blocked by the time that it is passed on.
+    fn put_off(&mut self, signal: i32) -> Result<()> {
+        let (tid, mut own) = (self.stopped.tid(), 0);
+        signal_mask(libc::PTRACE_GETSIGMASK, tid, &mut own).map_err(ended)?;
+        self.own_mask = Some(Some(own));
+        signal_mask(libc::PTRACE_SETSIGMASK, tid, &mut !0).map_err(ended)?;
+        self.step(|id| {
+            ptrace::interrupt(id)?;
+            // SAFETY: it takes the signal as an integer and touches no memory. nix cannot pass on a real-time signal.
+            Errno::result(unsafe { libc::ptrace(libc::PTRACE_CONT, tid, 0usize, signal as usize) }).map(drop)
+        })
+    }
+
+    fn try_call(&mut self, call: &Syscall) -> Result<Returned> {
         self.permits(call)?;
         let interrupted = ProcessError::Busy("it is stopped or frozen, or signals keep arriving");
         if self.is_lost || !matches!(self.stopped.stop, Stop::Interrupt | Stop::Syscall) {
@@ -125,6 +161,12 @@ impl<'a> Detour<'a, '_> {
         }
         self.stopped.set_registers(self.stopped.registers)
     }
+}
+
+fn signal_mask(request: impl Into<i64>, tid: i32, mask: &mut u64) -> nix::Result<()> {
+    // SAFETY: both requests read or write the given number of bytes, which is the size of `mask`.
+    Errno::result(unsafe { libc::syscall(libc::SYS_ptrace, request.into(), tid, 8usize, std::ptr::from_mut(mask)) })
+        .map(drop)
 }
 
 fn ended(_: Errno) -> ProcessError {

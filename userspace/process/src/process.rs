@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -118,6 +118,13 @@ impl Process {
 
     pub fn name(&self) -> String {
         self.directory.stat().map(|stat| stat.comm).unwrap_or_default()
+    }
+
+    /// The device and inode of its root folder, unless that is ours too.
+    pub fn foreign_root(&self) -> Result<Option<(u64, u64)>> {
+        let identity = |path: &str| fs::metadata(path).map(|found| (found.dev(), found.ino()));
+        let theirs = proc_file::through_live_thread(self.pid, |id| identity(&format!("/proc/{id}/root")));
+        Ok(Some(theirs.map_err(|_| ProcessError::Gone)?).filter(|&theirs| identity("/").ok() != Some(theirs)))
     }
 
     /// Of those that have ended, and that it has waited for.

@@ -70,7 +70,7 @@ impl Sealed {
     /// Maps parts of it as private code, each over memory of ours and from its offset. Returns how many it has mapped.
     /// Nothing else may be running in the process. `scratch` names `MESSAGE_LEN` bytes.
     ///
-    /// After a signal or our death the process keeps up to three unused descriptors, until its next `exec`.
+    /// Within `without_signals`, only SIGSTOP or our death can leave it descriptors: up to three, until its next `exec`.
     pub fn map_into(&self, detour: &mut Detour, scratch: u64, parts: &[(Range<u64>, u64)]) -> Result<usize> {
         let mapping = |(range, offset): &(Range<u64>, u64), descriptor| {
             Syscall::map_code_from(range.start, range.end - range.start, descriptor, *offset)

@@ -117,6 +117,11 @@ impl Syscall {
         Self::new("madvise", libc::SYS_madvise, [at, len, libc::MADV_DONTNEED as u64])
     }
 
+    /// The same for shared memory, in all the processes that have it.
+    pub fn discard_shared(at: u64, len: u64) -> Self {
+        Self::new("madvise", libc::SYS_madvise, [at, len, libc::MADV_REMOVE as u64])
+    }
+
     /// Wakes nobody, and fails with `EFAULT` if the page cannot be read.
     pub fn probe_page(at: u64) -> Self {
         let operation = libc::FUTEX_CMP_REQUEUE | libc::FUTEX_PRIVATE_FLAG;

@@ -1,9 +1,10 @@
 //! Which thread is stopped, and where.
 
 use std::io::{BufRead, BufReader, Lines, Write};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-use reopt_process::{Catcher, Process};
+use reopt_process::{Catcher, Errno, Process, Syscall};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 /// Spends most of its time in a call that any stop would cut short.
@@ -92,6 +93,24 @@ fn stop_often(stops: usize) -> u64 {
     let cut = lines.next().unwrap().unwrap().parse().unwrap();
     assert!(child.wait().unwrap().success());
     cut
+}
+
+#[test]
+fn a_signal_waits_for_calls_that_belong_together() {
+    let (mut child, _) = start(RANDOM);
+    let process = Process::open(child.id() as i32).unwrap();
+    let made = Catcher::default().any(&process, |stopped| {
+        // Its code ends well before that place.
+        stopped.detour(process.entry_point().unwrap() / 4096 * 4096 + 3900, |detour| {
+            detour.without_signals(|detour| {
+                rustix::process::pidfd_send_signal(&process, rustix::process::Signal::USR1).unwrap();
+                Ok([detour.call(&Syscall::close(99))?, detour.call(&Syscall::close(99))?])
+            })
+        })
+    });
+    assert_eq!(made.unwrap(), [Err(Errno::EBADF); 2]);
+    child.stdin = None;
+    assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGUSR1));
 }
 
 #[test]

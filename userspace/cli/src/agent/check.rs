@@ -10,13 +10,9 @@ use crate::units::count;
 pub fn list_matches(rules: &[Rule]) -> Result<()> {
     let found = family::find(rules);
     for (index, rule) in rules.iter().enumerate() {
-        let given = [("name", &rule.name), ("exe", &rule.exe), ("cgroup", &rule.cgroup), ("unit", &rule.unit)];
-        let mut terms: Vec<_> =
-            given.iter().filter_map(|(key, it)| Some(format!("{key} = {:?}", it.as_ref()?))).collect();
-        terms.extend(rule.children.then(|| "with children".to_owned()));
-        terms.push(format!("mode {:?}", rule.mode).to_lowercase());
+        let mode = format!("{:?}", rule.mode).to_lowercase();
         let own: Vec<_> = found.iter().filter(|it| it.1 == index).map(|it| &it.0).collect();
-        print(&format!("rule {} ({}): {}", index + 1, terms.join(", "), count(own.len(), "process")))?;
+        print(&format!("rule {} ({rule}; {mode}): {}", index + 1, count(own.len(), "process")))?;
         own.iter().try_for_each(|facts| print(&format!("{:>9} {}", facts.pid, printable(&facts.name))))?;
     }
     Ok(())

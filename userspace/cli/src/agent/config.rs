@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use reopt_controller::family::{Mode, Rule, Settings};
-use reopt_controller::{Limits, Options};
+use reopt_controller::{Limits, Options, Selection, Terms};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
@@ -82,6 +82,47 @@ struct MatchTable {
     children: bool,
     #[serde(default)]
     mode: Mode,
+    #[serde(default)]
+    include: Vec<Pattern>,
+    #[serde(default)]
+    exclude: Vec<Pattern>,
+    max_pause: Option<Pause>,
+    max_overhead: Option<Percentage>,
+    max_memory: Option<Size>,
+    min_speedup: Option<Speedup>,
+}
+
+#[derive(Deserialize)]
+struct Pause(#[serde(deserialize_with = "pause")] Duration);
+
+#[derive(Deserialize)]
+struct Percentage(#[serde(deserialize_with = "percentage")] f64);
+
+#[derive(Deserialize)]
+struct Size(#[serde(deserialize_with = "size")] u64);
+
+#[derive(Deserialize)]
+struct Speedup(#[serde(deserialize_with = "speedup")] f64);
+
+impl MatchTable {
+    fn into_rule(self, most: Mode) -> Rule {
+        let texts = |patterns: Vec<Pattern>| patterns.into_iter().map(|pattern| pattern.0).collect();
+        let terms = Terms {
+            label: String::new(),
+            selection: Selection { include: texts(self.include), exclude: texts(self.exclude) },
+            pause: self.max_pause.map(|it| it.0),
+            overhead: self.max_overhead.map(|it| it.0),
+            memory_bytes: self.max_memory.map(|it| it.0),
+            least_speedup: self.min_speedup.map(|it| it.0),
+        };
+        let [name, exe, cgroup, unit] = [self.name, self.exe, self.cgroup, self.unit].map(|given| given.map(|it| it.0));
+        let mut rule =
+            Rule { process: None, name, exe, cgroup, unit, children: self.children, mode: self.mode.max(most), terms };
+        if rule.terms != Terms::default() {
+            rule.terms.label = rule.to_string();
+        }
+        rule
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -144,6 +185,13 @@ fn percentage<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
     quantity(from, units::percentage)
 }
 
+fn speedup<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
+    quantity(from, |text| {
+        let ratio = text.strip_suffix('x').unwrap_or(text).parse().ok().filter(|ratio| (1.0..=10.0).contains(ratio));
+        ratio.ok_or_else(|| "expected a ratio from 1 to 10, like 1.05".into())
+    })
+}
+
 fn loopback<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {
     let text = String::deserialize(from)?;
     let address = text.parse().ok().filter(|address: &SocketAddr| address.ip().is_loopback());
@@ -181,10 +229,7 @@ impl Config {
         }
         let file: File = toml::from_str(text).map_err(explain)?;
         let rule = |table: Spanned<MatchTable>| {
-            let (start, MatchTable { name, exe, cgroup, unit, children, mode }) =
-                (table.span().start, table.into_inner());
-            let [name, exe, cgroup, unit] = [name, exe, cgroup, unit].map(|given| given.map(|pattern| pattern.0));
-            let rule = Rule { process: None, name, exe, cgroup, unit, children, mode: mode.max(file.mode) };
+            let (start, rule) = (table.span().start, table.into_inner().into_rule(file.mode));
             let why = || (line(start), "a match needs at least one of name, exe, cgroup and unit".into());
             Some(rule).filter(Rule::has_condition).ok_or_else(why)
         };
@@ -203,7 +248,7 @@ impl Config {
             self.limits;
         let limits = Limits { pause, overhead, memory_bytes, ..Limits::default() };
         let rules = if self.is_off { Vec::new() } else { self.rules.clone() };
-        Settings { rules, options: Options { limits, ..Options::default() }, max_processes }
+        Settings { rules, options: Options { limits, ..Options::default() }, max_processes, is_killed: false }
     }
 }
 
@@ -214,7 +259,7 @@ mod tests {
     #[test]
     fn the_version_1_sample_opens_whole() {
         let config = Config::parse(include_str!("../../samples/v1.agent.toml")).unwrap();
-        let Settings { rules, options: Options { limits, .. }, max_processes } = config.settings();
+        let Settings { rules, options: Options { limits, .. }, max_processes, .. } = config.settings();
         assert_eq!((limits.pause.as_millis(), limits.overhead, limits.memory_bytes), (2, 0.05, 64 << 20));
         assert_eq!((max_processes, config.store.max_size), (300, 1 << 30));
         assert_eq!((config.kill_switch, config.listen), ("/run/no-reopt".into(), "[::1]:9000".parse().ok()));
@@ -260,6 +305,8 @@ mod tests {
             ("version = 1\n[[match]]\ncgroup = ''", 3, "cannot be empty"),
             ("version = 1\n[metrics]\nlisten = '0.0.0.0:19464'", 3, "not a loopback address"),
             ("version = 1\n[limits]\nmax_memory = '1G'\nmax_overhead = 0.1", 4, "from 1% to 100%"),
+            ("version = 1\n[[match]]\nname = 'a'\nmin_speedup = 0.05", 4, "from 1 to 10"),
+            ("version = 1\n[[match]]\nname = 'a'\nmax_overhead = 0", 4, "from 1% to 100%"),
             ("version = 1\n[store]\npath = 'store'", 3, "absolute"),
         ] {
             let (found, why) = Config::parse(text).unwrap_err();

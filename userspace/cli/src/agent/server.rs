@@ -79,7 +79,7 @@ fn answer(mut stream: TcpStream, text: &str) -> io::Result<()> {
             _ => break ("400 Bad Request", ""),
         }
     };
-    let headers =
-        format!("Content-Type: text/plain; version=0.0.4\r\nContent-Length: {}\r\nConnection: close", body.len());
+    let kind = if status == "200 OK" { super::metrics::CONTENT_TYPE } else { "text/plain" };
+    let headers = format!("Content-Type: {kind}\r\nContent-Length: {}\r\nConnection: close", body.len());
     stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").as_bytes())
 }

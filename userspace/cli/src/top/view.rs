@@ -1,7 +1,8 @@
-//! The lines of `reopt top`: a table of processes, and under it the details of the chosen one.
+//! The lines of `reopt top`: a table of services and their processes, and under it the details of the chosen one.
 
 use reopt_controller::status::{Phase, Probe, Status};
 
+use crate::services::Services;
 use crate::status::{HEADING, details, nothing, printable, row};
 
 /// The title, the heading, the gap under the table, and the keys.
@@ -21,7 +22,8 @@ pub enum Look {
 
 #[derive(Default)]
 pub struct View {
-    processes: Vec<Status>,
+    services: Services,
+    /// Among all their processes.
     chosen: usize,
     problem: Option<String>,
     /// On the chosen process, if its status lacks samples.
@@ -30,15 +32,16 @@ pub struct View {
 
 impl View {
     /// The choice stays with its process while others come and go.
-    pub fn show(&mut self, processes: Vec<Status>, problem: Option<String>) {
-        let before = self.processes.get(self.chosen).map(|status| status.process);
-        self.chosen = processes.iter().position(|status| Some(status.process) == before).unwrap_or(self.chosen);
-        (self.processes, self.problem) = (processes, problem);
+    pub fn show(&mut self, services: Services, problem: Option<String>) {
+        let before = self.services.processes().nth(self.chosen).map(|status| status.process);
+        self.chosen = services.processes().position(|status| Some(status.process) == before).unwrap_or(self.chosen);
+        (self.services, self.problem) = (services, problem);
         self.step(0);
     }
 
     pub fn sample_chosen(&mut self) {
-        let chosen = self.processes.get_mut(self.chosen).filter(|status| Probe::is_wanted(status));
+        let mut all = self.services.all.iter_mut().flat_map(|service| &mut service.processes);
+        let chosen = all.nth(self.chosen).map(|(status, _)| status).filter(|status| Probe::is_wanted(status));
         let running = self.probe.take();
         let Some(status) = chosen else { return };
         self.probe = running.filter(|probe| probe.process == status.process).or_else(|| Probe::start(status));
@@ -46,28 +49,35 @@ impl View {
     }
 
     pub fn step(&mut self, rows: isize) {
-        self.chosen = self.chosen.saturating_add_signed(rows).min(self.processes.len().saturating_sub(1));
+        self.chosen = self.chosen.saturating_add_signed(rows).min(self.services.processes().count().saturating_sub(1));
     }
 
     /// Exactly `height` lines, none longer than `width`.
     pub fn lines(&self, width: usize, height: usize) -> Vec<(Look, String)> {
         let has_code = |status: &&Status| matches!(status.phase, Phase::Measuring | Phase::Optimized | Phase::Kept);
-        let (optimized, all) = (self.processes.iter().filter(has_code).count(), self.processes.len());
+        let (optimized, all) = (self.services.processes().filter(has_code).count(), self.services.processes().count());
         let mut lines = vec![
             (Look::Title, format!("reopt top: {optimized} of {all} optimized")),
             (Look::Heading, format!("{HEADING:width$}")),
         ];
-        let rows = height.saturating_sub(FIXED_LINES + DETAIL_LINES).max(FEWEST_ROWS);
-        for (index, status) in self.processes.iter().enumerate().skip(self.chosen / rows * rows).take(rows) {
-            let look = match status.phase {
-                _ if index == self.chosen => Look::Chosen,
-                Phase::Abandoned | Phase::RolledBack => Look::Alarm,
-                _ => Look::Plain,
-            };
-            lines.push((look, row(status)));
+        let (chosen, mut table) = (self.services.processes().nth(self.chosen), Vec::new());
+        for service in &self.services.all {
+            table.push((Look::Title, service.row()));
+            for (status, load) in &service.processes {
+                let look = match status.phase {
+                    _ if chosen.is_some_and(|chosen| chosen.process == status.process) => Look::Chosen,
+                    Phase::Abandoned | Phase::RolledBack => Look::Alarm,
+                    _ => Look::Plain,
+                };
+                table.push((look, row(status, *load)));
+            }
         }
+        let rows = height.saturating_sub(FIXED_LINES + DETAIL_LINES).max(FEWEST_ROWS);
+        let page = table.iter().position(|(look, _)| *look == Look::Chosen).unwrap_or(0) / rows;
+        lines.extend(table.into_iter().skip(page * rows).take(rows));
+        lines.extend(self.services.alarms.iter().take(FEWEST_ROWS).map(|alarm| (Look::Alarm, alarm.clone())));
         lines.push((Look::Plain, String::new()));
-        match self.processes.get(self.chosen) {
+        match chosen {
             Some(status) => {
                 let looks = [Look::Title].into_iter().chain(std::iter::repeat(Look::Plain));
                 lines.extend(looks.zip(details(status, height)));
@@ -96,8 +106,9 @@ mod tests {
 
     use super::*;
 
-    fn processes(pids: std::ops::Range<i32>) -> Vec<Status> {
-        pids.map(|pid| Status { process: Identity { pid, ..Identity::default() }, ..Status::default() }).collect()
+    fn processes(pids: std::ops::Range<i32>) -> Services {
+        let idle = |pid| (Status { process: Identity { pid, ..Identity::default() }, ..Status::default() }, 0.0);
+        Services::of(pids.map(idle).collect(), &[])
     }
 
     #[test]

@@ -5,13 +5,23 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use reopt_policy::Speedup;
+use reopt_process::Lineage;
 use reopt_profile::Profile;
 
 use super::shared::{SharedCode, Variant};
 use crate::account::Account;
-use crate::options::Options;
+use crate::options::{Options, Terms};
+
+/// What tells builds apart: one that several rules optimize on different terms is as many builds here.
+pub(crate) fn key(build_id: &str, terms: &Terms) -> String {
+    if *terms == Terms::default() { build_id.to_owned() } else { format!("{build_id} {terms:?}") }
+}
 
 pub(super) struct Build {
+    pub id: String,
+    pub terms: Terms,
+    /// With those terms.
+    pub options: Arc<Options>,
     pub name: String,
     pub account: Account,
     pub code: Option<Arc<SharedCode>>,
@@ -28,18 +38,25 @@ pub(super) struct Build {
     pub processes: usize,
     /// From the latest trial on the present load, and when that ended.
     pub speedup: Option<(Speedup, SystemTime)>,
-    pub share_in_cache: Option<f64>,
+    pub share_in_cache: Option<(f64, Instant)>,
+    /// While it has no member: from which `exec` the last one was.
+    pub vacated_by: Option<Lineage>,
     pub last_member: Instant,
 }
 
 impl Build {
     pub fn new(name: String, profile: Option<Arc<Profile>>, options: &Options) -> Self {
+        let (id, terms, vacated_by) = Default::default();
         let (before_pilot, counted, notes, processes, speedup, share_in_cache) = Default::default();
         let (account, last_member) =
             (Account::new(options.limits.overhead, options.tuning.overhead_window), Instant::now());
         let code = profile.map(|profile| Arc::new(SharedCode::new(profile, None)));
         let (learned, half_life) = (Instant::now(), options.tuning.half_life);
         Self {
+            id,
+            terms,
+            options: Arc::new(options.clone()),
+            vacated_by,
             name,
             account,
             code,

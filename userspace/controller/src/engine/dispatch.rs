@@ -1,5 +1,7 @@
 //! The engine's state, and the step that passes events to the policy and its actions to the workers.
 
+mod overview;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -9,13 +11,13 @@ use std::time::{Duration, Instant, SystemTime};
 use reopt_policy::{
     self as policy, Action, Job, Mode, Notice, Outcome, Pid, Policy, Scope, Service, Source, Standing, WORKING_PARENT,
 };
-use reopt_process::{Facts, Process};
+use reopt_process::{Facts, Lineage, Process};
 use reopt_profile::Profile;
 use reopt_rewrite::optimize::Pass;
 use rustc_hash::FxHashMap;
 
-use super::build::Build;
-use super::events::{BuildOverview, EventKind, Host, Overview};
+use super::build::{self, Build};
+use super::events::{EventKind, Host};
 use super::heaps::{Heaps, Permit};
 use super::jobs::{Custody, Findings, MemberJob};
 use super::member::{Change, Ledger, Member, report};
@@ -25,7 +27,7 @@ use super::worker::{Mailbox, Message, Product, Worker};
 use crate::account::Load;
 use crate::error::{Error, Result};
 use crate::optimizing::installed::Installed;
-use crate::options::Options;
+use crate::options::{Options, Terms};
 use crate::report::Progress;
 
 /// Waits for up to some time, or until a descriptor is readable. Returns whether it is time to leave.
@@ -91,37 +93,73 @@ impl Engine {
     pub fn configure(&mut self, options: &Options, max_processes: usize, host: &dyn Host) {
         self.options = Arc::new(options.clone());
         self.inform(policy::Event::Configured(settings(self.scope, options, max_processes)));
-        for build in self.builds.keys().cloned().collect::<Vec<_>>() {
-            self.inform(policy::Event::Blocked { is_blocked: host.is_blocked(&build), build });
+        self.builds.values_mut().for_each(|build| build.options = Arc::new(build.terms.apply(options)));
+        let blocks = self.builds.iter().map(|(key, build)| (key.clone(), host.is_blocked(&build.id)));
+        for (build, is_blocked) in blocks.collect::<Vec<_>>() {
+            self.inform(policy::Event::Blocked { build, is_blocked });
         }
     }
 
-    pub fn has_build(&self, build_id: &str) -> bool {
-        self.builds.contains_key(build_id)
+    /// On whatever terms it is optimized.
+    pub fn block(&mut self, build_id: &str) {
+        let keys = self.builds.iter().filter(|(_, build)| build.id == build_id).map(|(key, _)| key.clone());
+        for build in keys.collect::<Vec<_>>() {
+            self.inform(policy::Event::Blocked { build, is_blocked: true });
+        }
     }
 
-    pub fn add_build(&mut self, build_id: &str, name: String, profile: Option<Arc<Profile>>, is_blocked: bool) {
-        self.inform(policy::Event::BuildFound { build: build_id.into(), has_profile: profile.is_some() });
-        self.inform(policy::Event::Blocked { build: build_id.into(), is_blocked });
-        let build = Build::new(name, profile, &self.options);
+    pub fn has_build_id(&self, id: &str) -> bool {
+        self.builds.values().any(|build| build.id == id)
+    }
+
+    pub fn has_build(&self, key: &str) -> bool {
+        self.builds.contains_key(key)
+    }
+
+    pub fn add_build(
+        &mut self,
+        (id, terms): (&str, &Terms),
+        name: String,
+        profile: Option<Arc<Profile>>,
+        is_blocked: bool,
+    ) {
+        let key = build::key(id, terms);
+        self.inform(policy::Event::BuildFound { build: key.clone(), has_profile: profile.is_some() });
+        self.inform(policy::Event::Blocked { build: key.clone(), is_blocked });
+        let mut build = Build::new(name, profile, &terms.apply(&self.options));
+        (build.id, build.terms) = (id.into(), terms.clone());
         build.code.iter().for_each(|code| code.mark_stored());
-        self.builds.insert(build_id.into(), build);
+        self.builds.insert(key, build);
     }
 
     /// Lets the members that have this code from the store keep it.
-    pub fn take_in(&self, build_id: &str, installed: Arc<Installed>) {
-        self.builds.get(build_id).and_then(|build| build.code.as_ref()).inspect(|code| code.take_in(installed));
+    pub fn take_in(&self, key: &str, installed: Arc<Installed>) {
+        self.builds.get(key).and_then(|build| build.code.as_ref()).inspect(|code| code.take_in(installed));
     }
 
-    pub fn add(&mut self, facts: Facts, process: Process, build_id: String, mode: Mode) -> Result<()> {
+    /// For before a process is added. If all that were measured have ended, its build is measured anew.
+    pub fn note_restart(&mut self, key: &str, lineage: Lineage) {
+        let Some(build) = self.builds.get_mut(key).filter(|it| it.vacated_by.is_some_and(|last| last != lineage))
+        else {
+            return;
+        };
+        (build.speedup, build.share_in_cache) = (None, None);
+        self.inform(policy::Event::Restarted { build: key.into() });
+    }
+
+    pub fn add(&mut self, facts: Facts, process: Process, build: String, mode: Mode) -> Result<()> {
         let (pid, cpu_time, process) = (facts.pid, (Instant::now(), process.cpu_time()?), Arc::new(process));
-        self.inform(policy::Event::Found { pid, build: build_id.clone(), mode, age: facts.age() });
+        let known = self.builds.get_mut(&build).ok_or(Error::Quit)?;
+        known.vacated_by = None;
+        let build_id = known.id.clone();
+        self.inform(policy::Event::Found { pid, build: build.clone(), mode, age: facts.age() });
         let (error, refusal, summary, worker, job, custody, permit, brood, is_mere_parent, reported, is_counted) =
             Default::default();
         let member = Member {
             facts,
             process,
             build_id,
+            build,
             mode,
             error,
             refusal,
@@ -145,6 +183,9 @@ impl Engine {
         self.inform(policy::Event::Gone { pid });
         let mut member = self.members.remove(&pid)?;
         member.custody.take().into_iter().for_each(Custody::discard);
+        if self.members.values().all(|other| other.build != member.build) {
+            self.builds.entry(member.build.clone()).and_modify(|build| build.vacated_by = Some(member.facts.lineage));
+        }
         Some(member)
     }
 
@@ -165,7 +206,7 @@ impl Engine {
             let (load, works_in_forks) = (work.div_duration_f64(since.elapsed()), member.brood.is_at_work());
             let own_load = used.saturating_sub(before).div_duration_f64(since.elapsed());
             member.is_mere_parent = works_in_forks || (parents.contains_key(&pid) && own_load < WORKING_PARENT);
-            let (total, optimized) = loads.entry(&member.build_id).or_default();
+            let (total, optimized) = loads.entry(&member.build).or_default();
             match self.policy.standing(pid) {
                 Some(Standing::Profiling) => {}
                 Some(Standing::Optimized) => {
@@ -192,7 +233,7 @@ impl Engine {
     pub fn tidy(&mut self, forgets: bool) {
         let (mut has_freed, mut unused) = (false, Vec::new());
         for (id, build) in &mut self.builds {
-            let members = || self.members.values().filter(|member| member.build_id == *id);
+            let members = || self.members.values().filter(|member| member.build == *id);
             if members().next().is_some() {
                 build.last_member = Instant::now();
             }
@@ -258,7 +299,7 @@ impl Engine {
 
     fn start(&mut self, pid: Pid, job: Job, host: &mut dyn Host, ledger: &mut dyn Ledger) -> Result<()> {
         let member = self.members.get_mut(&pid).ok_or(Error::Quit)?;
-        let build = self.builds.get_mut(&member.build_id).ok_or(Error::Quit)?;
+        let build = self.builds.get_mut(&member.build).ok_or(Error::Quit)?;
         // A lone process needs it only once.
         let code = if self.scope == Scope::Process { build.code.take() } else { build.code.clone() };
         if let Job::Attach(_) = job {
@@ -284,20 +325,20 @@ impl Engine {
             code: code.filter(|_| member.mode == Mode::Optimize),
             account: build.account.clone(),
             speedup: build.speedup,
-            options: Arc::clone(&self.options),
+            options: Arc::clone(&build.options),
             custody: member.custody.take(),
             found: Findings::default(),
         });
         *worker = match (job, self.scope) {
             (Job::Attach(_), Scope::Process) => {
-                Worker::for_pilot(&self.mailbox, self.scope, (*self.options).clone(), task)
+                Worker::for_pilot(&self.mailbox, self.scope, (*build.options).clone(), task)
             }
             (Job::Attach(source), Scope::Family) => {
                 let profile = build.profile().filter(|_| source == Source::Profile);
                 Worker::for_pilot(
                     &self.mailbox,
                     self.scope,
-                    Options { profile, wait: true, ..(*self.options).clone() },
+                    Options { profile, wait: true, ..(*build.options).clone() },
                     task,
                 )
             }
@@ -316,7 +357,7 @@ impl Engine {
         ledger: &mut dyn Ledger,
     ) -> policy::Event {
         let Some(member) = self.members.get_mut(&pid) else { return policy::Event::Tick };
-        let (Some(job), Some(build)) = (member.job.take(), self.builds.get_mut(&member.build_id)) else {
+        let (Some(job), Some(build)) = (member.job.take(), self.builds.get_mut(&member.build)) else {
             return policy::Event::Tick;
         };
         member.worker.take_if(|worker| worker.jobs.is_none() || matches!(job, Job::Release { .. }));
@@ -344,7 +385,7 @@ impl Engine {
                 member.custody = task.custody;
                 if let Some(Custody { post: post @ None, installed, .. }) = &mut member.custody {
                     let (process, installed) = (Arc::clone(&member.process), Arc::clone(installed));
-                    self.sentry.watch(&member.build_id, post.insert(Arc::new(Post { process, installed })));
+                    self.sentry.watch(&member.build, post.insert(Arc::new(Post { process, installed })));
                 }
                 if let Ok(Outcome::Inspected(Some(Service::Poor))) = outcome {
                     // The figure is of another load.
@@ -367,7 +408,7 @@ impl Engine {
         if has_code && member.permit.is_none() && !self.options.disabled_passes.contains(&Pass::HugeData) {
             let (process, account) = (Arc::clone(&member.process), build.account.clone());
             member.permit =
-                Some(self.heaps.admit(Permit { process, account, longest_pause: self.options.limits.pause }));
+                Some(self.heaps.admit(Permit { process, account, longest_pause: build.options.limits.pause }));
         }
         if outcome.is_err() && !member.process.is_alive() {
             outcome = Err(reopt_process::ProcessError::Gone.into());
@@ -415,13 +456,13 @@ impl Engine {
         };
         member.tell(host, EventKind::Progress(progress));
         if let Notice::Measured(speedup) | Notice::RolledBack { speedup, .. } = notice {
-            let (build_id, speedup) = (member.build_id.clone(), Some((speedup, SystemTime::now())));
+            let (key, speedup) = (member.build.clone(), Some((speedup, SystemTime::now())));
             self.rollbacks += usize::from(matches!(notice, Notice::RolledBack { .. }));
-            let siblings = self.members.values_mut().filter(|member| member.build_id == build_id);
+            let siblings = self.members.values_mut().filter(|member| member.build == key);
             for publisher in siblings.filter_map(|member| member.custody.as_mut()?.status.as_mut()) {
                 publisher.update(|status| status.set_speedup(speedup));
             }
-            self.builds.entry(build_id).and_modify(|build| build.speedup = speedup);
+            self.builds.entry(key).and_modify(|build| build.speedup = speedup);
         }
     }
 
@@ -433,30 +474,6 @@ impl Engine {
     /// The latest profile that the pilots have brought for each build.
     pub fn counted(&self) -> impl Iterator<Item = &Profile> {
         self.builds.values().filter_map(|build| build.counted.as_deref())
-    }
-
-    pub fn overview(&self) -> Overview {
-        let mut overview =
-            Overview { longest_pause: self.longest_pause, rollbacks: self.rollbacks, ..Overview::default() };
-        let mut optimized = BTreeMap::<&str, usize>::new();
-        for (member, standing) in self.members.iter().filter_map(|(&pid, it)| Some((it, self.policy.standing(pid)?))) {
-            overview.standings[standing as usize] += 1;
-            if member.mode == Mode::Optimize {
-                let is_changed = matches!(standing, Standing::Profiling | Standing::Optimized);
-                *optimized.entry(&member.build_id).or_default() += usize::from(is_changed);
-            }
-        }
-        let describe = |(build_id, build): (&String, &Build)| BuildOverview {
-            build_id: build_id.clone(),
-            name: build.name.clone(),
-            processes: build.processes,
-            optimized: optimized.get(&build_id[..]).copied(),
-            speedup: build.weighted_speedup(),
-            speedup_age: build.speedup.and_then(|(_, at)| at.elapsed().ok()),
-            cpu_seconds_saved: build.account.saved_seconds(),
-            share_in_cache: build.share_in_cache,
-        };
-        Overview { builds: self.builds.iter().map(describe).collect(), ..overview }
     }
 }
 

@@ -80,10 +80,12 @@ pub struct Overview {
 /// In the order of the policy's `Standing`.
 pub const STANDINGS: [&str; 6] = ["waiting", "profiling", "optimized", "rolled_back", "refused", "blocked"];
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct BuildOverview {
     pub build_id: String,
     pub name: String,
+    /// The rule whose own terms it is optimized on.
+    pub terms_of: Option<String>,
     /// How many have been optimized, by us or by a fork, and have lived long enough to be noticed.
     pub processes: usize,
     /// How many are optimized now. `None` if no process of the build is to be.
@@ -93,5 +95,9 @@ pub struct BuildOverview {
     pub speedup_age: Option<Duration>,
     /// Net of all costs.
     pub cpu_seconds_saved: f64,
+    pub cpu_seconds_spent: f64,
+    pub memory_added: u64,
     pub share_in_cache: Option<f64>,
+    pub share_age: Option<Duration>,
+    pub has_processes: bool,
 }

@@ -40,6 +40,8 @@ pub(crate) struct Member {
     pub facts: Facts,
     pub process: Arc<Process>,
     pub build_id: String,
+    /// Its build's key.
+    pub build: String,
     pub mode: Mode,
     /// Why its last job failed, and the failure that made the policy give up on it.
     pub error: Option<Error>,
@@ -91,7 +93,7 @@ pub(super) fn report(
             ledger.note(member, if done.0 == Job::Adopt { Change::Inherited } else { Change::Made }, host);
         }
         (Job::Restore, _) => ledger.note(member, Change::Undone { patches: found.patches_removed }, host),
-        _ => build.share_in_cache = found.share_in_cache.or(build.share_in_cache),
+        _ => build.share_in_cache = found.share_in_cache.map(|share| (share, Instant::now())).or(build.share_in_cache),
     }
     for note in found.notes.into_iter().filter(|note| build.notes.insert(note.clone())) {
         member.tell(host, EventKind::Progress(Progress::Note(note)));

@@ -52,6 +52,8 @@ impl Seen {
 pub(super) struct Census {
     rules: Vec<Rule>,
     units: rule::Units,
+    /// By ID and start time. No rule counts for these, nor for what they have forked from the given time on.
+    pub exempt: FxHashMap<(i32, u64), u64>,
     pub seen: FxHashMap<i32, Seen>,
     /// The rules of processes that may be gone before any scan sees them, for the sake of their children.
     newborn: FxHashMap<i32, usize>,
@@ -76,7 +78,19 @@ impl Census {
 
     /// `None` if it matches no rule.
     pub fn mode(&self, seen: &Seen) -> Option<Mode> {
-        seen.rule().map(|rule| self.rules[rule].mode)
+        self.rule(seen).map(|rule| rule.mode)
+    }
+
+    pub fn rule(&self, seen: &Seen) -> Option<&Rule> {
+        seen.rule().filter(|_| self.exempt.is_empty() || !self.is_exempt(seen)).map(|index| &self.rules[index])
+    }
+
+    fn is_exempt<'a>(&'a self, seen: &'a Seen) -> bool {
+        const MOST_GENERATIONS: usize = 16;
+        let forker = |child: &&Seen| self.seen.get(&child.facts.parent).filter(|_| child.facts.is_fork);
+        let since = |it: &Seen| self.exempt.get(&(it.facts.pid, it.facts.start_ticks));
+        let mut forkers = std::iter::successors(Some(seen), forker).take(MOST_GENERATIONS);
+        since(seen).is_some() || forkers.any(|it| since(it).is_some_and(|&since| seen.facts.start_ticks >= since))
     }
 
     pub fn matches(&self) -> impl Iterator<Item = &Seen> {

@@ -78,7 +78,12 @@ pub fn attach(
     let source = rule.process.zip(feed).map(|((pid, _), feed)| Source::Command(pid, feed));
     let (is_new, mut report) =
         (source.is_some(), Keeper { store: options.store.as_deref(), heeds_blocks: source.is_some(), report });
-    let mut family = Family::new(Settings { rules: vec![rule], options: options.clone(), max_processes: usize::MAX })?;
+    let mut family = Family::new(Settings {
+        rules: vec![rule],
+        options: options.clone(),
+        max_processes: usize::MAX,
+        is_killed: false,
+    })?;
     if !is_new {
         check_present(&mut family, &mut report)?;
     }

@@ -14,10 +14,12 @@ use super::launched::Launches;
 use super::roster::Roster;
 use super::rule::Rule;
 use crate::engine::events::{Event, EventKind, Host, Overview};
-use crate::engine::{Change, Engine, Ledger, Member};
+use crate::engine::{Change, Engine, Ledger, Member, build_key};
 use crate::error::{Error, Result};
+use crate::inspect::status::Board;
+use crate::launches::builder::is_stand_in;
 use crate::optimizing::warm;
-use crate::options::Options;
+use crate::options::{Options, Terms};
 use crate::patching::images::{self, FileKey};
 
 /// A patched process can fork and end between a scan and our look at it, so one scan that finds nothing is too few.
@@ -33,6 +35,8 @@ pub struct Settings {
     pub options: Options,
     /// No more are changed, though they may fork.
     pub max_processes: usize,
+    /// The kill switch is why there are no rules.
+    pub is_killed: bool,
 }
 
 pub struct Family {
@@ -46,6 +50,7 @@ pub struct Family {
     life_events: Option<LifeEvents>,
     scanned: Option<Instant>,
     measured: Instant,
+    pub(super) board: Board,
 }
 
 /// Which processes may hold our patches.
@@ -99,9 +104,9 @@ impl Family {
         let (engine, mut records) =
             (Engine::new(Scope::Family, &settings.options, settings.max_processes)?, Records::default());
         records.census.set_rules(settings.rules.clone());
-        let (life_events, measured, (strangers, build_ids, scanned, launches)) =
+        let (life_events, measured, (strangers, build_ids, scanned, launches, board)) =
             (LifeEvents::subscribe(), Instant::now(), Default::default());
-        Ok(Self { settings, engine, records, launches, strangers, build_ids, life_events, scanned, measured })
+        Ok(Self { settings, engine, records, launches, strangers, build_ids, life_events, scanned, measured, board })
     }
 
     /// Takes over from the last family with this name, and from now on outlives its builds' members. A roster can be lost
@@ -134,6 +139,19 @@ impl Family {
         self.strangers.clear();
     }
 
+    /// Lets go of these processes, by ID and start time, and takes back any others that it has let go of.
+    pub fn exempt(&mut self, processes: impl Iterator<Item = (i32, u64)>) {
+        let (before, now) = (&self.records.census.exempt, reopt_process::ticks_now());
+        let exempt = processes.map(|process| (process, before.get(&process).copied().unwrap_or(now))).collect();
+        (self.records.census.exempt, self.scanned) = (exempt, None);
+    }
+
+    /// Whether it works on the process, or has yet to restore it.
+    pub fn holds(&self, pid: i32) -> bool {
+        self.engine.members.contains_key(&pid)
+            || self.records.census.seen.get(&pid).is_some_and(|it| it.touched.is_some() && it.facts.has_program)
+    }
+
     /// The longest time between steps. A service looks less often than a command, whose new programs should not wait.
     pub fn period(&self) -> Duration {
         self.settings.options.tuning.census_period * if self.records.roster.is_some() { 5 } else { 1 }
@@ -159,7 +177,8 @@ impl Family {
             }
             self.engine.measure(&parents);
             self.engine.tidy(self.records.roster.is_some());
-            self.build_ids.retain(|_, id| self.engine.has_build(id));
+            self.build_ids.retain(|_, id| self.engine.has_build_id(id));
+            self.post_bulletin(host);
         }
         self.engine.step(host, &mut self.records);
     }
@@ -179,7 +198,7 @@ impl Family {
     fn notice_deaths(&mut self, host: &mut dyn Host) {
         for event in self.launches.take_events() {
             if matches!(event.what, EventKind::Crashed(_)) {
-                self.engine.inform(policy::Event::Blocked { build: event.build_id.clone(), is_blocked: true });
+                self.engine.block(&event.build_id);
             }
             host.hear(event);
         }
@@ -192,7 +211,7 @@ impl Family {
         for event in self.life_events.as_ref().map_or_else(|| deaths.poll_dying(), LifeEvents::drain) {
             census.hear(event);
             if let Some(crash) = deaths.hear(event) {
-                self.engine.inform(policy::Event::Blocked { build: crash.build_id.clone(), is_blocked: true });
+                self.engine.block(&crash.build_id);
                 host.hear(crash);
             }
             if event == LifeEvent::Lost {
@@ -208,7 +227,10 @@ impl Family {
         for pid in self.engine.members.keys().copied().collect::<Vec<_>>() {
             let census = &mut self.records.census;
             let Some(seen) = census.seen.get(&pid).filter(|seen| seen.facts.has_program) else { continue };
-            let mode = census.mode(seen).unwrap_or(Mode::Off);
+            // One whose terms have changed is restored, and then comes back.
+            let member = &self.engine.members[&pid];
+            let rule = census.rule(seen).filter(|rule| build_key(&member.build_id, &rule.terms) == member.build);
+            let mode = rule.map_or(Mode::Off, |rule| rule.mode);
             self.engine.members.entry(pid).and_modify(|member| member.mode = mode);
             self.engine.inform(policy::Event::ModeChanged { pid, mode });
             if self.engine.policy().is_clean(pid) {
@@ -235,11 +257,17 @@ impl Family {
                 && is_due()
                 && !self.launches.holds_back(&seen.facts)
             {
-                newcomers.push((seen.facts.clone(), mode));
+                newcomers.push((
+                    seen.facts.clone(),
+                    mode,
+                    census.rule(seen).map(|it| it.terms.clone()).unwrap_or_default(),
+                ));
             }
         }
-        for (facts, mode) in newcomers.into_iter().filter(|(facts, _)| !facts.borrows_memory()) {
-            match self.admit(&facts, mode, host) {
+        for (facts, mode, terms) in
+            newcomers.into_iter().filter(|(facts, ..)| !facts.borrows_memory() && !is_stand_in(facts))
+        {
+            match self.admit(&facts, mode, &terms, host) {
                 Ok(()) => {}
                 Err(error) if error.is_gone() => self.records.census.look_again(facts.pid),
                 Err(error) => {
@@ -254,7 +282,7 @@ impl Family {
         }
     }
 
-    fn admit(&mut self, facts: &Facts, mode: Mode, host: &mut dyn Host) -> Result<()> {
+    fn admit(&mut self, facts: &Facts, mode: Mode, terms: &Terms, host: &mut dyn Host) -> Result<()> {
         let process = hold(facts)?;
         let file = process.open_executable().map_err(|_| ProcessError::Gone)?;
         let key = images::key(&file).ok_or(ProcessError::Gone)?;
@@ -263,7 +291,8 @@ impl Family {
             None => images::build_id(&*images::open(file).map_err(|_| Error::NotX86_64(facts.pid))?),
         };
         self.build_ids.insert(key, build_id.clone());
-        if !self.engine.has_build(&build_id) {
+        let build = build_key(&build_id, terms);
+        if !self.engine.has_build(&build) {
             let profile = match &self.settings.options.profile {
                 Some(given) => {
                     let refusal = warm::check_build(given, facts.pid, &build_id).err();
@@ -276,10 +305,14 @@ impl Family {
             };
             let file_name = facts.executable().and_then(|exe| Some(exe.file_name()?.to_string_lossy().into_owned()));
             let name = file_name.unwrap_or_else(|| facts.name.clone());
-            self.engine.add_build(&build_id, name, profile, host.is_blocked(&build_id));
+            self.engine.add_build((&build_id, terms), name, profile, host.is_blocked(&build_id));
         }
-        self.launches.installed(facts.lineage).into_iter().for_each(|it| self.engine.take_in(&build_id, it));
-        self.engine.add(facts.clone(), process, build_id, mode)
+        let stored = self.launches.installed(facts.lineage).into_iter().filter(|_| terms.suit_stored_code());
+        stored.for_each(|it| self.engine.take_in(&build, it));
+        if self.records.roster.is_some() {
+            self.engine.note_restart(&build, facts.lineage);
+        }
+        self.engine.add(facts.clone(), process, build, mode)
     }
 
     /// Steps until no job is running or wanted, or for `time`. Returns whether it got there.

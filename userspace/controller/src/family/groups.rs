@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use reopt_process::Membership;
+use reopt_process::{Facts, Membership};
 use wildmatch::WildMatch;
 
 use super::rule::Rule;
@@ -77,14 +77,26 @@ fn aliased(root: &Path, name: &str) -> Option<String> {
     (found != name && found.ends_with(&format!(".{kind}"))).then_some(found)
 }
 
-/// systemd names a unit's control group after it, below nothing but slices. What lies within a service or a scope belongs to
-/// that, whatever it is called: a user's or a container's own units do.
-pub(super) fn is_of_unit(groups: &[Membership], names: &[String]) -> bool {
-    groups.iter().filter(|group| matches!(&group.controllers[..], "" | "name=systemd")).any(|group| {
+/// Outermost first. systemd names a unit's control group after it, below nothing but slices. What lies within a service or a
+/// scope belongs to that, whatever it is called: a user's or a container's own units do.
+fn units(groups: &[Membership]) -> Vec<String> {
+    let of_one = |group: &Membership| {
         let path = Rule::characters(group.path_on_host().as_os_str());
-        let units = 1 + parts(&path).take_while(|part| part.ends_with(".slice")).count();
-        parts(&path).take(units).any(|part| names.iter().any(|name| WildMatch::new(name).matches(part)))
-    })
+        // Where the host's root cannot be found, the way up to it is left.
+        let parts = |path| parts(path).skip_while(|part| *part == "..");
+        let count = 1 + parts(&path).take_while(|part| part.ends_with(".slice")).count();
+        parts(&path).take(count).map(str::to_owned).collect::<Vec<_>>()
+    };
+    groups.iter().filter(|group| matches!(&group.controllers[..], "" | "name=systemd")).flat_map(of_one).collect()
+}
+
+pub(super) fn is_of_unit(groups: &[Membership], names: &[String]) -> bool {
+    units(groups).iter().any(|unit| names.iter().any(|name| WildMatch::new(name).matches(unit)))
+}
+
+/// Its service, if it has one.
+pub(crate) fn unit_of(facts: &Facts) -> Option<String> {
+    units(&facts.cgroups()).into_iter().find(|unit| unit.ends_with(".service"))
 }
 
 #[cfg(test)]
@@ -128,7 +140,7 @@ mod tests {
     #[test]
     fn a_users_or_a_containers_unit_is_another() {
         let holds = |path: &str| is_of_unit(&[group("", path)], &unit_names("db"));
-        assert!(holds("/system.slice/db.service/workers"));
+        assert!(holds("/system.slice/db.service/workers") && holds("/../../system.slice/db.service"));
         let user = "/user.slice/user-1000.slice/user@1000.service/app.slice/db.service";
         let containers = ["/machine.slice/libpod-1.scope/system.slice/db.service", "/docker/1/system.slice/db.service"];
         assert!(!holds(user) && !containers.into_iter().any(holds));

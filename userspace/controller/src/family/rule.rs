@@ -2,6 +2,7 @@
 
 use std::cell::LazyCell;
 use std::ffi::OsStr;
+use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
@@ -14,9 +15,10 @@ use wildmatch::WildMatch;
 
 use super::groups;
 use crate::error::Result;
+use crate::options::Terms;
 
 /// All the conditions that are given must hold. A rule with none matches nothing.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rule {
     /// A process ID and start time.
     pub process: Option<(i32, u64)>,
@@ -29,6 +31,17 @@ pub struct Rule {
     /// The descendants of a process that matches do too.
     pub children: bool,
     pub mode: Mode,
+    pub terms: Terms,
+}
+
+/// Its conditions, as the agent's file has them.
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let given = [("name", &self.name), ("exe", &self.exe), ("cgroup", &self.cgroup), ("unit", &self.unit)];
+        let given = given.into_iter().filter_map(|(key, value)| Some(format!("{key} = {:?}", value.as_ref()?)));
+        let all = self.process.map(|(pid, _)| format!("pid = {pid}")).into_iter().chain(given);
+        f.write_str(&all.chain(self.children.then(|| "children = true".into())).collect::<Vec<_>>().join(", "))
+    }
 }
 
 impl Rule {

@@ -4,12 +4,14 @@
 
 mod check;
 mod host;
+mod ranking;
 mod target;
 mod worth;
 
 use serde::Serialize;
 
 pub use self::check::{Check, Level};
+pub use self::ranking::Candidate;
 pub use self::worth::{Verdict, Worth};
 
 #[derive(Clone, Debug, Serialize)]
@@ -17,6 +19,8 @@ pub struct Diagnosis {
     pub checks: Vec<Check>,
     /// For a process that could be sampled.
     pub worth: Option<Worth>,
+    /// If no process was given.
+    pub services: Option<Vec<Candidate>>,
 }
 
 impl Diagnosis {
@@ -30,5 +34,5 @@ pub fn diagnose(pid: Option<i32>) -> Diagnosis {
     let mut checks = host.checks();
     checks.extend([host::sampling(), host::code_writes(), host::state_folder()]);
     let worth = pid.and_then(|pid| target::examine(pid, &host, &mut checks));
-    Diagnosis { checks, worth }
+    Diagnosis { checks, worth, services: pid.is_none().then(|| ranking::rank(&host)) }
 }

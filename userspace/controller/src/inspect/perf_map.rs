@@ -91,7 +91,7 @@ fn describe(text: &mut String, map: &CodeMap, modules: &Modules) {
     }
     let mut names = FxHashMap::default();
     for (code, function) in stretches {
-        let name = || reopt_export::symbols::demangle(&modules.describe(function.start));
+        let name = || modules.describe(function.start);
         line(text, &code, names.entry(function.start).or_insert_with(name));
     }
 }

@@ -3,6 +3,7 @@
 //! A controller keeps the file fresh through a [`Publisher`]. Readers take no lock and trust no file by itself: they
 //! check that it describes the program that has the process ID now, and that its controller still runs.
 
+mod bulletin;
 mod heat;
 mod identity;
 mod probe;
@@ -15,6 +16,8 @@ use std::path::{Path, PathBuf};
 use reopt_process::Process;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::bulletin::Board;
+pub use self::bulletin::{Bulletin, Notice, bulletins};
 pub(crate) use self::heat::Heat;
 pub use self::identity::Identity;
 pub use self::probe::Probe;
@@ -80,6 +83,8 @@ pub struct Status {
     pub pauses: usize,
     pub longest_pause_seconds: f64,
     pub rollbacks: usize,
+    /// Of its whole build, if it is a pilot.
+    pub cpu_seconds_saved: Option<f64>,
     /// Hottest first.
     pub hottest: Vec<HotTrace>,
     /// Most first.

@@ -4,6 +4,7 @@
 //! libraries, and that never runs it.
 
 use std::collections::BTreeSet;
+use std::ffi::CStr;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::process::CommandExt;
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use reopt_policy::Failure;
 use reopt_policy::launches::Entry;
-use reopt_process::{ProcessError, Sample, own_cpu_time};
+use reopt_process::{Facts, ProcessError, Sample, own_cpu_time};
 use reopt_profile::Profile;
 
 use super::{callees, recipe};
@@ -36,6 +37,8 @@ use crate::stored::store::{Kind, Store};
 
 /// The hidden command of `reopt` that runs it.
 pub const COMMAND: &str = "build";
+/// What it calls itself, so that no controller takes its stand-ins for launches.
+const NAME: &CStr = c"reopt-build";
 /// Each launch pays for all that is installed. Half of a compiler's counted code does all but this share of its work.
 const LARGE_BYTES: u64 = 1 << 20;
 const LARGE_SHARE: f64 = 0.997;
@@ -47,6 +50,10 @@ pub(super) fn start(store: &Store, build_id: &str, limits: &Limits, root: Option
     let mut command = Command::new("/proc/self/exe");
     command.arg0("reopt").args([COMMAND, build_id]).arg(store.folder());
     command.args([store.max_size(), limits.memory_bytes].map(|bytes| bytes.to_string()));
+    if root.is_some() {
+        // A relative path in `LD_LIBRARY_PATH` would load the container's libraries, with our rights.
+        command.env_clear();
+    }
     command.current_dir(root.map_or("/".into(), reopt_process::path_of));
     command
         .envs(std::env::var_os(TUNING_VARIABLE).and_then(|it| Some((TUNING_VARIABLE, std::path::absolute(it).ok()?))));
@@ -54,8 +61,13 @@ pub(super) fn start(store: &Store, build_id: &str, limits: &Limits, root: Option
     Ok(Some(child.map_err(|error| ProcessError::system("starting the builder", error))?))
 }
 
+pub(crate) fn is_stand_in(facts: &Facts) -> bool {
+    Facts::of(facts.parent).is_some_and(|parent| parent.name.as_bytes() == NAME.to_bytes())
+}
+
 /// The builder's whole life. Its standard input is its claim. What goes wrong is noted in the dossier.
 pub fn build(store: &Store, build_id: &str, options: &Options) -> Result<()> {
+    reopt_process::become_independent(NAME);
     let Some(dossier) = store.load::<Dossier>(build_id, Kind::Dossier)? else { return Ok(()) };
     let Some(recipe) = &dossier.recipe else { return Ok(()) };
     let outcome = Builder { store, build_id, recipe, options }.run(&dossier);

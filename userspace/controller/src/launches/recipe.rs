@@ -16,8 +16,8 @@ use crate::stored::program::{Recipe, Sandbox};
 
 /// They say which libraries are loaded, and make the loader run nothing else.
 const LOADER_VARIABLES: [&str; 3] = ["LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES"];
-/// Stands in for root, who owns a container's devices too.
-const NOBODY: u32 = 65534;
+/// Stands in for root, who owns a container's devices too. No system gives out this number, so no process can trace it.
+const NOBODY: u32 = 65535;
 
 fn identity(path: impl AsRef<Path>) -> Option<(u64, u64)> {
     fs::metadata(path).ok().map(|found| (found.dev(), found.ino()))

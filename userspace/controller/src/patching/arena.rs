@@ -374,7 +374,7 @@ impl Arena {
         let mut after = self.clone();
         freed.iter().for_each(|extent| after.header.used.remove(extent.clone()));
         for kept in [Region::Counting, Region::Data].into_iter().flat_map(|region| after.mapped(region)) {
-            freed.iter().try_for_each(|it| zero(process, it.start.max(kept.start)..it.end.min(kept.end)))?;
+            freed.iter().try_for_each(|it| zero(process, it.start.max(kept.start)..it.end.min(kept.end), false))?;
         }
         let (kept, mut calls) = (after.all_mapped().collect::<RangeSet<u64>>(), Vec::new());
         for stretch in self.all_mapped() {
@@ -404,9 +404,10 @@ fn widen(range: &Range<u64>, step: u64) -> Range<u64> {
     range.start / step * step..range.end.next_multiple_of(step)
 }
 
-/// Writes zeros over a stretch of private memory, but makes no page resident for it.
-pub(crate) fn zero(process: &Process, range: Range<u64>) -> Result<()> {
-    for page in if range.is_empty() { Vec::new() } else { process.private_pages(widen(&range, PAGE))? } {
+/// Writes zeros over a stretch of memory, but makes no page resident for it.
+pub(crate) fn zero(process: &Process, range: Range<u64>, is_shared: bool) -> Result<()> {
+    let resident = if range.is_empty() { Vec::new() } else { process.resident_pages(widen(&range, PAGE))? };
+    for (page, _) in resident.into_iter().filter(|&(_, is_private)| is_private || is_shared) {
         let (start, end) = (page.max(range.start), (page + PAGE).min(range.end));
         if process.read_vec(start, (end - start) as usize)?.iter().any(|&byte| byte != 0) {
             process.write(start, &vec![0; (end - start) as usize])?;

@@ -442,10 +442,12 @@ impl Cache {
 
     /// Frees the whole pages of these stretches of the caches, which stay mapped and read as zeros.
     pub fn discard(&self, Mapper { process, remote, .. }: &mut Mapper, stretches: &[Range<u64>]) -> Result<()> {
-        let mut calls = Vec::new();
+        let (mut calls, shared) = (Vec::new(), shared_ranges(process)?);
         for stretch in stretches.iter().filter(|it| self.owner_at(it.start).is_some_and(|it| it != Owner::LASTING)) {
             let pages = stretch.start.next_multiple_of(PAGE)..stretch.end / PAGE * PAGE;
-            if !pages.is_empty() && !process.private_pages(pages.clone())?.is_empty() {
+            if !pages.is_empty() && shared.contains(&pages.start) {
+                calls.push(Syscall::discard_shared(pages.start, pages.end - pages.start));
+            } else if !pages.is_empty() && !process.private_pages(pages.clone())?.is_empty() {
                 calls.push(Syscall::discard(pages.start, pages.end - pages.start));
             }
         }
@@ -459,7 +461,8 @@ impl Cache {
     /// Makes counters zero, and frees what pages it can.
     pub fn clear(&self, mapper: &mut Mapper, stretches: &[Range<u64>]) -> Result<()> {
         self.discard(mapper, stretches)?;
-        stretches.iter().try_for_each(|stretch| arena::zero(mapper.process, stretch.clone()))
+        let shared = shared_ranges(mapper.process)?;
+        stretches.iter().try_for_each(|it| arena::zero(mapper.process, it.clone(), shared.contains(&it.start)))
     }
 
     pub fn set_roles(&mut self, process: &Process, indices: &[usize], role: Role) -> Result<()> {
@@ -513,4 +516,8 @@ impl Cache {
 
 fn text_len(module: &Module) -> u64 {
     module.text.iter().map(|mapping| mapping.range.end - mapping.range.start).sum()
+}
+
+fn shared_ranges(process: &Process) -> Result<rangemap::RangeSet<u64>> {
+    Ok(process.mappings()?.into_iter().filter(|mapping| mapping.shared).map(|mapping| mapping.range).collect())
 }

@@ -472,7 +472,7 @@ impl Modules {
     pub fn describe(&self, at: u64) -> String {
         let Some(module) = self.at(at) else { return format!("{at:#x}") };
         match module.image.symbol_at(module.svma(at)) {
-            Some(symbol) => symbol.name.to_string(),
+            Some(symbol) => reopt_export::symbols::demangle(&symbol.name),
             None => format!("{}+{:#x}", module.name(), module.svma(at).0),
         }
     }

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
+use reopt_export::symbols::demangle;
 use reopt_image::{Image, Svma};
 use wildmatch::WildMatch;
 
 /// Patterns for a module's path, file name or soname, for a function's symbol, or `MODULE+0xADDRESS`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Selection {
     /// If there are any, nothing else is copied.
     pub include: Vec<String>,
@@ -32,10 +33,12 @@ impl Named {
             named.whole |= is_module(pattern);
             let place = pattern.rsplit_once("+0x").filter(|(module, _)| is_module(module));
             named.addresses.extend(place.and_then(|(_, address)| u64::from_str_radix(address, 16).ok()).map(Svma));
-            let pattern = WildMatch::new(pattern);
+            // Demangling every symbol takes long.
+            let (is_demangled, pattern) = (pattern.contains([':', '(', '<']), WildMatch::new(pattern));
             // Compilers name the parts and clones of `f` like `f.cold` and `f.isra.0`.
             let matches =
                 |name: &str| pattern.matches(name) || name.split_once('.').is_some_and(|(f, _)| pattern.matches(f));
+            let matches = |name: &str| matches(name) || (is_demangled && pattern.matches(&demangle(name)));
             named.addresses.extend(image.symbols().iter().filter(|s| matches(&s.name)).map(|s| s.start));
         }
         named

@@ -227,7 +227,10 @@ mod tests {
     }
 
     fn write(blob: &Blob, new: [u64; 2], wanted: Range<usize>, into: &mut [u8]) -> Result<()> {
-        blob.moved(&shifts(new), wanted, |offset, bytes| Ok(into[offset..][..bytes.len()].copy_from_slice(bytes)))
+        blob.moved(&shifts(new), wanted, |offset, bytes| {
+            into[offset..][..bytes.len()].copy_from_slice(bytes);
+            Ok(())
+        })
     }
 
     #[test]

@@ -121,7 +121,7 @@ fn map(target: &mut Target, edition: &Edition, sheets: &[Sheet]) -> Result<usize
     target.remote.each(&target.process, &[()], |detour, ()| {
         // After a signal the process runs, and must not find descriptors that come and go.
         if std::mem::take(&mut may_try) {
-            mapped = edition.file.map_into(detour, scratch, &parts)?;
+            mapped = detour.without_signals(|detour| edition.file.map_into(detour, scratch, &parts))?;
         }
         Ok(true)
     })?;

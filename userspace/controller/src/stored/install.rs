@@ -49,6 +49,14 @@ impl Kit {
         if self.user != 0 && target.process.status().is_none_or(|status| status.euid != self.user) {
             return Err(Error::Misfit("it was made in another user's process".into()));
         }
+        if self.root.is_some() {
+            match target.process.foreign_root()? {
+                // Code that is made here can serve all.
+                None => return Err(Error::Outdated("its root folder".into())),
+                root if root != self.root => return Err(Error::Misfit("it was made in another container".into())),
+                _ => {}
+            }
+        }
         self.cast.find(&self.places, &target.modules)
     }
 

@@ -30,6 +30,8 @@ pub(crate) struct Kit {
     pub cast: Cast,
     /// Whose process it was made in.
     pub user: u32,
+    /// That process's root folder, if it was a container's.
+    pub(super) root: Option<(u64, u64)>,
     pub(super) places: Places,
     pub(super) stretches: Vec<Stretch>,
     /// Where the recall's words were.
@@ -131,6 +133,7 @@ impl Kit {
             functions: functions.into_iter().filter(|&(start, _)| start != 0).map(|(start, end)| start..end).collect(),
             is_call_free: target.call_free.is_some(),
             user: target.process.status().ok_or(Error::ModuleChanged)?.euid,
+            root: target.process.foreign_root()?,
             cast,
             places,
             stretches,

@@ -87,16 +87,15 @@ struct Scope {
     call: Position,
 }
 
-/// The section of this name, unless it is of no use here.
-pub(super) fn reader(elf: &Elf, id: gimli::SectionId, name: Option<&str>) -> Result<Reader> {
-    use gimli::SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro};
-    let name = name.filter(|_| !matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro));
+pub(super) fn reader(elf: &Elf, name: Option<&str>) -> Result<Reader> {
     Ok(Reader::new(name.map(|name| section(elf, name)).transpose()?.unwrap_or_default().into(), LittleEndian))
 }
 
 impl Units {
     fn load(elf: &Elf, supplement: Option<&Units>) -> Result<Units> {
-        let mut dwarf = gimli::Dwarf::load(|id| reader(elf, id, Some(id.name())))?;
+        use gimli::SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro};
+        let is_used = |id| !matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro);
+        let mut dwarf = gimli::Dwarf::load(|id| reader(elf, is_used(id).then(|| id.name())))?;
         dwarf.sup = supplement.map(|supplement| supplement.dwarf.clone());
         Self::new(dwarf)
     }

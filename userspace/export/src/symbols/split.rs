@@ -35,13 +35,13 @@ impl SplitFiles {
     /// All that may hold the unit `id`, which the compiler wrote to `path`. Each is read only when it is asked for.
     pub fn candidates(&self, id: DwoId, path: &Path, parent: &Dwarf<Reader>) -> impl Iterator<Item = Dwarf<Reader>> {
         let package = |elf: &Elf| {
-            DwarfPackage::load(|id| reader(elf, id, id.dwo_name()), Reader::new(Default::default(), LittleEndian))
+            DwarfPackage::load(|id| reader(elf, id.dwo_name()), Reader::new(Default::default(), LittleEndian))
         };
         let packages =
             self.packages.get_or_init(|| self.package_paths.iter().filter_map(|it| with_elf(it, package)).collect());
         let moved = self.folders.iter().filter_map(|folder| Some(folder.join(path.file_name()?)));
         let files = std::iter::once(path.to_owned()).chain(moved).filter_map(|path| {
-            let mut dwarf = with_elf(&path, |elf| Dwarf::load(|id| reader(elf, id, id.dwo_name())))?;
+            let mut dwarf = with_elf(&path, |elf| Dwarf::load(|id| reader(elf, id.dwo_name())))?;
             dwarf.make_dwo(parent);
             Some(dwarf)
         });

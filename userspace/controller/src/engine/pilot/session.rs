@@ -151,12 +151,14 @@ impl Session {
 
     /// Publishes the status at once.
     pub fn enter(&mut self, phase: Phase) {
+        let saved = self.saved_seconds();
+        self.target.purse.account().inspect(|account| account.set_pilot_bytes(self.target.cache.used_bytes()));
         let Self { display: Display { status, summary, samples, heat, .. }, target, layouts, .. } = self;
         if !layouts.is_on() {
             heat.clear();
         }
         status.update(|status| {
-            status.phase = phase;
+            (status.phase, status.cpu_seconds_saved) = (phase, Some(saved));
             status.note_costs(target);
             status.set_speedup(self.speedup);
             status.rollbacks = summary.rollbacks;

@@ -49,6 +49,12 @@ impl Trials {
             let trial = Trial::new(&session.options.tuning, session.target.now(), rigour);
             let mut trial = self.latest.take().into_iter().fold(trial, Trial::after);
             match self.alternate(session, &mut trial, adapts)? {
+                Ok(Verdict::Stands(speedup))
+                    if session.options.least_speedup.is_some_and(|it| speedup.estimate < it) =>
+                {
+                    session.note("its speed-up is less than the rule's min_speedup".into());
+                    break Outcome::Tried(Verdict::Loses(speedup));
+                }
                 Ok(verdict) => {
                     self.latest = matches!(verdict, Verdict::Stands(_)).then_some(trial);
                     break Outcome::Tried(verdict);

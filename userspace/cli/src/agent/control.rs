@@ -1,0 +1,146 @@
+//! The socket on which an agent is asked to let go of processes, so that `detach` and `record` can work on them.
+//!
+//! It lies in the state folder, which only the agent's user can enter. A request is one line of JSON, and the answer a line
+//! break, once those processes run their own code.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use reopt_controller::family::Family;
+use reopt_process::Facts;
+use serde::{Deserialize, Serialize};
+
+const EXTENSION: &str = "agent";
+const MOST_BYTES: u64 = 1 << 20;
+const TIME_TO_ASK: Duration = Duration::from_millis(200);
+const TIME_TO_ANSWER: Duration = Duration::from_secs(60);
+
+#[derive(Serialize, Deserialize)]
+struct Request {
+    /// By ID and start time.
+    processes: Vec<(i32, u64)>,
+    /// Until the next reload. Otherwise it holds for as long as the connection does.
+    is_lasting: bool,
+}
+
+struct Client {
+    stream: UnixStream,
+    request: Request,
+    is_answered: bool,
+}
+
+pub struct Control {
+    path: PathBuf,
+    listener: UnixListener,
+    clients: Vec<Client>,
+    detached: Vec<(i32, u64)>,
+}
+
+impl Control {
+    pub fn open() -> Result<Self> {
+        let path = reopt_controller::state_folder()?.join(format!("{}.{EXTENSION}", std::process::id()));
+        // It may be left from an agent that had our process ID.
+        let _ = std::fs::remove_file(&path);
+        let listen = || {
+            let listener = UnixListener::bind(&path)?;
+            std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o600))?;
+            listener.set_nonblocking(true).map(|()| listener)
+        };
+        let listener = listen().with_context(|| path.display().to_string())?;
+        Ok(Self { path, listener, clients: Vec::new(), detached: Vec::new() })
+    }
+
+    /// Takes in new requests, answers those that are met, and ends those whose clients have gone.
+    pub fn serve(&mut self, family: &mut Family) {
+        for client in self.clients.iter_mut().filter(|client| !client.is_answered) {
+            client.is_answered = client.request.processes.iter().all(|&(pid, _)| !family.holds(pid));
+            // A client that has gone needs no answer.
+            let _ = client.is_answered.then(|| client.stream.write_all(b"\n"));
+        }
+        let before = self.clients.len();
+        self.clients
+            .retain_mut(|it| it.stream.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock));
+        let mut has_changed = self.clients.len() < before;
+        while let Ok((stream, _)) = self.listener.accept() {
+            let Ok(request) = read_request(&stream) else { continue };
+            self.detached.extend(request.processes.iter().filter(|_| request.is_lasting));
+            self.clients.push(Client { stream, request, is_answered: false });
+            has_changed = true;
+        }
+        if has_changed {
+            self.detached.retain(|&(pid, start)| Facts::of(pid).is_some_and(|facts| facts.start_ticks == start));
+            self.apply(family);
+        }
+    }
+
+    /// Takes back the processes that have been detached.
+    pub fn reset(&mut self, family: &mut Family) {
+        self.detached.clear();
+        self.apply(family);
+    }
+
+    fn apply(&self, family: &mut Family) {
+        family.exempt(self.clients.iter().flat_map(|client| &client.request.processes).chain(&self.detached).copied());
+    }
+}
+
+fn read_request(stream: &UnixStream) -> io::Result<Request> {
+    let mut line = String::new();
+    stream.set_read_timeout(Some(TIME_TO_ASK))?;
+    BufReader::new(stream.take(MOST_BYTES)).read_line(&mut line)?;
+    stream.set_nonblocking(true)?;
+    Ok(serde_json::from_str(&line)?)
+}
+
+/// Readable when there is a new request.
+impl AsFd for Control {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.path);
+    }
+}
+
+/// No agent works on some processes for as long as this is kept.
+pub struct Lease {
+    _agents: Vec<UnixStream>,
+    /// How many of them an agent had been working on.
+    pub taken: usize,
+}
+
+/// Has each of this user's agents restore the processes, and leave them alone. If `is_lasting`, that holds until its reload.
+pub fn lease(processes: impl FnOnce() -> Vec<Facts>, is_lasting: bool) -> Result<Lease> {
+    let entries = reopt_controller::state_folder().ok().and_then(|folder| folder.read_dir().ok());
+    let paths = entries.into_iter().flatten().flatten().map(|entry| entry.path());
+    let sockets = paths.filter(|path| path.extension() == Some(EXTENSION.as_ref()));
+    let paths: Vec<PathBuf> = sockets.collect();
+    let processes = if paths.is_empty() { Vec::new() } else { processes() };
+    let is_held = |facts: &&Facts| {
+        let controller = reopt_controller::status::of(facts.pid).ok().flatten().and_then(|status| status.controller);
+        controller.is_some_and(|it| paths.iter().any(|path| path.file_stem() == Some(it.pid.to_string().as_ref())))
+    };
+    let taken = processes.iter().filter(is_held).count();
+    let request = Request { processes: processes.iter().map(|it| (it.pid, it.start_ticks)).collect(), is_lasting };
+    let line = serde_json::to_string(&request)? + "\n";
+    let mut agents = Vec::new();
+    for mut stream in paths.iter().filter_map(|path| UnixStream::connect(path).ok()) {
+        stream.set_read_timeout(Some(TIME_TO_ANSWER))?;
+        match stream.write_all(line.as_bytes()).and_then(|()| stream.read(&mut [0])) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                anyhow::bail!("an agent has not let go within {TIME_TO_ANSWER:?}: see its log")
+            }
+            // Or it has ended.
+            _ => agents.push(stream),
+        }
+    }
+    Ok(Lease { _agents: agents, taken })
+}
