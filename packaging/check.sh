@@ -1,6 +1,6 @@
 #!/bin/bash
-# Usage: sandbox.sh check.sh STATIC DEB -- ./check.sh STATIC DEB
-# Has the static binary, and then the installed package, optimize Debian's SQLite.
+# Usage: sandbox.sh check.sh STATIC DEB RPM IMAGE -- ./check.sh STATIC DEB RPM IMAGE
+# Has the static binary, each installed package and the image's program optimize Debian's SQLite.
 set -Eeuo pipefail
 trap 'echo "check.sh: line $LINENO failed: $BASH_COMMAND" >&2' ERR
 
@@ -39,7 +39,7 @@ cp "$1" bare/reopt
 chroot bare /reopt --version
 main_job "./$1"
 
-echo "== The package"
+echo "== The .deb"
 dpkg --no-triggers --force-unsafe-io '--path-include=*' --install "$2"
 main_job reopt
 reopt agent --check
@@ -54,3 +54,21 @@ _reopt reopt att reopt
 dpkg --no-triggers --purge reopt
 [ ! -e /usr/bin/reopt ]
 [ ! -e /etc/reopt ]
+
+echo "== The rpm"
+# This machine's shell is not in rpm's database.
+rpm --install --nodeps "$3"
+main_job reopt
+reopt agent --check
+man -w reopt
+rpm --verify --nodeps reopt
+rpm --erase reopt
+[ ! -e /usr/bin/reopt ]
+[ ! -e /etc/reopt ]
+
+echo "== The image"
+mkdir image
+tar -C image -xf "$4"
+umoci unpack --image "image:$(umoci list --layout image)" bundle
+grep -F '"/usr/bin/reopt"' bundle/config.json
+main_job bundle/rootfs/usr/bin/reopt

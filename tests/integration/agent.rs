@@ -242,6 +242,7 @@ fn a_crash_blocks_the_build_until_its_file_is_removed() {
     assert!(crash["pid"] == victim.0 && crash["message"].as_str().unwrap().contains("SIGSEGV"), "{crash}");
     [parent, busy].into_iter().for_each(Process::wait_until_restored);
     agent.wait_for_metric("reopt_target_crashes_total", 1.0);
+    wait_until("status to say so", || Reopt::run("status").success().stdout.contains(" is blocked after a crash"));
     agent.stop();
 
     let mut agent = site.start();

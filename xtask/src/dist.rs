@@ -1,13 +1,14 @@
-//! `cargo xtask dist`: builds a static binary and a Debian package of it, in `target/dist`.
+//! `cargo xtask dist`: builds a static binary, and a .deb, an rpm and an OCI image of it, in `target/dist`.
 
-use std::path::{Path, PathBuf};
+use std::ffi::OsStr;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 use crate::{host, packages};
 
-/// Build a static binary and a .deb, with manual pages and shell completions
+/// Build a static binary, a .deb and an rpm with manual pages and shell completions, and an OCI image
 #[derive(clap::Args)]
 pub struct Args {
     /// The Cargo profile to build with
@@ -19,24 +20,31 @@ pub struct Args {
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
-    packages::install(sh, &["dpkg", "gcc", "libc6-dev"])?;
+    packages::install(sh, &["dpkg", "gcc", "libc6-dev", "rpm", "umoci"])?;
     let folder = host::target_dir().join("dist");
     sh.remove_path(&folder)?;
     sh.create_dir(&folder)?;
     let binary = folder.join(concat!("reopt-", env!("CARGO_PKG_VERSION"), "-x86_64-linux"));
     sh.copy_file(build_static(sh, &args.profile)?, &binary)?;
-    let package = PathBuf::from(cmd!(sh, "packaging/build-deb.sh {binary} {folder}").read()?);
-    let names = [&binary, &package].map(|path| path.file_name().unwrap_or_default());
+    let mut files = vec![binary.clone()];
+    for kind in ["deb", "rpm", "image"] {
+        files.push(cmd!(sh, "packaging/build-{kind}.sh {binary} {folder}").read()?.into());
+    }
+    let names = names(&files);
     let sums = {
         let _in_folder = sh.push_dir(&folder);
         cmd!(sh, "sha256sum {names...}").read()?
     };
     sh.write_file(folder.join("SHA256SUMS"), sums + "\n")?;
     if args.check {
-        check(sh, &binary, &package)?;
+        check(sh, &files)?;
     }
-    println!("{}\n{}", binary.display(), package.display());
+    files.iter().for_each(|file| println!("{}", file.display()));
     Ok(())
+}
+
+fn names(files: &[PathBuf]) -> Vec<&OsStr> {
+    files.iter().filter_map(|path| path.file_name()).collect()
 }
 
 /// Only the last link differs from an ordinary build's, so every library that one has compiled is used again.
@@ -49,10 +57,9 @@ fn build_static(sh: &Shell, profile: &str) -> Result<PathBuf> {
     messages.lines().rev().find_map(executable).context("Cargo built no program")
 }
 
-fn check(sh: &Shell, binary: &Path, package: &Path) -> Result<()> {
+fn check(sh: &Shell, files: &[PathBuf]) -> Result<()> {
     packages::install(sh, &["man-db", "sqlite3"])?;
-    let (sudo, names) = (host::sudo(sh)?, [binary, package].map(|path| path.file_name().unwrap_or_default()));
-    let files = [Path::new("packaging/check.sh"), binary, package];
-    Ok(cmd!(sh, "env {sudo...} timeout --signal=KILL 600 packaging/sandbox.sh {files...} -- ./check.sh {names...}")
+    let (sudo, names) = (host::sudo(sh)?, names(files));
+    Ok(cmd!(sh, "env {sudo...} timeout --signal=KILL 600 packaging/sandbox.sh packaging/check.sh {files...} -- ./check.sh {names...}")
         .run()?)
 }

@@ -36,7 +36,7 @@ pub struct Selectors {
 
 /// Any bytes, but not none.
 fn pattern() -> impl TypedValueParser<Value = String> {
-    PathBufValueParser::new().map(|bytes| Rule::characters(bytes.as_os_str()))
+    PathBufValueParser::new().map(|bytes| family::characters(bytes.as_os_str()))
 }
 
 pub enum Chosen {

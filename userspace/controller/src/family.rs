@@ -5,6 +5,7 @@
 //! nothing. Restoring needs no memory of a member, since its cache describes itself.
 
 mod census;
+mod characters;
 mod command;
 mod deaths;
 mod finding;
@@ -18,6 +19,7 @@ mod rule;
 
 pub use reopt_policy::Mode;
 
+pub use self::characters::characters;
 pub use self::command::{Outcome, attach, detach};
 pub use self::finding::{busiest, find};
 pub use self::following::{Family, Settings};

@@ -77,6 +77,8 @@ pub use threads::{Position, Stillness};
 pub use user::{as_user, effective_user};
 
 pub const PAGE: u64 = 4096;
+/// Fixed by the ABI.
+const TICK: std::time::Duration = std::time::Duration::from_millis(10);
 
 /// Leaves our terminal and process group, and takes a name of its own, so that what ends our parent does not end us.
 pub fn become_independent(name: &std::ffi::CStr) {

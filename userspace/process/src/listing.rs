@@ -9,11 +9,9 @@ use nix::time::{ClockId, clock_gettime};
 
 use procfs::process::{Stat, StatFlags};
 
+use crate::TICK;
 use crate::cgroups::Membership;
 use crate::{proc_file, without_deleted_mark};
-
-/// Fixed by the ABI.
-pub(crate) const TICK: Duration = Duration::from_millis(10);
 
 /// Where `exec` put the code and the stack. A `fork` keeps both, so all the processes that descend from one `exec` share
 /// a lineage.

@@ -130,7 +130,7 @@ impl Process {
     /// Of those that have ended, and that it has waited for.
     pub fn cpu_time_of_children(&self) -> Duration {
         let ticks = proc_file::stat(self.pid).map_or(0, |stat| stat.cutime.saturating_add(stat.cstime));
-        crate::listing::TICK * u32::try_from(ticks).unwrap_or(u32::MAX)
+        crate::TICK * u32::try_from(ticks).unwrap_or(u32::MAX)
     }
 
     /// False once the process has exited or replaced its program.

@@ -10,7 +10,6 @@ use procfs::process::{MMPermissions, Process};
 use super::postgres::{self, CLIENTS, Postgres};
 use super::race::{median, paired};
 use super::section::{Bench, Report, Section, Table};
-use crate::job::Job;
 
 pub const SECTION: Section = Section { name: "restarts", title: "A restart", prepare: postgres::install, measure };
 const RESTARTS: u64 = 9;
@@ -36,9 +35,10 @@ fn measure(bench: &Bench) -> Result<Report> {
     table.row(format!("pgbench, in the first second after that | {first_second:.2}x"));
     let later = paired(RESTARTS, |is_ours| servers[usize::from(is_ours)].throughput(&["-T", "1"]))?;
     table.row(format!("Later | {later:.2}x"));
-    let verdicts = |job: &Job| job.log().matches(r#""event":"measured""#).count();
-    let (before, began, load) = (verdicts(&agent), Instant::now(), servers[1].load(&["-C", "-c", CLIENTS])?);
-    agent.wait_for("its verdict on short connections", |job| (verdicts(job) > before).then_some(()))?;
+    let (before, began, load) = (agent.log().len(), Instant::now(), servers[1].load(&["-C", "-c", CLIENTS])?);
+    agent.wait_for("its verdict on code for short connections", |job| {
+        job.log()[before..].split_once(r#""event":"profiled""#)?.1.contains(r#""event":"measured""#).then_some(())
+    })?;
     let learning = began.elapsed().as_secs_f64();
     std::thread::sleep(Duration::from_secs(8));
     drop(load);

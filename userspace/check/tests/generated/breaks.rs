@@ -114,8 +114,12 @@ const ALWAYS_WRONG: &[(&str, Break)] = &[
         (is_guard && site.instruction.code() == Code::Cmp_rm64_imm8).then(|| *site.bytes().last_mut().unwrap() = 0xff)
     }),
     ("a guard compares only one half of a pointer", |site| {
-        let is_guard = site.hint.kind == HintKind::Own && site.instruction.code() == Code::Cmp_r64_rm64;
-        (is_guard && site.instruction.is_ip_rel_memory_operand()).then(|| site.bytes()[0] &= !8)
+        let is_guard = site.instruction.code() == Code::Cmp_r64_rm64 && site.constant().is_some();
+        is_guard.then(|| site.bytes()[0] &= !8)
+    }),
+    ("a path compares only one half of a jump's target", |site| {
+        let is_upper = site.hint.kind == HintKind::Own && site.bytes().starts_with(b"\x81\x7c\x24\x0c");
+        is_upper.then(|| site.bytes().fill(0x90))
     }),
     ("a call through a pointer stands for nothing", |site| {
         let is_call = site.bytes() == b"\xff\x54\x24\xf8";

@@ -10,7 +10,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use reopt_controller::family::Family;
 use reopt_process::Facts;
 use serde::{Deserialize, Serialize};
@@ -44,8 +44,10 @@ pub struct Control {
 impl Control {
     pub fn open() -> Result<Self> {
         let path = reopt_controller::state_folder()?.join(format!("{}.{EXTENSION}", std::process::id()));
-        // It may be left from an agent that had our process ID.
-        let _ = std::fs::remove_file(&path);
+        let is_dead =
+            |it: &PathBuf| UnixStream::connect(it).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused);
+        // An agent that was killed has left its own.
+        sockets().into_iter().filter(is_dead).for_each(|dead| _ = std::fs::remove_file(dead));
         let listen = || {
             let listener = UnixListener::bind(&path)?;
             std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o600))?;
@@ -112,35 +114,37 @@ impl Drop for Control {
 
 /// No agent works on some processes for as long as this is kept.
 pub struct Lease {
-    _agents: Vec<UnixStream>,
+    agents: Vec<UnixStream>,
     /// How many of them an agent had been working on.
     pub taken: usize,
 }
 
-/// Has each of this user's agents restore the processes, and leave them alone. If `is_lasting`, that holds until its reload.
-pub fn lease(processes: impl FnOnce() -> Vec<Facts>, is_lasting: bool) -> Result<Lease> {
+fn sockets() -> Vec<PathBuf> {
     let entries = reopt_controller::state_folder().ok().and_then(|folder| folder.read_dir().ok());
     let paths = entries.into_iter().flatten().flatten().map(|entry| entry.path());
-    let sockets = paths.filter(|path| path.extension() == Some(EXTENSION.as_ref()));
-    let paths: Vec<PathBuf> = sockets.collect();
+    paths.filter(|path| path.extension() == Some(EXTENSION.as_ref())).collect()
+}
+
+/// Has each of this user's agents restore the processes, and leave them alone. If `is_lasting`, that holds until its reload.
+pub fn lease(processes: impl FnOnce() -> Vec<Facts>, is_lasting: bool) -> Result<Lease> {
+    let (paths, mut lease) = (sockets(), Lease { agents: Vec::new(), taken: 0 });
     let processes = if paths.is_empty() { Vec::new() } else { processes() };
-    let is_held = |facts: &&Facts| {
-        let controller = reopt_controller::status::of(facts.pid).ok().flatten().and_then(|status| status.controller);
-        controller.is_some_and(|it| paths.iter().any(|path| path.file_stem() == Some(it.pid.to_string().as_ref())))
-    };
-    let taken = processes.iter().filter(is_held).count();
+    let controller = |facts: &Facts| Some(reopt_controller::status::of(facts.pid).ok()??.controller?.pid.to_string());
+    let controllers: Vec<String> = processes.iter().filter_map(controller).collect();
     let request = Request { processes: processes.iter().map(|it| (it.pid, it.start_ticks)).collect(), is_lasting };
     let line = serde_json::to_string(&request)? + "\n";
-    let mut agents = Vec::new();
-    for mut stream in paths.iter().filter_map(|path| UnixStream::connect(path).ok()) {
-        stream.set_read_timeout(Some(TIME_TO_ANSWER))?;
-        match stream.write_all(line.as_bytes()).and_then(|()| stream.read(&mut [0])) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                anyhow::bail!("an agent has not let go within {TIME_TO_ANSWER:?}: see its log")
-            }
-            // Or it has ended.
-            _ => agents.push(stream),
-        }
+    for path in paths {
+        let ask = |mut stream: UnixStream| {
+            stream.set_write_timeout(Some(TIME_TO_ASK)).and_then(|()| stream.set_read_timeout(Some(TIME_TO_ANSWER)))?;
+            stream.write_all(line.as_bytes()).map(|()| stream)
+        };
+        let Ok(mut stream) = UnixStream::connect(&path).and_then(ask) else { continue };
+        // One that holds none of them is not waited for.
+        let held = controllers.iter().filter(|pid| path.file_stem() == Some(pid.as_ref())).count();
+        let is_late = held > 0 && stream.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+        ensure!(!is_late, "the agent has not let go within {TIME_TO_ANSWER:?}: see its log");
+        lease.taken += held;
+        lease.agents.push(stream);
     }
-    Ok(Lease { _agents: agents, taken })
+    Ok(lease)
 }

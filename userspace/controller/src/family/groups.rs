@@ -6,7 +6,7 @@ use std::path::Path;
 use reopt_process::{Facts, Membership};
 use wildmatch::WildMatch;
 
-use super::rule::Rule;
+use super::characters::characters;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const SUFFIXES: [&str; 3] = [".service", ".scope", ".slice"];
@@ -35,7 +35,7 @@ pub(super) fn is_within(groups: &[Membership], wanted: &str) -> bool {
         names => folder.split(',').all(|wanted| names.split(',').any(|name| name == wanted)),
     };
     let holds = |group: &Membership, wanted: &str| {
-        [&group.path, &group.path_on_host()].map(|path| Rule::characters(path.as_os_str())).iter().any(|path| {
+        [&group.path, &group.path_on_host()].map(|path| characters(path.as_os_str())).iter().any(|path| {
             let mut found = parts(path).take_while(|part| *part != "..");
             parts(wanted).all(|pattern| found.next().is_some_and(|part| WildMatch::new(pattern).matches(part)))
         })
@@ -73,7 +73,7 @@ fn aliased(root: &Path, name: &str) -> Option<String> {
     let files = std::iter::once(name).chain(template.as_deref());
     let mut paths = files.flat_map(|file| UNIT_FOLDERS.map(|folder| root.join(folder).join(file)));
     let target = fs::read_link(paths.find(|path| path.symlink_metadata().is_ok())?).ok()?;
-    let found = Rule::characters(target.file_name()?).replace("@.", &format!("@{instance}."));
+    let found = characters(target.file_name()?).replace("@.", &format!("@{instance}."));
     (found != name && found.ends_with(&format!(".{kind}"))).then_some(found)
 }
 
@@ -81,7 +81,7 @@ fn aliased(root: &Path, name: &str) -> Option<String> {
 /// scope belongs to that, whatever it is called: a user's or a container's own units do.
 fn units(groups: &[Membership]) -> Vec<String> {
     let of_one = |group: &Membership| {
-        let path = Rule::characters(group.path_on_host().as_os_str());
+        let path = characters(group.path_on_host().as_os_str());
         // Where the host's root cannot be found, the way up to it is left.
         let parts = |path| parts(path).skip_while(|part| *part == "..");
         let count = 1 + parts(&path).take_while(|part| part.ends_with(".slice")).count();

@@ -3,7 +3,6 @@
 use std::cell::LazyCell;
 use std::ffi::OsStr;
 use std::fmt;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -13,6 +12,7 @@ use reopt_process::{Facts, Membership, Process, proc_file};
 use rustc_hash::FxHashMap;
 use wildmatch::WildMatch;
 
+use super::characters::characters;
 use super::groups;
 use crate::error::Result;
 use crate::options::Terms;
@@ -51,14 +51,6 @@ impl Rule {
         Ok(Self { process: Some((pid, start_ticks)), children: true, ..Self::default() })
     }
 
-    /// A name or a path as conditions hold it. Wildcards match characters, so each byte that is not UTF-8 becomes one of
-    /// its own, from the last plane for private use.
-    pub fn characters(name: &OsStr) -> String {
-        let stand_in = |&byte: &u8| char::from_u32(0x10_0000 + u32::from(byte));
-        let chunks = name.as_bytes().utf8_chunks();
-        chunks.flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().filter_map(stand_in))).collect()
-    }
-
     pub fn has_condition(&self) -> bool {
         self.process.is_some() || [&self.name, &self.exe, &self.cgroup, &self.unit].iter().any(|given| given.is_some())
     }
@@ -84,7 +76,7 @@ pub(super) fn matching(rules: &[Rule], units: &Units, facts: &Facts) -> (Option<
     let (exe, own_name) = (LazyCell::new(|| facts.executable()), LazyCell::new(|| proc_file::name(facts.pid)));
     let cgroups = LazyCell::new(|| facts.cgroups());
     let fits = |pattern: &str, text: Option<&OsStr>| {
-        text.is_some_and(|text| WildMatch::new(pattern).matches(&Rule::characters(text)))
+        text.is_some_and(|text| WildMatch::new(pattern).matches(&characters(text)))
     };
     let is_called =
         |name: &str| fits(name, own_name.as_deref()) || fits(name, exe.as_deref().and_then(Path::file_name));

@@ -15,7 +15,7 @@ use crate::patching::arena::Region;
 use crate::patching::target::Target;
 
 const MOST_EDITIONS: usize = 4;
-/// If one of this many parts differs, it is quicker to write all.
+/// If one of this many parts of a large kit differs, it is quicker to write all, onto huge pages.
 const USABLE_PARTS: usize = 2;
 
 /// Whole pages of the kit, and where they go in one process.
@@ -107,7 +107,7 @@ impl Editions {
             editions.push(Arc::new(Edition::new(sheets, shifts).ok()?));
             return editions.last().map(compare);
         }
-        best.filter(|best| suits(best) || differing(best) * USABLE_PARTS < total)
+        best.filter(|best| suits(best) || differing(best) * USABLE_PARTS < total.max(2 * HUGE_PAGE as usize))
     }
 }
 

@@ -39,6 +39,10 @@ impl Board {
         let (Some(controller), Ok(folder)) = (Identity::of(std::process::id() as i32), state_dir::ensure()) else {
             return;
         };
+        if self.0.is_none() {
+            // A controller that was killed has left its own.
+            stored().filter(|(_, it)| !it.controller.is_current()).for_each(|(path, _)| _ = fs::remove_file(path));
+        }
         bulletin.controller = controller;
         let path = folder.join(format!("{}.{EXTENSION}", controller.pid));
         let (draft, text) = (
@@ -58,10 +62,16 @@ impl Drop for Board {
     }
 }
 
+fn stored() -> impl Iterator<Item = (PathBuf, Bulletin)> {
+    let paths = fs::read_dir(state_dir::path()).into_iter().flatten().flatten().map(|entry| entry.path());
+    let read = |path: PathBuf| {
+        let found: Stored<Bulletin> = serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
+        (found.version == VERSION).then_some((path, found.status))
+    };
+    paths.filter(|path| path.extension() == Some(EXTENSION.as_ref())).filter_map(read)
+}
+
 /// Those of the controllers that still run.
 pub fn bulletins() -> Vec<Bulletin> {
-    let paths = fs::read_dir(state_dir::path()).into_iter().flatten().flatten().map(|entry| entry.path());
-    let read = |path: PathBuf| serde_json::from_slice::<Stored<Bulletin>>(&fs::read(path).ok()?).ok();
-    let found = paths.filter(|path| path.extension() == Some(EXTENSION.as_ref())).filter_map(read);
-    found.filter(|it| it.version == VERSION && it.status.controller.is_current()).map(|it| it.status).collect()
+    stored().map(|(_, bulletin)| bulletin).filter(|it| it.controller.is_current()).collect()
 }
