@@ -35,10 +35,10 @@ fn measure(bench: &Bench) -> Result<Report> {
     table.row(format!("pgbench, in the first second after that | {first_second:.2}x"));
     let later = paired(RESTARTS, |is_ours| servers[usize::from(is_ours)].throughput(&["-T", "1"]))?;
     table.row(format!("Later | {later:.2}x"));
-    let (before, began, load) = (agent.log().len(), Instant::now(), servers[1].load(&["-C", "-c", CLIENTS])?);
-    agent.wait_for("its verdict on code for short connections", |job| {
-        job.log()[before..].split_once(r#""event":"profiled""#)?.1.contains(r#""event":"measured""#).then_some(())
-    })?;
+    let (mut seen, began, load) = (agent.log().len(), Instant::now(), servers[1].load(&["-C", "-c", CLIENTS])?);
+    for event in ["profiling", "profiled", "measured"].map(|name| format!(r#""event":"{name}""#)) {
+        seen += agent.wait_for(&format!("{event} for short connections"), |job| job.log()[seen..].find(&event))?;
+    }
     let learning = began.elapsed().as_secs_f64();
     std::thread::sleep(Duration::from_secs(8));
     drop(load);
@@ -63,7 +63,8 @@ fn measure(bench: &Bench) -> Result<Report> {
         format!(
             "The agent learns from two clients, and the server then restarts. The load is that of [a whole \
              server](#a-whole-server), with {CLIENTS} clients. Each speed-up is the median over pairs of runs against a \
-             twin, which restarts too. Private memory is what a process has written to its private mappings and shares \
+             twin, which restarts too. The load with a connection for each transaction is `pgbench -C`, and is \
+             measured once the agent has counted and tried it. Private memory is what a process has written to its private mappings and shares \
              with no other, under that load."
         ),
     ))
