@@ -11,6 +11,7 @@ mod hazards;
 mod huge_data;
 mod leaving;
 mod loops;
+mod prefetches;
 mod refusals;
 mod runtimes;
 mod selection;

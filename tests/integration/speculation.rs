@@ -1,6 +1,6 @@
 //! The passes that go beyond layout, and what happens when their guesses stop being true.
 
-use crate::support::{Build, Reopt, Target};
+use crate::support::{Build, Reopt, Target, wait_until};
 
 /// Optimizes the interpreter with `flags`, then makes it run code that was left out. Returns the final dump.
 #[track_caller]
@@ -17,7 +17,7 @@ fn dump_and_surprise(build_flags: &str, flags: &str) -> String {
 #[test]
 fn tables_and_inlined_calls_fall_back_to_code_that_never_ran() {
     let dump = dump_and_surprise("-pie -fPIE", "");
-    for made in ["table-jump", "usually 0", "guarded-jump", "inlined-call", "inlined-return"] {
+    for made in ["table-jump", "light-guard", "guarded-jump", "leaf-call", "inlined-return"] {
         assert!(dump.contains(made), "no {made} in:\n{dump}");
     }
 }
@@ -25,6 +25,19 @@ fn tables_and_inlined_calls_fall_back_to_code_that_never_ran() {
 #[test]
 fn tables_at_fixed_addresses_do_too() {
     assert!(dump_and_surprise("-no-pie -fno-pie", "").contains("table-jump range-checked"));
+}
+
+#[test]
+fn a_leaf_with_no_return_address_has_one_for_a_fault_and_can_be_unwound() {
+    for flags in ["-pie -fPIE", "-no-pie -fno-pie"] {
+        let mut target = Target::start(Build::new("speculation/leaves.c").flags(flags).program());
+        let dump = Reopt::keep(target.pid(), "--dump-pass leaves").stderr;
+        assert!(dump.contains("leaf-call"), "{dump}");
+        target.process().assert_runs_from_cache();
+        wait_until("many walks of the stack", || target.ask_numbers("walk")[0] > 500);
+        target.ask("rest");
+        target.assert_same_output_as_untouched();
+    }
 }
 
 #[test]

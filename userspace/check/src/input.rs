@@ -12,6 +12,11 @@ pub enum HintKind {
     Call,
     /// Empty: the call before it returns here, where the original's returns to `original`.
     Return,
+    /// Empty: the address of the instructions in the `Unpushed` after it.
+    Leaf,
+    /// The original's instructions, in a call whose return address has not been pushed. `original` is the last byte of
+    /// that call. A thread may be moved to the original from any of them, once it has been given that address.
+    Unpushed,
     /// Promises nothing.
     Own,
 }
@@ -25,6 +30,8 @@ pub struct Hint {
     pub kind: HintKind,
     /// A thread at `original` may be moved here.
     pub is_entry: bool,
+    /// Later code relies on what came before, so the walk should make no cut here.
+    pub is_carried: bool,
     /// The start of the function to blame.
     pub function: u64,
 }

@@ -14,13 +14,19 @@
 //! - An instruction with the original's bytes and the original's RIP-relative target, in the same state, does the same.
 //! - Any other instruction must be one that `machine` interprets. It may store only to our own data, below the red zone
 //!   or in the word that a call is about to overwrite. It may load only from those, from constants, or from where the
-//!   original's next call or jump reads its target. That pointer is read whole, and only once for its value.
+//!   original's next call or jump reads its target. That pointer is read whole, and only once for its value. It may also
+//!   read the operand of the original's next load, and then anywhere in that page, but gets no value of use from those.
 //! - Whatever can fault for the program begins a span that stands for the original's instruction, in that one's state.
 //! - The original may skip only what `machine` interprets too, so no store, branch or fault goes missing.
 //! - States may differ in a register, the flags or that word only if every path of the original overwrites it before
-//!   reading it. `liveness` shows that from the original's bytes, and assumes no calling convention.
+//!   reading it. `liveness` shows that from the original's bytes, through calls and known returns, and assumes no calling
+//!   convention.
 //! - Each call is paired with a call of the original, and their two return addresses make a cut. An inlined call pushes
 //!   the original's return address, and cuts inside it remember that address for the return.
+//! - Or it pushes nothing. The original then runs nothing that uses its stack pointer, and there is no cut, until it has
+//!   returned or the copy has made up for the push: see `walk::leaves`.
+//! - Where a guard puts back registers and flags by computing them again, there is no cut from the first instruction that
+//!   it relies on: see `walk::carried`.
 //! - An index into a jump table of ours must be bounded on the path, and each of its values is walked.
 //! - A cycle of cuts on which the original stands still would be a hang, and is rejected.
 //! - At every instruction reached, the emitted unwind row and call-site record, found as an unwinder finds them, must
@@ -35,11 +41,12 @@
 //! - The answers of [`World`], which it lists as [`Assumptions`].
 //! - The decoder's tables, and `reopt-image`'s reading of the original's unwind data.
 //! - That the program uses a return address only to return and to unwind, and keeps nothing below the red zone.
-//! - That a pointer which a jump has just touched can still be read a few instructions later.
+//! - That a page which has just been read can still be read a few instructions later, and is not a device's.
 //! - That the loads of a recording's probes cannot fault: of a return address, and of a word that was just read.
 //! - The hash tables of the instrumented copy's lookup routine: see `lookup`.
 
 mod assumptions;
+mod effects;
 mod fault;
 mod input;
 mod liveness;

@@ -1,142 +1,98 @@
 //! Proving that the original overwrites something on every path before it reads it.
 
-use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
-use rustc_hash::FxHashMap;
+use iced_x86::{Code, FlowControl, Instruction, Mnemonic};
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::effects::{Places, Uses, uses};
 use crate::original::{Original, does_nothing};
 
-/// A set of places. Bits 0 to 15 are the general registers, by encoding.
-pub(crate) type Places = u32;
-pub(crate) const REGISTERS: Places = 0xffff;
-/// The six status flags, in the decoder's order.
-pub(crate) const FLAGS: Places = 0x3f << 16;
-/// The word just below the stack pointer.
-pub(crate) const WORD_BELOW: Places = 1 << 22;
-
 const MAX_STEPS: usize = 1 << 20;
+const MAX_CALLS: usize = 1 << 10;
 
-pub(crate) fn place_of(register: Register) -> Places {
-    if register.is_gpr() { 1 << register.full_register().number() } else { 0 }
+/// Places that must be dead at an address, with the return addresses that are known there, innermost last.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Question {
+    at: u64,
+    places: Places,
+    returns: Vec<u64>,
 }
 
-pub(crate) struct Effects {
-    pub reads: Places,
-    /// Certainly, and whole.
-    pub overwrites: Places,
-    /// Perhaps.
-    pub changes: Places,
-}
-
+#[derive(Default)]
 pub(crate) struct Liveness {
-    factory: InstructionInfoFactory,
-    /// What has been proved dead, by address.
+    /// What has been proved dead whoever the caller is, by address.
     dead: FxHashMap<u64, Places>,
     /// What the current search assumes to be dead. If it finds no reader, all of that is true.
-    assumed: FxHashMap<u64, Places>,
+    assumed: FxHashSet<Question>,
+    /// The current search has relied on a return address.
+    has_returned: bool,
 }
 
 impl Liveness {
-    pub fn new() -> Self {
-        Self { factory: InstructionInfoFactory::new(), dead: FxHashMap::default(), assumed: FxHashMap::default() }
-    }
-
     /// Whether `places` are dead at `transfer`, a call or jump that is known to go to `target`.
     pub fn is_dead_through(
         &mut self,
         original: &mut Original,
-        transfer: &Instruction,
-        target: u64,
+        (transfer, target): (&Instruction, u64),
         places: Places,
+        returns: &[u64],
     ) -> bool {
-        let effects = self.effects(transfer, true);
-        effects.reads & places == 0 && self.is_dead(original, target, places & !effects.overwrites)
+        let (Uses { reads, overwrites }, mut returns) = (uses(transfer), returns.to_vec());
+        // A call to a linker stub comes with that stub's target.
+        returns.extend((transfer.mnemonic() == Mnemonic::Call).then(|| transfer.next_ip()));
+        reads & places == 0 && self.is_dead(original, target, places & !overwrites, &returns)
     }
 
-    pub fn is_dead(&mut self, original: &mut Original, at: u64, places: Places) -> bool {
-        let found = self.search(original, at, places).is_some();
-        for (at, places) in self.assumed.drain().filter(|_| found) {
+    pub fn is_dead(&mut self, original: &mut Original, at: u64, places: Places, returns: &[u64]) -> bool {
+        self.has_returned = false;
+        let found = self.search(original, Question { at, places, returns: returns.to_vec() }).is_some();
+        for Question { at, places, .. } in self.assumed.drain().filter(|_| found && !self.has_returned) {
             *self.dead.entry(at).or_default() |= places;
         }
         found
     }
 
-    fn search(&mut self, original: &mut Original, mut at: u64, mut places: Places) -> Option<()> {
-        let mut others = Vec::new();
+    fn search(&mut self, original: &mut Original, mut now: Question) -> Option<()> {
+        let mut others: Vec<Question> = Vec::new();
         for _ in 0..MAX_STEPS {
-            if places == 0 {
+            if now.places == 0 {
                 let Some(other) = others.pop() else { return Some(()) };
-                (at, places) = other;
-                places &= !self.dead.get(&at).copied().unwrap_or(0);
-                let assumed = self.assumed.entry(at).or_default();
-                places &= !*assumed;
-                *assumed |= places;
+                now = Question { places: other.places & !self.dead.get(&other.at).copied().unwrap_or(0), ..other };
+                now.places *= Places::from(now.places != 0 && self.assumed.insert(now.clone()));
                 continue;
             }
-            let instruction = original.instruction(at)?;
+            let instruction = original.instruction(now.at)?;
             let is_call = instruction.mnemonic() == Mnemonic::Call;
-            at = instruction.next_ip();
+            now.at = instruction.next_ip();
             if does_nothing(&instruction) || (is_call && original.calls_trigger(&instruction)) {
                 continue;
             }
-            let Effects { reads, overwrites, .. } = self.effects(&instruction, places & REGISTERS != 0);
-            if reads & places != 0 {
+            let Uses { reads, overwrites } = uses(&instruction);
+            if reads & now.places != 0 {
                 return None;
             }
-            places &= !overwrites;
-            match instruction.flow_control() {
+            now.places &= !overwrites;
+            let mut onward = match instruction.flow_control() {
                 FlowControl::Next => continue,
+                _ if now.places == 0 && is_call => continue,
+                _ => now.clone(),
+            };
+            onward.at = match instruction.flow_control() {
                 FlowControl::ConditionalBranch => {
-                    others.extend([(instruction.near_branch_target(), places), (at, places)]);
+                    others.push(now.clone());
+                    instruction.near_branch_target()
                 }
-                _ if places == 0 && is_call => {}
-                // The search goes into a callee, and gives up if that returns.
-                _ => others.push((original.fixed_target(&instruction)?, places)),
-            }
-            places = 0;
+                _ if instruction.code() == Code::Retnq && original.is_at_entry_level(instruction.ip()) => {
+                    self.has_returned = true;
+                    onward.returns.pop()?
+                }
+                _ => {
+                    onward.returns.extend(is_call.then_some(now.at));
+                    original.fixed_target(&instruction).filter(|_| onward.returns.len() <= MAX_CALLS)?
+                }
+            };
+            others.push(onward);
+            now.places = 0;
         }
         None
-    }
-
-    pub fn effects(&mut self, instruction: &Instruction, with_registers: bool) -> Effects {
-        let mut changes = instruction.rflags_modified() << 16 & FLAGS;
-        let (mut reads, mut overwrites) = (instruction.rflags_read() << 16 & FLAGS, 0);
-        if !flags_depend_on_count(instruction) {
-            overwrites |= changes;
-        }
-        let below = instruction.memory_base() == Register::RSP
-            && (-15..0).contains(&(instruction.memory_displacement64() as i64));
-        match instruction.code() {
-            Code::Call_rel32_64 | Code::Call_rm64 if !below => overwrites |= WORD_BELOW,
-            // Any pointer could lead to it.
-            _ if instruction.is_stack_instruction() || instruction.op0_register() == Register::RSP => {
-                reads |= WORD_BELOW;
-            }
-            _ if instruction.is_string_instruction() || instruction.op_kinds().any(|kind| kind == OpKind::Memory) => {
-                reads |= WORD_BELOW;
-            }
-            _ => {}
-        }
-        if with_registers {
-            // With a source of zero these leave the destination as it was.
-            let scans = matches!(instruction.mnemonic(), Mnemonic::Bsf | Mnemonic::Bsr);
-            for used in self.factory.info(instruction).used_registers() {
-                let whole = used.access() == OpAccess::Write && used.register().size() >= 4 && !scans;
-                *(if whole { &mut overwrites } else { &mut reads }) |= place_of(used.register());
-                if !matches!(used.access(), OpAccess::Read | OpAccess::CondRead) {
-                    changes |= place_of(used.register());
-                }
-            }
-        }
-        Effects { reads, overwrites, changes }
-    }
-}
-
-/// With a count of zero in `cl` or `rcx`, these keep the flags.
-fn flags_depend_on_count(instruction: &Instruction) -> bool {
-    use Mnemonic::{Rcl, Rcr, Rol, Ror, Sal, Sar, Shl, Shld, Shr, Shrd};
-    match instruction.mnemonic() {
-        Shl | Sal | Shr | Sar | Rol | Ror | Rcl | Rcr => instruction.op1_kind() == OpKind::Register,
-        Shld | Shrd => instruction.op2_kind() == OpKind::Register,
-        _ => instruction.is_string_instruction(),
     }
 }

@@ -6,7 +6,7 @@
 
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register};
 
-use crate::liveness::place_of;
+use crate::effects::place_of;
 use crate::recorder::decode;
 use crate::{Candidate, Flaw};
 

@@ -1,16 +1,17 @@
 //! The few instructions that the checker can run on one side alone.
 
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
-use reopt_image::Row;
 
 use crate::Flaw;
-use crate::liveness::{FLAGS, Places, WORD_BELOW};
+use crate::effects::{self, FLAGS, Places, STACK_POINTER, WORD_BELOW};
 use crate::original::{Original, does_nothing, is_thread_local};
 use crate::state::{RAX, RFLAGS, RSP, Side, State};
-use crate::value::{Term, Terms, Value};
+use crate::value::{PAGE, Term, Terms, Value};
 
 pub(crate) const RED_ZONE: i64 = 128;
 const MAX_DEPTH: u64 = 4096;
+/// How far below the red zone the copy may leave words that it can do without.
+const MAX_JOTTED: i64 = 512;
 /// How many instructions of linker stubs may lie between a transfer and the jump that reads its pointer.
 const MAX_STUB_STEPS: usize = 4;
 
@@ -50,7 +51,7 @@ impl Machine<'_> {
         Ok(self.terms.zero_extended(state.get(side, register.full_register().number()), register.size()))
     }
 
-    fn address(&mut self, state: &State, side: Side, instruction: &Instruction) -> Result<Value, Flaw> {
+    pub fn address(&mut self, state: &State, side: Side, instruction: &Instruction) -> Result<Value, Flaw> {
         let (base, index) = (instruction.memory_base(), instruction.memory_index());
         let mut address = Value::constant(instruction.memory_displacement64());
         if !matches!(base, Register::None | Register::RIP) {
@@ -81,7 +82,7 @@ impl Machine<'_> {
     fn memory(&mut self, state: &State, address: Value, size: usize) -> Value {
         match self.evaluate(state, address).and_then(|at| self.original.constant(at, size)) {
             Some(constant) => Value::constant(constant),
-            None => self.terms.make(Term::Load(address, size)),
+            None => self.terms.make(Term::Load(address, size, state.epoch)),
         }
     }
 
@@ -93,6 +94,7 @@ impl Machine<'_> {
                     return Ok(self.terms.make(Term::HighHalf(value)));
                 }
                 Some(_) => return Ok(self.unknown()),
+                None if is_jotted(state, offset) => return Ok(self.unknown()),
                 None => {}
             }
         }
@@ -107,7 +109,7 @@ impl Machine<'_> {
             return Ok(value);
         }
         if self.next_destination(state) != Some(value) {
-            return Err(Flaw::Load);
+            return self.peek(state, address, size).map(|()| self.unknown());
         } else if state.loads.contains(&value) {
             return Err(Flaw::Torn);
         } else if !state.is_exact && state.touched != Some(value) {
@@ -115,6 +117,27 @@ impl Machine<'_> {
         }
         state.loads.push(value);
         Ok(value)
+    }
+
+    /// Allows a load of the operand that the original's next instruction reads, and after that any other in its page.
+    fn peek(&mut self, state: &mut State, address: Value, size: usize) -> Result<(), Flaw> {
+        use Mnemonic::{Add, And, Imul, Mov, Movsx, Movsxd, Movzx, Or, Sub, Xor};
+        if let Some((known, len)) = state.readable
+            && ((known, len) == (address, size) || self.terms.page_around(address, size) == Some(known))
+        {
+            return Ok(());
+        }
+        let reads_it = |next: &Instruction| {
+            matches!(next.mnemonic(), Mov | Movzx | Movsx | Movsxd | Add | Sub | And | Or | Xor | Imul)
+                && next.op1_kind() == OpKind::Memory
+                && next.memory_size().size() == size
+        };
+        let next = self.next_original(state).filter(reads_it).ok_or(Flaw::Load)?;
+        if self.address(state, Side::Original, &next)? != address {
+            return Err(Flaw::Load);
+        }
+        state.readable = Some((address, size));
+        state.is_exact.then_some(()).ok_or(Flaw::HiddenFault)
     }
 
     /// Where an indirect transfer of the original goes, or the linker stub that a direct one leads to.
@@ -148,8 +171,10 @@ impl Machine<'_> {
         let level = state.stack(Side::Original);
         // A signal can overwrite what is below the copy's own red zone.
         let is_free = (state.stack(Side::Copy) - RED_ZONE..=level - RED_ZONE - 8).contains(&offset);
-        if size != 8 || offset % 8 != 0 || !(is_free || offset == level - 8) {
+        if size != 8 || offset % 8 != 0 || !(is_free || offset == level - 8 || is_jotted(state, offset)) {
             return Err(Flaw::Store);
+        } else if !is_free && offset != level - 8 {
+            return Ok(());
         }
         state.has_borrowed_word |= !is_free;
         state.words.retain(|(other, _)| *other != offset);
@@ -173,8 +198,8 @@ impl Machine<'_> {
                     return self.load(state, address, size);
                 }
                 // The return addresses that the original has pushed are not modelled as memory.
-                let on_stack = address.above(Value::initial(RSP));
-                if on_stack.is_some_and(|offset| offset < 0 && state.has_jumped) {
+                let on_stack = address.above(Value::initial(RSP)).zip(state.pushed);
+                if on_stack.is_some_and(|(offset, pushed)| offset < pushed + 8) {
                     return Ok(self.unknown());
                 }
                 Ok(self.memory(state, address, size))
@@ -195,6 +220,7 @@ impl Machine<'_> {
             let offset = value.above(Value::initial(RSP)).filter(|_| side == Side::Copy).ok_or(Flaw::StackPointer)?;
             return self.set_stack(state, offset);
         }
+        state.rewritten |= Places::from(side == Side::Original) << number;
         state.set(side, number, if size < 4 { self.unknown() } else { value });
         Ok(())
     }
@@ -221,12 +247,13 @@ impl Machine<'_> {
     /// Runs an instruction that does not transfer control.
     pub fn execute(&mut self, state: &mut State, side: Side, instruction: &Instruction) -> Result<(), Flaw> {
         use Mnemonic::{Add, And, Bts, Cmp, Dec, Imul, Inc, Lea, Mov, Movsx, Movsxd, Movzx, Neg, Not, Or, Rol, Ror};
-        use Mnemonic::{Sar, Shl, Shr, Sub, Test, Xor};
+        use Mnemonic::{Bswap, Crc32, Rorx, Sar, Sarx, Shl, Shlx, Shr, Shrx, Sub, Test, Xor};
         if side == Side::Copy && self.keep_flags_in_rax(state, instruction) {
             return Ok(());
         }
         let value = match (instruction.mnemonic(), side) {
             _ if does_nothing(instruction) => return Ok(()),
+            (Mnemonic::Prefetcht0, Side::Copy) => return Ok(()),
             (Lea, _) => self.address(state, side, instruction)?,
             (Mov | Movzx, _) => self.read(state, side, instruction, 1)?,
             (Movsx | Movsxd, _) => {
@@ -241,27 +268,43 @@ impl Machine<'_> {
                 let size = size_of_operand(instruction, 0)?;
                 let (a, b) = (self.read(state, side, instruction, 0)?, self.read(state, side, instruction, 1)?);
                 let b = self.terms.zero_extended(b, size);
-                let flags = if operation == Add { Term::FlagsOfSum } else { Term::FlagsOfDifference };
-                state.set(side, RFLAGS, self.terms.make(flags(a, b, size)));
+                let flags = match operation {
+                    Add => self.terms.make(Term::FlagsOfSum(a, b, size)),
+                    _ => self.terms.flags_of_difference(a, b, size),
+                };
+                state.set(side, RFLAGS, flags);
                 if operation == Cmp {
                     return Ok(());
                 }
                 let b = if operation == Add { b } else { self.terms.times(b, u64::MAX) };
                 self.terms.sum(a, b)
             }
+            (Test, Side::Copy) => {
+                let size = size_of_operand(instruction, 0)?;
+                let (a, b) = (self.read(state, side, instruction, 0)?, self.read(state, side, instruction, 1)?);
+                let b = self.terms.zero_extended(b, size);
+                state.set(side, RFLAGS, self.terms.flags_of_test(a, b, size));
+                // Nothing can be learned from these flags, so this only touches a pointer.
+                if instruction.op0_kind() == OpKind::Memory && state.loads.last() == Some(&a) {
+                    state.touched = state.loads.pop();
+                    state.set(side, RFLAGS, self.unknown());
+                }
+                return Ok(());
+            }
             (
-                operation @ (Inc | Dec | Neg | And | Or | Xor | Test | Shl | Shr | Sar | Rol | Ror | Imul | Bts),
+                operation @ (Inc | Dec | Neg | And | Or | Xor | Shl | Shr | Sar | Rol | Ror | Imul | Bts | Bswap
+                | Crc32 | Rorx | Sarx | Shlx | Shrx),
                 Side::Copy,
             ) if keeps_to_its_operands(instruction) => {
-                for operand in 0..instruction.op_count() {
+                let first = self.read(state, side, instruction, 0)?;
+                for operand in 1..instruction.op_count() {
                     self.read(state, side, instruction, operand)?;
                 }
                 state.set(side, RFLAGS, self.unknown());
-                if operation == Test {
-                    return Ok(());
-                }
-                let mask = instruction.try_immediate(1).ok().filter(|_| operation == And);
-                self.terms.make(mask.map_or(Term::Unknown, Term::AtMost))
+                self.terms.make(match instruction.try_immediate(1).ok().filter(|_| operation == And) {
+                    Some(mask) if mask == PAGE.wrapping_neg() => Term::PageOf(first),
+                    mask => mask.map_or(Term::Unknown, Term::AtMost),
+                })
             }
             // Its condition is false, so it only touches its operand.
             (operation @ (Mnemonic::Cmovo | Mnemonic::Cmovno), Side::Copy)
@@ -335,25 +378,33 @@ impl Machine<'_> {
     pub fn step_original(&mut self, state: &mut State) -> Option<()> {
         let instruction = self.next_original(state)?;
         let next = instruction.next_ip();
+        // A return may also be a jump to an address that the function has pushed.
+        let is_return = instruction.code() == Code::Retnq && self.original.is_at_entry_level(instruction.ip());
+        if state.unpushed.is_some() && !is_return && effects::uses(&instruction).reads & STACK_POINTER != 0 {
+            return None;
+        }
         match instruction.code() {
             Code::Jmp_rel8_64 | Code::Jmp_rel32_64 | Code::Jmp_rm64 => {
                 let target = self.read(state, Side::Original, &instruction, 0).ok()?;
                 state.jump_original(target);
             }
-            Code::Call_rel32_64 | Code::Call_rm64 => {
-                let pushed = (state.stack(Side::Original) - 8, Value::constant(next));
-                if state.words.contains(&pushed) {
-                    self.call_original(state, &instruction)?;
-                    state.inlined.push(next);
-                } else {
-                    self.original.calls_trigger(&instruction).then(|| state.pass_original(next))?;
-                }
+            Code::Call_rel32_64 | Code::Call_rm64 if state.has_pushed(next) => {
+                self.call_original(state, &instruction)?;
+                state.inlined.push(next);
             }
-            Code::Retnq if !state.has_borrowed_word => {
-                // Or it may be a jump to an address that the function has pushed.
-                let cfa = &self.original.source(instruction.ip())?.frame.row_at(instruction.ip()).cfa;
-                let to = state.inlined.pop().filter(|_| *cfa == Row::at_entry().cfa)?;
+            Code::Call_rel32_64 | Code::Call_rm64 if self.original.calls_trigger(&instruction) => {
+                state.pass_original(next);
+            }
+            Code::Call_rel32_64 | Code::Call_rm64 => {
+                self.call_original(state, &instruction)?;
                 state.move_stack(Side::Original, 8);
+                state.unpushed = Some(next);
+            }
+            Code::Retnq if is_return && !state.has_borrowed_word => {
+                let to = match state.unpushed.take() {
+                    Some(to) => to,
+                    None => state.inlined.pop().inspect(|_| state.move_stack(Side::Original, 8))?,
+                };
                 state.jump_original(Value::constant(to));
             }
             _ => {
@@ -367,10 +418,9 @@ impl Machine<'_> {
 
     /// The original makes a call, whose return address the copy matches.
     pub fn call_original(&mut self, state: &mut State, call: &Instruction) -> Option<()> {
+        state.unpushed.is_none().then_some(())?;
         let target = self.read(state, Side::Original, call, 0).ok()?;
-        state.move_stack(Side::Original, -8);
-        state.words.clear();
-        state.has_borrowed_word = false;
+        state.push_original();
         state.jump_original(target);
         Some(())
     }
@@ -387,6 +437,12 @@ impl Machine<'_> {
     }
 }
 
+/// Whether this word of the stack is one that a signal may overwrite, and that is not far down.
+fn is_jotted(state: &State, offset: i64) -> bool {
+    let below = state.stack(Side::Original) - RED_ZONE - 8;
+    (below - MAX_JOTTED..=below).contains(&offset)
+}
+
 /// With one operand `imul` writes two more registers, and a bit's number in a register can lead to any address.
 fn keeps_to_its_operands(instruction: &Instruction) -> bool {
     match instruction.mnemonic() {
@@ -397,7 +453,7 @@ fn keeps_to_its_operands(instruction: &Instruction) -> bool {
 }
 
 /// In bytes, of a general register or an integer in memory.
-fn size_of_operand(instruction: &Instruction, operand: u32) -> Result<usize, Flaw> {
+pub(crate) fn size_of_operand(instruction: &Instruction, operand: u32) -> Result<usize, Flaw> {
     let size = match instruction.op_kind(operand) {
         OpKind::Register if instruction.op_register(operand).is_gpr() => instruction.op_register(operand).size(),
         OpKind::Memory => instruction.memory_size().size(),

@@ -1,6 +1,7 @@
 //! Reading the original's code and constants.
 
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
+use reopt_image::Row;
 use rustc_hash::FxHashSet;
 
 use crate::recorder::{Recorder, decode};
@@ -74,6 +75,11 @@ impl<'a> Original<'a> {
     pub fn bytes(&mut self, at: u64) -> Option<&'a [u8]> {
         let source = self.source(at)?;
         source.bytes.get((at - source.frame.range.start) as usize..)
+    }
+
+    /// Whether the top of the stack is the return address there.
+    pub fn is_at_entry_level(&mut self, at: u64) -> bool {
+        self.source(at).is_some_and(|source| source.frame.row_at(at).cfa == Row::at_entry().cfa)
     }
 
     pub fn instruction(&mut self, at: u64) -> Option<Instruction> {

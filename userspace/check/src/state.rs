@@ -1,5 +1,6 @@
 //! What one path of the walk knows about the copy and the original.
 
+use crate::effects::Places;
 use crate::value::{Facts, Value};
 
 pub(crate) const RAX: usize = 0;
@@ -35,6 +36,15 @@ pub(crate) struct State {
     /// The original's next instruction.
     pub original: Value,
     pub inlined: Vec<u64>,
+    /// The return address of a call that the original has made, and the copy has nothing for. The original's stack
+    /// pointer is then given as it was before that call, and it may run nothing that uses that, but for its return.
+    pub unpushed: Option<u64>,
+    /// The number of instructions that both sides have run with their values kept. Each may have changed any memory.
+    pub epoch: u32,
+    /// The highest word on the stack to which the original has pushed a return address in this epoch.
+    pub pushed: Option<i64>,
+    /// The registers that the original has written alone.
+    pub rewritten: Places,
     /// By `Side`. Both stack pointers are always `Value::initial(RSP)` plus a constant.
     pub registers: [[Value; 17]; 2],
     pub facts: Facts,
@@ -54,6 +64,8 @@ pub(crate) struct State {
     pub overflow: Option<(Value, bool)>,
     /// The pointer that it has touched.
     pub touched: Option<Value>,
+    /// The address and size of what it has read of the original's next operand.
+    pub readable: Option<(Value, usize)>,
     /// The original address whose unwind data applies.
     pub shown: u64,
     /// The conditional branch that the original has just run. That changes nothing, so it could be run again.
@@ -73,6 +85,10 @@ impl State {
             came_from: cut.at,
             original: Value::constant(cut.original),
             inlined: cut.inlined,
+            unpushed: None,
+            epoch: 0,
+            pushed: None,
+            rewritten: 0,
             registers: [std::array::from_fn(Value::initial); 2],
             facts: Vec::new(),
             bounds: Vec::new(),
@@ -83,6 +99,7 @@ impl State {
             is_exact: false,
             overflow: None,
             touched: None,
+            readable: None,
             shown: cut.original,
             last_branch: None,
             has_progressed: false,
@@ -129,13 +146,37 @@ impl State {
         !self.facts.is_empty() || self.bounds.iter().any(|&(_, bound)| bound <= MAX_BOUND)
     }
 
+    /// The original's call pushes its return address, over whatever the copy has kept there.
+    pub fn push_original(&mut self) {
+        self.move_stack(Side::Original, -8);
+        self.pushed = self.pushed.max(Some(self.stack(Side::Original)));
+        self.words.clear();
+        self.has_borrowed_word = false;
+    }
+
+    /// Whether the copy has put this return address where the original's call would.
+    pub fn has_pushed(&self, address: u64) -> bool {
+        self.words.contains(&(self.stack(Side::Original) - 8, Value::constant(address)))
+    }
+
+    /// Takes note if the copy has made up for a push.
+    pub fn settle_push(&mut self) {
+        if let Some(address) = self.unpushed.filter(|&address| self.has_pushed(address)) {
+            self.push_original();
+            self.inlined.push(address);
+            self.unpushed = None;
+        }
+    }
+
     /// The original transfers control.
     pub fn jump_original(&mut self, to: Value) {
         (self.original, self.has_progressed, self.has_jumped, self.last_branch) = (to, true, true, None);
+        self.readable = None;
     }
 
     /// The original goes on to its next instruction.
     pub fn pass_original(&mut self, next: u64) {
         (self.original, self.has_progressed, self.last_branch) = (Value::constant(next), true, None);
+        self.readable = None;
     }
 }

@@ -4,13 +4,12 @@ use gimli::{Encoding, EndianSlice, Expression, Format, LittleEndian, Operation};
 use reopt_image::{CallSite, Cfa, Frame, RSP, Row, Rule};
 
 use crate::Flaw;
-use crate::liveness::{Places, REGISTERS};
+use crate::effects::{Places, REGISTERS, STACK_POINTER};
 use crate::original::seek;
 use crate::tables::{Entry, Placed, Tables};
 
 /// The encoding of each register, by its DWARF number. The instruction pointer follows the general registers.
 const ENCODINGS: [u32; 17] = [0, 2, 1, 3, 6, 7, 5, 4, 8, 9, 10, 11, 12, 13, 14, 15, 16];
-const STACK_POINTER: Places = 1 << 4;
 const INSTRUCTION_POINTER: Places = 1 << 16;
 /// rbx, rbp and r12 to r15, which a landing pad in a caller expects to get back.
 const CALLEE_SAVED: Places = 0xf028;

@@ -11,6 +11,7 @@ pub(crate) struct Value {
 
 /// The terms after zero that stand for the registers and the flags at the start of a walk.
 const INITIAL: u32 = 17;
+pub(crate) const PAGE: u64 = 4096;
 
 impl Value {
     pub const fn constant(offset: u64) -> Self {
@@ -39,18 +40,25 @@ pub(crate) enum Term {
     Unknown,
     /// Likewise, but no more than this.
     AtMost(u64),
+    /// What the instruction that began this epoch has left in a register, or with 16 in none.
+    Result(u32, usize),
+    /// The start of the page that holds this address.
+    PageOf(Value),
+    And(Value, Value),
     Sum(u32, u32),
     Times(u32, u64),
     ZeroExtended(Value, usize),
     SignExtended(Value, usize),
     /// Only of a word that the copy has stored for itself, so it belongs with the lower half.
     HighHalf(Value),
-    /// The program's memory, which no walk changes.
-    Load(Value, usize),
+    /// The program's memory in this epoch.
+    Load(Value, usize, u32),
     /// The base of `fs` or, if true, of `gs`.
     SegmentBase(bool),
     FlagsOfSum(Value, Value, usize),
     FlagsOfDifference(Value, Value, usize),
+    /// Those of a logical instruction with this result.
+    FlagsOfBits(Value, usize),
     /// `rax` after `lahf`: `ah` holds these flags, but for the overflow flag. With `true`, `al` holds that one. Its other
     /// bits are not known, so two such values need not be equal; only the copy ever has one.
     HoldsFlags(Value, bool),
@@ -125,9 +133,39 @@ impl Terms {
         match self.term(value) {
             _ if size == 8 => value,
             _ if value.term == 0 => Value::constant(zero_extend(value.offset, size)),
-            Some(Term::ZeroExtended(_, had) | Term::Load(_, had)) if had <= size => value,
+            Some(Term::ZeroExtended(_, had) | Term::Load(_, had, _)) if had <= size => value,
             Some(Term::AtMost(most)) if most == zero_extend(most, size) => value,
-            _ => self.make(Term::ZeroExtended(value, size)),
+            _ => match self.get(value.term) {
+                Some(Term::ZeroExtended(whole, had)) if had >= size => {
+                    self.zero_extended(whole.plus(value.offset as i64), size)
+                }
+                _ => self.make(Term::ZeroExtended(Value { offset: zero_extend(value.offset, size), ..value }, size)),
+            },
+        }
+    }
+
+    /// The flags of any subtraction or logical instruction whose result is zero.
+    pub fn flags_of_zero(&mut self) -> Value {
+        self.make(Term::FlagsOfDifference(Value::constant(0), Value::constant(0), 8))
+    }
+
+    pub fn flags_of_difference(&mut self, a: Value, b: Value, size: usize) -> Value {
+        if a == b { self.flags_of_zero() } else { self.make(Term::FlagsOfDifference(a, b, size)) }
+    }
+
+    pub fn flags_of_test(&mut self, a: Value, b: Value, size: usize) -> Value {
+        let result = if a == b { a } else { self.make(Term::And(a, b)) };
+        self.make(Term::FlagsOfBits(result, size))
+    }
+
+    /// If `size` bytes at `address` lie within one page: an address in that page.
+    pub fn page_around(&self, address: Value, size: usize) -> Option<Value> {
+        let Term::Sum(a, b) = self.term(address)? else { return None };
+        match (self.get(a)?, self.get(b)?) {
+            (Term::PageOf(within), Term::AtMost(most)) | (Term::AtMost(most), Term::PageOf(within)) => {
+                (most <= PAGE - size as u64).then_some(within)
+            }
+            _ => None,
         }
     }
 

@@ -1,12 +1,15 @@
 //! The walk: from the ways in to every cut, checking each hint and each instruction's unwind data on the way.
 
+mod carried;
 mod copied;
+mod leaves;
 mod transfer;
 
-use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::liveness::{Liveness, Places, REGISTERS};
+use crate::effects::{Places, REGISTERS};
+use crate::liveness::Liveness;
 use crate::lookup::{CALL_LANDING, LANDING_DEPTH};
 use crate::machine::Machine;
 use crate::original::{Original, cannot_fault, seek};
@@ -37,6 +40,7 @@ pub(crate) struct Walk<'a> {
     candidate: &'a Candidate,
     machine: Machine<'a>,
     liveness: Liveness,
+    factory: InstructionInfoFactory,
     unwind: Unwind<'a>,
     hint_cursor: usize,
     /// By offset: zero, or the length of the instruction at a walked cut that assumes no inlined call. The hints say
@@ -67,7 +71,8 @@ impl<'a> Walk<'a> {
         Self {
             candidate,
             machine: Machine { original, terms: Terms::default() },
-            liveness: Liveness::new(),
+            liveness: Liveness::default(),
+            factory: InstructionInfoFactory::new(),
             unwind: Unwind::new(tables),
             hint_cursor: 0,
             walked: vec![0; candidate.code_len as usize],
@@ -180,7 +185,7 @@ impl<'a> Walk<'a> {
         let into = at - self.address(hint.offset);
         match hint.kind {
             HintKind::Copied => Some(hint.original.wrapping_add(into)),
-            HintKind::Own => None,
+            HintKind::Own | HintKind::Leaf | HintKind::Unpushed => None,
             _ => (into == 0).then_some(hint.original),
         }
     }
@@ -305,7 +310,10 @@ impl<'a> Walk<'a> {
         let index = self.hint_at(state.at)?;
         let hint = &self.candidate.hints[index];
         let Some(claim) = self.claim(hint, state.at) else {
-            if self.address(hint.offset) == state.at {
+            if hint.kind == HintKind::Unpushed {
+                self.arrive_in_leaf(index, state)?;
+            } else if self.address(hint.offset) == state.at && state.unpushed != Some(hint.original.wrapping_add(1)) {
+                state.settle_push();
                 self.follow_hint(state, hint.original);
             }
             return Ok(Some(index));
@@ -313,13 +321,17 @@ impl<'a> Walk<'a> {
         if state.steps == 0 && self.is_from_cut {
             return Ok(Some(index));
         }
+        state.settle_push();
         state.shown = claim;
         if state.last_branch == Some(claim) && state.original != Value::constant(claim) && !hint.is_entry {
             let is_alone = hint.kind != HintKind::Copied;
             return self.agree(state, Some(claim), 0).and(is_alone.then_some(Some(index)).ok_or(Flaw::Hint));
         }
         self.catch_up(state, Value::constant(claim), 0)?;
-        if self.needs_path(index, state) {
+        if hint.is_carried {
+            state.bounds.clear();
+        }
+        if hint.is_carried || self.needs_path(index, state) {
             return Ok(Some(index));
         }
         if !state.has_progressed && (self.is_from_cut || self.origin != state.at) {
@@ -361,6 +373,7 @@ impl<'a> Walk<'a> {
 
     /// Runs the original until it is at `goal` in the copy's state, but for a stack pointer `depth` higher.
     fn catch_up(&mut self, state: &mut State, goal: Value, depth: i64) -> Result<(), Flaw> {
+        state.settle_push();
         let mut flaw = Flaw::Successor(self.machine.evaluate(state, state.original).unwrap_or(state.shown));
         for _ in 0..MAX_PATH_STEPS {
             if self.machine.terms.same(&state.facts, state.original, goal) {
@@ -378,9 +391,13 @@ impl<'a> Walk<'a> {
 
     /// Requires both sides to be the same in all that is live at `at`, or else in everything.
     fn agree(&mut self, state: &mut State, at: Option<u64>, depth: i64) -> Result<(), Flaw> {
-        if state.depth() != depth {
+        if state.depth() != depth || state.unpushed.is_some() {
             return Err(Flaw::StackPointer);
         }
+        self.agree_in_values(state, at)
+    }
+
+    fn agree_in_values(&mut self, state: &mut State, at: Option<u64>) -> Result<(), Flaw> {
         let places = self.machine.differences(state);
         if places != 0 && !at.is_some_and(|at| self.is_dead(state, at, places)) {
             return Err(Flaw::LiveValue(at.unwrap_or(state.shown)));
@@ -393,14 +410,15 @@ impl<'a> Walk<'a> {
     }
 
     fn is_dead(&mut self, state: &mut State, at: u64, places: Places) -> bool {
+        let returns = [&state.inlined, state.unpushed.as_slice()].concat();
         if !state.facts.is_empty()
             && let Some(next) = self.machine.original.instruction(at)
             && let Some(target) = self.machine.destination(state, &next)
             && let Some(target) = self.machine.evaluate(state, target)
         {
-            return self.liveness.is_dead_through(&mut self.machine.original, &next, target, places);
+            return self.liveness.is_dead_through(&mut self.machine.original, (&next, target), places, &returns);
         }
-        self.liveness.is_dead(&mut self.machine.original, at, places)
+        self.liveness.is_dead(&mut self.machine.original, at, places, &returns)
     }
 
     /// Runs the copy's next instruction.
@@ -416,25 +434,24 @@ impl<'a> Walk<'a> {
             return Err(Flaw::StackPointer);
         }
         let registers = self.machine.differences(state) & REGISTERS;
-        let is_borrowed = |&number: &usize| {
-            registers >> number & 1 != 0 && state.get(Side::Original, number) == Value::initial(number)
-        };
-        let borrowed = (0..RFLAGS).filter(is_borrowed).map(|number| 1 << number).sum();
-        let skew = Skew { depth: state.depth(), registers, borrowed };
-        self.compare_unwinding(state.at, state.shown, skew)?;
+        let skew = Skew { depth: state.depth(), registers, borrowed: registers & !state.rewritten };
+        let shown = self.shown_in_leaf(state)?.unwrap_or(state.shown);
+        self.compare_unwinding(state.at, shown, skew)?;
         state.steps += 1;
         state.is_exact = state.depth() == 0
+            && state.unpushed.is_none()
             && self
                 .claim(hint, state.at)
                 .is_some_and(|claim| self.machine.evaluate(state, state.original) == Some(claim));
-        if hint.kind == HintKind::Copied {
-            return self.run_both(state, &instruction, bytes).ok_or(Flaw::Instruction(state.shown));
+        if matches!(hint.kind, HintKind::Copied | HintKind::Unpushed) {
+            let is_carried = self.is_carried(index, &instruction);
+            return self.run_both(state, (&instruction, bytes), is_carried).ok_or(Flaw::Instruction(state.shown));
         }
         if hint.kind == HintKind::Own
             && is_first
             && cannot_fault(&instruction)
             && !self.adds_constants(state, &instruction)
-            && let Some(path) = self.run_both(state, &instruction, bytes)
+            && let Some(path) = self.run_both(state, (&instruction, bytes), false)
         {
             return Ok(path);
         }

@@ -10,5 +10,6 @@ pub mod metric;
 pub mod optimizer;
 pub mod phases;
 pub mod pool;
+pub mod prefetches;
 pub mod reclaim;
 pub mod warm;

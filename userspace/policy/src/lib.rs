@@ -2,7 +2,7 @@
 //!
 //! Internal to `reopt`: nothing here is a stable interface. Nothing here does I/O or reads a clock either. Time and
 //! [`Event`]s go into [`Policy::step`] and [`Action`]s come out, so days of behaviour are tested in milliseconds.
-//! [`Budget`], [`Trial`] and [`Drift`] make the decisions within one job in the same way.
+//! [`Budget`], [`Trial`], [`Ranging`] and [`Drift`] make the decisions within one job in the same way.
 
 mod backoff;
 mod budget;
@@ -17,6 +17,7 @@ mod member;
 mod pilot;
 mod pilots;
 mod protocol;
+mod ranging;
 mod savings;
 mod state;
 mod trial;
@@ -30,6 +31,7 @@ pub use member::{BUSY, WORKING_PARENT};
 pub use protocol::{
     Action, Event, Failure, Job, Mode, Notice, Outcome, Pid, Rigour, Scope, Service, Settings, Source, Time, Verdict,
 };
+pub use ranging::Ranging;
 pub use savings::Savings;
 pub use trial::Trial;
 pub use tuning::Tuning;

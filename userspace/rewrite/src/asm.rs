@@ -127,6 +127,10 @@ pub(crate) struct Asm {
     landing_spans: usize,
     /// Whether the spans being added are ways in.
     pub entries: bool,
+    /// Whether later code relies on what came before them.
+    pub carries: bool,
+    /// The return address of the call that the code is in, if that is not on the stack. The frame is then the caller's.
+    pub unpushed: Option<u64>,
     /// Whether jumps are long even to a label that is near.
     pub long_jumps: bool,
 }
@@ -148,6 +152,8 @@ impl Asm {
             code_end: None,
             landing_spans: 0,
             entries: true,
+            carries: false,
+            unpushed: None,
             long_jumps: false,
         }
     }
@@ -180,7 +186,12 @@ impl Asm {
 
     fn span(&mut self, original: u64, kind: SpanKind, is_entry: bool) {
         let (here, frame) = (self.here(), self.frames.len() as u32 - 1);
-        self.spans.push((Span { offset: here.fixed, frame, original, kind, is_entry }, here.gaps));
+        let (original, kind, is_entry) = match (self.unpushed, kind) {
+            (Some(address), SpanKind::Stands) => (address - 1, SpanKind::Probe { stack: 0 }, false),
+            _ => (original, kind, is_entry),
+        };
+        let span = Span { offset: here.fixed, frame, original, kind, is_entry, is_carried: self.carries };
+        self.spans.push((span, here.gaps));
     }
 
     /// What follows begins in the state that the original has at `original`.
@@ -252,17 +263,33 @@ impl Asm {
                 self.replaces(insn.at);
                 continue;
             }
-            let here = self.here();
-            let continues = self.spans.last().is_some_and(|(last, gaps)| {
-                (last.kind, last.is_entry, *gaps) == (SpanKind::Copied, self.entries, here.gaps)
-                    && last.frame as usize + 1 == self.frames.len()
-                    && last.original + u64::from(here.fixed - last.offset) == insn.at
-            });
-            if !continues {
-                self.span(insn.at, SpanKind::Copied, self.entries);
+            match self.unpushed {
+                _ if self.continues_with(insn) => {}
+                Some(address) => {
+                    self.span(insn.at, SpanKind::Leaf, false);
+                    self.span(address - 1, SpanKind::Unpushed, false);
+                }
+                None => self.span(insn.at, SpanKind::Copied, self.entries),
             }
             self.relocated(function, insn);
         }
+    }
+
+    /// Whether the last span can take in a copy of `insn`.
+    fn continues_with(&self, insn: &Insn) -> bool {
+        let (first, (last, gaps)) = match (&self.spans[..], self.unpushed) {
+            ([.., (leaf, _), last], Some(address))
+                if (last.0.kind, last.0.original + 1) == (SpanKind::Unpushed, address) =>
+            {
+                (leaf.original, last)
+            }
+            ([.., last], None) if (last.0.kind, last.0.is_entry) == (SpanKind::Copied, self.entries) => {
+                (last.0.original, last)
+            }
+            _ => return false,
+        };
+        (last.is_carried, *gaps, last.frame as usize + 1) == (self.carries, self.here().gaps, self.frames.len())
+            && first + u64::from(self.here().fixed - last.offset) == insn.at
     }
 
     /// `Ok` with a place that a displacement reaches, or `Err` with a pointer to go through.
@@ -286,7 +313,7 @@ impl Asm {
         }))
     }
 
-    fn on_register_and_rip(&mut self, opcode: u8, register: Register, operand: Place) {
+    pub fn on_register_and_rip(&mut self, opcode: u8, register: Register, operand: Place) {
         let number = register.number() as u8;
         self.rip(&[0x48 | number >> 3 << 2, opcode, 0x05 | (number & 7) << 3], operand, &[]);
     }
@@ -294,6 +321,11 @@ impl Asm {
     pub fn compare_with_address(&mut self, register: Register, address: u64) {
         let constant = self.pooled(address, false);
         self.on_register_and_rip(0x3b, register, constant);
+    }
+
+    pub fn add_address(&mut self, register: Register, address: u64) {
+        let constant = self.pooled(address, false);
+        self.on_register_and_rip(0x03, register, constant);
     }
 
     pub fn load_address(&mut self, register: Register, address: u64) {
@@ -327,7 +359,7 @@ impl Asm {
     /// Ends the code. Only data may follow.
     pub fn start_data(&mut self) -> Result<(), EmitError> {
         if self.code_end.is_none() {
-            self.entries = false;
+            (self.entries, self.carries, self.unpushed) = (false, false, None);
             for (frame, write) in std::mem::take(&mut self.out_of_line) {
                 self.enter(&self.frames[frame].clone());
                 write(self)?;

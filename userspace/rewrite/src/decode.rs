@@ -81,8 +81,20 @@ pub fn decode(frame: Frame, bytes: Vec<u8>, entries: &[u64], program: &mut dyn P
     let (blocks, insns) = walk.blocks();
     let (original_calls, tables, hazards) = (walk.original_calls, walk.tables, walk.hazards);
     let (frame, has_rare_effects) = (Arc::new(frame), !hazards.is_empty());
-    let mut function =
-        Function { frame, bytes, blocks, insns, jump_targets, tables, original_calls, has_rare_effects, unloadable };
+    let constant_loads = Vec::new();
+    let mut function = Function {
+        frame,
+        bytes,
+        blocks,
+        insns,
+        jump_targets,
+        tables,
+        constant_loads,
+        original_calls,
+        has_rare_effects,
+        unloadable,
+    };
+    function.constant_loads = find_constant_loads(&function, program);
     // A function that exists for its system call gains nothing, and cancellation may know it by its addresses.
     if let Some(&(_, refusal)) = hazards.first()
         && !function.returns_without(&hazards.iter().map(|&(at, _)| at).collect::<Vec<_>>())
@@ -91,6 +103,18 @@ pub fn decode(frame: Frame, bytes: Vec<u8>, entries: &[u64], program: &mut dyn P
     }
     function.compute_liveness();
     Ok(function)
+}
+
+/// A guard can borrow the register of such a load, where a jump leaves it no word of the stack.
+fn find_constant_loads(function: &Function, program: &mut dyn Program) -> Vec<u64> {
+    let jumps = function.blocks.iter().filter(|block| block.exit == Exit::IndirectJump);
+    let loads =
+        jumps.flat_map(|block| function.body(block).iter().rev().take(4).rev()).filter(|insn| insn.rip_field != 0);
+    let mut is_constant = |load: Instruction| {
+        (load.code(), load.segment_prefix()) == (Code::Mov_r64_rm64, Register::None)
+            && program.constant(load.ip_rel_memory_address(), 8).is_some_and(|bytes| bytes.len() == 8)
+    };
+    loads.filter(|insn| is_constant(function.instruction(insn))).map(|insn| insn.at).collect()
 }
 
 /// What is known about one byte.

@@ -33,7 +33,7 @@ pub(crate) fn landings<'a>(
     frames: &[Arc<Frame>],
 ) -> BTreeMap<Landing, Arc<Frame>> {
     let mut found = BTreeMap::new();
-    for (span, end) in spans.filter(|(span, _)| span.kind != SpanKind::Return) {
+    for (span, end) in spans.filter(|(span, _)| !matches!(span.kind, SpanKind::Return | SpanKind::Leaf)) {
         let frame = &frames[span.frame as usize];
         let Some(handlers) = &frame.handlers else { continue };
         for landing in sites_of(handlers, span.originals(end)).filter_map(|site| landing(handlers, site, span)) {

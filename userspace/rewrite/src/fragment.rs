@@ -25,6 +25,11 @@ pub enum SpanKind {
     Return,
     /// Our own code, with the stack pointer this many bytes below the original's.
     Probe { stack: u16 },
+    /// Empty: the address of the instructions in the `Unpushed` after it.
+    Leaf,
+    /// The original's instructions, in a call whose return address is not on the stack. It stands for that call's last
+    /// byte, so to an unwinder the thread is still at the call.
+    Unpushed,
 }
 
 /// Describes the code from `offset` to the next span.
@@ -37,6 +42,8 @@ pub struct Span {
     pub kind: SpanKind,
     /// Code arriving at `original` from outside may continue here.
     pub is_entry: bool,
+    /// Later code relies on what came before it.
+    pub is_carried: bool,
 }
 
 impl Span {
@@ -133,6 +140,7 @@ impl Fragment {
 pub(crate) const PACKED_LEN: usize = 12;
 pub(crate) const PACKED_COPIED: u8 = 0;
 pub(crate) const PACKED_RETURN: u8 = 3;
+pub(crate) const PACKED_UNPUSHED: u8 = 6;
 type Packed = [u8; PACKED_LEN];
 
 fn pack(offset: u32, original: u64, kind: SpanKind) -> Packed {
@@ -145,13 +153,16 @@ fn pack(offset: u32, original: u64, kind: SpanKind) -> Packed {
         SpanKind::Call => 2,
         SpanKind::Return => PACKED_RETURN,
         SpanKind::Probe { .. } => 4,
+        SpanKind::Leaf => 5,
+        SpanKind::Unpushed => PACKED_UNPUSHED,
     };
     packed
 }
 
 fn unpack(&[a, b, c, d, e, f, g, h, i, j, k, kind]: &Packed) -> (u64, u64, SpanKind) {
-    let kinds = [SpanKind::Copied, SpanKind::Stands, SpanKind::Call, SpanKind::Return];
-    let kind = kinds.get(usize::from(kind)).copied().unwrap_or(SpanKind::Probe { stack: 0 });
+    use SpanKind::{Call, Copied, Leaf, Probe, Return, Stands, Unpushed};
+    let kinds = [Copied, Stands, Call, Return, Probe { stack: 0 }, Leaf, Unpushed];
+    let kind = kinds.get(usize::from(kind)).copied().unwrap_or(Probe { stack: 0 });
     (u32::from_le_bytes([a, b, c, d]).into(), u64::from_le_bytes([e, f, g, h, i, j, k, 0]), kind)
 }
 
@@ -191,7 +202,7 @@ impl CodeMap {
         let (start, original, kind) = unpack(before.last()?);
         Some(match kind {
             SpanKind::Copied => (original + offset.checked_sub(start)?, true),
-            SpanKind::Probe { .. } => (original, false),
+            SpanKind::Probe { .. } | SpanKind::Leaf | SpanKind::Unpushed => (original, false),
             _ => (original, offset == start),
         })
     }
@@ -208,13 +219,15 @@ impl CodeMap {
     /// Every copy of the instruction at `original`. `None` if other code may do its work somewhere.
     pub fn copies_of(&self, original: u64) -> Option<Vec<u64>> {
         let ends = self.spans.iter().skip(1).map(|span| unpack(span).0).chain([self.range.end - self.range.start]);
-        let mut copies = Vec::new();
+        let (mut copies, mut leaf) = (Vec::new(), 0);
         for ((start, first, kind), end) in self.spans.iter().map(unpack).zip(ends) {
             match kind {
                 SpanKind::Copied if original.wrapping_sub(first) < end.saturating_sub(start) => {
                     copies.push(self.range.start + start + (original - first));
                 }
                 SpanKind::Stands if first == original => return None,
+                SpanKind::Leaf => leaf = first,
+                SpanKind::Unpushed if original.wrapping_sub(leaf) < end.saturating_sub(start) => return None,
                 _ => {}
             }
         }

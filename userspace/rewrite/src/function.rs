@@ -115,6 +115,8 @@ pub struct Function {
     pub jump_targets: Vec<u64>,
     /// The constant data that those guesses came from: each table's address and first bytes.
     pub(crate) tables: Vec<(u64, Vec<u8>)>,
+    /// The instructions that load a word of read-only data just before an indirect jump, in order.
+    pub(crate) constant_loads: Vec<u64>,
     /// Calls and system calls that must run in the original, as the instruction's range.
     pub original_calls: Vec<Range<u64>>,
     /// Some path makes a system call or switches stacks, and leaves the copy for that.

@@ -4,7 +4,8 @@
 //!
 //! One rule makes the rest simple. Wherever emitted code can fault, call or leave, the live registers, live flags and
 //! stack are what the original has at a known address. Leaving is then a plain jump, any instruction can be a way in,
-//! and an emitted instruction borrows its unwind row from its original.
+//! and an emitted instruction borrows its unwind row from its original. Where the optimizer departs from that state, it
+//! keeps a *snapshot* that says how to rebuild it.
 
 mod asm;
 mod callee;
@@ -39,5 +40,6 @@ pub use error::EmitError;
 pub use fragment::{CodeMap, Fragment, Metadata, Span, SpanKind};
 pub use function::{Block, Destination, Exit, Function, Insn};
 pub use refusal::Refusal;
+pub use regs::reads_and_kills;
 pub use relocation::{Anchor, Field, Relocation, Width};
 pub use sweep::Sweep;

@@ -31,11 +31,11 @@ use crate::asm::{Asm, Place, To, cc};
 use crate::runtime::RED_ZONE;
 use crate::{Block, Destination, EmitError, Function, Width};
 
-const LAHF_SETO_AL: [u8; 4] = [0x9f, 0x0f, 0x90, 0xc0];
-const ADD_AL_SAHF: [u8; 3] = [0x04, 0x7f, 0x9e];
+pub(crate) const LAHF_SETO_AL: [u8; 4] = [0x9f, 0x0f, 0x90, 0xc0];
+pub(crate) const ADD_AL_SAHF: [u8; 3] = [0x04, 0x7f, 0x9e];
 
 #[derive(Clone, Copy)]
-enum Operand {
+pub(crate) enum Operand {
     Register(Register),
     Memory(MemoryOperand),
     /// The word at this address.
@@ -47,13 +47,23 @@ enum Operand {
 pub(crate) struct Transfer {
     pub at: u64,
     pub is_call: bool,
-    operand: Operand,
+    pub operand: Operand,
     /// Its pointer is in memory, and is to be compared from `rcx`.
     is_loaded: bool,
 }
 
 fn is_narrow(address: u64) -> bool {
     i32::try_from(address).is_ok()
+}
+
+pub(crate) fn compare_register(asm: &mut Asm, register: Register, target: u64) -> Result<(), EmitError> {
+    if is_narrow(target) {
+        asm.encode(&Instruction::with2(Code::Cmp_rm64_imm32, register, 0)?)?;
+        asm.set_immediate(Width::Signed32, target);
+    } else {
+        asm.compare_with_address(register, target);
+    }
+    Ok(())
 }
 
 impl Transfer {
@@ -197,13 +207,7 @@ impl Transfer {
                 return Ok(());
             }
         };
-        if is_narrow(target) {
-            asm.encode(&Instruction::with2(Code::Cmp_rm64_imm32, register, 0)?)?;
-            asm.set_immediate(Width::Signed32, target);
-        } else {
-            asm.compare_with_address(register, target);
-        }
-        Ok(())
+        compare_register(asm, register, target)
     }
 
     /// Goes back to the original's state before the transfer, in which the flags may be left out.

@@ -24,8 +24,9 @@ const EXTRAS: [(&str, &str); 3] = [
 ];
 const TRAINING_ROUNDS: usize = 10;
 
-/// The program as BOLT rewrites it with each of `EXTRAS`, from an instrumented run of the same work.
-fn bolted(sh: &Shell, workload: Workload, program: &Path) -> Result<Vec<PathBuf>> {
+/// The program as BOLT rewrites it with each of `EXTRAS`, from the run of an instrumented one that `train` makes.
+pub fn bolted(sh: &Shell, program: &Path, train: &dyn Fn(&Path) -> Result<()>) -> Result<Vec<PathBuf>> {
+    packages::install(sh, &["bolt-22", "libbolt-22-dev"])?;
     let outputs: Vec<PathBuf> = (0..EXTRAS.len()).map(|index| program.with_extension(format!("bolt{index}"))).collect();
     if outputs.iter().all(|output| output.exists()) {
         return Ok(outputs);
@@ -34,9 +35,7 @@ fn bolted(sh: &Shell, workload: Workload, program: &Path) -> Result<Vec<PathBuf>
     let (instrumented, profile) =
         (scratch.path().join("instrumented"), workloads::private_dir(scratch.path())?.join("profile"));
     cmd!(sh, "{BOLT} {program} -o {instrumented} -instrument -instrumentation-file={profile}").output()?;
-    let mut runner = Runner::start(workload.program(sh, &instrumented, scratch.path())?)?;
-    (0..TRAINING_ROUNDS).try_for_each(|_| runner.round().map(drop))?;
-    runner.finish()?;
+    train(&instrumented)?;
     for (output, (_, extras)) in outputs.iter().zip(EXTRAS) {
         let flags = LAYOUT.split(' ').chain(extras.split_whitespace());
         cmd!(sh, "{BOLT} {program} -o {output} -data={profile} {flags...}").output()?;
@@ -59,7 +58,6 @@ fn one_run(bench: &Bench, workload: Workload, program: &Path, bolted: &[PathBuf]
 
 /// Each workload that can be rebuilt, with what BOLT makes of it and its plain build.
 fn build(bench: &Bench) -> Result<Vec<(Workload, Vec<PathBuf>, PathBuf)>> {
-    packages::install(bench.sh, &["bolt-22", "libbolt-22-dev"])?;
     let mut prepared = Vec::new();
     for &workload in &bench.workloads {
         if let Some(program) = rebuild::with_relocations(bench.sh, workload)? {
@@ -67,7 +65,13 @@ fn build(bench: &Bench) -> Result<Vec<(Workload, Vec<PathBuf>, PathBuf)>> {
             if workload == Workload::Postgres {
                 workload.stock(bench.sh)?;
             }
-            prepared.push((workload, bolted(bench.sh, workload, &program)?, program));
+            let train = |instrumented: &Path| {
+                let scratch = bench.sh.create_temp_dir()?;
+                let mut runner = Runner::start(workload.program(bench.sh, instrumented, scratch.path())?)?;
+                (0..TRAINING_ROUNDS).try_for_each(|_| runner.round().map(drop))?;
+                runner.finish()
+            };
+            prepared.push((workload, bolted(bench.sh, &program, &train)?, program));
         }
     }
     Ok(prepared)

@@ -20,8 +20,10 @@ mod pgo;
 mod phases;
 mod plot;
 mod postgres;
+mod prefetches;
 pub mod race;
 mod rebuild;
+mod rebuilds;
 mod restarts;
 mod section;
 mod servers;
@@ -47,14 +49,16 @@ use self::workloads::Workload;
 use crate::host;
 
 /// In the order of the page.
-const SECTIONS: [Section; 19] = [
+const SECTIONS: [Section; 21] = [
     stock::SECTION,
     mixes::SECTION,
+    rebuilds::SECTION,
     peak::SECTION,
     pgbench::SECTION,
     restarts::SECTION,
     builds::SECTION,
     heaps::SECTION,
+    prefetches::SECTION,
     links::SECTION,
     stops::SECTION,
     kills::SECTION,
@@ -83,13 +87,13 @@ pub struct Args {
     /// Only install and build what the sections need, which takes no quiet machine
     #[arg(long)]
     prepare: bool,
-    /// Of the sections stock, mixes, passes and bolt [default: all]
+    /// Of the sections stock, mixes, rebuilds, passes and bolt [default: all]
     #[arg(long, value_delimiter = ',')]
     workloads: Vec<Workload>,
     /// How long each copy is measured
     #[arg(long, default_value_t = DEFAULT_SECONDS, value_parser = clap::value_parser!(u64).range(1..))]
     seconds: u64,
-    /// Fresh processes for each figure of stock, mixes, peak, heaps, bolt and pgo; the median counts
+    /// Fresh processes for each figure of stock, mixes, rebuilds, peak, heaps, prefetches, bolt and pgo; the median counts
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
     /// The page to write, from the top of the checkout

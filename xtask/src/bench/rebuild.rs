@@ -1,8 +1,8 @@
 //! Builds from Debian's source packages that keep their relocations, as BOLT needs.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use super::workloads::{self, POSTGRES_BIN, Workload, build_dir};
@@ -15,13 +15,33 @@ const LINK: &str = "-no-pie -Wl,--emit-relocs,-z,now";
 /// `None` for the programs that are not compared with BOLT.
 pub fn with_relocations(sh: &Shell, workload: Workload) -> Result<Option<PathBuf>> {
     let program = build_dir(sh)?.join(format!("{}-relocs", workload.name()));
-    if program.exists() {
-        return Ok(Some(program));
+    if !program.exists() {
+        let Some(built) = build(sh, workload, "")? else { return Ok(None) };
+        sh.copy_file(built, &program)?;
     }
+    Ok(Some(program))
+}
+
+/// The same with GCC's profile-guided and link-time optimization. `train` runs the instrumented build.
+pub fn guided(sh: &Shell, workload: Workload, train: &dyn Fn(&Path) -> Result<()>) -> Result<PathBuf> {
+    let program = build_dir(sh)?.join(format!("{}-guided", workload.name()));
+    if !program.exists() {
+        let scratch = sh.create_temp_dir()?;
+        let counts = workloads::private_dir(scratch.path())?.display().to_string();
+        let build = |flags: String| build(sh, workload, &flags)?.context("it cannot be built from source");
+        train(&build(format!("-fprofile-generate={counts}"))?)?;
+        ensure!(!sh.read_dir(&counts)?.is_empty(), "the instrumented {} wrote no counts", workload.name());
+        sh.copy_file(build(format!("-fprofile-use={counts} -fprofile-correction -flto=auto"))?, &program)?;
+    }
+    Ok(program)
+}
+
+/// From fresh sources, always in the same folder, with `more` flags for the compiler and the linker.
+fn build(sh: &Shell, workload: Workload, more: &str) -> Result<Option<PathBuf>> {
     packages::install(sh, &["bison", "bzip2", "dpkg-dev", "flex", "gcc", "make", "tcl"])?;
-    let (jobs, flags) =
-        (format!("-j{}", std::thread::available_parallelism()?), COMPILE.split(' ').chain(LINK.split(' ')));
-    let built = match workload {
+    let jobs = format!("-j{}", std::thread::available_parallelism()?);
+    let flags = [COMPILE, LINK, more].into_iter().flat_map(str::split_whitespace);
+    Ok(Some(match workload {
         Workload::Postgres => {
             let _in_source = sh.push_dir(source(sh, "postgresql-15")?);
             let features = ["--without-readline", "--without-zlib", "--with-system-tzdata=/usr/share/zoneinfo"];
@@ -31,8 +51,8 @@ pub fn with_relocations(sh: &Shell, workload: Workload) -> Result<Option<PathBuf
             );
             cmd!(sh, "sh configure {features...} {places...} {flags...}").output()?;
             cmd!(sh, "make {jobs} -C src/backend generated-headers").output()?;
-            for part in ["src/port", "src/common", "src/backend"] {
-                cmd!(sh, "make {jobs} -C {part}").output()?;
+            for (part, goal) in [("port", "libpgport_srv.a"), ("common", "libpgcommon_srv.a"), ("backend", "all")] {
+                cmd!(sh, "make {jobs} -C src/{part} COPT={more} {goal}").output()?;
             }
             sh.current_dir().join("src/backend/postgres")
         }
@@ -54,9 +74,7 @@ pub fn with_relocations(sh: &Shell, workload: Workload) -> Result<Option<PathBuf
         }
         Workload::Verilator => workloads::model(sh, "cores-relocs", &["-CFLAGS", COMPILE, "-LDFLAGS", LINK])?,
         Workload::Llvm | Workload::Php | Workload::Python => return Ok(None),
-    };
-    sh.copy_file(built, &program)?;
-    Ok(Some(program))
+    }))
 }
 
 /// Unpacks the source package of Debian's last point release, with lists of its own so that apt's set-up stays as it is.

@@ -1,9 +1,9 @@
 //! Instructions that are the original's own.
 
-use iced_x86::{Code, ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
+use iced_x86::{Code, ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpAccess, Register};
 
 use super::{Path, Walk};
-use crate::liveness::{FLAGS, WORD_BELOW};
+use crate::effects::{self, FLAGS, Places, STACK_POINTER, WORD_BELOW, place_of};
 use crate::state::{Cut, RFLAGS, RSP, Side, State};
 use crate::unwind::Skew;
 use crate::value::{Term, Terms, Value};
@@ -24,7 +24,9 @@ impl Walk<'_> {
             }
             let (instruction, bytes) = self.instruction(index, at).map_err(|flaw| (at, flaw))?;
             // What comes before a way in is of no use to a table's guards.
-            if before_table && (instruction.next_ip() == end || !self.candidate.hints[index].is_entry) {
+            if before_table && (instruction.next_ip() == end || !self.candidate.hints[index].is_entry)
+                || self.is_carried(index, &instruction)
+            {
                 return Ok(Some(cut));
             }
             self.mark_walked(&cut, bytes.len());
@@ -39,6 +41,20 @@ impl Walk<'_> {
         }
         self.propose(cut, 0, end - 1);
         Ok(None)
+    }
+
+    /// Whether the instruction, of this hint, is in or right before code that is carried.
+    pub(super) fn is_carried(&self, index: usize, instruction: &Instruction) -> bool {
+        let (hints, end) = (&self.candidate.hints, self.address(self.hint_end(index)));
+        hints[index].is_carried
+            || (instruction.next_ip() == end && hints.get(index + 1).is_some_and(|it| it.is_carried))
+    }
+
+    /// What the instruction may change.
+    fn changes(&mut self, instruction: &Instruction) -> Places {
+        let used = self.factory.info(instruction).used_registers().iter();
+        let changed = used.filter(|used| !matches!(used.access(), OpAccess::Read | OpAccess::CondRead));
+        changed.fold(instruction.rflags_modified() << 16 & FLAGS, |places, used| places | place_of(used.register()))
     }
 
     /// Whether the instruction does at its address what the original's does at `original`, and then whether it goes on.
@@ -85,20 +101,42 @@ impl Walk<'_> {
         false
     }
 
-    /// Runs an instruction on both sides, if the original has it next and its inputs are the same. Of the symbolic
-    /// state, only constants and bounds outlast it. Changes nothing if it returns `None`.
-    pub(super) fn run_both(&mut self, state: &mut State, instruction: &Instruction, bytes: &[u8]) -> Option<Path> {
+    /// Runs an instruction on both sides, if the original has it next and its inputs are the same. Unless it `is_carried`,
+    /// only constants and bounds outlast it. Changes nothing if it returns `None`.
+    pub(super) fn run_both(
+        &mut self,
+        state: &mut State,
+        (instruction, bytes): (&Instruction, &[u8]),
+        is_carried: bool,
+    ) -> Option<Path> {
         let original = self.machine.evaluate(state, state.original).filter(|_| state.depth() == 0)?;
         let path = self.same_instruction(instruction, bytes, original)?;
-        let (effects, differences) = (self.liveness.effects(instruction, true), self.machine.differences(state));
-        if differences & (effects.reads | WORD_BELOW) != 0 || (path == Path::Closed && differences != 0) {
+        let (uses, differences) = (effects::uses(instruction), self.machine.differences(state));
+        if differences & (uses.reads | WORD_BELOW) != 0 || (path == Path::Closed && differences != 0) {
             return None;
         }
+        let changes = self.changes(instruction);
+        if state.unpushed.is_some() && ((uses.reads | changes) & STACK_POINTER != 0 || path == Path::Closed) {
+            return None;
+        }
+        if is_carried && differences == 0 && self.carry(state, instruction, changes).is_some() {
+            state.bounds.clear();
+        } else {
+            self.forget(state, instruction, (changes, differences & !uses.overwrites));
+        }
+        (state.facts, state.words, state.loads) = Default::default();
+        (state.pushed_flags, state.overflow, state.touched, state.pushed) = Default::default();
+        state.pass_original(original + bytes.len() as u64);
+        (state.at, state.steps) = (instruction.next_ip(), 1);
+        Some(path)
+    }
+
+    /// Gives the registers new names after the instruction. `differences` are those that it leaves.
+    fn forget(&mut self, state: &mut State, instruction: &Instruction, (changes, differences): (Places, Places)) {
         let (mut bounds, copied_bound) = (Vec::new(), self.copied_bound(state, instruction));
         for register in 0..=RFLAGS {
             let place = if register == RFLAGS { FLAGS } else { 1 << register };
-            let is_same = differences & place == 0 || effects.overwrites & place == place;
-            let is_kept = effects.changes & place == 0;
+            let (is_same, is_kept) = (differences & place == 0, changes & place == 0);
             for size in [8, 4].into_iter().filter(|_| is_kept && is_same && !state.bounds.is_empty()) {
                 let [old, new] = [state.get(Side::Copy, register), Value::initial(register)]
                     .map(|value| self.machine.terms.zero_extended(value, size));
@@ -111,12 +149,8 @@ impl Walk<'_> {
                 state.set(side, register, kept.filter(|_| register != RSP).unwrap_or(fresh));
             }
         }
-        (state.bounds, state.facts, state.words, state.loads) = (bounds, Vec::new(), Vec::new(), Vec::new());
-        (state.pushed_flags, state.overflow, state.touched) = (None, None, None);
+        (state.bounds, state.rewritten) = (bounds, state.rewritten & differences);
         learn(state, &mut self.machine.terms, instruction, copied_bound);
-        state.pass_original(original + bytes.len() as u64);
-        (state.at, state.steps) = (instruction.next_ip(), 1);
-        Some(path)
     }
 
     /// If the instruction copies the lower half of a register: a number that this is below.

@@ -131,6 +131,13 @@ impl Walk<'_> {
             return Ok(false);
         }
         let flaw = Flaw::Successor(fallen.shown);
+        // A guard's comparison may happen to give the original's flags.
+        let is_branch = |next: Instruction| next.flow_control() == FlowControl::ConditionalBranch;
+        if self.machine.next_destination(fallen).is_some()
+            && !self.skip_idle(&mut fallen.clone(), |_| false).is_some_and(is_branch)
+        {
+            return Ok(false);
+        }
         let theirs = self.skip_idle(fallen, |_| false).ok_or(flaw)?;
         let mut inverse = theirs;
         inverse.negate_condition_code();
@@ -148,6 +155,12 @@ impl Walk<'_> {
         for (state, jumps) in [(taken, !is_inverted), (&mut *fallen, is_inverted)] {
             state.jump_original(Value::constant(if jumps { theirs.near_branch_target() } else { theirs.next_ip() }));
             state.last_branch = (!reads_rcx).then_some(theirs.ip());
+            let zero = if jumps { ConditionCode::e } else { ConditionCode::ne };
+            let flags = self.machine.terms.term(state.get(Side::Copy, RFLAGS));
+            let tells_all = matches!(flags, Some(Term::FlagsOfDifference(..) | Term::FlagsOfBits(..)));
+            if !reads_rcx && tells_all && theirs.condition_code() == zero {
+                state.set_both(RFLAGS, self.machine.terms.flags_of_zero());
+            }
         }
         // A table's jump can follow a range check that falls through, so the path goes on as if it had not branched.
         if !reads_rcx
@@ -203,7 +216,7 @@ impl Walk<'_> {
         if returns != [theirs.next_ip()] {
             return Err(Flaw::Hint);
         }
-        if state.depth() != 0 {
+        if state.depth() != 0 || state.unpushed.is_some() {
             return Err(Flaw::StackPointer);
         }
         // From a callee, unwinders look at the byte before the return address.
@@ -232,7 +245,7 @@ impl Walk<'_> {
             }
         };
         // Its frame is below the red zone, and overwrites whatever was there.
-        if state.depth() < RED_ZONE {
+        if state.depth() < RED_ZONE || state.unpushed.is_some() {
             return Err(Flaw::StackPointer);
         }
         let (stack, top) = (state.get(Side::Copy, RSP), state.stack(Side::Copy));

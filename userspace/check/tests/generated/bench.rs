@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use fastrand::Rng;
 use reopt_rewrite::instrument::control;
 use reopt_rewrite::loops::{Flow, LoopCounts, PathCount, Region};
+use reopt_rewrite::optimize::Stalls;
 use reopt_rewrite::{BlockCount, Exit, Function, FunctionCounts, sites};
 
 use crate::program::*;
@@ -44,6 +45,10 @@ impl<'a> Bench<'a> {
         let program = self.program;
         self.runner.map(program.base, LEN);
         self.runner.map(FAR, 4096);
+        [ARRAY - ARRAY_LEN, ARRAY + ARRAY_LEN]
+            .into_iter()
+            .for_each(|at| self.runner.unmap(program.base + at, ARRAY_LEN));
+        self.runner.write(program.base + ARRAY, &self.data[..ARRAY_LEN as usize]);
         self.runner.write(FAR, &FAR_CODE);
         self.runner.write(program.base, &program.code);
         self.runner.write(program.base + CONSTANTS, &program.constants);
@@ -56,6 +61,16 @@ impl<'a> Bench<'a> {
     pub fn patch(&mut self, emitted: &Emitted) {
         let jumps = || emitted.patches.iter().map(|&(at, to)| (at, sites::jump(at, to).unwrap().to_vec())).collect();
         emitted.doors.clone().unwrap_or_else(jumps).iter().for_each(|(at, bytes)| self.runner.write(*at, bytes));
+    }
+
+    /// As if each instruction that ran had waited for memory. Half of the programs have had their prefetches tried.
+    pub fn stalls_everywhere(&self) -> Stalls {
+        let tried = self.steps.iter().filter(|_| self.program.seed % 4 < 2).map(|&at| (at, (at % 5 * 12) as u32));
+        Stalls { places: self.steps.iter().copied().collect(), distances: tried.collect(), may_dial: true }
+    }
+
+    pub fn turn_dials(&mut self, emitted: &Emitted, distance: u64) {
+        emitted.dials.iter().for_each(|dial| self.runner.write_word(dial.at, distance));
     }
 
     pub fn load_instrumented(&mut self, copy: &Instrumented) {

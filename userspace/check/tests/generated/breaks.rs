@@ -113,14 +113,6 @@ const ALWAYS_WRONG: &[(&str, Break)] = &[
         let is_guard = site.hint.kind == HintKind::Stands && site.instruction.op0_register().is_gpr64();
         (is_guard && site.instruction.code() == Code::Cmp_rm64_imm8).then(|| *site.bytes().last_mut().unwrap() = 0xff)
     }),
-    ("a guard compares only one half of a pointer", |site| {
-        let is_guard = site.instruction.code() == Code::Cmp_r64_rm64 && site.constant().is_some();
-        is_guard.then(|| site.bytes()[0] &= !8)
-    }),
-    ("a path compares only one half of a jump's target", |site| {
-        let is_upper = site.hint.kind == HintKind::Own && site.bytes().starts_with(b"\x81\x7c\x24\x0c");
-        is_upper.then(|| site.bytes().fill(0x90))
-    }),
     ("a call through a pointer stands for nothing", |site| {
         let is_call = site.bytes() == b"\xff\x54\x24\xf8";
         site.hint_mut(HintKind::Stands, site.instruction.ip()).filter(|_| is_call).map(|hint| hint.kind = HintKind::Own)
@@ -130,6 +122,34 @@ const ALWAYS_WRONG: &[(&str, Break)] = &[
     }),
     ("a way in names another original", |site| {
         site.hint_mut(HintKind::Copied, site.instruction.ip()).map(|hint| hint.original += 1)
+    }),
+    ("a leaf names another return address", |site| {
+        site.hint_mut(HintKind::Unpushed, site.instruction.ip()).map(|hint| hint.original += 1)
+    }),
+    ("a leaf names another instruction", |site| {
+        site.hint_mut(HintKind::Leaf, site.instruction.ip()).map(|hint| hint.original += 1)
+    }),
+    ("a way out lies in a leaf", |site| {
+        let original = site.hint_mut(HintKind::Leaf, site.instruction.ip())?.original;
+        let hint = site.hint_mut(HintKind::Unpushed, site.instruction.ip())?;
+        (hint.kind, hint.original) = (HintKind::Copied, original);
+        Some(())
+    }),
+    ("a prefetch reads beyond its page", |site| {
+        let is_mask = site.instruction.code() == Code::And_rm32_imm32 && site.instruction.immediate32() > 0xff0;
+        (is_mask && site.hint.kind == HintKind::Own && site.instruction.immediate32() < 0x1000)
+            .then(|| site.shift_last(4, 1))
+    }),
+    ("a prefetch reads before its loop has", |site| {
+        let is_touch = site.instruction.mnemonic() == Mnemonic::Cmp && site.instruction.memory_base().is_gpr64();
+        let is_ours = site.hint.kind == HintKind::Stands && site.instruction.memory_base() != Register::RSP;
+        (is_touch && is_ours).then(|| site.bytes().fill(0x90))
+    }),
+    ("a prefetch becomes a load", |site| {
+        let is_prefetch = site.instruction.mnemonic() == Mnemonic::Prefetcht0;
+        let opcode = site.bytes().iter().position(|&byte| byte == 0x18).filter(|_| is_prefetch)?;
+        site.bytes()[opcode] = 0xb6;
+        Some(())
     }),
     ("a way out lies in the middle of a probe", |site| {
         let is_own = site.hint.kind == HintKind::Own && site.hint.original != 0;
@@ -163,6 +183,26 @@ const MOSTLY_WRONG: &[(&str, Break)] = &[
     ("a pointer is first read below the red zone", |site| {
         let is_touch = site.hint.kind == HintKind::Stands && site.instruction.mnemonic() == Mnemonic::Cmovo;
         is_touch.then(|| site.bytes().fill(0x90))
+    }),
+    // Where the pointer is known, these two decide nothing.
+    ("a path compares only one half of a jump's target", |site| {
+        let is_upper = site.hint.kind == HintKind::Own && site.bytes().starts_with(b"\x81\x7c\x24\x0c");
+        is_upper.then(|| site.bytes().fill(0x90))
+    }),
+    ("a guard compares only one half of a pointer", |site| {
+        let is_guard = site.instruction.code() == Code::Cmp_r64_rm64 && site.constant().is_some();
+        is_guard.then(|| site.bytes()[0] &= !8)
+    }),
+    ("a guard gives a register another value", |site| {
+        let is_move = matches!(site.instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Lea);
+        let is_ours = site.hint.kind == HintKind::Own && site.hint.is_carried;
+        (is_move && is_ours).then(|| *site.bytes().last_mut().unwrap() ^= 1)
+    }),
+    ("a guard computes other flags", |site| {
+        let is_test = matches!(site.instruction.mnemonic(), Mnemonic::Test | Mnemonic::Cmp)
+            && (site.instruction.op1_register().is_gpr() || site.instruction.op0_register().is_gpr8());
+        let is_light = site.candidate.hints.iter().any(|hint| hint.is_carried);
+        (is_test && is_light && site.hint.kind == HintKind::Own).then(|| *site.bytes().last_mut().unwrap() ^= 1)
     }),
     ("a bit is flipped", |site| {
         let (byte, bit) = (site.rng.usize(..site.instruction.len()), site.rng.u8(..8));
@@ -233,7 +273,8 @@ fn broken_code_is_caught() {
         records.iter().for_each(|record| bench.runner.write_word(record + record::LEFT, 1 << 20));
         try_breaks(&mut bench, &paths, copy.starts[&program.entry()], &mut rng, &mut tally);
 
-        let (fragment, emitted) = program.optimize(bench.functions(), |f| bench.counts(f), &Options::default());
+        let options = Options { stalls: bench.stalls_everywhere(), ..Options::default() };
+        let (fragment, emitted) = program.optimize(bench.functions(), |f| bench.counts(f), &options);
         bench.load(&emitted);
         try_breaks(&mut bench, &emitted, fragment.map().way_in(program.entry()).unwrap(), &mut rng, &mut tally);
     }

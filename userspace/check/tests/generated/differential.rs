@@ -8,7 +8,7 @@ use reopt_image::Frame;
 use reopt_rewrite::instrument::{self, PAIRS_LEN, control};
 use reopt_rewrite::loops::{Flow, Lead, LoopCounts, PathCount, Region, record};
 use reopt_rewrite::optimize::{Options, Pass};
-use reopt_rewrite::{Block, BlockCount, CodeMap, Exit, Function, FunctionCounts};
+use reopt_rewrite::{Block, BlockCount, CodeMap, Exit, Fragment, Function, FunctionCounts, SpanKind};
 
 use crate::bench::Bench;
 use crate::generate::{LOW, generate};
@@ -42,6 +42,21 @@ fn move_threads(bench: &mut Bench, rng: &mut Rng, what: &str, map: &CodeMap, ent
     if let Some(&(step, to)) = rng.choice(&ways_in) {
         bench.run(&format!("{what}, moved in"), bench.program.entry(), Mode::Moved { step, to });
     }
+}
+
+/// Sends the thread to the original from each instruction that has run with no return address, as a fault's wrapper does.
+fn leave_leaves(bench: &mut Bench, what: &str, fragment: &Fragment, entry: u64) -> usize {
+    let mut firsts = BTreeMap::new();
+    for (step, at) in bench.run(what, entry, Mode::Stepped).into_iter().enumerate() {
+        firsts.entry(at).or_insert(step);
+    }
+    let ways = firsts.into_iter().filter_map(|(at, step)| {
+        let offset = u32::try_from(at.checked_sub(fragment.base)?).ok().filter(|&offset| offset < fragment.code_len)?;
+        let [leaf, span] = fragment.spans[..fragment.spans.partition_point(|it| it.offset <= offset)].last_chunk()?;
+        let (to, pushes) = (leaf.original + u64::from(offset - span.offset), span.original + 1);
+        (span.kind == SpanKind::Unpushed).then_some(Mode::Rebuilt { step, to, pushes })
+    });
+    ways.map(|mode| bench.run(&format!("{what}, out of a leaf"), entry, mode)).count()
 }
 
 /// The thread leaves for a call that runs in the original, and where it really runs the stub of a writable slot.
@@ -234,18 +249,22 @@ fn optimized_code_matches_the_original_whatever_the_counts() {
     let mut unused = vec![
         Pass::PathTraces,
         Pass::Tables,
-        Pass::UsualCase,
         Pass::Promote,
         Pass::Inline,
         Pass::Tails,
+        Pass::Prefetch,
+        Pass::LightGuards,
+        Pass::Leaves,
         Pass::BlockOrder,
         Pass::Align,
         Pass::JumpBoundaries,
     ];
+    let mut left_leaves = 0;
     for seed in seeds() {
         let (program, mut rng) = (generate(seed), Rng::with_seed(seed));
         let (mut bench, mut other_input) = (Bench::new(&program, &mut rng), Bench::new(&program, &mut rng));
-        let options = Options { hot_count: rng.u64(1..6), is_for_skylake: seed % 2 == 1, ..Options::default() };
+        let (hot_count, stalls) = (rng.u64(1..6), bench.stalls_everywhere());
+        let options = Options { hot_count, stalls, is_for_skylake: seed % 2 == 1, ..Options::default() };
         let optimize =
             |options: &Options| program.optimize(bench.functions(), |function| bench.counts(function), options);
         let trained = optimize(&options);
@@ -260,7 +279,9 @@ fn optimized_code_matches_the_original_whatever_the_counts() {
             let entry = map.way_in(program.entry()).unwrap_or(program.entry());
             bench.reset();
             bench.load(&emitted);
+            bench.turn_dials(&emitted, rng.u64(..3) * 7);
             move_threads(&mut bench, &mut rng, what, &map, entry);
+            left_leaves += leave_leaves(&mut bench, what, &fragment, entry);
             for bench in [&mut bench, &mut other_input] {
                 bench.reset();
                 bench.load(&emitted);
@@ -270,6 +291,7 @@ fn optimized_code_matches_the_original_whatever_the_counts() {
         }
     }
     assert!(unused.is_empty() || seeds().count() < 20, "no program was changed by {unused:?}");
+    assert!(left_leaves > 0 || seeds().count() < 20, "no instruction ran in a leaf");
 }
 
 /// gcc's code for a `switch` on a byte, at a fixed address. The copy of the table has an entry for every byte.

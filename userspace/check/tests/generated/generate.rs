@@ -7,7 +7,7 @@ use iced_x86::code_asm::*;
 use iced_x86::{BlockEncoderOptions, Code, IcedError, Instruction, MemoryOperand, Register};
 use reopt_image::{CallSite, Cfa, Frame, Handlers, Personality, RBP, RSP, Row, Rule, Types};
 
-use crate::program::{CONSTANTS, DATA, FAR, Generated, WRITABLE_SLOT};
+use crate::program::{ARRAY, ARRAY_LEN, CONSTANTS, DATA, FAR, Generated, WRITABLE_SLOT};
 
 type Done = Result<(), IcedError>;
 
@@ -127,10 +127,10 @@ impl Generator {
             }
         }
         let mut frames = Vec::new();
-        for shape in &self.shapes {
+        for (index, shape) in self.shapes.iter().enumerate() {
             let mut frame = Frame::leaf(at(&shape.start)..at(&shape.end));
             frame.rows.extend(shape.rows.iter().map(|(from, row)| (at(from), Arc::new(row.clone()))));
-            if self.rng.bool() {
+            if self.rng.bool() && index != 1 {
                 let (start, marks): (_, Vec<u64>) = (frame.range.start, shape.marks.iter().map(at).collect());
                 let sites = marks.windows(2).filter_map(|pair| {
                     let landing_offset = self.rng.choice([0, marks[0] - start, pair[1] - start])?;
@@ -188,7 +188,9 @@ impl Generator {
 
     fn function(&mut self, is_main: bool) -> Done {
         let (start, mut rows, mut row) = (self.here()?, Vec::new(), Row::at_entry());
-        let is_small = !is_main && self.rng.u8(..3) == 0;
+        // The second is one that can do without its return address.
+        let is_leaf = self.shapes.len() == 1;
+        let is_small = is_leaf || (!is_main && self.rng.u8(..3) == 0);
         (self.repeats, self.cost, self.budget) = (1, 0, if is_main { BUDGET } else { BUDGET / 16 });
         self.may_call = !is_small;
         if self.rng.u8(..4) == 0 {
@@ -215,6 +217,7 @@ impl Generator {
         for _ in 0..if is_small { self.rng.u8(1..3) } else { self.rng.u8(3..7) } {
             match is_main {
                 true => self.repeat(3)?,
+                false if is_leaf && self.rng.u8(..4) > 0 => self.simple().and_then(|()| self.choice(0))?,
                 false => self.statement(if is_small { 1 } else { 3 })?,
             }
             marks.push(self.here()?);
@@ -230,7 +233,7 @@ impl Generator {
             _ => {}
         }
         rows.push((self.here()?, Row::at_entry()));
-        self.leave()?;
+        if is_leaf { self.a.ret() } else { self.leave() }?;
         if can_die {
             self.bind(&mut fatal)?;
             rows.push((fatal, row));
@@ -248,9 +251,15 @@ impl Generator {
         let ([register], callee) = (self.registers(), self.callee());
         match self.rng.u8(..12) {
             0 => return self.a.jmp(callee),
-            1 => {
+            1 | 5 => {
                 self.a.lea(register, ptr(callee))?;
-                return self.a.jmp(register);
+                let (pointer, is_direct) = (self.private_word(), self.rng.bool());
+                self.add(Instruction::with2(Code::Mov_rm64_r64, rip(pointer), Register::from(register)))?;
+                if !is_direct {
+                    self.add(Instruction::with2(Code::Lea_r64_m, Register::from(register), rip(pointer)))?;
+                }
+                self.before_transfer([register; 2])?;
+                return if is_direct { self.a.jmp(register) } else { self.a.jmp(qword_ptr(register)) };
             }
             2 => self.branch(callee)?,
             3 | 4 => return self.add(Instruction::with1(Code::Jmp_rm64, self.slot_like(callee))),
@@ -265,6 +274,7 @@ impl Generator {
             Some(shape) if shape.start == self.shapes[0].start && self.rng.bool() => {
                 (self.writable_stub, shape.cost + 4)
             }
+            Some(_) if self.shapes.len() > 1 && self.rng.u8(..4) == 0 => (self.shapes[1].start, self.shapes[1].cost),
             Some(shape) if self.rng.u8(..8) > 0 => (shape.start, shape.cost),
             _ => (self.stub, 4),
         };
@@ -313,6 +323,7 @@ impl Generator {
             0..=9 => self.simple(),
             10..=13 => self.choice(depth - 1),
             14 if self.repeats < 24 => self.repeat(depth - 1),
+            15 | 18 if self.repeats < 48 => self.gather(),
             14..=17 => self.switch(depth - 1),
             _ => self.red_zone(depth - 1),
         }
@@ -418,6 +429,80 @@ impl Generator {
         self.bind(&mut end)
     }
 
+    /// A loop that walks to an end of the array, and loads from where its elements say.
+    fn gather(&mut self) -> Done {
+        let [next, left, element, table, mask] = self.registers();
+        let (times, stride) = (self.rng.i32(3..8), self.rng.choice([8, 8, 24, -8, 256]).unwrap());
+        let first = if stride < 0 { -stride * (times - 1) } else { ARRAY_LEN as i32 - 8 - stride * (times - 1) };
+        let (array, word) = (self.base + ARRAY, rip(self.private_word()));
+        self.cost += 10 * times as u64 * self.repeats;
+        self.add(Instruction::with2(Code::Lea_r64_m, Register::from(next), rip(array + first as u64)))?;
+        self.add(Instruction::with2(Code::Mov_rm64_imm32, word, 0xff))?;
+        self.add(Instruction::with2(Code::Mov_r64_rm64, Register::from(mask), word))?;
+        self.a.mov(left, times as u64)?;
+        let head = self.here()?;
+        match self.rng.u8(..3) {
+            0 => self.a.movzx(element, word_ptr(next))?,
+            1 => self.a.xor(element, qword_ptr(next))?,
+            _ => self.a.mov(element, qword_ptr(next))?,
+        }
+        match self.rng.u8(..4) {
+            0 => self.a.imul_3(element, element, 0x1234_5677)?,
+            1 => self.a.shr(element, 3)?,
+            2 => self.a.bswap(element)?,
+            _ => {}
+        }
+        match self.rng.u8(..3) {
+            0 => self.add(Instruction::with2(Code::And_r64_rm64, Register::from(element), word))?,
+            1 => self.a.and(element, mask)?,
+            _ => self.a.and(element, 0xff)?,
+        }
+        self.add(Instruction::with2(Code::Lea_r64_m, Register::from(table), rip(array)))?;
+        self.a.add(r15, qword_ptr(table + element * 8))?;
+        if self.rng.bool() {
+            self.a.add(next, stride)?;
+        } else {
+            self.a.mov(table, i64::from(stride))?;
+            self.a.add(next, table)?;
+        }
+        self.a.dec(left)?;
+        self.a.jnz(head)
+    }
+
+    /// What a guard can compute again: copies, constants, and the flags of arithmetic on registers.
+    fn before_transfer(&mut self, kept: [AsmRegister64; 2]) -> Done {
+        for _ in 0..self.rng.u8(..6) {
+            let [x, y] = self.registers();
+            let x = self.rng.choice([x, rax, rcx, rdx, rsi, rdi]).filter(|it| !kept.contains(it));
+            let Some(x) = x else { continue };
+            let (small, mut next) = (self.rng.i32(-9..9), self.a.create_label());
+            match self.rng.u8(..16) {
+                0 | 1 => self.a.mov(x, y)?,
+                2 => self.add(Instruction::with2(Code::Mov_r32_rm32, low32(x), low32(y)))?,
+                3 => self.a.lea(x, y + small)?,
+                4 => self.add(Instruction::with2(Code::Mov_r32_imm32, low32(x), small))?,
+                5 => self.add(Instruction::with2(Code::Xor_r32_rm32, low32(x), low32(x)))?,
+                6 => self.a.test(x, y)?,
+                7 => self.add(Instruction::with2(Code::Cmp_rm8_imm8, low8(x), small))?,
+                8 => self.add(Instruction::with2(Code::Add_rm32_imm8, low32(x), small))?,
+                9 => self.a.sub(x, small)?,
+                10 => self.a.and(x, y)?,
+                11 => self.a.lea(x, rsp + 8)?,
+                12 => {
+                    self.add(Instruction::with2(Code::Mov_r64_rm64, Register::from(x), rip(self.base + CONSTANTS)))?
+                }
+                13 => self.a.cmp(x, y)?,
+                _ => {
+                    self.a.test(r15, 1 << self.rng.u8(..8))?;
+                    if self.rng.bool() { self.a.jz(next) } else { self.a.jnz(next) }?;
+                    self.fold(y)?;
+                    self.bind(&mut next)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn red_zone(&mut self, depth: u8) -> Done {
         let ([x, y], offset) = (self.registers(), self.rng.choice([8, 8, 16, 120, 128]).unwrap());
         let may_call = std::mem::replace(&mut self.may_call, false);
@@ -469,7 +554,6 @@ impl Generator {
                 self.bind(&mut within)?;
                 self.add(Instruction::with2(Code::Mov_r32_rm32, low32(index), low32(index))).map(|()| 6)
             }
-            // Two cases, so that often one is the usual one.
             4 => self.add(Instruction::with2(Code::And_rm32_imm8, low32(index), 1)).map(|()| 2),
             // Only the lowest byte is in range, and what follows the table is within the reach of a byte.
             8 => {
@@ -557,15 +641,18 @@ impl Generator {
         let (other, pointer) = (self.callee(), self.private_word());
         self.a.lea(x, ptr(callee))?;
         self.a.lea(y, ptr(other))?;
-        self.a.cmovp(x, y)?;
+        if self.rng.bool() {
+            self.a.cmovp(x, y)?;
+        }
         self.add(Instruction::with2(Code::Mov_rm64_r64, rip(pointer), Register::from(x)))?;
+        if kind == 10 {
+            self.add(Instruction::with2(Code::Lea_r64_m, Register::from(y), rip(pointer - 24)))?;
+        }
+        self.before_transfer([x, y])?;
         match kind {
             7 | 8 => self.a.call(x),
             9 => self.add(Instruction::with1(Code::Call_rm64, rip(pointer))),
-            10 => {
-                self.add(Instruction::with2(Code::Lea_r64_m, Register::from(y), rip(pointer - 24)))?;
-                self.a.call(qword_ptr(y + 24))
-            }
+            10 => self.a.call(qword_ptr(y + 24)),
             _ => {
                 let offset = if self.rng.u8(..8) == 0 { 8 } else { 16 };
                 self.a.mov(qword_ptr(rsp - offset), x)?;

@@ -6,7 +6,7 @@ use reopt_check::{Candidate, Source, World};
 use reopt_image::{Image, Svma};
 use reopt_rewrite::instrument::{self, Environment};
 use reopt_rewrite::loops::Request;
-use reopt_rewrite::optimize::{self, Options};
+use reopt_rewrite::optimize::{self, Options, Stalls};
 use reopt_rewrite::{BlockCount, Callee, Exit, Function, FunctionCounts, Program};
 
 use crate::program::{CONTROL, Instrumented, SLOTS, candidate, path_copies, regions, unit};
@@ -144,7 +144,12 @@ fn copies_of_system_libraries_pass() {
         let (entries, landings) = (copy.block_starts, copy.landings);
         let counted = Candidate { entries, landings, observes: true, ..candidate(&copy.fragment).unwrap() };
         let units: Vec<_> = functions.into_iter().map(|function| unit(function, counts)).collect();
-        let options = Options { counters: data..cache, ..Options::default() };
+        let ends = units.iter().flat_map(|unit| &unit.function.blocks).map(|block| block.end - 1);
+        let stalls = Stalls { places: ends.step_by(29).collect(), may_dial: true, ..Stalls::default() };
+        let distances =
+            units.iter().flat_map(|it| it.function.blocks.iter().flat_map(|block| it.function.insns(block)));
+        let stalls = Stalls { distances: distances.map(|insn| (insn.at, 16)).collect(), ..stalls };
+        let options = Options { counters: data..cache, stalls, ..Options::default() };
         let optimized = candidate(&optimize::optimize(room, &units, &options).unwrap().fragment).unwrap();
 
         let sources: Vec<_> =

@@ -17,6 +17,9 @@ pub const DATA: u64 = 0x8_0000;
 pub const DATA_LEN: u64 = 0x1000;
 /// A slot of the loader's that the program could overwrite.
 pub const WRITABLE_SLOT: u64 = DATA + DATA_LEN - 8;
+/// A page that is only read, between two that cannot be.
+pub const ARRAY: u64 = 0x9_0000;
+pub const ARRAY_LEN: u64 = 0x1000;
 pub const STACK_TOP: u64 = 0xb_0000;
 pub const CONTROL: u64 = 0xc_0000;
 pub const COUNTERS: u64 = 0xc_1000;
@@ -57,6 +60,7 @@ pub struct Emitted {
     pub patches: Vec<(u64, u64)>,
     /// What to write in place of plain jumps for `patches`, if those are in the original.
     pub doors: Option<Vec<(u64, Vec<u8>)>>,
+    pub dials: Vec<optimize::Dial>,
     /// For gate copies and path copies, which are returned without it.
     pub fragment: Option<Fragment>,
 }
@@ -149,8 +153,11 @@ pub fn candidate(fragment: &Fragment) -> Option<Candidate> {
             SpanKind::Call => HintKind::Call,
             SpanKind::Return => HintKind::Return,
             SpanKind::Probe { .. } => HintKind::Own,
+            SpanKind::Leaf => HintKind::Leaf,
+            SpanKind::Unpushed => HintKind::Unpushed,
         },
         is_entry: span.is_entry,
+        is_carried: span.is_carried,
         function: fragment.frames[span.frame as usize].range.start,
     });
     Some(Candidate {
@@ -197,6 +204,7 @@ pub fn path_copies(
         links: ways.map(|(original, at)| (at, original)).collect(),
         patches: probes.zip(made.entries).collect(),
         doors: None,
+        dials: Vec::new(),
         fragment: Some(made.fragment),
     }
 }
@@ -301,7 +309,7 @@ impl Generated {
             doors.push((at, bytes.to_vec()));
         }
         let fragment = Some(copies.fragment);
-        Emitted { candidate, slots: Vec::new(), links, patches: copies.patches, doors: Some(doors), fragment }
+        Emitted { candidate, links, patches: copies.patches, doors: Some(doors), fragment, ..Emitted::default() }
     }
 
     /// One in each block of the `optimized` code that can have one.
@@ -364,7 +372,7 @@ impl Generated {
         let candidate = Candidate { entries: patches.clone(), ..candidate };
         let doors = optimized.sites.iter().filter_map(|&at| sites::entry(at, self.code_from(at), |to| map.way_in(to)));
         let doors = Some(doors.map(|(at, bytes)| (at, bytes.to_vec())).collect());
-        (optimized.fragment, Emitted { candidate, patches, doors, ..Emitted::default() })
+        (optimized.fragment, Emitted { candidate, patches, doors, dials: optimized.dials, ..Emitted::default() })
     }
 
     fn code_from(&self, at: u64) -> &[u8] {

@@ -8,7 +8,7 @@
 #include <sys/time.h>
 #include <ucontext.h>
 
-enum { MAP = 1, WRITE, READ, RUN };
+enum { MAP = 1, WRITE, READ, RUN, UNMAP };
 enum { TRAP_FLAG = 0x100, MAX_STEPS = 1 << 21 };
 
 /* Sixteen registers, the flags, then ymm0 to ymm3. */
@@ -34,7 +34,7 @@ __asm__(".text\n enter:\n push %rbx\n push %rbp\n push %r12\n push %r13\n push %
         "mov host_stack(%rip), %rsp\n pushfq\n pop state+128(%rip)\n" VECTORS(SAVE_VECTOR)
         "pop %r15\n pop %r14\n pop %r13\n pop %r12\n pop %rbp\n pop %rbx\n ret\n");
 
-static uint64_t stepped[MAX_STEPS], steps, move_step, move_to;
+static uint64_t stepped[MAX_STEPS], steps, move_step, move_to, move_pushes;
 
 /* Runs before every instruction, on the code's own stack: so it also overwrites whatever is below the red zone. */
 static void on_step(int signal, siginfo_t *info, void *context) {
@@ -48,6 +48,8 @@ static void on_step(int signal, siginfo_t *info, void *context) {
         abort();
     if (move_to != 0 && steps == move_step) {
         registers[REG_RIP] = (greg_t)move_to;
+        if (move_pushes != 0)
+            *(uint64_t *)(registers[REG_RSP] -= 8) = move_pushes;
         registers[REG_EFL] &= ~TRAP_FLAG;
     }
     stepped[steps++] = (uint64_t)registers[REG_RIP];
@@ -78,6 +80,10 @@ int main(void) {
             if (mmap(at, request[2], PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != at)
                 return 1;
             break;
+        case UNMAP:
+            if (munmap(at, request[2]) != 0)
+                return 1;
+            break;
         case WRITE:
             receive(at, request[2]);
             break;
@@ -86,6 +92,7 @@ int main(void) {
             break;
         case RUN:
             entry = request[1], move_step = request[2], move_to = request[3], steps = 0;
+            receive(&move_pushes, sizeof move_pushes);
             receive(state, sizeof state);
             setitimer(ITIMER_PROF, &limit, NULL);
             enter();

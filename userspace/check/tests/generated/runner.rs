@@ -33,6 +33,12 @@ pub enum Mode {
         step: usize,
         to: u64,
     },
+    /// Likewise, and it is given this return address first.
+    Rebuilt {
+        step: usize,
+        to: u64,
+        pushes: u64,
+    },
 }
 
 pub struct Runner(Child);
@@ -60,6 +66,10 @@ impl Runner {
         self.send([1, at, len, 0], &[]);
     }
 
+    pub fn unmap(&mut self, at: u64, len: u64) {
+        self.send([5, at, len, 0], &[]);
+    }
+
     pub fn write(&mut self, at: u64, bytes: &[u8]) {
         self.send([2, at, bytes.len() as u64, 0], bytes);
     }
@@ -76,8 +86,13 @@ impl Runner {
     /// Calls `entry`. Returns the registers afterwards, and the address of each step.
     pub fn run(&mut self, entry: u64, mut registers: Registers, mode: Mode) -> Result<(Vec<u64>, Vec<u64>), String> {
         registers[16] = registers[16] & FLAGS | if matches!(mode, Mode::Free) { 0 } else { TRAP_FLAG };
-        let (step, to) = if let Mode::Moved { step, to } = mode { (step as u64, to) } else { (0, 0) };
-        self.send([4, entry, step, to], registers.map(u64::to_le_bytes).as_flattened());
+        let (step, to, pushes) = match mode {
+            Mode::Moved { step, to } => (step, to, 0),
+            Mode::Rebuilt { step, to, pushes } => (step, to, pushes),
+            _ => (0, 0, 0),
+        };
+        let words = [pushes].into_iter().chain(registers).flat_map(u64::to_le_bytes);
+        self.send([4, entry, step as u64, to], &words.collect::<Vec<_>>());
         let mut after = self.receive(registers.len() + 1)?;
         let steps = after.pop().unwrap();
         after[16] &= FLAGS;

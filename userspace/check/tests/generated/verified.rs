@@ -81,6 +81,7 @@ fn tiny(base: u64, code: &[u8]) -> Generated {
 /// Checks `code`, with the constant `FAR` at offset 16. Each of `entries` is an offset in it and one in the original.
 fn by_hand(program: &Generated, code: &[u8], entries: &[(u32, u64)]) -> Verified {
     let span = |&(offset, into): &(u32, u64)| Span {
+        is_carried: false,
         offset,
         frame: 0,
         original: program.base + into,

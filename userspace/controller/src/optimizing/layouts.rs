@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use reopt_rewrite::optimize::{Guess, Options};
+use reopt_rewrite::optimize::{Dial, Guess, Options};
 use reopt_rewrite::{CodeMap, FunctionCounts};
 
 use crate::counting::profiler::Counts;
@@ -43,7 +43,9 @@ struct Layout {
     shape: Shape,
     /// For each part.
     guesses: Vec<Vec<Guess>>,
-    /// One of its guesses has failed, so it suits no counts, however alike they look.
+    /// Of the prefetches that it is to try.
+    dials: Vec<Dial>,
+    /// It has dials, or one of its guesses has failed. So it suits no counts, however alike they look.
     is_discredited: bool,
     owner: Owner,
     /// The value of `Layouts::switches` when it was last in use.
@@ -135,6 +137,10 @@ impl Layouts {
 
     pub fn guesses(&self) -> impl Iterator<Item = &[Guess]> {
         self.live().flat_map(|layout| &layout.guesses).map(Vec::as_slice)
+    }
+
+    pub fn dials(&self) -> Vec<Dial> {
+        self.live().flat_map(|layout| &layout.dials).copied().collect()
     }
 
     /// The next round replaces the layout that made this guess.
@@ -267,10 +273,11 @@ impl Layouts {
         self.modules.extend(starts.iter().filter_map(|&at| Some((target.modules.at(at)?.id, at))));
         let maps: Vec<CodeMap> = draft.parts.iter().map(|part| part.optimized.fragment.map()).collect();
         let way_in = |original: u64| maps.iter().find_map(|map| map.way_in(original));
-        let (mut slots, mut patches, mut guesses) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut slots, mut patches, mut guesses, mut dials) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let owner = target.cache.new_owner();
         for (part, verified) in draft.parts.into_iter().zip(&draft.verified) {
-            target.take(part.arena, Region::Data, part.optimized.guesses.len() as u64 * 8, owner)?;
+            target.take(part.arena, Region::Data, part.optimized.data_len(), owner)?;
+            dials.extend(&part.optimized.dials);
             guesses.push(part.optimized.guesses.clone());
             let code = Installable::Verified(verified, &part.optimized.fragment);
             slots.push(target.install(code, Placement::Optimized(part.arena, owner))?);
@@ -279,10 +286,11 @@ impl Layouts {
         // Functions that were left out count too: another try would leave them out again.
         let shape = Shape::of(functions.iter().map(|function| &function.counts), options.hot_count);
         let parts = slots.into_iter().zip(maps.into_iter().map(Arc::new)).collect();
+        let is_discredited = !dials.is_empty();
         self.next_id += 1;
         self.known.insert(
             self.next_id,
-            Layout { starts, parts, patches, bytes, shape, guesses, is_discredited: false, owner, last_on: 0 },
+            Layout { starts, parts, patches, bytes, shape, guesses, dials, is_discredited, owner, last_on: 0 },
         );
         Ok(self.next_id)
     }

@@ -27,6 +27,8 @@ const PARTS: usize = 48;
 const IDEAL_SPACING: f64 = 1e6;
 /// All counters together are hit at most once in this many bytes, or about a thousand instructions.
 const LEAST_SPACING: f64 = 4e3;
+/// A program that waits for memory hides the cost of counting, and may have no rarer block than its loop.
+const LEAST_SPACING_WHILE_WAITING: f64 = 20.0;
 const TRIES_PER_PART: usize = 8;
 const MOST_PER_PART: usize = 4;
 /// Threads should not share a cache line more often than they must.
@@ -64,9 +66,17 @@ struct Choice {
 
 impl Meter {
     /// Writes the stubs, but patches nothing. `parallelism` is the CPU time that the target uses per second.
-    pub fn build(target: &mut Target, layouts: &Layouts, counts: &[Counts], parallelism: f64) -> Result<Self> {
+    pub fn build(
+        target: &mut Target,
+        layouts: &Layouts,
+        counts: &[Counts],
+        parallelism: f64,
+        waits_for_memory: bool,
+    ) -> Result<Self> {
+        let spacing =
+            if waits_for_memory { LEAST_SPACING_WHILE_WAITING * parallelism.max(1.0).powi(2) } else { LEAST_SPACING };
         let mut by_arena: BTreeMap<usize, Vec<Choice>> = BTreeMap::new();
-        for choice in choose(target, layouts, counts, parallelism.max(1.0))? {
+        for choice in choose(target, layouts, counts, parallelism.max(1.0), spacing.min(LEAST_SPACING))? {
             if let Some(arena) = target.arena_at(choice.site.at)? {
                 by_arena.entry(arena).or_default().push(choice);
             }
@@ -145,12 +155,18 @@ impl Meter {
 }
 
 /// Code that is near in address tends to run at the same time, so parts by address cover all that the program does.
-fn choose(target: &mut Target, layouts: &Layouts, counts: &[Counts], parallelism: f64) -> Result<Vec<Choice>> {
+fn choose(
+    target: &mut Target,
+    layouts: &Layouts,
+    counts: &[Counts],
+    parallelism: f64,
+    least_spacing: f64,
+) -> Result<Vec<Choice>> {
     let blocks = counts.iter().flat_map(|function| heat::running(&function.counts).map(move |block| (function, block)));
     let mut blocks: Vec<(&Counts, &BlockCount)> = blocks.collect();
     blocks.sort_unstable_by_key(|(_, block)| block.range.start);
     let work: f64 = blocks.iter().map(|(_, block)| heat::block_work(block)).sum();
-    let (ideal, mut budget) = (work / IDEAL_SPACING / parallelism, work / LEAST_SPACING / parallelism);
+    let (ideal, mut budget) = (work / IDEAL_SPACING / parallelism, work / least_spacing / parallelism);
     let (mut parts, mut before) = (vec![Vec::new(); PARTS], 0.0);
     for (function, block) in blocks {
         if block.runs as f64 <= budget && block.range.end - block.range.start >= PATCH_LEN as u64 {

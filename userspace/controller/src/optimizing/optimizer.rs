@@ -119,7 +119,7 @@ fn checked(
         Some(Ok(optimized)) => optimized,
         _ => emit_low(target, arena, &units, options)?,
     };
-    let new_counters = options.counters.start..options.counters.start + optimized.guesses.len() as u64 * 8;
+    let new_counters = options.counters.start..options.counters.start + optimized.data_len();
     let links = Links { new_counters, ..Links::default() };
     // The check takes much memory, and needs only each function's bytes and frame.
     let originals: Vec<Function> = units.into_iter().map(Unit::into_undecoded).collect();

@@ -88,8 +88,11 @@ fn candidate(fragment: &Fragment, tables_at: u64, links: &Links) -> Result<Candi
             SpanKind::Call => HintKind::Call,
             SpanKind::Return => HintKind::Return,
             SpanKind::Probe { .. } => HintKind::Own,
+            SpanKind::Leaf => HintKind::Leaf,
+            SpanKind::Unpushed => HintKind::Unpushed,
         },
         is_entry: span.is_entry,
+        is_carried: span.is_carried,
         function: fragment.frames[span.frame as usize].range.start,
     });
     Ok(Candidate {

@@ -263,12 +263,16 @@ fn add_fields(target: &Target, places: &Places, fragment: &Fragment, blob: &mut 
         if !relocation.is_in(&fragment.bytes) {
             return Err(refuse("a field of its code holds another address than is listed"));
         }
-        let span = fragment.spans[..fragment.spans.partition_point(|span| span.offset <= relocation.offset)].last();
+        let span = match &fragment.spans[..fragment.spans.partition_point(|span| span.offset <= relocation.offset)] {
+            [.., leaf, Span { kind: SpanKind::Unpushed, .. }] => Some(leaf),
+            before => before.last(),
+        };
         // An operand of the original's moves with its module, even if it points beyond that.
         let is_operand = |span: &&Span| {
             let is_wild = target.modules.at(relocation.to).is_none() && !target.cache.contains(relocation.to);
             relocation.offset < fragment.code_len
-                && (span.kind == SpanKind::Copied || (is_wild && places.of(relocation.to).is_none()))
+                && (matches!(span.kind, SpanKind::Copied | SpanKind::Leaf)
+                    || (is_wild && places.of(relocation.to).is_none()))
         };
         let copied = span.filter(is_operand);
         let known = |address: u64| places.of(address).map(Some).ok_or_else(|| foreign(target, address));

@@ -3,5 +3,6 @@
 mod budget;
 mod drift;
 mod launches;
+mod ranging;
 mod trial;
 mod tuning;

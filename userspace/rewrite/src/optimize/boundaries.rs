@@ -5,7 +5,7 @@ use iced_x86::{Decoder, DecoderOptions, Mnemonic};
 
 use super::emit::Emitter;
 use super::graph::{End, Goal, Node, NodeId};
-use crate::Exit;
+use crate::{EmitError, Exit};
 
 /// Intel's models of family 6, from Skylake to Comet Lake and Cooper Lake.
 const MODELS: [u32; 7] = [0x4e, 0x55, 0x5e, 0x8e, 0x9e, 0xa5, 0xa6];
@@ -21,7 +21,7 @@ impl Emitter<'_> {
     }
 
     /// Copies all but the node's last instruction. Returns what to pass to `end_clear` after that one.
-    pub(super) fn copy_body(&mut self, node: &Node, next: Option<NodeId>) -> Option<usize> {
+    pub(super) fn copy_body(&mut self, node: &Node, next: Option<NodeId>) -> Result<Option<usize>, EmitError> {
         let (function, block, body) = (self.graph.function(node), self.graph.block(node), self.graph.body(node));
         let jumps = match node.end {
             End::Branch { .. } | End::Call { .. } | End::IndirectCall { .. } | End::Leave => true,
@@ -29,22 +29,21 @@ impl Emitter<'_> {
             _ => false,
         };
         if !jumps || node.after_guard.is_some() || !self.minds_boundaries(node) {
-            self.asm.copy(function, body);
-            return None;
+            return self.instructions(node, 0..body.len()).map(|()| None);
         }
         let fuses = matches!(node.end, End::Branch { .. })
+            && node.edits().probes.is_empty()
             && body.last().is_some_and(|insn| {
                 use Mnemonic::*;
                 let mnemonic = Decoder::new(64, function.bytes_of(insn), DecoderOptions::NONE).decode().mnemonic();
                 matches!(mnemonic, Cmp | Test | Add | Sub | And | Inc | Dec)
             });
         let (early, fused) = body.split_at(body.len() - usize::from(fuses));
-        self.asm.copy(function, early);
+        self.instructions(node, 0..early.len())?;
         let jump = if block.exit == Exit::Next { block.end } else { self.graph.last(node).at };
         self.asm.stands(fused.first().map_or(jump, |insn| insn.at));
         let begun = self.asm.begin_clear();
-        self.asm.copy(function, fused);
-        Some(begun)
+        self.instructions(node, early.len()..body.len()).map(|()| Some(begun))
     }
 }
 

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::GuessKind;
 use super::emit::Emitter;
-use super::graph::{Edge, End, Goal, Graph, NodeId};
+use super::graph::{End, Goal, Graph, NodeId};
 use super::tables::{Dispatch, Form, last_writer};
 use crate::asm::{Asm, Label, Place, To, cc};
 use crate::regs::Regs;
@@ -52,8 +52,6 @@ pub(super) struct Tables {
     repairs: FxHashMap<(NodeId, Repair), Label>,
     /// Where the guards of each dispatch go when they fail.
     failures: Vec<(Label, NodeId)>,
-    /// Where each dispatch goes for the cases other than its usual one, and from there if a guard fails.
-    unusual: Vec<(Label, NodeId, Label)>,
 }
 
 impl Tables {
@@ -67,7 +65,7 @@ impl Tables {
             }
         }
         let labels = graph.tables.iter().map(|_| asm.label()).collect();
-        Self { labels, wanted, repairs: FxHashMap::default(), failures: Vec::new(), unusual: Vec::new() }
+        Self { labels, wanted, repairs: FxHashMap::default(), failures: Vec::new() }
     }
 }
 
@@ -82,7 +80,7 @@ impl<'a> Emitter<'a> {
     }
 
     /// Emits the node's whole block, and after a range check the jump's block too.
-    pub(super) fn dispatch(&mut self, id: NodeId, dispatch: &Dispatch, next: Option<NodeId>) -> Result<(), EmitError> {
+    pub(super) fn dispatch(&mut self, id: NodeId, dispatch: &Dispatch) -> Result<(), EmitError> {
         let (node, table) = (&self.graph.nodes[id], &self.graph.tables[dispatch.table]);
         let function = self.graph.function(node);
         let (before, from_load) = function.insns(&function.blocks[dispatch.block]).split_at(dispatch.load);
@@ -105,21 +103,7 @@ impl<'a> Emitter<'a> {
             self.asm.compare_with_address(base, table.address);
             self.asm.jump(Some(cc::NOT_EQUAL), To::Label(failure));
         }
-        let Some((usual, Edge { to: Goal::Node(case), .. })) = dispatch.usual else {
-            return self.jump_through_table(id, failure);
-        };
-        let others = self.asm.label();
-        self.tables.unusual.push((others, id, failure));
-        self.compare(index, usual)?;
-        self.asm.jump(Some(cc::NOT_EQUAL), To::Label(others));
-        if let Some(repair) = Repair::needed(self.graph, table.form, case) {
-            self.asm.enter(&self.graph.function(&self.graph.nodes[case]).frame);
-            repair.emit(&mut self.asm, table.entries[usual])?;
-        }
-        if next != Some(case) {
-            self.asm.jump(None, To::Label(self.labels[case]));
-        }
-        Ok(())
+        self.jump_through_table(id, failure)
     }
 
     /// Nothing after the instruction at `last_open` is a way in, nor is whatever follows `insns`.
@@ -179,10 +163,6 @@ impl<'a> Emitter<'a> {
     /// Emits what is off the hot paths, and then the tables. No code may follow.
     pub(super) fn finish_tables(&mut self) -> Result<(), EmitError> {
         let graph = self.graph;
-        for (label, id, failure) in std::mem::take(&mut self.tables.unusual) {
-            self.before_load(label, id);
-            self.jump_through_table(id, failure)?;
-        }
         for (label, id) in std::mem::take(&mut self.tables.failures) {
             let Some((_, insns)) = self.load_and_rest(id) else { continue };
             self.before_load(label, id);

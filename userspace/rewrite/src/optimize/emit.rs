@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::dispatch::Tables;
 use super::graph::{Edge, End, Goal, Graph, NodeId};
 use super::ways_out::WaysOut;
-use super::{Guess, GuessKind, Options, Pass};
+use super::{Dial, Guess, GuessKind, Options, Pass};
 use crate::asm::{Asm, Label, Place, To};
 use crate::fragment::WAY_INTO_FUNCTION;
 use crate::relocation::CACHE_LINE;
@@ -22,7 +22,7 @@ pub(super) fn emit(
     room: Range<u64>,
     graph: &Graph,
     order: &[NodeId],
-    options: &Options,
+    (options, dials): (&Options, &[Dial]),
     pause: &mut dyn FnMut(),
 ) -> Result<(Asm, Vec<Guess>), EmitError> {
     let mut asm = Asm::new(room);
@@ -35,7 +35,7 @@ pub(super) fn emit(
         labels,
         tables,
         least_count_to_pad,
-        counters: options.counters.clone(),
+        counters: dials.last().map_or(options.counters.start, |dial| dial.at + Dial::LEN)..options.counters.end,
         guesses: BTreeMap::new(),
     };
     let ways_out = WaysOut::find(graph, order);
@@ -49,10 +49,14 @@ pub(super) fn emit(
             .and_then(|before| before.edges_that_can_fall().find(|edge| edge.to == Goal::Node(id)))
             .map(|edge| edge.count);
         let jumps = node.count.saturating_sub(falls.unwrap_or(0));
-        emitter.asm.enter(&graph.function(node).frame);
+        let call = node.edits().unpushed.filter(|&call| call != id).map(|call| &graph.nodes[call]);
+        emitter.asm.enter(&graph.function(call.unwrap_or(node)).frame);
+        emitter.asm.unpushed = call.map(|call| graph.last(call).end());
         emitter.asm.entries = !node.is_duplicate;
+        emitter.asm.carries = node.after_guard.is_some() && node.edits().snapshot.is_some();
+        emitter.reach(node, 0);
         let is_jumped_to = jumps >= options.hot_count && jumps > JUMPS_PER_FALL * falls.unwrap_or(0);
-        if options.runs(Pass::Align) && is_jumped_to && node.after_guard.is_none() {
+        if options.runs(Pass::Align) && is_jumped_to && node.after_guard.is_none() && call.is_none() {
             let first = graph.body(node).first().unwrap_or(graph.last(node));
             emitter.asm.align(first.at, CACHE_LINE, MAX_PADDING);
         }
@@ -68,6 +72,7 @@ pub(super) fn emit(
         emitter.node(id, order.get(position + 1).copied())?;
         emitter.asm.long_jumps = false;
     }
+    (emitter.asm.carries, emitter.asm.unpushed) = (false, None);
     emitter.finish_tables()?;
     Ok((emitter.asm, emitter.guesses.into_values().collect()))
 }
@@ -115,6 +120,8 @@ impl Emitter<'_> {
     fn go_on(&mut self, edge: Edge, next: Option<NodeId>) {
         if let Goal::Node(id) = edge.to {
             let node = &self.graph.nodes[id];
+            self.asm.unpushed = None;
+            self.asm.carries &= node.edits().carried_from == Some(0);
             self.asm.enter(&self.graph.function(node).frame);
             self.goto(self.graph.block(node).start, edge, next);
         }
@@ -123,7 +130,7 @@ impl Emitter<'_> {
     fn node(&mut self, id: NodeId, next: Option<NodeId>) -> Result<(), EmitError> {
         let node = &self.graph.nodes[id];
         let (function, block, last) = (self.graph.function(node), self.graph.block(node), self.graph.last(node));
-        let clear = if matches!(node.end, End::Dispatch(_)) { None } else { self.copy_body(node, next) };
+        let clear = if matches!(node.end, End::Dispatch(_)) { None } else { self.copy_body(node, next)? };
         if let Some(outcome) = node.after_guard.filter(|_| !matches!(node.end, End::Guard { .. })) {
             self.leave_guards(node, outcome)?;
         }
@@ -148,11 +155,28 @@ impl Emitter<'_> {
             }
             End::Call { callee, next: edge } => {
                 self.asm.call(last, self.to(callee));
+                self.asm.carries = false;
                 self.goto(block.end, edge, next);
             }
             End::IndirectCall { next: edge } => {
                 self.asm.exit(function, block, To::Address);
                 self.goto(block.end, edge, next);
+            }
+            End::Enter(edge) if node.edits().unpushed.is_some() => {
+                self.asm.replaces(last.at);
+                self.asm.bytes(&WAY_INTO_FUNCTION);
+                self.asm.unpushed = Some(last.end());
+                self.goto(last.at, edge, next);
+            }
+            End::Resume(edge) if node.edits().unpushed.is_some() => self.go_on(edge, next),
+            End::Push(edge) => {
+                let address = self.asm.unpushed.ok_or(EmitError::Malformed)?;
+                self.asm.probe(address - 1, 0);
+                self.asm.push_address(address);
+                if Some(edge.to) != next.map(Goal::Node) {
+                    self.asm.probe(address - 1, 8);
+                    self.asm.jump(None, self.to(edge.to));
+                }
             }
             End::Enter(edge) => {
                 self.asm.replaces(last.at);
@@ -164,14 +188,9 @@ impl Emitter<'_> {
                 self.asm.move_stack(8);
                 self.go_on(edge, next);
             }
-            End::Guard { target, first, hit, miss } => {
-                if first {
-                    self.transfer(node).begin_guard(&mut self.asm)?;
-                }
-                self.guard(node, target, [hit, miss], next)?;
-            }
+            End::Guard { target, first, hit, miss } => self.guard(node, (target, first), [hit, miss], next)?,
             End::Arrive(edge) => self.go_on(edge, next),
-            End::Dispatch(ref dispatch) => self.dispatch(id, dispatch, next)?,
+            End::Dispatch(ref dispatch) => self.dispatch(id, dispatch)?,
             End::Leave => self.asm.exit(function, block, To::Address),
         }
         clear.inspect(|&begun| self.asm.end_clear(begun));

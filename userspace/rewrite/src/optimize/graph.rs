@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::Dial;
+use super::edits::Edits;
 use super::tables::{Dispatch, Table};
 use super::unit::Unit;
 use crate::asm::is_near;
@@ -47,6 +49,8 @@ pub(super) enum End {
     Enter(Edge),
     /// Stands for the return from such a copy: drops the return address.
     Resume(Edge),
+    /// Pushes the return address that the nodes before it have done without.
+    Push(Edge),
     /// Compares the operand of an indirect transfer with a constant. `first` starts a chain of such comparisons.
     Guard {
         target: u64,
@@ -74,6 +78,8 @@ pub(super) struct Node {
     pub home: usize,
     /// If an earlier node has run the block's body, and a guard after it.
     pub after_guard: Option<Outcome>,
+    /// How its instructions differ from the block's, if they do.
+    pub edits: Option<Box<Edits>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,12 +93,10 @@ impl Node {
     pub fn edges(&self) -> impl Iterator<Item = Edge> + '_ {
         let pair = match self.end {
             End::Goto(next) | End::Call { next, .. } | End::IndirectCall { next } => [Some(next), None],
-            End::Enter(next) | End::Resume(next) | End::Arrive(next) => [Some(next), None],
+            End::Enter(next) | End::Resume(next) | End::Push(next) | End::Arrive(next) => [Some(next), None],
             End::Guard { hit, miss, .. } => [Some(hit), Some(miss)],
             End::Branch { taken, fall, .. } | End::CountBranch { taken, fall } => [Some(fall), Some(taken)],
-            End::Dispatch(ref dispatch) => {
-                [dispatch.usual.map(|(_, edge)| edge), dispatch.range_check.map(|check| check.beyond)]
-            }
+            End::Dispatch(ref dispatch) => [dispatch.range_check.map(|check| check.beyond), None],
             End::Leave => [None, None],
         };
         pair.into_iter().flatten()
@@ -100,24 +104,27 @@ impl Node {
 
     /// A range check always branches, since the table's jump comes after it.
     pub fn edges_that_can_fall(&self) -> impl Iterator<Item = Edge> + '_ {
-        let count = if let End::Dispatch(dispatch) = &self.end { dispatch.usual.iter().len() } else { usize::MAX };
-        self.edges().take(count)
+        self.edges().filter(|_| !matches!(self.end, End::Dispatch(_)))
     }
 
     pub fn edges_mut(&mut self) -> impl Iterator<Item = &mut Edge> {
         let pair = match &mut self.end {
             End::Goto(next) | End::Call { next, .. } | End::IndirectCall { next } => [Some(next), None],
-            End::Enter(next) | End::Resume(next) | End::Arrive(next) => [Some(next), None],
+            End::Enter(next) | End::Resume(next) | End::Push(next) | End::Arrive(next) => [Some(next), None],
             End::Guard { hit, miss, .. } => [Some(hit), Some(miss)],
             End::Branch { taken, fall, .. } | End::CountBranch { taken, fall } => [Some(fall), Some(taken)],
-            End::Dispatch(dispatch) => {
-                let Dispatch { usual, range_check, .. } = &mut **dispatch;
-                [usual.as_mut().map(|(_, edge)| edge), range_check.as_mut().map(|check| &mut check.beyond)]
-            }
+            End::Dispatch(dispatch) => [dispatch.range_check.as_mut().map(|check| &mut check.beyond), None],
             End::Leave => [None, None],
         };
         pair.into_iter().flatten()
     }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct WaysIn {
+    pub edges: usize,
+    /// With its count first.
+    pub hottest: Option<(u64, NodeId, usize)>,
 }
 
 pub(super) struct Graph<'a> {
@@ -128,13 +135,15 @@ pub(super) struct Graph<'a> {
     /// The same for guests, which only inlining leads into.
     pub guests: FxHashMap<u64, NodeId>,
     pub tables: Vec<Table>,
+    pub dials: Vec<Dial>,
     room: Range<u64>,
 }
 
 impl<'a> Graph<'a> {
     pub fn build(units: &'a [Unit], room: &Range<u64>) -> Self {
-        let (nodes, copies, guests, tables) = Default::default();
-        let (mut graph, mut taken) = (Self { units, nodes, copies, guests, tables, room: room.clone() }, Vec::new());
+        let (nodes, copies, guests, tables, dials) = Default::default();
+        let (mut graph, mut taken) =
+            (Self { units, nodes, copies, guests, tables, dials, room: room.clone() }, Vec::new());
         for (index, Unit { function, counts, .. }) in units.iter().enumerate() {
             let is_guest = graph.is_guest(index);
             // Its landing pads and types would be out of reach.
@@ -157,6 +166,7 @@ impl<'a> Graph<'a> {
                     is_duplicate: false,
                     home: index,
                     after_guard: None,
+                    edits: None,
                 });
                 taken.push(counted.taken.min(1 << 40));
             }
@@ -209,7 +219,11 @@ impl<'a> Graph<'a> {
 
     /// The instructions that the node copies before its end.
     pub fn body(&self, node: &Node) -> &'a [Insn] {
-        if node.after_guard.is_some() { &[] } else { self.function(node).body(self.block(node)) }
+        if node.after_guard.is_some() || matches!(node.end, End::Push(_)) {
+            &[]
+        } else {
+            self.function(node).body(self.block(node))
+        }
     }
 
     /// The targets of the node's indirect transfer, most frequent first, with its share of their counts.
@@ -235,12 +249,32 @@ impl<'a> Graph<'a> {
         copy
     }
 
+    /// For each node: how many edges lead to it, and the node and the position of the most frequent.
+    pub fn ways_in(&self) -> Vec<WaysIn> {
+        let mut ways = vec![WaysIn::default(); self.nodes.len()];
+        for (from, node) in self.nodes.iter().enumerate() {
+            for (position, edge) in node.edges().enumerate() {
+                if let Goal::Node(to) = edge.to {
+                    ways[to].edges += 1;
+                    ways[to].hottest = ways[to].hottest.max(Some((edge.count, from, position)));
+                }
+            }
+        }
+        ways
+    }
+
+    pub fn redirect(&mut self, from: NodeId, position: usize, to: NodeId) {
+        self.nodes[from].edges_mut().nth(position).into_iter().for_each(|edge| edge.to = Goal::Node(to));
+    }
+
     /// Roughly how many bytes the node will take.
     pub fn size(&self, node: &Node) -> u32 {
         let end = match node.end {
             End::Goto(_) | End::Leave => 1,
             End::Dispatch(ref dispatch) if dispatch.range_check.is_some() => 24,
             End::Branch { .. } | End::Dispatch(_) => 4,
+            End::Resume(_) if node.edits().unpushed.is_some() => 1,
+            End::Guard { .. } if node.edits().snapshot.is_some() => 16,
             End::Guard { first, .. } => 16 + 16 * u32::from(first),
             _ => 5,
         };

@@ -1,4 +1,4 @@
-//! The nodes of a promoted call or jump. `transfer` shows their code.
+//! The nodes of a promoted call or jump. `snapshot` and `transfer` show their code.
 
 use super::GuessKind;
 use super::emit::Emitter;
@@ -16,15 +16,25 @@ impl Emitter<'_> {
     pub(super) fn guard(
         &mut self,
         node: &Node,
-        target: u64,
+        (target, is_first): (u64, bool),
         [hit, miss]: [Edge; 2],
         next: Option<NodeId>,
     ) -> Result<(), EmitError> {
+        let (transfer, snapshot) = (self.transfer(node), node.edits().snapshot);
+        match snapshot {
+            _ if !is_first => {}
+            Some(snapshot) => snapshot.begin(&mut self.asm, &transfer)?,
+            None => transfer.begin_guard(&mut self.asm)?,
+        }
         let clear = self.minds_boundaries(node).then(|| {
-            self.transfer(node).within_guard(&mut self.asm);
+            self.within_guard(node, &transfer, is_first);
             self.asm.begin_clear()
         });
-        self.transfer(node).compare(&mut self.asm, target)?;
+        self.within_guard(node, &transfer, is_first);
+        match snapshot {
+            Some(snapshot) => snapshot.compare(&mut self.asm, target)?,
+            None => transfer.compare(&mut self.asm, target)?,
+        }
         let follows = |edge: Edge| Some(edge.to) == next.map(Goal::Node);
         let (condition, taken, other) = if follows(miss) { (cc::EQUAL, hit, miss) } else { (cc::NOT_EQUAL, miss, hit) };
         self.asm.jump(Some(condition), self.to(taken.to));
@@ -35,13 +45,24 @@ impl Emitter<'_> {
         Ok(())
     }
 
+    fn within_guard(&mut self, node: &Node, transfer: &Transfer, is_first: bool) {
+        match node.edits().snapshot {
+            Some(snapshot) => snapshot.within(&mut self.asm, transfer, is_first),
+            None => transfer.within_guard(&mut self.asm),
+        }
+    }
+
     /// Comes between the last guard and the transfer, whether a guard has passed or all have failed.
     pub(super) fn leave_guards(&mut self, node: &Node, outcome: Outcome) -> Result<(), EmitError> {
-        let transfer = self.transfer(node);
-        transfer.within_guard(&mut self.asm);
+        let (transfer, needs_flags) = (self.transfer(node), outcome != Outcome::Hit { needs_flags: false });
+        self.within_guard(node, &transfer, false);
         if outcome == (Outcome::Missed { is_counted: true }) {
             self.count_failure(GuessKind::CallTarget, transfer.at, node.count);
         }
-        transfer.end_guard(&mut self.asm, outcome != Outcome::Hit { needs_flags: false })
+        self.asm.carries &= matches!(outcome, Outcome::Hit { .. });
+        match node.edits().snapshot {
+            Some(snapshot) => snapshot.end(&mut self.asm, &transfer, needs_flags),
+            None => transfer.end_guard(&mut self.asm, needs_flags),
+        }
     }
 }

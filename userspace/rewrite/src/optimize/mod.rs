@@ -2,18 +2,25 @@
 
 mod boundaries;
 mod call_order;
+mod dead_flags;
 mod dispatch;
 mod dump;
+mod edits;
 mod emit;
 mod entries;
 mod ext_tsp;
 mod graph;
 mod guard;
 mod inline;
+mod knowledge;
 mod layout;
+mod leaves;
+mod light_guards;
 mod paths;
+mod prefetch;
 mod promote;
 mod range_check;
+mod snapshot;
 mod tables;
 mod tails;
 #[cfg(test)]
@@ -25,6 +32,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 pub use self::boundaries::is_skylake;
+pub use self::prefetch::{Dial, Stalls};
 use graph::Graph;
 pub use unit::Unit;
 
@@ -34,10 +42,12 @@ use crate::{EmitError, Fragment};
 pub enum Pass {
     PathTraces,
     Tables,
-    UsualCase,
     Promote,
     Inline,
     Tails,
+    Prefetch,
+    LightGuards,
+    Leaves,
     BlockOrder,
     Split,
     FunctionOrder,
@@ -54,10 +64,12 @@ impl Pass {
     pub const ALL: &[(Self, &str)] = &[
         (Self::PathTraces, "path-traces"),
         (Self::Tables, "tables"),
-        (Self::UsualCase, "usual-case"),
         (Self::Promote, "promote"),
         (Self::Inline, "inline"),
         (Self::Tails, "tails"),
+        (Self::Prefetch, "prefetch"),
+        (Self::LightGuards, "light-guards"),
+        (Self::Leaves, "leaves"),
         (Self::BlockOrder, "block-order"),
         (Self::Split, "split"),
         (Self::FunctionOrder, "function-order"),
@@ -74,10 +86,12 @@ type GraphPass = fn(&mut Graph, &Options);
 const GRAPH_PASSES: &[(Pass, GraphPass)] = &[
     (Pass::PathTraces, paths::run),
     (Pass::Tables, tables::run),
-    (Pass::UsualCase, tables::test_usual_cases),
     (Pass::Promote, promote::run),
     (Pass::Inline, inline::run),
     (Pass::Tails, tails::run),
+    (Pass::Prefetch, prefetch::run),
+    (Pass::LightGuards, light_guards::run),
+    (Pass::Leaves, leaves::run),
 ];
 
 /// Something that was true in the counts, and that a guard checks at run time.
@@ -109,10 +123,11 @@ pub struct Options {
     pub dump: Option<Pass>,
     /// Guesses that have failed too often to be made again, by site.
     pub banned: BTreeSet<(u64, GuessKind)>,
-    /// Zeroed, writable memory within reach, for one word per guess. Failures beyond it are not counted.
+    /// Zeroed, writable memory within reach, for the dials and then one word per guess. Failures beyond it are not counted.
     pub counters: Range<u64>,
     /// The code is for a processor of the Skylake family.
     pub is_for_skylake: bool,
+    pub stalls: Stalls,
 }
 
 impl Options {
@@ -128,12 +143,19 @@ pub struct Optimized {
     pub sites: Vec<u64>,
     /// Those of them that should lead to the copy of the call itself, by `runtime::call_doors`.
     pub looped_calls: Vec<u64>,
-    /// Their counters are the first words of `Options::counters`.
+    /// These are at the start of `Options::counters`,
+    pub dials: Vec<Dial>,
+    /// and the counters of these come next.
     pub guesses: Vec<Guess>,
     pub dump: Option<String>,
 }
 
 impl Optimized {
+    /// How much of `Options::counters` it uses.
+    pub fn data_len(&self) -> u64 {
+        self.dials.len() as u64 * Dial::LEN + self.guesses.len() as u64 * 8
+    }
+
     /// Like [`Fragment::relocate`], with the sites and the guesses too.
     pub fn relocate(&self, new_base: u64, map: impl Fn(u64) -> Option<u64>) -> Result<Self, EmitError> {
         let moved = |address: u64| map(address).ok_or(EmitError::Unmapped(address));
@@ -145,7 +167,9 @@ impl Optimized {
         };
         let (sites, looped_calls) = (sorted(&self.sites)?, sorted(&self.looped_calls)?);
         let guesses = self.guesses.iter().map(guess).collect::<Result<_, EmitError>>()?;
-        Ok(Self { fragment: self.fragment.relocate(new_base, &map)?, sites, looped_calls, guesses, dump: None })
+        let dial = |old: &Dial| Ok(Dial { site: moved(old.site)?, at: moved(old.at)? });
+        let dials = self.dials.iter().map(dial).collect::<Result<_, EmitError>>()?;
+        Ok(Self { fragment: self.fragment.relocate(new_base, &map)?, sites, looped_calls, dials, guesses, dump: None })
     }
 }
 
@@ -173,11 +197,12 @@ pub fn optimize_with_pauses(
     if options.dump.is_some() && dump.is_none() {
         dump = Some(dump::text(&graph, order.iter().copied()));
     }
-    let (asm, guesses) = emit::emit(room, &graph, &order, options, pause)?;
+    let dials = std::mem::take(&mut graph.dials);
+    let (asm, guesses) = emit::emit(room, &graph, &order, (options, &dials), pause)?;
     pause();
     let (sites, looped_calls) = entries::sites(&graph);
     // A large graph and the finished code need not be in memory together.
     drop((graph, order));
     pause();
-    Ok(Optimized { fragment: asm.finish()?.0, sites, looped_calls, guesses, dump })
+    Ok(Optimized { fragment: asm.finish()?.0, sites, looped_calls, dials, guesses, dump })
 }

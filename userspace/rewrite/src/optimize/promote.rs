@@ -1,4 +1,4 @@
-//! Indirect-call promotion: where a few targets take nearly all of a site's calls, compare and call them directly.
+//! Indirect-call promotion: where a few targets take many of a site's calls, compare and call them directly.
 //! That spares the trip through the callee's original entry, and lets it be inlined. An indirect jump that has no
 //! table, such as a tail call, is treated alike, and so is a transfer through a writable slot of the loader's.
 
@@ -10,17 +10,13 @@ use crate::regs::Regs;
 use crate::{Exit, Function};
 
 const MIN_TARGET_SHARE: f64 = 0.03;
-const MAX_TARGETS: usize = 4;
-/// The share of a site's runs that its targets must take,
-const MIN_HIT_SHARE: f64 = 0.85;
-/// and where there is so much code that a callee's original entry has seldom stayed in the processor's caches.
-const MIN_HIT_SHARE_IF_LARGE: f64 = 0.6;
-const LARGE_NODES: usize = 15_000;
+const MAX_TARGETS: usize = 8;
+/// The share of a site's runs that its targets must take.
+const MIN_HIT_SHARE: f64 = 0.3;
 /// Misses are counted only where they should be this rare, since threads would fight over the counter.
 const MAX_COUNTED_SHARE: f64 = 0.04;
 
 pub(super) fn run(graph: &mut Graph, options: &Options) {
-    let min_hit_share = if graph.nodes.len() < LARGE_NODES { MIN_HIT_SHARE } else { MIN_HIT_SHARE_IF_LARGE };
     let shut = hot_without_entries(graph, options);
     for id in 0..graph.nodes.len() {
         let node = &graph.nodes[id];
@@ -45,7 +41,7 @@ pub(super) fn run(graph: &mut Graph, options: &Options) {
             |&(target, count): &(u64, u64)| share(count) >= MIN_TARGET_SHARE && can_lead_to(graph, node, target);
         let targets: Vec<_> = graph.targets(node).into_iter().filter(usable).take(MAX_TARGETS).collect();
         let hit_share = share(targets.iter().map(|(_, count)| count).sum());
-        if hit_share >= min_hit_share {
+        if hit_share >= MIN_HIT_SHARE {
             // The controller reads the slots themselves.
             let is_counted = 1.0 - hit_share <= MAX_COUNTED_SHARE && graph.block(node).slot().is_none();
             promote(graph, id, &targets, next, is_counted);

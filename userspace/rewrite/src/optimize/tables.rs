@@ -7,7 +7,7 @@
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 use rustc_hash::FxHashMap;
 
-use super::graph::{Edge, End, Goal, Graph, Node, NodeId};
+use super::graph::{End, Goal, Graph, Node, NodeId};
 use super::range_check::{self, RangeCheck};
 use super::{GuessKind, Options};
 use crate::regs::Regs;
@@ -42,12 +42,7 @@ pub(super) struct Dispatch {
     pub check_base: bool,
     pub check_index: bool,
     pub range_check: Option<RangeCheck>,
-    /// An index that is tested before the table is read, and its case.
-    pub usual: Option<(usize, Edge)>,
 }
-
-/// One case is tested first if it has this share of the jumps.
-const USUAL_SHARE: f64 = 0.9;
 
 type Known = FxHashMap<(u64, Form, usize), usize>;
 
@@ -85,31 +80,6 @@ fn give_table(graph: &mut Graph, known: &mut Known, id: NodeId, table: Table, mu
         graph.tables.len() - 1
     });
     graph.nodes[id].end = End::Dispatch(dispatch.into());
-}
-
-/// Has each hot jump test for its usual case first, which can then fall through.
-pub(super) fn test_usual_cases(graph: &mut Graph, options: &Options) {
-    for id in 0..graph.nodes.len() {
-        let usual = usual_case(graph, &graph.nodes[id]).filter(|(_, edge)| edge.count >= options.hot_count);
-        if let End::Dispatch(dispatch) = &mut graph.nodes[id].end {
-            dispatch.usual = usual;
-        }
-    }
-}
-
-fn usual_case(graph: &Graph, node: &Node) -> Option<(usize, Edge)> {
-    let End::Dispatch(dispatch) = &node.end else { return None };
-    let (function, table) = (graph.function(node), &graph.tables[dispatch.table]);
-    let [load, _add, jump] = &function.insns(&function.blocks[dispatch.block])[dispatch.load..] else { return None };
-    let targets = graph.units[node.unit].counts.ranked_targets(jump.at);
-    let (target, count) = *targets.first()?;
-    let share = count as f64 / targets.iter().map(|&(_, count)| count as f64).sum::<f64>();
-    // The counts do not say which of several indices led there.
-    let mut indices = table.entries.iter().enumerate().filter(|(_, entry)| **entry == target);
-    let (index, to) = (indices.next().filter(|_| indices.next().is_none())?.0, graph.goal(target));
-    let runs = node.count.saturating_sub(dispatch.range_check.map_or(0, |check| check.beyond.count));
-    let fits = matches!((table.form, to), (Form::Offset { .. }, Goal::Node(_))) && load.flags_dead();
-    (fits && share >= USUAL_SHARE).then_some((index, Edge { to, count: (runs as f64 * share) as u64 }))
 }
 
 pub(super) fn last_writer(insns: &[Insn], register: Register) -> Option<usize> {
@@ -216,8 +186,7 @@ fn recognize(graph: &Graph, node: &Node, check: Option<RangeCheck>, options: &Op
         return None;
     }
     let (check_base, check_index) = (address.is_none(), bound.is_none());
-    let dispatch =
-        Dispatch { table: 0, block: node.block, load, check_base, check_index, range_check: check, usual: None };
+    let dispatch = Dispatch { table: 0, block: node.block, load, check_base, check_index, range_check: check };
     (insns[load].flags_dead() || !(dispatch.check_base || dispatch.check_index)).then_some((table, dispatch))
 }
 

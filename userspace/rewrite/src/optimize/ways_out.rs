@@ -19,7 +19,9 @@ impl WaysOut {
         let is_long = |insn: &Insn| usize::from(insn.len) >= PATCH_LEN && !insn.is_nop;
         // The copy of a door may have to stay.
         let has_one = |node: &Node| {
+            // A loop through a leaf with no return address has that leaf's way in.
             !matches!(node.end, End::Goto(_) | End::Branch { .. })
+                || node.edits().unpushed.is_some()
                 || graph.body(node).iter().any(|insn| is_long(insn) && insn.door.is_none())
                 || graph.body(node).iter().filter(|insn| is_long(insn)).count() > 2
         };

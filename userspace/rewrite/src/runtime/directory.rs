@@ -4,7 +4,7 @@
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
-use crate::fragment::{PACKED_COPIED, PACKED_LEN, PACKED_RETURN};
+use crate::fragment::{PACKED_COPIED, PACKED_LEN, PACKED_RETURN, PACKED_UNPUSHED};
 
 /// A directory entry: eight 64-bit words.
 pub mod entry {
@@ -49,6 +49,7 @@ pub(super) fn to_original(a: &mut CodeAssembler, directory: u64) -> Result<(), I
 }
 
 /// The same for an instruction that has yet to run, and only if a thread can go on from the original's in its place.
+/// `r11` is then zero, or a return address that must be pushed first.
 pub(super) fn to_original_instruction(a: &mut CodeAssembler, directory: u64) -> Result<(), IcedError> {
     translate(a, directory, true)
 }
@@ -57,6 +58,23 @@ fn translate(a: &mut CodeAssembler, directory: u64, is_exact: bool) -> Result<()
     const KIND: i32 = PACKED_LEN as i32 - 1;
     let [mut halve, mut found, mut earlier, mut chosen, mut taken, mut keep, mut done] =
         [(); 7].map(|()| a.create_label());
+    let mut copied = a.create_label();
+    // Leaves the original address of the span at `rcx` in `rsi`.
+    let load_original = |a: &mut CodeAssembler| {
+        a.mov(rsi, qword_ptr(rcx + 4))?;
+        a.shl(rsi, 8)?;
+        a.shr(rsi, 8)?;
+        // A routine of ours stands for no address.
+        a.jz(keep)?;
+        a.mov(rdi, qword_ptr(rax + entry::READY))?;
+        a.and(rdi, entry::SHIFT_MASK)?;
+        a.add(rsi, rdi)?;
+        a.shl(rsi, 8)?;
+        a.shr(rsi, 8)
+    };
+    if is_exact {
+        a.xor(r11d, r11d)?;
+    }
     find_entry(a, directory, rdx, done)?;
     a.sub(rdx, qword_ptr(rax + entry::START))?;
     a.mov(rcx, qword_ptr(rax + entry::SPANS_START))?;
@@ -83,6 +101,15 @@ fn translate(a: &mut CodeAssembler, directory: u64, is_exact: bool) -> Result<()
 
     a.set_label(&mut found)?;
     if is_exact {
+        let mut framed = a.create_label();
+        a.cmp(byte_ptr(rcx + KIND), i32::from(PACKED_UNPUSHED))?;
+        a.jne(framed)?;
+        load_original(a)?;
+        a.lea(r11, ptr(rsi + 1))?;
+        a.sub(rcx, PACKED_LEN as i32)?;
+        load_original(a)?;
+        a.jmp(copied)?;
+        a.set_label(&mut framed)?;
         a.cmp(byte_ptr(rcx + KIND), i32::from(PACKED_COPIED))?;
         a.je(chosen)?;
         a.cmp(byte_ptr(rcx + KIND), i32::from(PACKED_RETURN))?;
@@ -104,18 +131,10 @@ fn translate(a: &mut CodeAssembler, directory: u64, is_exact: bool) -> Result<()
     }
 
     a.set_label(&mut chosen)?;
-    a.mov(rsi, qword_ptr(rcx + 4))?;
-    a.shl(rsi, 8)?;
-    a.shr(rsi, 8)?;
-    // A routine of ours stands for no address.
-    a.jz(keep)?;
-    a.mov(rdi, qword_ptr(rax + entry::READY))?;
-    a.and(rdi, entry::SHIFT_MASK)?;
-    a.add(rsi, rdi)?;
-    a.shl(rsi, 8)?;
-    a.shr(rsi, 8)?;
+    load_original(a)?;
     a.cmp(byte_ptr(rcx + KIND), i32::from(PACKED_COPIED))?;
     a.jne(taken)?;
+    a.set_label(&mut copied)?;
     a.sub(edx, dword_ptr(rcx))?;
     a.add(rsi, rdx)?;
     a.set_label(&mut taken)?;

@@ -1,4 +1,4 @@
-//! Wrappers for the program's handlers of faults, which put the original's address in the context.
+//! Wrappers for the program's handlers of faults, which put the original's address and stack in the context.
 //!
 //! There is a stub for each handler, so that the kernel's record says which it is, and a handler that the program has
 //! been given by some other way can still be called.
@@ -45,6 +45,7 @@ impl Handlers {
 
 /// The stubs start at the fragment's base.
 pub fn fault_wrappers(room: Range<u64>, directory: u64, table: u64) -> Result<Routine, EmitError> {
+    const SAVED_STACK: i32 = 160;
     const SAVED_IP: i32 = 168;
     const FAULT_ADDRESS: i32 = 16;
     let mut asm = Asm::new(room);
@@ -58,7 +59,7 @@ pub fn fault_wrappers(room: Range<u64>, directory: u64, table: u64) -> Result<Ro
     }
     asm.bind(common);
     asm.routine(0, |a| {
-        let mut go = a.create_label();
+        let [mut pushed, mut go] = [(); 2].map(|()| a.create_label());
         // The kernel puts the context just above the return address. Another handler that calls this one does not.
         a.lea(r8, ptr(rsp + 8))?;
         a.cmp(r8, rdx)?;
@@ -66,7 +67,16 @@ pub fn fault_wrappers(room: Range<u64>, directory: u64, table: u64) -> Result<Ro
         a.mov(r9, rdi)?;
         a.mov(r10, rsi)?;
         a.mov(rdx, qword_ptr(r8 + SAVED_IP))?;
+        a.push(r11)?;
         directory::to_original_instruction(a, directory)?;
+        a.test(r11, r11)?;
+        a.jz(pushed)?;
+        // That word is in the red zone, which the kernel has left alone.
+        a.sub(qword_ptr(r8 + SAVED_STACK), 8)?;
+        a.mov(rax, qword_ptr(r8 + SAVED_STACK))?;
+        a.mov(qword_ptr(rax), r11)?;
+        a.set_label(&mut pushed)?;
+        a.pop(r11)?;
         a.mov(rcx, rdx)?;
         a.mov(rax, qword_ptr(r8 + SAVED_IP))?;
         a.mov(qword_ptr(r8 + SAVED_IP), rcx)?;

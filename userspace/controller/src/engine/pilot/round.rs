@@ -1,5 +1,6 @@
 //! A round: from samples to counts to optimized code that is in use.
 
+mod prefetching;
 mod warm_start;
 
 use std::ops::Range;
@@ -163,6 +164,7 @@ impl Rounds {
             }
             (self.survey, self.copies) = Default::default();
             session.layouts.forget();
+            session.prefetches = Default::default();
             self.start_over();
         }
         self.copies.call_free = call_free;
@@ -279,12 +281,15 @@ impl Rounds {
     /// Returns whether other layouts are live than before.
     fn install(&mut self, session: &mut Session) -> Result<bool> {
         let options = optimizer::options(&session.options, &self.counts);
-        let options = optimize::Options { banned: session.guesses.banned(), ..options };
+        let (stalls, is_urgent) = self.stalls(session)?;
+        let options = optimize::Options { banned: session.guesses.banned(), stalls, ..options };
         let had_code = session.layouts.functions() > 0;
         let fresh = Fresh { counts: &self.counts, time: self.counted_time, is_new_load: self.series.done == 0 };
-        let changed = session.layouts.follow(&mut session.target, fresh, &options)?;
+        let changed = session.layouts.follow(&mut session.target, fresh, &options)?
+            || (is_urgent && session.layouts.remake(&mut session.target, &options)?);
         let is_new = changed || session.has_lost || !had_code;
         self.switch_on(session)?;
+        self.try_prefetches(session, options)?;
         if is_new || self.series.done == 0 {
             announce(session, is_new);
         }

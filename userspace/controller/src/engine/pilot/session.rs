@@ -15,6 +15,7 @@ use crate::inspect::status::{Heat, Phase, Publisher};
 use crate::optimizing::guesses::{self, Guesses};
 use crate::optimizing::layouts::Layouts;
 use crate::optimizing::phases::Phases;
+use crate::optimizing::prefetches::Prefetches;
 use crate::options::Options;
 use crate::patching::libraries;
 use crate::patching::target::Target;
@@ -34,6 +35,7 @@ pub(super) struct Session {
     pub layouts: Layouts,
     pub phases: Phases,
     pub guesses: Guesses,
+    pub prefetches: Prefetches,
     pub has_bad_guess: bool,
     /// The live layouts have been rolled back.
     pub has_lost: bool,
@@ -77,6 +79,7 @@ impl Session {
             layouts,
             phases,
             guesses,
+            prefetches: Prefetches::default(),
             has_bad_guess,
             has_lost,
             speedup,

@@ -80,10 +80,10 @@ impl Trials {
 
     /// False if there is nothing to count.
     fn put_in_meter(&mut self, session: &mut Session) -> Result<bool> {
-        let Session { target, layouts, .. } = session;
+        let Session { target, layouts, prefetches, .. } = session;
         if let Some((counts, at, cpu_time)) = self.unmetered.take() {
             let parallelism = target.process.work_time()?.saturating_sub(cpu_time).div_duration_f64(at.elapsed());
-            self.meter = match Meter::build(target, layouts, &counts, parallelism) {
+            self.meter = match Meter::build(target, layouts, &counts, parallelism, prefetches.are_in_use()) {
                 Err(Error::MemoryCap | Error::NearLimit(_)) => Meter::default(),
                 other => other?,
             };

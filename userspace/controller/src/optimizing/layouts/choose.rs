@@ -59,6 +59,13 @@ impl Layouts {
         Ok(changed)
     }
 
+    /// Chooses a new layout of all that has been counted, whatever suits it already.
+    pub fn remake(&mut self, target: &mut Target, options: &Options) -> Result<bool> {
+        let made = self.emit_whole(target, options)?;
+        self.live = made.map_or_else(|| self.live.clone(), |id| [id].into());
+        Ok(made.is_some())
+    }
+
     /// From 0, with memory to spare, to 1.
     fn crowding(&self, target: &Target) -> Result<f64> {
         if self.evicted().next().is_none() {
@@ -87,7 +94,8 @@ impl Layouts {
             if draft.bytes() > limit {
                 return Ok(None);
             }
-            self.shared = self.shares.then(|| draft.clone());
+            let is_final = draft.parts.iter().all(|part| part.optimized.dials.is_empty());
+            self.shared = (self.shares && is_final).then(|| draft.clone());
             self.add(target, draft, &functions, &options).map(Some)
         };
         let emitted = emit();

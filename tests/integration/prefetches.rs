@@ -1,0 +1,29 @@
+//! Loops that wait for memory.
+
+use crate::support::{Build, Reopt, Target};
+
+/// Returns what `reopt` says while it optimizes the program for good, with the blocks of each layout that it makes.
+fn said_for(arguments: &[&str]) -> String {
+    let program = Build::new("data/gather.c").program();
+    let mut target = Target::start_command(std::process::Command::new(program).args(arguments));
+    let said = Reopt::keep(target.pid(), "--dump-pass prefetch --max-overhead 100%").stderr;
+    target.process().assert_runs_from_cache();
+    target.assert_works_on();
+    target.assert_same_output_as_untouched();
+    said
+}
+
+#[test]
+fn a_prefetch_is_tried_and_never_reads_past_its_array() {
+    let said = said_for(&[]);
+    let layouts: Vec<&str> = said.split("\nn0 ").skip(1).collect();
+    assert!(layouts.len() >= 2 && layouts[0].contains(" prefetches"), "{said}");
+    // Whether it pays depends on the machine.
+    assert_eq!(layouts[layouts.len() - 1].contains(" prefetches"), said.contains("iterations ahead"), "{said}");
+}
+
+#[test]
+fn a_process_that_has_a_device_mapped_gets_none() {
+    let said = said_for(&["device"]);
+    assert!(said.contains("\nn0 ") && !said.contains(" prefetches"), "{said}");
+}
