@@ -3,6 +3,7 @@
 
 enum { LEN = 4000 };
 static volatile int uses_rare_cases;
+static volatile unsigned usually_zero[16] = {0xff};
 
 OPAQUE static uint64_t stir(uint64_t hash, uint64_t value) {
     /* The same result, by a path that is left out of the copy. */
@@ -27,7 +28,7 @@ OPAQUE static uint64_t by_tail_call(uint64_t hash) {
 
 OPAQUE static uint64_t by_switch(const uint8_t *code, const char *text, uint64_t hash) {
     for (int i = 0; i < LEN; i++)
-        switch (code[i]) {
+        switch (code[i] & usually_zero[i % 16]) {
         case 0: hash = stir(hash, i); break;
         case 1: hash += strlen(text + i % 7); break;
         case 2: hash ^= hash >> 7; break;

@@ -1,6 +1,5 @@
 /* A hot leaf that faults now and then. The handler returns from it, which takes the right stack. A timer's handler walks
  * the stack from wherever the thread is. */
-#define _GNU_SOURCE
 #include "../rounds.h"
 
 #include <signal.h>

@@ -64,6 +64,6 @@ impl Ranging {
     pub fn best(&self, prefetch: usize) -> Option<(u32, Speedup)> {
         let all = (1..DISTANCES.len()).filter_map(|index| Some((DISTANCES[index], self.speedup(prefetch, index)?)));
         all.max_by(|a, b| a.1.estimate.total_cmp(&b.1.estimate))
-            .filter(|(_, it)| it.is_win() && it.cautious() >= LEAST_GAIN)
+            .filter(|(_, it)| it.low >= LEAST_GAIN.sqrt() && it.estimate >= LEAST_GAIN)
     }
 }

@@ -97,9 +97,12 @@ impl Prefetches {
 
 /// A probe reads ahead within a page, and a device can act on being read.
 fn may_be_a_device(mapping: &Mapping) -> bool {
-    const DEVICES: [&str; 4] = ["/dev/", "/sys/", "/proc/", "anon_inode:"];
+    const DEVICES: [&str; 3] = ["/dev/", "/sys/", "/proc/"];
     const MEMORY: [&str; 3] = ["/dev/shm/", "/dev/zero", "/dev/hugepages/"];
-    let Backing::File { path, .. } = &mapping.backing else { return false };
+    // A driver's file that has no path is shared, and shared memory has one.
+    let Backing::File { path, .. } = &mapping.backing else {
+        return mapping.shared && mapping.backing == Backing::Anonymous;
+    };
     let starts = |start: &&str| path.as_os_str().as_encoded_bytes().starts_with(start.as_bytes());
     DEVICES.iter().any(starts) && !MEMORY.iter().any(starts)
 }
