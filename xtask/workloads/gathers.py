@@ -1,5 +1,6 @@
 """One round per input line of a library's loop that waits for memory. The argument says which."""
 
+# mypy: disable-error-code="import-not-found, import-untyped"
 import sys
 from collections.abc import Callable
 

@@ -11,7 +11,7 @@ use crate::value::{PAGE, Term, Terms, Value};
 pub(crate) const RED_ZONE: i64 = 128;
 const MAX_DEPTH: u64 = 4096;
 /// How far below the red zone the copy may leave words that it can do without.
-const MAX_JOTTED: i64 = 512;
+const MAX_JOTTED: i64 = 288;
 /// How many instructions of linker stubs may lie between a transfer and the jump that reads its pointer.
 const MAX_STUB_STEPS: usize = 4;
 
@@ -380,9 +380,9 @@ impl Machine<'_> {
         let next = instruction.next_ip();
         // A return may also be a jump to an address that the function has pushed.
         let is_return = instruction.code() == Code::Retnq && self.original.is_at_entry_level(instruction.ip());
-        if state.unpushed.is_some() && !is_return && effects::uses(&instruction).reads & STACK_POINTER != 0 {
-            return None;
-        }
+        let is_trigger = instruction.mnemonic() == Mnemonic::Call && self.original.calls_trigger(&instruction);
+        let may_use_stack = state.unpushed.is_none() || is_return || is_trigger;
+        (may_use_stack || effects::uses(&instruction).reads & STACK_POINTER == 0).then_some(())?;
         match instruction.code() {
             Code::Jmp_rel8_64 | Code::Jmp_rel32_64 | Code::Jmp_rm64 => {
                 let target = self.read(state, Side::Original, &instruction, 0).ok()?;
@@ -392,9 +392,7 @@ impl Machine<'_> {
                 self.call_original(state, &instruction)?;
                 state.inlined.push(next);
             }
-            Code::Call_rel32_64 | Code::Call_rm64 if self.original.calls_trigger(&instruction) => {
-                state.pass_original(next);
-            }
+            _ if is_trigger => state.pass_original(next),
             Code::Call_rel32_64 | Code::Call_rm64 => {
                 self.call_original(state, &instruction)?;
                 state.move_stack(Side::Original, 8);

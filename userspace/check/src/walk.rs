@@ -411,7 +411,8 @@ impl<'a> Walk<'a> {
 
     fn is_dead(&mut self, state: &mut State, at: u64, places: Places) -> bool {
         let returns = [&state.inlined, state.unpushed.as_slice()].concat();
-        if !state.facts.is_empty()
+        // A guard or a carried instruction may have shown where a transfer goes.
+        if (!state.facts.is_empty() || state.epoch > 0)
             && let Some(next) = self.machine.original.instruction(at)
             && let Some(target) = self.machine.destination(state, &next)
             && let Some(target) = self.machine.evaluate(state, target)

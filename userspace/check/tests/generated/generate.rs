@@ -641,8 +641,11 @@ impl Generator {
         let (other, pointer) = (self.callee(), self.private_word());
         self.a.lea(x, ptr(callee))?;
         self.a.lea(y, ptr(other))?;
-        if self.rng.bool() {
-            self.a.cmovp(x, y)?;
+        match self.rng.u8(..5) {
+            0 | 1 => self.a.cmovp(x, y)?,
+            // A pointer that the checker can know, after flags that a guard can compute.
+            2 => self.a.cmp(r15, 5).and_then(|()| self.a.lea(x, ptr(callee)))?,
+            _ => {}
         }
         self.add(Instruction::with2(Code::Mov_rm64_r64, rip(pointer), Register::from(x)))?;
         if kind == 10 {

@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::optimizing::installed::Installed;
 use crate::optimizing::layouts::Layouts;
 use crate::optimizing::optimizer::{self, Draft, Part};
-use crate::optimizing::{reclaim, warm};
+use crate::optimizing::{prefetches, reclaim, warm};
 use crate::options::Options;
 use crate::patching::arena::Region;
 use crate::patching::cache::tape::Tape;
@@ -121,6 +121,8 @@ impl SharedCode {
         pacing::pause(target)?;
         let store =
             options.store_for_code().filter(|store| !self.state().is_stored || !store.has(build_id, Kind::Code));
+        // Nobody looks at what a launch will map.
+        let store = store.filter(|_| !variant.draft.has_prefetches());
         target.cache.tape = store.map(|_| Tape::default());
         let layouts = variant.layouts(target);
         let tape = target.cache.tape.take();
@@ -224,6 +226,9 @@ impl Variant {
     /// Whether the checker's proof holds for this process too: the same files are at the same addresses, the code's
     /// place is free, and all that the proof read from memory is the same.
     fn suits(&self, target: &mut Target) -> Result<bool> {
+        if self.draft.has_prefetches() && !prefetches::are_safe_in(target)? {
+            return Ok(false);
+        }
         let is_loaded = |loaded: &Loaded| {
             let module = loaded.text.first().and_then(|text| target.modules.at(text.range.start));
             let is_bound_alike = |(&slot, &value)| target.process.read_u64(slot).is_ok_and(|now| now == value);

@@ -40,6 +40,10 @@ pub(crate) struct Part {
 }
 
 impl Draft {
+    pub fn has_prefetches(&self) -> bool {
+        self.parts.iter().any(|part| part.optimized.has_prefetches)
+    }
+
     pub fn bytes(&self) -> u64 {
         self.parts.iter().map(|part| u64::from(part.optimized.fragment.code_len)).sum()
     }

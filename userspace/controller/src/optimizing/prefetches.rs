@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use reopt_policy::{Ranging, Slice, Speedup};
-use reopt_process::{Backing, Mapping, Process};
+use reopt_process::{Backing, Mapping};
 use reopt_rewrite::optimize::{Dial, Stalls};
 use rustc_hash::FxHashMap;
 
 use crate::counting::profiler::Counts;
 use crate::error::Result;
+use crate::optimizing::reclaim;
 use crate::patching::target::Target;
 
 /// A smaller process mostly fits the processor's caches.
@@ -27,8 +28,8 @@ pub(crate) struct Prefetches {
 }
 
 impl Prefetches {
-    /// `samples` are original addresses, and `counts` were taken in `time`. Returns whether a new stall is urgent.
-    pub fn note(&mut self, process: &Process, samples: &[u64], (counts, time): (&[Counts], Duration)) -> Result<bool> {
+    /// `samples` are original addresses, and `counts` were taken in `time`. Returns whether new code is urgent.
+    pub fn note(&mut self, target: &Target, samples: &[u64], (counts, time): (&[Counts], Duration)) -> Result<bool> {
         let mut piles: FxHashMap<u64, usize> = FxHashMap::default();
         samples.iter().for_each(|&at| *piles.entry(at).or_default() += 1);
         let share = |pile: usize| pile as f64 / samples.len() as f64;
@@ -46,9 +47,10 @@ impl Prefetches {
         if piles.is_empty() && self.stalls.places.is_empty() {
             return Ok(false);
         }
-        let is_large = process.status().and_then(|status| status.vmrss).is_some_and(|kb| kb * 1024 >= LEAST_RESIDENT);
-        if process.mappings()?.iter().any(may_be_a_device) {
-            self.stalls.places.clear();
+        let is_large =
+            target.process.status().and_then(|status| status.vmrss).is_some_and(|kb| kb * 1024 >= LEAST_RESIDENT);
+        if !are_safe_in(target)? {
+            return Ok(std::mem::take(self).are_in_use());
         } else if is_large && self.stalls.places.len() + piles.len() <= MOST_STALLS {
             self.stalls.places.extend(piles.keys());
             return Ok(piles.values().any(|&pile| share(pile) >= URGENT_SHARE));
@@ -95,7 +97,12 @@ impl Prefetches {
     }
 }
 
-/// A probe reads ahead within a page, and a device can act on being read.
+/// A probe reads ahead within a page, and a device can act on being read. It also writes further down the stack than a
+/// guard does, and a coroutine's stack may have no room to spare.
+pub(crate) fn are_safe_in(target: &Target) -> Result<bool> {
+    Ok(!reclaim::switches_stacks(target) && !target.process.mappings()?.iter().any(may_be_a_device))
+}
+
 fn may_be_a_device(mapping: &Mapping) -> bool {
     const DEVICES: [&str; 3] = ["/dev/", "/sys/", "/proc/"];
     const MEMORY: [&str; 3] = ["/dev/shm/", "/dev/zero", "/dev/hugepages/"];

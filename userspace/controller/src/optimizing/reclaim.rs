@@ -161,7 +161,7 @@ fn can_be_parked(target: &Target, owner: Owner) -> bool {
 }
 
 /// Whether it is known to have coroutines. It may then keep a parked stack where no search finds it: packed, or in a file.
-fn switches_stacks(target: &Target) -> bool {
+pub(super) fn switches_stacks(target: &Target) -> bool {
     // Every C library has `longjmp`, and OpenSSL can run jobs on stacks of their own, which it never moves.
     let is_common = |module: &Module| unwinder::is_c_library(&module.image) || module.name().starts_with("libcrypto.");
     let has_contexts = |module: &Module| {

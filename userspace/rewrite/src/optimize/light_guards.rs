@@ -93,7 +93,9 @@ impl<'a> Pass<'_, 'a> {
         let plans = starts.take(MAX_INSTRUCTIONS).filter_map(|(start, link, index)| {
             let shared = (link + 1..links.len()).find(|&later| !self.is_private(links[later].node));
             let is_worthwhile = shared.is_none_or(|shared| links[shared - 1].count * 2 >= node.count);
-            if !is_worthwhile || self.has_site_from(links[link].node, index + 1) {
+            // A duplicate's edges could close a loop that is carried all the way round.
+            let is_open = shared.is_none() || self.graph.nodes[links[link].node].edits().carried_from != Some(0);
+            if !is_worthwhile || !is_open || self.has_site_from(links[link].node, index + 1) {
                 return None;
             }
             let snapshot = Snapshot::plan(&knowledge_after(&steps[start..])?, &transfer, flags_share)?;

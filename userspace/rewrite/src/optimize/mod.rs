@@ -143,6 +143,7 @@ pub struct Optimized {
     pub sites: Vec<u64>,
     /// Those of them that should lead to the copy of the call itself, by `runtime::call_doors`.
     pub looped_calls: Vec<u64>,
+    pub has_prefetches: bool,
     /// These are at the start of `Options::counters`,
     pub dials: Vec<Dial>,
     /// and the counters of these come next.
@@ -169,7 +170,8 @@ impl Optimized {
         let guesses = self.guesses.iter().map(guess).collect::<Result<_, EmitError>>()?;
         let dial = |old: &Dial| Ok(Dial { site: moved(old.site)?, at: moved(old.at)? });
         let dials = self.dials.iter().map(dial).collect::<Result<_, EmitError>>()?;
-        Ok(Self { fragment: self.fragment.relocate(new_base, &map)?, sites, looped_calls, dials, guesses, dump: None })
+        let (fragment, has_prefetches) = (self.fragment.relocate(new_base, &map)?, self.has_prefetches);
+        Ok(Self { fragment, sites, looped_calls, has_prefetches, dials, guesses, dump: None })
     }
 }
 
@@ -201,8 +203,9 @@ pub fn optimize_with_pauses(
     let (asm, guesses) = emit::emit(room, &graph, &order, (options, &dials), pause)?;
     pause();
     let (sites, looped_calls) = entries::sites(&graph);
+    let has_prefetches = graph.nodes.iter().any(|node| !node.edits().probes.is_empty());
     // A large graph and the finished code need not be in memory together.
     drop((graph, order));
     pause();
-    Ok(Optimized { fragment: asm.finish()?.0, sites, looped_calls, dials, guesses, dump })
+    Ok(Optimized { fragment: asm.finish()?.0, sites, looped_calls, has_prefetches, dials, guesses, dump })
 }

@@ -123,8 +123,6 @@ impl Emitter<'_> {
                 })
             }
             Probe::Prefetch(ref prefetch) => {
-                // A way in must not pass it by.
-                asm.replaces(insn.at);
                 if prefetch.code.element.is_some() {
                     touch(asm, insn.at, &next)?;
                 }

@@ -10,18 +10,19 @@ use super::probe::{Captured, Code as ProbeCode, Probe, Step, TEMPORARIES};
 use crate::optimize::graph::NodeId;
 use crate::optimize::snapshot::part;
 use crate::regs::Regs;
+use crate::runtime::RED_ZONE;
 
 const MAX_ACCESSES: usize = 3;
 const MAX_STEPS: usize = 32;
-const MAX_CAPTURES: usize = 8;
+const MAX_CAPTURES: usize = 6;
 /// The processor follows a smaller stride by itself.
 const LEAST_STRIDE: u32 = 128;
-/// How far the stack pointer may move between a probe and a capture.
-const MAX_STACK_MOVE: i32 = 96;
-/// The first word for captures, from the probe's stack pointer. It is below every red zone, and what a probe saves.
-const FIRST_SLOT: i32 = -320;
+/// How far the stack pointer may move between a probe and a capture, whose slot must stay below the red zone.
+const MAX_STACK_MOVE: i32 = 64;
+/// The first word for captures, from the probe's stack pointer. It is just below all that a probe saves.
+const FIRST_SLOT: i32 = -RED_ZONE - 8 * (TEMPORARIES.len() as i32 + 1);
 /// Prefetches take turns at this many sets of slots, so that those of nested loops seldom overwrite each other's.
-const LANES: usize = 3;
+const LANES: usize = 2;
 
 pub(super) struct Slice {
     /// The node and the index of the instruction that the probe comes before.
