@@ -1,4 +1,4 @@
-"""One round per input line of a library's loop that waits for memory. The argument says which."""
+"""One round per input line of a library's loop that waits for memory. The argument is "search" or a join's keys."""
 
 # mypy: disable-error-code="import-not-found, import-untyped"
 import sys
@@ -12,10 +12,10 @@ from scipy.sparse import csgraph
 dice = np.random.default_rng(1)
 
 
-def join() -> Callable[[], int]:
-    """Looks up orders' customers in the hash table of an index."""
-    customers = pd.Index(dice.permutation(40_000_000)[:8_000_000])
-    orders = dice.integers(0, 40_000_000, 12_000_000)
+def join(highest: int) -> Callable[[], int]:
+    """Looks up orders' customers, whose numbers are below `highest`, in the hash table of an index."""
+    customers = pd.Index(dice.permutation(highest)[:8_000_000])
+    orders = dice.integers(0, highest, 12_000_000)
 
     def one_round() -> int:
         first = int(dice.integers(0, len(orders) - 1_000_000))
@@ -38,6 +38,6 @@ def search() -> Callable[[], int]:
     return one_round
 
 
-work = {"join": join, "search": search}[sys.argv[1]]()
+work = search() if sys.argv[1] == "search" else join(int(sys.argv[1]))
 for _ in sys.stdin:
     print(work(), "\nROUND_END", flush=True)

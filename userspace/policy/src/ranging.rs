@@ -9,7 +9,7 @@ use crate::estimate::{Pair, Slice, Speedup, estimate};
 const DISTANCES: [u32; 4] = [0, 6, 16, 48];
 const LEAST_TURNS: usize = 8;
 const MOST_TURNS: usize = 40;
-/// A prefetch that is switched off still costs something, which the comparison does not show.
+/// Counting slows the loop either way, and captures stay on, so a small gain here can be a loss.
 const LEAST_GAIN: f64 = 1.06;
 
 pub struct Ranging {

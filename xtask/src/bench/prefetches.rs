@@ -10,8 +10,9 @@ use crate::packages;
 
 pub const SECTION: Section = Section { name: "prefetches", title: "Prefetches", prepare, measure };
 /// Each with its argument for the driver.
-const LOADS: [(&str, &str); 2] = [
-    ("pandas: a hash join with 8 million keys", "join"),
+const LOADS: [(&str, &str); 3] = [
+    ("pandas: a hash join on 8 million serial numbers", "8000000"),
+    ("The same on scattered keys, of which a fifth match", "40000000"),
     ("SciPy: a breadth-first search of 64 million edges", "search"),
 ];
 

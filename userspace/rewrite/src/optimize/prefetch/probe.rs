@@ -111,10 +111,9 @@ impl Emitter<'_> {
                 asm.encode(&Instruction::with2(Op::Mov_rm64_r64, on_stack(slot), register)?)
             }
             Probe::Capture { what: Captured::Operand, slot } => {
-                let dead = TEMPORARIES[..5].iter().copied().find(|&register| !insn.live.meets(Regs::of(register)));
-                let (register, size) = (dead.unwrap_or(Register::RAX), next.memory_size().size());
+                let size = next.memory_size().size();
                 touch(asm, insn.at, &next)?;
-                borrowing(asm, insn.at, &[register][..usize::from(dead.is_none())], |asm, depth| {
+                with_register(asm, insn, |asm, register, depth| {
                     let code = [Op::Movzx_r32_rm8, Op::Movzx_r32_rm16, Op::Mov_r32_rm32, Op::Mov_r64_rm64]
                         [size.ilog2() as usize];
                     let load = |memory: MemoryOperand| Instruction::with2(code, part(register, size.max(4)), memory);
@@ -123,10 +122,20 @@ impl Emitter<'_> {
                 })
             }
             Probe::Prefetch(ref prefetch) => {
+                let done = asm.label();
+                if let Distance::Dial(dial) = prefetch.distance {
+                    // The dial compares the loop with the probe and without it, so both count at the same cost.
+                    with_register(asm, insn, |asm, register, _| count(asm, dial, register))?;
+                    asm.probe(insn.at, 0);
+                    asm.rip(&[0x48, 0x83, 0x3d], Place::Address(dial.at), &[0]); // cmp qword [dial], 0
+                    asm.jump(Some(cc::EQUAL), To::Label(done));
+                }
                 if prefetch.code.element.is_some() {
                     touch(asm, insn.at, &next)?;
                 }
-                borrowing(asm, insn.at, &prefetch.code.saved, |asm, depth| prefetch.emit(asm, depth))
+                borrowing(asm, insn.at, &prefetch.code.saved, |asm, depth| prefetch.emit(asm, depth))?;
+                asm.bind(done);
+                Ok(())
             }
         }
     }
@@ -135,14 +144,8 @@ impl Emitter<'_> {
 impl Prefetch {
     /// The stack pointer is `depth` below the original's.
     fn emit(&self, asm: &mut Asm, depth: i32) -> Result<(), EmitError> {
-        let (Code { operand, stride, last_address, element, pair: [here, ahead], .. }, done) =
-            (self.code.clone(), asm.label());
+        let Code { operand, stride, last_address, element, pair: [here, ahead], .. } = self.code;
         asm.encode(&Instruction::with2(Op::Lea_r64_m, here, lowered(operand, depth))?)?;
-        if let Distance::Dial(dial) = self.distance {
-            count(asm, dial, ahead)?;
-            asm.rip(&[0x48, 0x83, 0x3d], Place::Address(dial.at), &[0]); // cmp qword [dial], 0
-            asm.jump(Some(cc::EQUAL), To::Label(done));
-        }
         match (stride, self.distance) {
             (Some(stride), Distance::Fixed(iterations)) => {
                 let sum = MemoryOperand::with_base_displ(here, stride.wrapping_mul(iterations as i32).into());
@@ -190,7 +193,6 @@ impl Prefetch {
             }
             asm.encode(&instruction)?;
         }
-        asm.bind(done);
         Ok(())
     }
 }
@@ -243,6 +245,17 @@ fn touch(asm: &mut Asm, at: u64, next: &Instruction) -> Result<(), EmitError> {
         |memory| Instruction::with2(code[next.memory_size().size().ilog2() as usize], memory, 0),
         1,
     )
+}
+
+/// Like `borrowing`, for one register of its choice that no unwind row reads.
+fn with_register(
+    asm: &mut Asm,
+    next: &Insn,
+    write: impl FnOnce(&mut Asm, Register, i32) -> Result<(), EmitError>,
+) -> Result<(), EmitError> {
+    let dead = TEMPORARIES[..5].iter().copied().find(|&register| !next.live.meets(Regs::of(register)));
+    let register = dead.unwrap_or(Register::RAX);
+    borrowing(asm, next.at, &[register][..usize::from(dead.is_none())], |asm, depth| write(asm, register, depth))
 }
 
 /// Keeps `registers` below the red zone while `write`'s code runs, and tells that how far the stack pointer has moved.

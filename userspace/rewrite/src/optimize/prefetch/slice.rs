@@ -126,7 +126,9 @@ impl Slice {
         }
         // Backwards: only what those addresses need.
         let (mut needed, mut is_repeated, mut kept) = (Regs::NONE, vec![false; holds.len()], Regs::NONE);
+        let mut needed_after = vec![Regs::NONE; holds.len()];
         for (index, item) in cycle.0.iter().enumerate().take(holds.len()).rev() {
+            needed_after[index] = needed;
             is_repeated[index] = is_derived[index] && item.insn.effects.writes.meets(needed);
             let mut inputs = Vec::new();
             if is_repeated[index] {
@@ -151,6 +153,7 @@ impl Slice {
             if is_repeated[index] {
                 builder.repeat(index, holds)?;
             }
+            builder.names.retain(|&(theirs, _)| needed_after[index].meets(Regs::of(theirs)));
         }
         let element = builder.cycle.0[0].instruction;
         builder.finish(Some(element.memory_size().size()), &accesses)
@@ -203,6 +206,8 @@ struct Builder {
     kept: Regs,
     /// Each register of the loop's that the probe computes, with the one that it uses for that.
     names: Vec<(Register, Register)>,
+    /// All that it has used so.
+    used: Vec<Register>,
     steps: Vec<Step>,
     captures: Vec<((NodeId, usize), Probe)>,
     /// How far the stack pointer has moved since the probe, if that is known.
@@ -213,7 +218,16 @@ struct Builder {
 impl Builder {
     fn new(cycle: Cycle, kept: Regs, lane: usize) -> Self {
         let first_slot = FIRST_SLOT - 8 * ((1 + MAX_CAPTURES) * (lane % LANES)) as i32;
-        Self { cycle, kept, names: Vec::new(), steps: Vec::new(), captures: Vec::new(), stack: Some(0), first_slot }
+        Self {
+            cycle,
+            kept,
+            names: Vec::new(),
+            used: Vec::new(),
+            steps: Vec::new(),
+            captures: Vec::new(),
+            stack: Some(0),
+            first_slot,
+        }
     }
 
     /// Is called for each item in turn.
@@ -230,16 +244,15 @@ impl Builder {
         self.cycle.0[0].insn.live.meets(Regs::of(register))
     }
 
-    /// A register that the probe does not use otherwise. One that is dead need not be saved.
+    /// A register that the probe does not use otherwise. One that is dead or was used before costs no save.
     fn spare(&self, also_without: Regs) -> Option<Register> {
         let is_free = |register: &Register| {
             !(self.kept | also_without).meets(Regs::of(*register))
                 && self.names.iter().all(|(_, ours)| ours != register)
         };
-        TEMPORARIES
-            .into_iter()
-            .filter(is_free)
-            .min_by_key(|&register| (self.is_live(register), register == Register::RCX))
+        TEMPORARIES.into_iter().filter(is_free).min_by_key(|register| {
+            (self.is_live(*register) && !self.used.contains(register), *register == Register::RCX)
+        })
     }
 
     fn name(&mut self, register: Register) -> Option<Register> {
@@ -250,6 +263,7 @@ impl Builder {
         let keeps_place = register == Register::RCX && !self.kept.meets(Regs::of(register));
         let ours = if keeps_place { register } else { self.spare(Regs::of(Register::RCX))? };
         self.names.push((register, ours));
+        self.used.extend((!self.used.contains(&ours)).then_some(ours));
         Some(ours)
     }
 
@@ -319,11 +333,11 @@ impl Builder {
         // These two are done with once the element has been read.
         let early = self.steps.iter().take_while(|step| !matches!(step, Step::Element(_)));
         let early = early.fold(Regs::NONE, |set, step| set | Regs::of(step.instruction().op0_register()));
-        let mut temporaries: Vec<Register> = self.names.iter().map(|&(_, ours)| ours).collect();
+        let mut temporaries = self.used.clone();
         let mut pair: Vec<Register> =
             temporaries.iter().copied().filter(|&it| !early.meets(Regs::of(it))).take(2).collect();
         while pair.len() < 2 {
-            pair.push(self.spare(pair.iter().fold(Regs::NONE, |set, &it| set | Regs::of(it)))?);
+            pair.push(self.spare(temporaries.iter().fold(Regs::NONE, |set, &it| set | Regs::of(it)))?);
             temporaries.extend(pair.last());
         }
         temporaries.retain(|&register| self.is_live(register));
