@@ -59,3 +59,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The agent on {{ $labels.instance }} keeps failing. See its log."
+      - alert: ReoptPodsStale
+        expr: reopt_pods_stale == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} cannot list its node's pods, so it sees no change in them."

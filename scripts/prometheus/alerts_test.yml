@@ -113,3 +113,14 @@ tests:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations:
               summary: "The agent on a keeps failing. See its log."
+  - interval: 1m
+    input_series:
+      - {series: 'reopt_pods_stale{instance="a"}', values: 0x9 1x30}
+    alert_rule_test:
+      - {alertname: ReoptPodsStale, eval_time: 9m, exp_alerts: []}
+      - alertname: ReoptPodsStale
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: "The agent on a cannot list its node's pods, so it sees no change in them."

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 
 use crate::support::{Build, Child, Held, Process, Reopt, Server, Signal, StateFolder, Target, wait_until};
 
+mod pods;
 mod steering;
 
 struct Site(TempDir);
@@ -46,10 +47,7 @@ impl Site {
     }
 
     fn start(&self) -> Agent {
-        let mut agent = Agent { reopt: self.launch(""), address: String::new() };
-        agent.address = agent.event("listening")["message"].as_str().unwrap().split('/').nth(2).unwrap().to_owned();
-        agent.event("started");
-        agent
+        Agent::started(self.launch(""))
     }
 
     #[track_caller]
@@ -67,6 +65,13 @@ impl Site {
 }
 
 impl Agent {
+    fn started(reopt: Reopt) -> Self {
+        let mut agent = Self { reopt, address: String::new() };
+        agent.address = agent.event("listening")["message"].as_str().unwrap().split('/').nth(2).unwrap().to_owned();
+        agent.event("started");
+        agent
+    }
+
     #[track_caller]
     fn event(&mut self, name: &str) -> Value {
         serde_json::from_str(&self.reopt.progress(&format!("\"event\":\"{name}\""))).unwrap()

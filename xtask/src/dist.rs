@@ -1,4 +1,4 @@
-//! `cargo xtask dist`: builds a static binary, and a .deb, an rpm and an OCI image of it, in `target/dist`.
+//! `cargo xtask dist`: builds a static binary, a .deb, an rpm and an OCI image of it, and the Helm chart, in `target/dist`.
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 
 use crate::{host, packages};
 
-/// Build a static binary, a .deb and an rpm with manual pages and shell completions, and an OCI image
+/// Build a static binary, a .deb and an rpm with manual pages and shell completions, an OCI image and a Helm chart
 #[derive(clap::Args)]
 pub struct Args {
     /// The Cargo profile to build with
@@ -27,7 +27,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     let binary = folder.join(concat!("reopt-", env!("CARGO_PKG_VERSION"), "-x86_64-linux"));
     sh.copy_file(build_static(sh, &args.profile)?, &binary)?;
     let mut files = vec![binary.clone()];
-    for kind in ["deb", "rpm", "image"] {
+    for kind in ["deb", "rpm", "image", "chart"] {
         files.push(cmd!(sh, "packaging/build-{kind}.sh {binary} {folder}").read()?.into());
     }
     let names = names(&files);
@@ -48,7 +48,7 @@ fn names(files: &[PathBuf]) -> Vec<&OsStr> {
 }
 
 /// Only the last link differs from an ordinary build's, so every library that one has compiled is used again.
-fn build_static(sh: &Shell, profile: &str) -> Result<PathBuf> {
+pub fn build_static(sh: &Shell, profile: &str) -> Result<PathBuf> {
     let cargo = ["--locked", "--package=reopt", "--bin=reopt", "--message-format=json-render-diagnostics"];
     let rustc = ["-Ctarget-feature=+crt-static", "-Cstrip=symbols"];
     let messages = cmd!(sh, "cargo rustc --profile {profile} {cargo...} -- {rustc...}").read()?;

@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{host, packages};
+use crate::{host, kubernetes, packages};
 
 /// Pinned, so that a new release of a linter never fails code that has not changed.
 const PYTHON_TOOLS: [&str; 3] = ["ruff==0.17.8", "mypy==2.5.0", "types-gdb==16.3.0.20260712"];
 /// The crates in `userspace/` whose files may form no import circle.
 const LAYERED_CRATES: [&str; 3] = ["policy", "controller", "process"];
 
-/// Lint the shell, C, C++, Python and JavaScript code, the playbooks and the shop's Rust, and find import circles
+/// Lint the shell, C, C++, Python and JavaScript code, the playbooks, the chart and the shop's Rust, and find import circles
 #[derive(clap::Args)]
 pub struct Args {
     /// Only look for import circles
@@ -33,6 +33,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     c_and_cxx(sh)?;
     python(sh)?;
     playbooks(sh)?;
+    chart(sh)?;
     torture_programs(sh)?;
     go(sh)?;
     javascript(sh)?;
@@ -90,6 +91,11 @@ fn playbooks(sh: &Shell) -> Result<()> {
     let said = [output.stdout, output.stderr].concat();
     anyhow::ensure!(output.status.success(), "ansible-lint disagrees:\n{}", String::from_utf8_lossy(&said));
     Ok(())
+}
+
+fn chart(sh: &Shell) -> Result<()> {
+    let (helm, values) = (kubernetes::helm(sh)?, "image.repository=reopt,metrics.enabled=true,metrics.operator=true");
+    Ok(cmd!(sh, "{helm} lint --strict --set {values} packaging/chart").run()?)
 }
 
 fn javascript(sh: &Shell) -> Result<()> {

@@ -6,6 +6,7 @@ mod demo;
 mod dist;
 mod host;
 mod job;
+mod kubernetes;
 mod lint;
 mod packages;
 mod test;
@@ -26,6 +27,7 @@ enum Task {
     BuildEbpf(build_ebpf::Args),
     Demo(demo::Args),
     Dist(dist::Args),
+    Kubernetes(kubernetes::Args),
     Lint(lint::Args),
     Test(test::Args),
     Torture(torture::Args),
@@ -38,6 +40,7 @@ fn run(task: Task) -> Result<()> {
         Task::BuildEbpf(args) => build_ebpf::run(sh, &args),
         Task::Demo(args) => demo::run(sh, &args),
         Task::Dist(args) => dist::run(sh, &args),
+        Task::Kubernetes(args) => kubernetes::run(sh, &args),
         Task::Lint(args) => lint::run(sh, &args),
         Task::Test(args) => test::run(sh, &args),
         Task::Torture(args) => torture::run(sh, &args),

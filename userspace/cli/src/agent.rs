@@ -1,10 +1,13 @@
 //! `reopt agent`: a family whose rules come from a file, with a store, a log and metrics.
 
+mod api_server;
+mod background;
 mod check;
 mod config;
 pub mod control;
 mod log;
 mod metrics;
+mod pods;
 mod server;
 mod store;
 
@@ -15,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use reopt_controller::Tuning;
-use reopt_controller::family::{Event, EventKind, Family, Host, Settings};
+use reopt_controller::family::{Containers, Event, EventKind, Family, Host, Settings};
 use reopt_process::Signals;
 use reopt_profile::Profile;
 
@@ -23,6 +26,7 @@ use self::config::Config;
 use self::control::Control;
 use self::log::Level;
 use self::metrics::Figures;
+use self::pods::Pods;
 use self::server::Server;
 use self::store::Store;
 use crate::units::count;
@@ -53,14 +57,21 @@ struct Agent<'a> {
     records: Records,
     server: Option<Server>,
     control: Control,
+    containers: Containers,
+    /// From the first rule for pods on.
+    pods: Option<Pods>,
     /// It is to restore everything, and has yet to say that it has.
     is_restoring: bool,
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     if arguments.check {
-        let config = Config::load(&arguments.config)?;
+        let containers = Containers::default();
+        let config = Config::load(&arguments.config, &containers)?;
         crate::say(format_args!("{} is valid, with {}", arguments.config.display(), count(config.rules.len(), "rule")));
+        if config.has_pod_rules() {
+            containers.set(pods::list()?);
+        }
         return check::list_matches(&config.rules).map(|()| ExitCode::SUCCESS);
     }
     let signals = Signals::for_service()?;
@@ -74,6 +85,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mut published: Option<Instant> = None;
     loop {
         agent.watch_kill_switch();
+        agent.pods.iter_mut().for_each(|pods| pods.tell(&mut agent.family));
         agent.family.step(&mut agent.records);
         agent.control.serve(&mut agent.family);
         if agent.is_restoring && agent.family.changed() == 0 {
@@ -100,7 +112,9 @@ impl<'a> Agent<'a> {
     /// One that cannot start first restores what its predecessor left, which nobody would watch.
     fn start(path: &'a Path) -> Result<Self> {
         let name = std::path::absolute(path).with_context(|| path.display().to_string())?;
-        let (config, tuning) = (Config::load(path), reopt_controller::tuning()?);
+        let containers = Containers::default();
+        let (config, tuning) = (Config::load(path, &containers), reopt_controller::tuning()?);
+        let pods = config.as_ref().is_ok_and(Config::has_pod_rules).then(|| Pods::follow(&containers)).transpose();
         // Even with everything off, the rules say which processes a predecessor may have changed.
         let all_rules = |config: &Config| Settings { rules: config.rules.clone(), ..config.settings() };
         let mut settings = config.as_ref().map_or_else(|_| Settings::default(), all_rules);
@@ -110,9 +124,15 @@ impl<'a> Agent<'a> {
         let prepared = config.and_then(|config| {
             resumed?;
             reopt_process::kernel::check()?;
-            Ok((config.listen.map(Server::start).transpose()?, Store::open(&config.store)?, Control::open()?, config))
+            Ok((
+                pods?,
+                config.listen.map(Server::start).transpose()?,
+                Store::open(&config.store)?,
+                Control::open()?,
+                config,
+            ))
         });
-        let (server, store, control, config) =
+        let (pods, server, store, control, config) =
             prepared.inspect_err(|_| _ = leave(&mut family, &mut |event| log::event(&event)))?;
         let records = Records { store, figures: Figures::default() };
         log::write(Level::Info, "started", &format!("following {}", count(config.rules.len(), "rule")));
@@ -123,7 +143,8 @@ impl<'a> Agent<'a> {
         if let Some(why) = crate::store::distrust(&records.store.files) {
             log::write(Level::Warning, "note", &why);
         }
-        let mut agent = Self { path, config, tuning, family, records, server, control, is_restoring: false };
+        let mut agent =
+            Self { path, config, tuning, family, records, server, control, containers, pods, is_restoring: false };
         agent.apply();
         Ok(agent)
     }
@@ -141,13 +162,22 @@ impl<'a> Agent<'a> {
     }
 
     fn watch_kill_switch(&mut self) {
-        let is_killed = self.config.kill_switch.symlink_metadata().is_ok();
+        let found = self.config.kill_switches.iter().find(|path| path.symlink_metadata().is_ok()).cloned();
+        let is_killed = found.is_some();
         if is_killed != std::mem::replace(&mut self.records.figures.is_killed, is_killed) {
             self.apply();
-            let path = self.config.kill_switch.display();
-            match is_killed {
-                true => log::write(Level::Warning, "kill_switch_on", &format!("{path} exists: restoring everything")),
-                false => log::write(Level::Info, "kill_switch_off", &format!("{path} does not exist: resuming")),
+            let all: Vec<_> = self.config.kill_switches.iter().map(|path| path.to_string_lossy()).collect();
+            match found {
+                Some(path) => log::write(
+                    Level::Warning,
+                    "kill_switch_on",
+                    &format!("{} exists: restoring everything", path.display()),
+                ),
+                None => log::write(
+                    Level::Info,
+                    "kill_switch_off",
+                    &format!("{} does not exist: resuming", all.join(" or ")),
+                ),
             }
         }
     }
@@ -155,16 +185,19 @@ impl<'a> Agent<'a> {
     /// Changes nothing unless all of the new configuration can be had.
     fn reload(&mut self) {
         let prepare = || -> Result<_> {
-            let config = Config::load(self.path)?;
+            let config = Config::load(self.path, &self.containers)?;
+            let pods =
+                (config.has_pod_rules() && self.pods.is_none()).then(|| Pods::follow(&self.containers)).transpose()?;
             let store = Store::open(&config.store)?;
             let is_moved = config.listen != self.config.listen;
             let server = is_moved.then(|| config.listen.map(Server::start).transpose()).transpose()?;
-            Ok((config, store, server))
+            Ok((config, store, server, pods))
         };
         let prepared = prepare();
         self.records.figures.is_config_stale = prepared.is_err();
         match prepared {
-            Ok((config, store, server)) => {
+            Ok((config, store, server, pods)) => {
+                self.pods = self.pods.take().or(pods);
                 self.server = server.unwrap_or_else(|| self.server.take());
                 self.records.store.replace(store);
                 self.config = config;
@@ -180,8 +213,12 @@ impl<'a> Agent<'a> {
         }
     }
 
-    fn publish(&self) {
+    fn publish(&mut self) {
         if let Some(server) = &self.server {
+            if let Some(pods) = &mut self.pods {
+                (self.records.figures.are_pods_stale, self.records.figures.tenants) =
+                    (pods.is_stale(), pods.tenants(&self.family));
+            }
             server.publish(metrics::render(&self.family.overview(), &self.records.figures, &self.records.store));
         }
     }

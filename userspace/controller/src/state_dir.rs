@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
 use crate::error::{Error, Result};
@@ -25,6 +25,10 @@ pub(crate) fn create() -> io::Result<PathBuf> {
     }
     let found = fs::symlink_metadata(&path)?;
     if found.is_dir() && found.uid() == reopt_process::effective_user() && found.mode() & 0o022 == 0 {
+        // Its files hold other processes' addresses, and the kubelet makes a host's folder readable to all.
+        if found.mode() & 0o077 != 0 {
+            fs::set_permissions(&path, fs::Permissions::from_mode(0o700))?;
+        }
         return Ok(path);
     }
     Err(io::Error::other("the state folder must be a folder that this user owns and nobody else can write to"))

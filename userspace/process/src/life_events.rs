@@ -1,10 +1,12 @@
 //! The births and deaths of processes that are not our children.
 
+use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
 use nix::sys::socket::{MsgFlags, NetlinkAddr, bind, recvfrom, send, setsockopt, sockopt};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::{Facts, Process};
 
@@ -37,8 +39,19 @@ pub enum LifeEvent {
 pub struct LifeEvents(OwnedFd);
 
 impl LifeEvents {
-    /// `None` without the right, or in a container.
+    /// `None` without the right, or in a container that has its own process IDs.
     pub fn subscribe() -> Option<Self> {
+        // Only the host's network namespace has the connector. A socket stays in the namespace where it was made, so a
+        // thread goes there for it, and a pod keeps a network of its own.
+        let from_host = || {
+            let theirs = File::open("/proc/1/ns/net").ok()?;
+            move_into_link_name_space(theirs.as_fd(), Some(LinkNameSpaceType::Network)).ok()?;
+            Self::subscribe_here()
+        };
+        Self::subscribe_here().or_else(|| std::thread::Builder::new().spawn(from_host).ok()?.join().ok()?)
+    }
+
+    fn subscribe_here() -> Option<Self> {
         let kind = libc::SOCK_DGRAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
         // SAFETY: socket takes integers and touches no memory. nix's wrapper does not know the protocol.
         let fd = Errno::result(unsafe { libc::socket(libc::AF_NETLINK, kind, libc::NETLINK_CONNECTOR) }).ok()?;

@@ -1,12 +1,13 @@
 //! The agent's TOML file. Every mistake in it is reported with its line.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use reopt_controller::family::{Mode, Rule, Settings};
+use reopt_controller::family::{Containers, Mode, PodCondition, Rule, Settings};
 use reopt_controller::{Limits, Options, Selection, Terms};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
@@ -15,13 +16,15 @@ use toml::Spanned;
 use crate::{limits, units};
 
 const VERSION: u64 = 1;
+const POD_ADDRESS_VARIABLE: &str = "POD_IP";
 const MOST_BYTES: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct Config {
     pub rules: Vec<Rule>,
     pub is_off: bool,
-    pub kill_switch: PathBuf,
+    /// Any of them is enough.
+    pub kill_switches: Vec<PathBuf>,
     pub listen: Option<SocketAddr>,
     pub store: StoreTable,
     limits: LimitsTable,
@@ -34,7 +37,8 @@ struct File {
     _version: u64,
     #[serde(default)]
     mode: Mode,
-    kill_switch: Option<Absolute>,
+    #[serde(default, deserialize_with = "paths")]
+    kill_switch: Vec<PathBuf>,
     metrics: Option<MetricsTable>,
     #[serde(default)]
     store: StoreTable,
@@ -47,7 +51,7 @@ struct File {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct MetricsTable {
-    #[serde(deserialize_with = "loopback")]
+    #[serde(deserialize_with = "listening_address")]
     listen: SocketAddr,
 }
 
@@ -78,6 +82,12 @@ struct MatchTable {
     exe: Option<Pattern>,
     cgroup: Option<Pattern>,
     unit: Option<Pattern>,
+    namespace: Option<Pattern>,
+    container: Option<Pattern>,
+    #[serde(default)]
+    labels: BTreeMap<String, String>,
+    #[serde(default)]
+    annotations: BTreeMap<String, String>,
     #[serde(default)]
     children: bool,
     #[serde(default)]
@@ -105,7 +115,7 @@ struct Size(#[serde(deserialize_with = "size")] u64);
 struct Speedup(#[serde(deserialize_with = "speedup")] f64);
 
 impl MatchTable {
-    fn into_rule(self, most: Mode) -> Rule {
+    fn into_rule(self, most: Mode, containers: &Containers) -> Rule {
         let texts = |patterns: Vec<Pattern>| patterns.into_iter().map(|pattern| pattern.0).collect();
         let terms = Terms {
             label: String::new(),
@@ -116,8 +126,20 @@ impl MatchTable {
             least_speedup: self.min_speedup.map(|it| it.0),
         };
         let [name, exe, cgroup, unit] = [self.name, self.exe, self.cgroup, self.unit].map(|given| given.map(|it| it.0));
-        let mut rule =
-            Rule { process: None, name, exe, cgroup, unit, children: self.children, mode: self.mode.max(most), terms };
+        let [namespace, container] = [self.namespace, self.container].map(|given| given.map(|it| it.0));
+        let (labels, annotations, among) = (self.labels, self.annotations, containers.clone());
+        let pod = Some(PodCondition { namespace, container, labels, annotations, among }).filter(|it| !it.is_empty());
+        let mut rule = Rule {
+            process: None,
+            name,
+            exe,
+            cgroup,
+            unit,
+            pod,
+            children: self.children,
+            mode: self.mode.max(most),
+            terms,
+        };
         if rule.terms != Terms::default() {
             rule.terms.label = rule.to_string();
         }
@@ -192,11 +214,30 @@ fn speedup<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
     })
 }
 
-fn loopback<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {
+/// One path, or a list.
+fn paths<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<PathBuf>, D::Error> {
+    let values = match toml::Value::deserialize(from)? {
+        toml::Value::Array(values) if values.is_empty() => return Err(D::Error::custom("the list cannot be empty")),
+        toml::Value::Array(values) => values,
+        one => vec![one],
+    };
+    let path = |value| Absolute::deserialize(value).map(|it| it.0);
+    values.into_iter().map(path).collect::<Result<_, _>>().map_err(|error| D::Error::custom(error.message()))
+}
+
+/// Loopback, unless it is asked for as `pod:PORT`.
+fn listening_address<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {
     let text = String::deserialize(from)?;
+    if let Some(port) = text.strip_prefix("pod:").and_then(|port| port.parse().ok()) {
+        let ip = std::env::var(POD_ADDRESS_VARIABLE).ok().and_then(|ip| ip.parse().ok());
+        let why =
+            || D::Error::custom(format!("{text:?} needs the pod's address in the variable {POD_ADDRESS_VARIABLE}"));
+        return ip.map(|ip| SocketAddr::new(ip, port)).ok_or_else(why);
+    }
     let address = text.parse().ok().filter(|address: &SocketAddr| address.ip().is_loopback());
-    address
-        .ok_or_else(|| D::Error::custom(format!("{text:?} is not a loopback address and port, like 127.0.0.1:19464")))
+    address.ok_or_else(|| {
+        D::Error::custom(format!("{text:?} is not a loopback address and port, like 127.0.0.1:19464, nor pod:PORT"))
+    })
 }
 
 fn read(path: &Path) -> Result<String> {
@@ -207,13 +248,14 @@ fn read(path: &Path) -> Result<String> {
 }
 
 impl Config {
-    pub fn load(path: &Path) -> Result<Self> {
+    /// Its rules for pods look among `containers`.
+    pub fn load(path: &Path, containers: &Containers) -> Result<Self> {
         let text = read(path).map_err(|error| anyhow!("{}: {error}", path.display()))?;
-        Self::parse(&text).map_err(|(line, why)| anyhow!("{}: line {line}: {why}", path.display()))
+        Self::parse(&text, containers).map_err(|(line, why)| anyhow!("{}: line {line}: {why}", path.display()))
     }
 
     /// Fails with a line's number and what is wrong there.
-    fn parse(text: &str) -> Result<Self, (usize, String)> {
+    fn parse(text: &str, containers: &Containers) -> Result<Self, (usize, String)> {
         #[derive(Deserialize)]
         struct Versioned {
             version: Option<Spanned<u64>>,
@@ -229,18 +271,28 @@ impl Config {
         }
         let file: File = toml::from_str(text).map_err(explain)?;
         let rule = |table: Spanned<MatchTable>| {
-            let (start, rule) = (table.span().start, table.into_inner().into_rule(file.mode));
-            let why = || (line(start), "a match needs at least one of name, exe, cgroup and unit".into());
+            let (start, rule) = (table.span().start, table.into_inner().into_rule(file.mode, containers));
+            let why = || {
+                (line(start), "a match needs at least one of name, exe, cgroup, unit, namespace, container, labels and annotations".into())
+            };
             Some(rule).filter(Rule::has_condition).ok_or_else(why)
         };
         Ok(Self {
             rules: file.matches.into_iter().map(rule).collect::<Result<_, _>>()?,
             is_off: file.mode == Mode::Off,
-            kill_switch: file.kill_switch.map_or_else(|| "/etc/reopt/disabled".into(), |path| path.0),
+            kill_switches: if file.kill_switch.is_empty() {
+                vec!["/etc/reopt/disabled".into()]
+            } else {
+                file.kill_switch
+            },
             listen: file.metrics.map(|table| table.listen),
             store: file.store,
             limits: file.limits,
         })
+    }
+
+    pub fn has_pod_rules(&self) -> bool {
+        self.rules.iter().any(|rule| rule.pod.is_some())
     }
 
     pub fn settings(&self) -> Settings {
@@ -256,13 +308,17 @@ impl Config {
 mod tests {
     use super::*;
 
+    fn parse(text: &str) -> Result<Config, (usize, String)> {
+        Config::parse(text, &Containers::default())
+    }
+
     #[test]
     fn the_version_1_sample_opens_whole() {
-        let config = Config::parse(include_str!("../../samples/v1.agent.toml")).unwrap();
+        let config = parse(include_str!("../../samples/v1.agent.toml")).unwrap();
         let Settings { rules, options: Options { limits, .. }, max_processes, .. } = config.settings();
         assert_eq!((limits.pause.as_millis(), limits.overhead, limits.memory_bytes), (2, 0.05, 64 << 20));
         assert_eq!((max_processes, config.store.max_size), (300, 1 << 30));
-        assert_eq!((config.kill_switch, config.listen), ("/run/no-reopt".into(), "[::1]:9000".parse().ok()));
+        assert_eq!((config.kill_switches, config.listen), (vec!["/run/no-reopt".into()], "[::1]:9000".parse().ok()));
         assert_eq!(rules.iter().map(|rule| rule.mode).collect::<Vec<_>>(), [Mode::Off, Mode::Optimize, Mode::Profile]);
         assert_eq!(rules[1], Rule { unit: Some("postgresql".into()), children: true, ..Rule::default() });
     }
@@ -272,23 +328,22 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let load = |len: u64| {
             std::fs::write(&file, format!("\u{feff}version = 1\r\n{}", "#".repeat(len as usize - 16))).unwrap();
-            Config::load(file.path())
+            Config::load(file.path(), &Containers::default())
         };
         assert_eq!(load(MOST_BYTES).unwrap().rules, []);
-        for refused in [load(MOST_BYTES + 1), Config::load(Path::new("/dev/zero"))] {
+        for refused in [load(MOST_BYTES + 1), Config::load(Path::new("/dev/zero"), &Containers::default())] {
             assert!(refused.unwrap_err().to_string().ends_with("too large: the file may hold 1 MiB"));
         }
     }
 
     #[test]
     fn the_packaged_file_matches_nothing() {
-        assert_eq!(Config::parse(include_str!("../../../../packaging/agent.toml")).unwrap().rules, []);
+        assert_eq!(parse(include_str!("../../../../packaging/agent.toml")).unwrap().rules, []);
     }
 
     #[test]
     fn no_rule_does_more_than_the_files_mode_allows() {
-        let parse =
-            |mode| Config::parse(&format!("version = 1\nmode = '{mode}'\n[[match]]\nname = 'a'\nmode = 'optimize'"));
+        let parse = |mode| parse(&format!("version = 1\nmode = '{mode}'\n[[match]]\nname = 'a'\nmode = 'optimize'"));
         assert_eq!(parse("profile").unwrap().settings().rules[0].mode, Mode::Profile);
         assert_eq!(parse("off").unwrap().settings().rules, []);
     }
@@ -307,9 +362,13 @@ mod tests {
             ("version = 1\n[limits]\nmax_memory = '1G'\nmax_overhead = 0.1", 4, "from 1% to 100%"),
             ("version = 1\n[[match]]\nname = 'a'\nmin_speedup = 0.05", 4, "from 1 to 10"),
             ("version = 1\n[[match]]\nname = 'a'\nmax_overhead = 0", 4, "from 1% to 100%"),
+            ("version = 1\n[[match]]\nlabels = {}", 2, "at least one of"),
+            ("version = 1\n[[match]]\nannotations = { a = true }", 3, "expected a string"),
+            ("version = 1\n\nkill_switch = ['/a', 'b']", 3, "absolute"),
+            ("version = 1\nkill_switch = []", 2, "cannot be empty"),
             ("version = 1\n[store]\npath = 'store'", 3, "absolute"),
         ] {
-            let (found, why) = Config::parse(text).unwrap_err();
+            let (found, why) = parse(text).unwrap_err();
             assert!(found == line && why.contains(part), "{text:?}: line {found}: {why}");
         }
     }

@@ -1,5 +1,6 @@
 //! The agent's metrics.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use reopt_controller::family::{BuildOverview, Overview, STANDINGS};
 
+use super::pods::Tenants;
 use super::store::Store;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -21,6 +23,8 @@ pub struct Figures {
     pub is_killed: bool,
     /// The last reload failed.
     pub is_config_stale: bool,
+    pub are_pods_stale: bool,
+    pub tenants: BTreeMap<Tenants, usize>,
 }
 
 type Labels = Vec<(&'static str, String)>;
@@ -59,6 +63,18 @@ pub fn render(overview: &Overview, figures: &Figures, store: &Store) -> String {
         phases.get_or_create(&vec![("phase", phase.into())]).set(count as i64);
     }
     registry.register("processes", "The processes that are followed", phases);
+    let tenants = Family::<Labels, Gauge>::default();
+    for (Tenants { namespace, pod, container, build_id, standing }, &count) in &figures.tenants {
+        let given = [
+            ("namespace", &namespace[..]),
+            ("pod", pod),
+            ("container", container),
+            ("build_id", build_id),
+            ("phase", STANDINGS[*standing]),
+        ];
+        tenants.get_or_create(&given.map(|(label, value)| (label, escape(value))).into()).set(count as i64);
+    }
+    registry.register("container_processes", "The processes that are followed in a pod's container", tenants);
     // One whose rule has got other terms has the labels of its successor.
     let builds = || overview.builds.iter().filter(|build| build.has_processes || build.terms_of.is_none());
     for (name, help, value) in BY_BUILD {
@@ -77,6 +93,11 @@ pub fn render(overview: &Overview, figures: &Figures, store: &Store) -> String {
         ("blocked_builds", "Builds that are left alone after a crash", store.blocked_builds() as i64),
         ("config_valid", "0 if the last reload failed", (!figures.is_config_stale).into()),
         ("kill_switch", "1 while the kill switch's file exists", figures.is_killed.into()),
+        (
+            "pods_stale",
+            "1 while rules need a Kubernetes API server that does not answer",
+            figures.are_pods_stale.into(),
+        ),
         ("store_bytes", "The size of the stored profiles and code", store.bytes() as i64),
     ] {
         registry.register(name, help, ConstGauge::new(value));

@@ -146,6 +146,20 @@ impl Family {
         (self.records.census.exempt, self.scanned) = (exempt, None);
     }
 
+    /// For when the rules may give another answer for any process, as when pods have changed.
+    pub fn match_again(&mut self) {
+        let census = &mut self.records.census;
+        census.seen.keys().copied().collect::<Vec<_>>().into_iter().for_each(|pid| census.look_again(pid));
+        self.scanned = None;
+    }
+
+    /// Each process that it works on, with its build ID and its index in `STANDINGS`.
+    pub fn members(&self) -> impl Iterator<Item = (&Facts, &str, usize)> {
+        let members = self.engine.members.iter();
+        members
+            .filter_map(|(&pid, it)| Some((&it.facts, &it.build_id[..], self.engine.policy().standing(pid)? as usize)))
+    }
+
     /// Whether it works on the process, or has yet to restore it.
     pub fn holds(&self, pid: i32) -> bool {
         self.engine.members.contains_key(&pid)

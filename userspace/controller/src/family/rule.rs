@@ -14,6 +14,7 @@ use wildmatch::WildMatch;
 
 use super::characters::characters;
 use super::groups;
+use super::pods::PodCondition;
 use crate::error::Result;
 use crate::options::Terms;
 
@@ -28,6 +29,7 @@ pub struct Rule {
     /// Those below it count too.
     pub cgroup: Option<String>,
     pub unit: Option<String>,
+    pub pod: Option<PodCondition>,
     /// The descendants of a process that matches do too.
     pub children: bool,
     pub mode: Mode,
@@ -40,6 +42,7 @@ impl fmt::Display for Rule {
         let given = [("name", &self.name), ("exe", &self.exe), ("cgroup", &self.cgroup), ("unit", &self.unit)];
         let given = given.into_iter().filter_map(|(key, value)| Some(format!("{key} = {:?}", value.as_ref()?)));
         let all = self.process.map(|(pid, _)| format!("pid = {pid}")).into_iter().chain(given);
+        let all = all.chain(self.pod.as_ref().map(PodCondition::to_string));
         f.write_str(&all.chain(self.children.then(|| "children = true".into())).collect::<Vec<_>>().join(", "))
     }
 }
@@ -52,7 +55,9 @@ impl Rule {
     }
 
     pub fn has_condition(&self) -> bool {
-        self.process.is_some() || [&self.name, &self.exe, &self.cgroup, &self.unit].iter().any(|given| given.is_some())
+        self.process.is_some()
+            || self.pod.is_some()
+            || [&self.name, &self.exe, &self.cgroup, &self.unit].iter().any(|given| given.is_some())
     }
 }
 
@@ -71,7 +76,8 @@ impl Units {
     }
 }
 
-/// The first rule that the process matches, and the first that it matches and that covers its children.
+/// The first rule that the process matches, and the first that it matches and that covers its children. A rule that may
+/// hold, for a container that is still unknown, may be an exception to those after it, so then none counts.
 pub(super) fn matching(rules: &[Rule], units: &Units, facts: &Facts) -> (Option<usize>, Option<usize>) {
     let (exe, own_name) = (LazyCell::new(|| facts.executable()), LazyCell::new(|| proc_file::name(facts.pid)));
     let cgroups = LazyCell::new(|| facts.cgroups());
@@ -88,8 +94,18 @@ pub(super) fn matching(rules: &[Rule], units: &Units, facts: &Facts) -> (Option<
             && rule.cgroup.as_deref().is_none_or(|wanted| groups::is_within(&cgroups, wanted))
             && rule.unit.as_deref().is_none_or(|unit| units.has_member(unit, &cgroups))
     };
-    let first = rules.iter().position(holds);
-    (first, first.and_then(|first| (first..rules.len()).find(|&index| rules[index].children && holds(&rules[index]))))
+    let verdict = |rule: &Rule| match &rule.pod {
+        _ if !holds(rule) => Some(false),
+        Some(pod) => pod.holds(&cgroups),
+        None => Some(true),
+    };
+    let first_from = |start: usize, for_children: bool| {
+        let candidates = rules.iter().enumerate().skip(start).filter(|(_, rule)| rule.children || !for_children);
+        let (index, found) = candidates.map(|(index, rule)| (index, verdict(rule))).find(|it| it.1 != Some(false))?;
+        found.and(Some(index))
+    };
+    let first = first_from(0, false);
+    (first, first.and_then(|first| first_from(first, true)))
 }
 
 #[cfg(test)]

@@ -1,0 +1,1 @@
+../../../scripts/prometheus/alerts.yml
