@@ -4,12 +4,13 @@ use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
+use reopt_process::Facts;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{Build, Child, Held, Process, Reopt, Server, Signal, StateFolder, Target, wait_until};
+use crate::support::{Build, Cgroup, Child, Held, Process, Reopt, Server, Signal, StateFolder, Target, wait_until};
 
 mod pods;
 mod steering;
@@ -323,4 +324,26 @@ fn it_learns_a_containers_short_lived_program_whose_code_it_loads_with_no_rights
     }
     let log = agent.stop();
     assert!(log.contains("it was made in another container") && !log.contains("already traced"), "{log}");
+}
+
+/// The agent looks at a young process in every scan, and at an older one only with cause or in its turn.
+#[test]
+fn an_old_process_comes_and_goes_with_its_name_its_group_and_its_program() {
+    const WAITING: &str = "reopt_processes{phase=\"waiting\"}";
+    let name = Server::unique_name();
+    let group = Cgroup::new(&name);
+    let site = Site::new("profile", &format!("[[match]]\nname = '{name}'\n[[match]]\ncgroup = '/{name}'\n"));
+    let agent = site.start();
+    let mut shells = [(); 2].map(|()| Command::new("sh").stdin(Stdio::piped()).spawn().unwrap());
+    wait_until("them to grow old", || Facts::of(shells[1].id() as i32).unwrap().age().as_secs() >= 3);
+    assert_eq!(agent.metric(WAITING), Some(0.0));
+    group.add(Process(shells[1].id() as i32));
+    agent.wait_for_metric(WAITING, 1.0);
+    writeln!(shells[0].stdin.as_mut().unwrap(), "printf {name} >/proc/self/comm").unwrap();
+    agent.wait_for_metric(WAITING, 2.0);
+    writeln!(shells[0].stdin.as_mut().unwrap(), "exec cat").unwrap();
+    agent.wait_for_metric(WAITING, 1.0);
+    shells.iter_mut().for_each(|shell| assert!(shell.wait().unwrap().success()));
+    agent.wait_for_metric(WAITING, 0.0);
+    agent.stop();
 }

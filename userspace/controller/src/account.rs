@@ -16,6 +16,8 @@ const MOST_FOR_GATES: f64 = 0.25;
 const LONGEST_GAP: Duration = Duration::from_secs(1);
 /// An install that takes longer may be waiting for a process that is frozen or asleep, and loses its turn.
 const LONGEST_TURN: Duration = Duration::from_millis(500);
+/// So many have their turns together where the CPUs have time to spare. Each takes several megabytes meanwhile.
+const MOST_TURNS: usize = 4;
 
 /// CPU time per second.
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,8 +41,8 @@ struct Books {
     pilot: Load,
     members: Load,
     speedup: Option<Speedup>,
-    /// When the install that has its turn began.
-    turn: Option<Instant>,
+    /// When the installs that have their turns began.
+    turns: Vec<Instant>,
     /// What has been added to the pilot.
     pilot_bytes: u64,
 }
@@ -50,7 +52,7 @@ pub(crate) struct Turn(Account, Instant);
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.0.books().turn.take_if(|began| *began == self.1);
+        self.0.books().turns.retain(|began| *began != self.1);
     }
 }
 
@@ -82,7 +84,7 @@ impl Books {
 impl Account {
     /// Costs may be `share` of any `window`.
     pub fn new(share: f64, window: Duration) -> Self {
-        let (began, (savings, headroom, pilot, members, speedup, turn, pilot_bytes)) =
+        let (began, (savings, headroom, pilot, members, speedup, turns, pilot_bytes)) =
             (Instant::now(), Default::default());
         let (budget, entered) = (Budget::new(share, window), (began, reopt_process::own_cpu_time()));
         Self(Arc::new(Mutex::new(Books {
@@ -94,7 +96,7 @@ impl Account {
             pilot,
             members,
             speedup,
-            turn,
+            turns,
             pilot_bytes,
         })))
     }
@@ -107,9 +109,9 @@ impl Account {
     pub fn take_turn(&self) -> Option<Turn> {
         let (mut books, now) = (self.books(), Instant::now());
         let is_ample = books.headroom.is_ample() || books.budget.share() >= 1.0;
-        let (is_free, at) =
-            (is_ample || books.turn.is_none_or(|began| now > began + LONGEST_TURN), books.began.elapsed());
-        (is_free && books.budget.allows(at, Haste::Urgent)).then(|| Turn(self.clone(), *books.turn.insert(now)))
+        books.turns.retain(|&began| now <= began + LONGEST_TURN);
+        let (is_free, at) = (books.turns.len() < if is_ample { MOST_TURNS } else { 1 }, books.began.elapsed());
+        (is_free && books.budget.allows(at, Haste::Urgent)).then(|| Turn(self.clone(), *books.turns.push_mut(now)))
     }
 
     /// `None` once the last figure no longer holds.

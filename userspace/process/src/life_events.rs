@@ -26,6 +26,10 @@ pub enum LifeEvent {
         child: i32,
     },
     Exec(i32),
+    /// Its main thread has taken another name.
+    Renamed(i32),
+    /// A tracer has attached to one of its threads, or has let go of one.
+    Traced(i32),
     /// `status` is as `wait` reports it. With 0, only the main thread may have ended. Each thread tells of a crash.
     Exit {
         pid: i32,
@@ -33,6 +37,8 @@ pub enum LifeEvent {
     },
     /// Some events did not fit the buffer.
     Lost,
+    /// More have happened by now, which the next call gives.
+    Behind,
 }
 
 /// The kernel's process connector. It tells of every process, however short its life.
@@ -70,8 +76,16 @@ impl LifeEvents {
 
     /// Asks to hear only of new programs, and of exits with a status other than 0. Before Linux 6.6 that changes nothing.
     pub fn only_programs_and_failures(self) -> Self {
-        const EXEC_OR_FAILURE: u32 = 2 | 0x2000_0000;
-        let request = [44, libc::NLMSG_DONE as u32, 0, 0, CHANNEL, CHANNEL, 0, 0, 8, LISTEN, EXEC_OR_FAILURE];
+        self.only(2 | 0x2000_0000)
+    }
+
+    /// The same for tracers.
+    pub fn only_tracers(self) -> Self {
+        self.only(0x100)
+    }
+
+    fn only(self, kinds: u32) -> Self {
+        let request = [44, libc::NLMSG_DONE as u32, 0, 0, CHANNEL, CHANNEL, 0, 0, 8, LISTEN, kinds];
         // If it fails, we only hear of more.
         let _ = send(self.0.as_raw_fd(), request.map(u32::to_ne_bytes).as_flattened(), MsgFlags::empty());
         self
@@ -93,14 +107,17 @@ impl LifeEvents {
             events.push(match self.receive().map(|words| words.map(|word| word as i32)) {
                 Ok([1, _, parent, tid, child]) if tid == child => LifeEvent::Fork { parent, child },
                 Ok([2, _, pid, ..]) => LifeEvent::Exec(pid),
+                Ok([0x100, _, pid, ..]) => LifeEvent::Traced(pid),
+                Ok([0x200, tid, pid, ..]) if tid == pid => LifeEvent::Renamed(pid),
                 Ok([i32::MIN, tid, pid, status, _]) if tid == pid || crash_signal(status).is_some() => {
                     LifeEvent::Exit { pid, status }
                 }
                 Ok(_) => continue,
                 Err(Errno::ENOBUFS) => LifeEvent::Lost,
-                Err(_) => break,
+                Err(_) => return events,
             });
         }
+        events.push(LifeEvent::Behind);
         events
     }
 }

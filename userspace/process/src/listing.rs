@@ -30,6 +30,8 @@ pub struct Facts {
     /// False for a kernel thread and for a process that has ended.
     pub has_program: bool,
     pub is_zombie: bool,
+    /// The ID is that of a thread other than a main one.
+    pub is_thread: bool,
     /// As `wait` reports it, once it is a zombie.
     pub exit_status: i32,
 }
@@ -77,6 +79,7 @@ impl Facts {
             is_fork: flags.contains(StatFlags::PF_FORKNOEXEC),
             has_program: !flags.contains(StatFlags::PF_KTHREAD) && !is_zombie && stat.vsize > 0,
             is_zombie,
+            is_thread: stat.exit_signal == Some(-1),
             exit_status: stat.exit_code.unwrap_or(0),
         }
     }

@@ -11,6 +11,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::Pid;
 use procfs::process::{LimitValue, MMPermissions, MemoryMap, StatFlags, Status, VmFlags};
 use procfs::{ProcError, ProcResult};
@@ -66,6 +67,9 @@ pub struct Process {
     /// Bound to the address space that the process had when we opened it, so no write can land after an `exec`.
     memory: File,
     start_ticks: u64,
+    cpu_clock: ClockId,
+    /// Its `statm`, once that has been read.
+    sizes: OnceLock<Option<File>>,
     pub(crate) memo: Memo,
     /// Once it is followed with its forks: a perf event that counts their CPU time, and its own when that began.
     pub(crate) forks: OnceLock<(File, Duration)>,
@@ -103,8 +107,9 @@ impl Process {
         })?;
         // `directory` holds the directory open, so this fails if the number went to another process meanwhile.
         directory.stat().map_err(|_| ProcessError::NoSuchProcess(pid))?;
-        let (memo, forks) = Default::default();
-        Ok(Self { pid, directory, pidfd, memory, start_ticks: stat.starttime, memo, forks })
+        let cpu_clock = clock_getcpuclockid(Pid::from_raw(pid)).map_err(|_| ProcessError::NoSuchProcess(pid))?;
+        let (sizes, memo, forks) = Default::default();
+        Ok(Self { pid, directory, pidfd, memory, start_ticks: stat.starttime, cpu_clock, sizes, memo, forks })
     }
 
     pub fn pid(&self) -> i32 {
@@ -297,6 +302,16 @@ impl Process {
         self.status().and_then(|status| Some(status.vmexe? + status.vmlib?))
     }
 
+    /// The pages that it has mapped, less its private data and its stack. A change in `code_size` shows here too, at a
+    /// tenth of the cost. `None` once its main thread has ended.
+    pub fn size_without_data(&self) -> Option<u64> {
+        let (file, mut text) = (self.sizes.get_or_init(|| self.directory.open_relative("statm").ok()), [0; 160]);
+        let len = file.as_ref()?.read_at(&mut text, 0).ok()?;
+        let mut fields = str::from_utf8(&text[..len]).ok()?.split(' ');
+        let (all, data): (u64, u64) = (fields.next()?.parse().ok()?, fields.nth(4)?.parse().ok()?);
+        all.checked_sub(data).filter(|&pages| pages > 0)
+    }
+
     pub fn has_shadow_stack(&self) -> bool {
         // `procfs` does not know this field.
         let read = |id| {
@@ -360,8 +375,7 @@ impl Process {
 
     /// The CPU time of all its threads, past and present.
     pub fn cpu_time(&self) -> Result<Duration> {
-        let time = nix::time::clock_getcpuclockid(Pid::from_raw(self.pid)).and_then(nix::time::clock_gettime);
-        time.map(Duration::from).map_err(|error| self.failure("reading the target's CPU time", error))
+        self.cpu_clock.now().map(Duration::from).map_err(|error| self.failure("reading the target's CPU time", error))
     }
 }
 

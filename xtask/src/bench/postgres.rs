@@ -26,15 +26,20 @@ pub struct Postgres {
     program: PathBuf,
     /// Its socket is here too.
     pub data: PathBuf,
+    connections: usize,
 }
 
 impl Postgres {
     pub fn start(bench: &Bench, scratch: &Path) -> Result<Self> {
+        Self::with_connections(bench, scratch, 250)
+    }
+
+    pub fn with_connections(bench: &Bench, scratch: &Path, connections: usize) -> Result<Self> {
         let data = workloads::cluster(bench.sh, scratch)?;
         let name = format!("pg{}-{}", std::process::id(), data.file_name().unwrap_or_default().display());
         std::os::unix::fs::symlink(Workload::Postgres.stock(bench.sh)?, scratch.join(&name))?;
-        let server = serve(&scratch.join(&name), &data)?;
-        let postgres = Self { server, program: scratch.join(&name), name, data };
+        let server = serve(&scratch.join(&name), &data, connections)?;
+        let postgres = Self { server, program: scratch.join(&name), name, data, connections };
         job::ask(postgres.pgbench(&["-i", "-s", "5"]), scratch)?;
         Ok(postgres)
     }
@@ -42,7 +47,7 @@ impl Postgres {
     pub fn restart(&mut self) -> Result<()> {
         self.server.signal(Signal::SIGINT).and_then(|()| self.server.wait_for_success())?;
         self.server.ensure_log_lacks(&["terminated by signal", "PANIC"])?;
-        serve(&self.program, &self.data).map(|server| self.server = server)
+        serve(&self.program, &self.data, self.connections).map(|server| self.server = server)
     }
 
     fn pgbench(&self, flags: &[&str]) -> Command {
@@ -79,8 +84,13 @@ impl Postgres {
 
     /// Runs `reopt` as an agent for this server alone, with an empty store.
     pub fn agent(&self, reopt: &mut Command) -> Result<Job> {
+        self.agent_with(reopt, "")
+    }
+
+    /// `settings` is a line for its file.
+    pub fn agent_with(&self, reopt: &mut Command, settings: &str) -> Result<Job> {
         let [config, store, switch, log] = ["toml", "store", "off", "agent"].map(|it| self.data.with_extension(it));
-        let rest = format!("metrics.listen = '127.0.0.1:0'\n[[match]]\nname = '{}'\n", self.name);
+        let rest = format!("{settings}\nmetrics.listen = '127.0.0.1:0'\n[[match]]\nname = '{}'\n", self.name);
         fs::write(&config, format!("version = 1\nkill_switch = {switch:?}\nstore.path = {store:?}\n{rest}"))?;
         Job::start(reopt.args(["agent", "--config"]).arg(&config), &log, Signal::SIGTERM)
     }
@@ -97,9 +107,9 @@ impl Postgres {
 }
 
 /// Returns once it is ready.
-fn serve(program: &Path, data: &Path) -> Result<Job> {
+fn serve(program: &Path, data: &Path, connections: usize) -> Result<Job> {
     let mut command = Command::new("env");
-    command.args(as_nobody()).arg(program).args(SETTINGS).args(["-c", "max_connections=250"]);
+    command.args(as_nobody()).arg(program).args(SETTINGS).args(["-c", &format!("max_connections={connections}")]);
     command.arg("-D").arg(data).arg("-k").arg(data).current_dir("/");
     let mut server = Job::start(&mut command, &data.with_extension("log"), Signal::SIGINT)?;
     server.wait_for("it is ready", |job| job.log().contains("ready to accept connections").then_some(()))?;

@@ -49,6 +49,8 @@ pub(crate) struct Engine {
     began: Instant,
     longest_pause: Duration,
     rollbacks: usize,
+    /// A job has ended, or a member has gone.
+    has_news: bool,
 }
 
 fn settings(scope: Scope, options: &Options, max_processes: usize) -> policy::Settings {
@@ -78,11 +80,17 @@ impl Engine {
             began,
             longest_pause,
             rollbacks,
+            has_news: false,
         })
     }
 
     pub fn policy(&self) -> &Policy {
         &self.policy
+    }
+
+    /// Whether a job has ended or a member has gone since the last call.
+    pub fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_news)
     }
 
     /// For the events that start no job.
@@ -182,6 +190,7 @@ impl Engine {
     pub fn remove(&mut self, pid: Pid) -> Option<Member> {
         self.inform(policy::Event::Gone { pid });
         let mut member = self.members.remove(&pid)?;
+        self.has_news = true;
         member.custody.take().into_iter().for_each(Custody::discard);
         if self.members.values().all(|other| other.build != member.build) {
             self.builds.entry(member.build.clone()).and_modify(|build| build.vacated_by = Some(member.facts.lineage));
@@ -218,8 +227,7 @@ impl Engine {
             // Forking alone must not make it a pilot meanwhile.
             let load = if member.brood.is_undecided() && load < WORKING_PARENT { 0.0 } else { load };
             events.push(policy::Event::Measured { pid, load, works_in_forks, is_parent: parents.contains_key(&pid) });
-            let has_changed = |custody: &Custody| custody.code_size != member.process.code_size();
-            if member.custody.as_ref().is_some_and(|it| (used != before || it.code_size.is_none()) && has_changed(it)) {
+            if member.custody.as_mut().is_some_and(|it| it.has_other_libraries(&member.process, used != before)) {
                 events.push(policy::Event::LibrariesChanged { pid });
             }
         }
@@ -357,6 +365,7 @@ impl Engine {
         ledger: &mut dyn Ledger,
     ) -> policy::Event {
         let Some(member) = self.members.get_mut(&pid) else { return policy::Event::Tick };
+        self.has_news |= member.job != Some(Job::Inspect) || outcome.is_err();
         let (Some(job), Some(build)) = (member.job.take(), self.builds.get_mut(&member.build)) else {
             return policy::Event::Tick;
         };

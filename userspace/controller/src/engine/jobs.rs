@@ -39,7 +39,11 @@ pub(super) struct Custody {
     /// Once the sentry knows of it.
     pub post: Option<Arc<Post>>,
     /// The size of its code when its libraries were last looked at.
-    pub code_size: Option<u64>,
+    code_size: Option<u64>,
+    /// Its size without data, when that was last seen to be right.
+    size_without_data: Option<u64>,
+    /// As of its last inspection. Finding them anew would cost more than all the rest of one.
+    modules: Option<Box<Modules>>,
     perf_map: PerfMap,
     pub status: Option<Publisher>,
     /// Keeps other controllers away. Dropped after the status.
@@ -47,6 +51,19 @@ pub(super) struct Custody {
 }
 
 impl Custody {
+    /// One that has not run since the last call has loaded nothing.
+    pub fn has_other_libraries(&mut self, process: &Process, has_run: bool) -> bool {
+        if self.code_size.is_none() {
+            self.size_without_data = None;
+        } else if !has_run {
+            return false;
+        }
+        let size = process.size_without_data();
+        let has_changed = (size.is_none() || size != self.size_without_data) && self.code_size != process.code_size();
+        self.size_without_data = size.filter(|_| !has_changed);
+        has_changed
+    }
+
     pub fn keep(&mut self) {
         self.status.iter_mut().for_each(|publisher| publisher.leave(Phase::Kept));
         self.perf_map.keep();
@@ -157,7 +174,8 @@ impl MemberJob {
         Ok(())
     }
 
-    fn take_custody(&mut self, journal: Journal, installed: Arc<Installed>) {
+    fn take_custody(&mut self, mut journal: Journal, installed: Arc<Installed>) {
+        journal.shrink();
         let mut status = Publisher::new(self.facts.pid, self.facts.name.clone(), self.build_id.clone()).ok();
         if let Some(publisher) = &mut status {
             publisher.update(|status| {
@@ -170,7 +188,16 @@ impl MemberJob {
             });
         }
         let (code_size, perf_map, journal) = (installed.code_size, PerfMap::default(), Some(journal));
-        self.custody = Some(Custody { installed, post: None, code_size, perf_map, status, journal });
+        self.custody = Some(Custody {
+            installed,
+            post: None,
+            code_size,
+            size_without_data: None,
+            modules: None,
+            perf_map,
+            status,
+            journal,
+        });
     }
 
     /// A library that it loads may bring an unwinder to hook, or a runtime that rules it out.
@@ -216,7 +243,8 @@ impl MemberJob {
     }
 
     fn judge(&mut self, samples: &[Sample]) -> Result<Service> {
-        let (process, mut modules, mut heat) = (&self.process, Modules::default(), Heat::default());
+        let mut modules = self.custody.as_mut().and_then(|custody| custody.modules.take()).unwrap_or_default();
+        let (process, mut heat) = (&self.process, Heat::default());
         modules.refresh(process)?;
         let cache = Cache::adopt(process, 0)?;
         let live = cache.entries.iter().filter(|entry| entry.role == Role::Optimized);
@@ -234,7 +262,11 @@ impl MemberJob {
             // Only for those that a profiler would see, since a map is large.
             let _ = perf_map.update(process, &modules, &cache);
         }
-        Ok(match share(&|at| modules.function_at(at).is_ok()) {
+        let missed = share(&|at| modules.function_at(at).is_ok());
+        if let Some(custody) = &mut self.custody {
+            custody.modules = Some(modules);
+        }
+        Ok(match missed {
             ..PATCHY => Service::Good,
             // Each of a pilot's forks has to copy the page tables of all that counts.
             PATCHY..POOR if self.works_in_forks => Service::Good,

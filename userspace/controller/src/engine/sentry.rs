@@ -3,14 +3,18 @@
 //! It has a thread of its own, since reading a process's memory can wait for a lock that the process holds.
 //!
 //! A look at a large program takes a millisecond, which for hundreds of members would be much of a CPU. So those of one
-//! build take turns. A uprobe on a file is in all of them, and whichever is looked at gives it away.
+//! build take turns. A uprobe on a file is in all of them, and whichever is looked at gives it away. A debugger
+//! writes to one member alone, which is then looked at in every period.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use reopt_policy::Pid;
+use reopt_process::{LifeEvent, LifeEvents};
+use rustc_hash::FxHashSet;
 
 use super::shared::Post;
 use super::worker::{self, Mailbox, Message};
@@ -19,12 +23,15 @@ use crate::error::Result;
 /// So many of a build's members have their turn in each period.
 const TURNS: usize = 4;
 
-pub(super) struct Sentry(Sender<(String, Weak<Post>)>);
+pub(super) struct Sentry(Sender<(String, Watched)>);
 
 struct Watched {
     post: Weak<Post>,
     /// The time of the last look, and the member's CPU time then.
     looked: Option<(Instant, Duration)>,
+    pid: Pid,
+    /// It has been seen to have no tracer, and none has been heard of since.
+    is_untraced: bool,
 }
 
 impl Sentry {
@@ -32,14 +39,18 @@ impl Sentry {
         let (sender, new) = channel();
         worker::spawn(move || {
             let (mut builds, mut due) = (BTreeMap::<String, Vec<Watched>>::new(), Instant::now());
+            let tracers = LazyCell::new(|| LifeEvents::subscribe().map(LifeEvents::only_tracers));
             loop {
                 let wait =
                     if builds.is_empty() { Duration::MAX } else { due.saturating_duration_since(Instant::now()) };
                 match new.recv_timeout(wait) {
-                    Ok((build, post)) => builds.entry(build).or_default().push(Watched { post, looked: None }),
+                    Ok((build, member)) => builds.entry(build).or_default().push(member),
                     Err(RecvTimeoutError::Disconnected) => return,
                     Err(RecvTimeoutError::Timeout) => {
                         due = Instant::now() + period;
+                        if builds.values().any(|members| members.len() > TURNS) {
+                            hear_of_tracers(tracers.as_ref(), builds.values_mut().flatten());
+                        }
                         builds.values_mut().for_each(|members| patrol(members, period, &mailbox));
                         builds.retain(|_, members| !members.is_empty());
                     }
@@ -50,9 +61,23 @@ impl Sentry {
     }
 
     pub fn watch(&self, build_id: &str, post: &Arc<Post>) {
+        let member = Watched { post: Arc::downgrade(post), looked: None, pid: post.process.pid(), is_untraced: false };
         // Its thread ends only once this is dropped.
-        let _ = self.0.send((build_id.to_owned(), Arc::downgrade(post)));
+        let _ = self.0.send((build_id.to_owned(), member));
     }
+}
+
+/// Where the kernel does not tell, any member may have got one.
+fn hear_of_tracers<'a>(tracers: Option<&LifeEvents>, members: impl Iterator<Item = &'a mut Watched>) {
+    let (mut is_complete, mut traced) = (tracers.is_some(), FxHashSet::default());
+    for event in tracers.into_iter().flat_map(LifeEvents::drain) {
+        match event {
+            LifeEvent::Traced(pid) => _ = traced.insert(pid),
+            LifeEvent::Lost | LifeEvent::Behind => is_complete = false,
+            _ => {}
+        }
+    }
+    members.for_each(|member| member.is_untraced &= is_complete && !traced.contains(&member.pid));
 }
 
 /// After a find it looks at all that have run.
@@ -64,7 +89,11 @@ fn patrol(members: &mut Vec<Watched>, period: Duration, mailbox: &Mailbox) {
         let Some(post) = member.post.upgrade() else { continue };
         let Ok(used) = post.process.cpu_time() else { continue };
         let worked = used.saturating_sub(member.looked.map_or(Duration::ZERO, |(_, then)| then));
-        if turns.admits(worked, || post.process.ensure_untraced().is_err()) {
+        let is_traced = || {
+            member.is_untraced = member.is_untraced || post.process.ensure_untraced().is_ok();
+            !member.is_untraced
+        };
+        if turns.admits(worked, is_traced) {
             has_found |= member.look(used, mailbox);
         } else if !worked.is_zero() {
             passed.push((member, used));

@@ -1,5 +1,6 @@
 //! Keeping track of the machine's processes: which match a rule, and which may have inherited our patches.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use reopt_policy::Mode;
@@ -12,6 +13,11 @@ use super::rule::{self, Rule};
 /// A new process is looked at in every scan for this long, since it is likely to `exec` or to change its cgroup.
 const YOUTH: Duration = Duration::from_secs(2);
 const RECHECK: Duration = Duration::from_secs(5);
+/// Where the kernel tells of forks, programs, names and exits, only a move to another cgroup is left to find. So many
+/// processes then have their turn in each `RECHECK`.
+const TURNS: usize = 100;
+/// Listing so many processes takes as long as looking at one.
+const LISTED_PER_LOOK: usize = 8;
 
 /// A process that we have changed. Those that it forks from `since_ticks` on have the changes too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -24,7 +30,7 @@ pub(super) struct Touched {
 
 pub(super) struct Seen {
     pub facts: Facts,
-    due: Instant,
+    looked: Instant,
     /// The first rule that it matches itself, the first of those that covers children, and the first of an ancestor.
     own: Option<usize>,
     passed_on: Option<usize>,
@@ -41,6 +47,15 @@ impl Seen {
     /// The index of the rule that counts for it.
     pub fn rule(&self) -> Option<usize> {
         first(self.own, self.inherited)
+    }
+
+    fn is_of_interest(&self) -> bool {
+        self.rule().is_some() || self.touched.is_some()
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        let verdicts = |it: &Self| (it.own, it.passed_on, it.inherited, it.touched);
+        self.facts == other.facts && verdicts(self) == verdicts(other)
     }
 
     fn rule_for_children(&self) -> Option<usize> {
@@ -62,6 +77,16 @@ pub(super) struct Census {
     orphans_touched: FxHashMap<Lineage, u64>,
     /// From an earlier controller, for the next scan.
     recalled: Vec<Touched>,
+    /// It hears of all of the kernel's events before each scan.
+    pub is_told: bool,
+    /// Those that the next scan looks at, or all if events are missing.
+    due: FxHashSet<i32>,
+    has_missed_events: bool,
+    must_list: bool,
+    /// When a scan last listed all processes and gave them their turns.
+    listed: Option<Instant>,
+    /// Something has changed for a process that matches or is touched, or all have been listed. Its reader resets it.
+    pub has_news: bool,
 }
 
 impl Census {
@@ -71,8 +96,10 @@ impl Census {
             self.newborn.clear();
             self.orphans_rule.clear();
             for seen in self.seen.values_mut() {
-                (seen.own, seen.passed_on, seen.inherited, seen.due) = (None, None, None, Instant::now());
+                (seen.own, seen.passed_on, seen.inherited) = (None, None, None);
             }
+            self.due.extend(self.seen.keys());
+            self.has_news = true;
         }
     }
 
@@ -107,17 +134,31 @@ impl Census {
                 };
                 self.look_again(child);
             }
-            LifeEvent::Exec(pid) => self.look_again(pid),
-            LifeEvent::Exit { pid, .. } => _ = self.newborn.remove(&pid),
-            LifeEvent::Lost => self.newborn.clear(),
+            LifeEvent::Exec(pid) | LifeEvent::Renamed(pid) => self.look_again(pid),
+            LifeEvent::Exit { pid, .. } => {
+                self.newborn.remove(&pid);
+                self.look_again(pid);
+            }
+            LifeEvent::Traced(_) => {}
+            LifeEvent::Behind => self.has_missed_events = true,
+            LifeEvent::Lost => {
+                self.newborn.clear();
+                self.has_missed_events = true;
+            }
         }
     }
 
     pub fn look_again(&mut self, pid: i32) {
-        self.seen.entry(pid).and_modify(|seen| seen.due = Instant::now());
+        self.due.insert(pid);
+    }
+
+    /// Has the next scan find every new process, even one whose event is still to come.
+    pub fn list_again(&mut self) {
+        (self.must_list, self.has_news) = (true, true);
     }
 
     pub fn touch(&mut self, pid: i32, since_ticks: u64) {
+        self.has_news = true;
         self.seen.entry(pid).and_modify(|seen| seen.touched = seen.touched.or(Some(since_ticks)));
         if let Some(seen) = self.seen.get(&pid) {
             self.orphans_touched.entry(seen.facts.lineage).or_insert(since_ticks);
@@ -144,13 +185,14 @@ impl Census {
         for heir in heirs {
             self.seen.entry(heir).and_modify(|seen| seen.touched = Some(since_ticks));
         }
+        self.has_news = true;
         self.note_orphans();
     }
 
     /// For a process that was changed as it started, and for all that it has forked. Returns whether there is any.
     pub fn touch_lineage(&mut self, lineage: Lineage) -> bool {
         for seen in self.seen.values_mut().filter(|seen| seen.facts.lineage == lineage) {
-            seen.touched = Some(0);
+            (seen.touched, self.has_news) = (Some(0), true);
             self.orphans_touched.insert(lineage, 0);
         }
         self.orphans_touched.contains_key(&lineage)
@@ -168,7 +210,7 @@ impl Census {
 
     /// For a process that was restored before the latest scan, which has therefore seen all its patched children.
     pub fn mark_clean(&mut self, pid: i32) {
-        self.seen.entry(pid).and_modify(|seen| seen.touched = None);
+        self.has_news |= self.seen.get_mut(&pid).and_then(|seen| seen.touched.take()).is_some();
     }
 
     pub fn recall(&mut self, touched: Vec<Touched>) {
@@ -192,9 +234,33 @@ impl Census {
     /// Finds the new processes, and looks again at those that are due, or at all if `is_thorough`.
     pub fn scan(&mut self, is_thorough: bool) {
         let (now, own_pid) = (Instant::now(), std::process::id() as i32);
-        let pids: FxHashSet<i32> = reopt_process::all_processes().into_iter().filter(|&pid| pid != own_pid).collect();
-        let is_due = |pid: &&i32| is_thorough || self.seen.get(pid).is_none_or(|seen| seen.due <= now);
-        let mut found: Vec<Facts> = pids.iter().filter(is_due).filter_map(|&pid| Facts::of(pid)).collect();
+        let (is_thorough, mut due) =
+            (std::mem::take(&mut self.has_missed_events) | is_thorough, std::mem::take(&mut self.due));
+        let has_turns = !self.is_told || self.listed.is_none_or(|at| now >= at + RECHECK);
+        if has_turns {
+            due.extend(self.turns(now));
+            (self.listed, self.has_news) = (Some(now), true);
+        }
+        let mut gone = Vec::new();
+        let is_cheaper = due.len() * LISTED_PER_LOOK > self.seen.len();
+        if std::mem::take(&mut self.must_list) || is_thorough || has_turns || is_cheaper {
+            let pids: FxHashSet<i32> = reopt_process::all_processes().into_iter().collect();
+            gone.extend(self.seen.keys().filter(|pid| !pids.contains(pid)));
+            due = pids
+                .into_iter()
+                .filter(|pid| is_thorough || due.contains(pid) || !self.seen.contains_key(pid))
+                .collect();
+        }
+        let mut found = Vec::new();
+        for pid in due.into_iter().filter(|&pid| pid != own_pid) {
+            match Facts::of(pid) {
+                Some(facts) if facts.is_thread => gone.push(pid),
+                Some(facts) => found.push(facts),
+                // One that could not be read just now keeps what is known of it.
+                None if Path::new(&format!("/proc/{pid}")).exists() => self.look_again(pid),
+                None => gone.push(pid),
+            }
+        }
         // Parents before their children.
         found.sort_unstable_by_key(|facts| (facts.start_ticks, facts.pid));
         for facts in found {
@@ -203,13 +269,37 @@ impl Census {
                 let known = self.orphans_rule.entry(seen.facts.lineage).or_insert((seen.facts.start_ticks, rule));
                 *known = (known.0.min(seen.facts.start_ticks), known.1.min(rule));
             }
+            self.due.extend((seen.facts.age() < YOUTH).then_some(seen.facts.pid));
+            self.has_news |= match self.seen.get(&seen.facts.pid) {
+                Some(earlier) => (earlier.is_of_interest() || seen.is_of_interest()) && !earlier.is_like(&seen),
+                None => seen.is_of_interest(),
+            };
             self.seen.insert(seen.facts.pid, seen);
         }
         self.recalled.clear();
-        self.seen.retain(|pid, _| pids.contains(pid));
+        for pid in gone {
+            self.has_news |= self.seen.remove(&pid).is_some_and(|seen| seen.is_of_interest());
+        }
+        if !self.has_news && !is_thorough {
+            return;
+        }
         let lineages: FxHashSet<Lineage> = self.seen.values().map(|seen| seen.facts.lineage).collect();
         self.orphans_rule.retain(|lineage, _| lineages.contains(lineage));
         self.note_orphans();
+    }
+
+    /// Those to look at although nothing has been heard of them.
+    fn turns(&self, now: Instant) -> Vec<i32> {
+        let all = self.seen.values().filter(|seen| !self.is_told || seen.facts.has_program || seen.facts.is_zombie);
+        let mut all: Vec<(Instant, i32)> = all.map(|seen| (seen.looked, seen.facts.pid)).collect();
+        if self.is_told {
+            all.sort_unstable();
+            all.truncate(TURNS);
+        } else {
+            // The spread keeps the work of a large machine out of any one scan.
+            all.retain(|&(looked, pid)| now >= looked + RECHECK + Duration::from_millis(pid as u64 % 64 * 16));
+        }
+        all.into_iter().map(|(_, pid)| pid).collect()
     }
 
     fn note_orphans(&mut self) {
@@ -247,9 +337,6 @@ impl Census {
         };
         let (own, passed_on) =
             if facts.has_program { rule::matching(&self.rules, &self.units, &facts) } else { (None, None) };
-        // The spread keeps the work of a large machine out of any one scan.
-        let wait = RECHECK + Duration::from_millis(facts.pid as u64 % 64 * 16);
-        let due = if facts.age() < YOUTH { now } else { now + wait };
-        Seen { facts, due, own, passed_on, inherited: inherited.into_iter().flatten().min(), touched }
+        Seen { facts, looked: now, own, passed_on, inherited: inherited.into_iter().flatten().min(), touched }
     }
 }

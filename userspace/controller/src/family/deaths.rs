@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use reopt_process::{Facts, LifeEvent, Process, crash_signal};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::engine::Member;
 use crate::engine::events::{Event, EventKind};
@@ -18,6 +18,8 @@ pub(super) struct Deaths {
     carriers: FxHashMap<i32, Arc<(String, String)>>,
     /// Former members whose status is still to come, where the kernel does not announce it.
     dying: Vec<(Instant, Arc<Process>)>,
+    /// Members that may have gone. One whose main thread has ended stays here, since the others end unannounced.
+    pub suspects: FxHashSet<i32>,
 }
 
 fn runs_on(pid: i32) -> bool {
@@ -57,6 +59,7 @@ impl Deaths {
                 return Some(Event { pid, name, build_id, what: EventKind::Crashed(crash_signal(status)?) });
             }
             LifeEvent::Lost => self.carriers.clear(),
+            LifeEvent::Renamed(_) | LifeEvent::Traced(_) | LifeEvent::Behind => {}
         }
         None
     }

@@ -51,6 +51,7 @@ pub struct Family {
     scanned: Option<Instant>,
     measured: Instant,
     pub(super) board: Board,
+    is_bulletin_due: bool,
 }
 
 /// Which processes may hold our patches.
@@ -104,9 +105,22 @@ impl Family {
         let (engine, mut records) =
             (Engine::new(Scope::Family, &settings.options, settings.max_processes)?, Records::default());
         records.census.set_rules(settings.rules.clone());
-        let (life_events, measured, (strangers, build_ids, scanned, launches, board)) =
+        let (life_events, measured, (strangers, build_ids, scanned, launches, board, is_bulletin_due)) =
             (LifeEvents::subscribe(), Instant::now(), Default::default());
-        Ok(Self { settings, engine, records, launches, strangers, build_ids, life_events, scanned, measured, board })
+        records.census.is_told = life_events.is_some();
+        Ok(Self {
+            settings,
+            engine,
+            records,
+            launches,
+            strangers,
+            build_ids,
+            life_events,
+            scanned,
+            measured,
+            board,
+            is_bulletin_due,
+        })
     }
 
     /// Takes over from the last family with this name, and from now on outlives its builds' members. A roster can be lost
@@ -175,12 +189,17 @@ impl Family {
     pub fn step(&mut self, host: &mut dyn Host) {
         if self.scanned.is_none_or(|at| at.elapsed() >= self.period() / 2) {
             self.notice_deaths(host);
-            self.scanned = Some(Instant::now());
+            if self.scanned.replace(Instant::now()).is_none() | self.engine.take_news() {
+                self.records.census.list_again();
+            }
             self.launches.scan(&mut self.records.census, false);
-            self.follow_rules();
+            if std::mem::take(&mut self.records.census.has_news) {
+                self.follow_rules();
+                self.admit_newcomers(host);
+                self.records.save_roster(host);
+                self.is_bulletin_due = true;
+            }
             self.launches.set_full(self.changed() >= self.settings.max_processes);
-            self.admit_newcomers(host);
-            self.records.save_roster(host);
         }
         if self.measured.elapsed() >= self.settings.options.tuning.load_period {
             self.measured = Instant::now();
@@ -192,7 +211,9 @@ impl Family {
             self.engine.measure(&parents);
             self.engine.tidy(self.records.roster.is_some());
             self.build_ids.retain(|_, id| self.engine.has_build_id(id));
-            self.post_bulletin(host);
+            if std::mem::take(&mut self.is_bulletin_due) {
+                self.post_bulletin(host);
+            }
         }
         self.engine.step(host, &mut self.records);
     }
@@ -217,12 +238,22 @@ impl Family {
             host.hear(event);
         }
         let Records { census, deaths, .. } = &mut self.records;
-        let dead = self.engine.members.iter().filter(|(_, member)| member.is_gone());
-        for pid in dead.map(|(&pid, _)| pid).collect::<Vec<_>>() {
+        let (events, members) = (self.life_events.as_ref().map(LifeEvents::drain), &self.engine.members);
+        let mut suspects_all = events.is_none() || self.engine.policy().is_leaving();
+        for &event in events.iter().flatten() {
+            match event {
+                LifeEvent::Exec(pid) | LifeEvent::Exit { pid, .. } => _ = deaths.suspects.insert(pid),
+                LifeEvent::Lost => suspects_all = true,
+                _ => {}
+            }
+        }
+        deaths.suspects.retain(|pid| members.contains_key(pid));
+        let suspects = members.keys().filter(|_| suspects_all).chain(deaths.suspects.iter().filter(|_| !suspects_all));
+        for pid in suspects.copied().filter(|pid| members[pid].is_gone()).collect::<Vec<_>>() {
             census.look_again(pid);
             self.engine.remove(pid).into_iter().for_each(|member| deaths.note_gone(member, self.life_events.is_some()));
         }
-        for event in self.life_events.as_ref().map_or_else(|| deaths.poll_dying(), LifeEvents::drain) {
+        for event in events.unwrap_or_else(|| deaths.poll_dying()) {
             census.hear(event);
             if let Some(crash) = deaths.hear(event) {
                 self.engine.block(&crash.build_id);
@@ -239,10 +270,15 @@ impl Family {
     /// For just after a scan, which has seen all the patched children of those that were restored before it.
     fn follow_rules(&mut self) {
         for pid in self.engine.members.keys().copied().collect::<Vec<_>>() {
-            let census = &mut self.records.census;
-            let Some(seen) = census.seen.get(&pid).filter(|seen| seen.facts.has_program) else { continue };
+            let (Records { census, deaths, .. }, member) = (&mut self.records, &self.engine.members[&pid]);
+            let seen = census.seen.get(&pid).filter(|seen| seen.facts.has_program);
+            if seen.is_none_or(|seen| !seen.facts.is_same(&member.facts))
+                || member.error.as_ref().is_some_and(Error::is_gone)
+            {
+                deaths.suspects.insert(pid);
+            }
+            let Some(seen) = seen else { continue };
             // One whose terms have changed is restored, and then comes back.
-            let member = &self.engine.members[&pid];
             let rule = census.rule(seen).filter(|rule| build_key(&member.build_id, &rule.terms) == member.build);
             let mode = rule.map_or(Mode::Off, |rule| rule.mode);
             self.engine.members.entry(pid).and_modify(|member| member.mode = mode);
@@ -260,17 +296,15 @@ impl Family {
     fn admit_newcomers(&mut self, host: &mut dyn Host) {
         let (census, tuning) = (&self.records.census, self.settings.options.tuning);
         self.strangers.retain(|pid, (facts, _)| census.seen.get(pid).is_some_and(|seen| seen.facts.is_same(facts)));
-        let (is_leaving, mut newcomers) = (self.engine.policy().is_leaving(), Vec::new());
+        let (is_leaving, mut is_awaited, mut newcomers) = (self.engine.policy().is_leaving(), false, Vec::new());
         for (pid, seen) in census.seen.iter().filter(|(_, seen)| seen.facts.has_program) {
             let mode = census.mode(seen).filter(|_| !is_leaving).unwrap_or(Mode::Off);
             let is_known = self.engine.members.contains_key(pid) || self.strangers.contains_key(pid);
             let age = if seen.facts.is_fork { tuning.fork_age } else { tuning.exec_age };
             let is_due = || is_leaving || self.settings.rules.is_empty() || seen.facts.age() >= age;
-            if !is_known
-                && (mode != Mode::Off || seen.touched.is_some())
-                && is_due()
-                && !self.launches.holds_back(&seen.facts)
-            {
+            let is_wanted = !is_known && (mode != Mode::Off || seen.touched.is_some());
+            is_awaited |= is_wanted;
+            if is_wanted && is_due() && !self.launches.holds_back(&seen.facts) {
                 newcomers.push((
                     seen.facts.clone(),
                     mode,
@@ -278,6 +312,8 @@ impl Family {
                 ));
             }
         }
+        // Those that have to wait are thought of again after the next scan.
+        self.records.census.has_news |= is_awaited;
         for (facts, mode, terms) in
             newcomers.into_iter().filter(|(facts, ..)| !facts.borrows_memory() && !is_stand_in(facts))
         {

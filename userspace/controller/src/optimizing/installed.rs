@@ -1,13 +1,13 @@
 //! What is known of a process's optimized code once nobody works on the process.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use reopt_process::{Lineage, Process};
 
 use crate::patching::hooks;
 use crate::patching::journal::Patch;
-use crate::patching::originals::Originals;
+use crate::patching::originals::{Originals, Sound};
 use crate::patching::patcher::Layer;
 use crate::patching::target::Target;
 use crate::patching::text::Bytes;
@@ -21,6 +21,8 @@ pub(crate) struct Installed {
     ends: Vec<(u64, Bytes)>,
     patches: BTreeMap<u64, Patch>,
     originals: Arc<Originals>,
+    /// What has been found right in any process that has this.
+    sound: SharedSound,
     pub functions: usize,
     pub bytes: u64,
     pub memory_added: u64,
@@ -28,6 +30,16 @@ pub(crate) struct Installed {
     pub is_call_free: bool,
     /// The size of its libraries and caches, which tells when it has loaded another.
     pub code_size: Option<u64>,
+}
+
+/// It only saves work, so any two are equal.
+#[derive(Clone, Debug, Default)]
+struct SharedSound(Arc<Mutex<Sound>>);
+
+impl PartialEq for SharedSound {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Installed {
@@ -42,6 +54,7 @@ impl Installed {
             ends: first.into_iter().chain(entries.next_back().or(first)).collect(),
             patches: target.patcher.applied.clone(),
             originals,
+            sound: SharedSound::default(),
             functions,
             bytes,
             memory_added: target.cache.used_bytes(),
@@ -62,6 +75,11 @@ impl Installed {
 
     /// False once the process has recalled it, or another tool has changed what it was made from.
     pub fn still_serves(&self, process: &Process) -> bool {
-        self.has_ends_in(process) && self.originals.changed(process, &self.patches, &mut Default::default()).is_none()
+        // No lock is held while the process's memory is read, which can wait.
+        let lock = || self.sound.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sound = std::mem::take(&mut *lock());
+        let serves = self.has_ends_in(process) && self.originals.changed(process, &self.patches, &mut sound).is_none();
+        *lock() = sound;
+        serves
     }
 }

@@ -13,6 +13,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 pub(crate) use format::{Patch, Record};
@@ -33,6 +34,7 @@ const STALE_PATCHES: usize = 4096;
 
 const CLAIM: &str = "restoring";
 const GUARDIAN_PATIENCE: Duration = Duration::from_secs(20);
+const SWEEP_REST: Duration = Duration::from_secs(10);
 
 static IS_GUARDIAN: AtomicBool = AtomicBool::new(false);
 
@@ -129,6 +131,11 @@ impl Journal {
         Ok(())
     }
 
+    /// For one that is only held from now on. A patch that is recorded after all may then be in the file twice.
+    pub fn shrink(&mut self) {
+        self.patches = FxHashSet::default();
+    }
+
     /// Forgets everything, once none of it is left in the process.
     pub fn clear(&mut self) {
         self.started = false;
@@ -203,6 +210,14 @@ fn lock(path: &Path) -> io::Result<Option<File>> {
 
 /// Removes the journals of processes that have ended.
 fn remove_orphans(folder: &Path) {
+    // Otherwise each of a thousand members would look at the files of all the others.
+    static SWEPT: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut swept = SWEPT.lock().unwrap_or_else(PoisonError::into_inner);
+    if swept.is_some_and(|at| at.elapsed() < SWEEP_REST) {
+        return;
+    }
+    *swept = Some(Instant::now());
+    drop(swept);
     for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
         let ours = || fs::read_link("/proc/self/ns/pid").is_ok_and(|link| link == Path::new("pid:[4026531836]"));
         let pid = path.file_stem().and_then(|name| name.to_str()?.parse::<u32>().ok());

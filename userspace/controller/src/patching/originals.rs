@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
+use std::ops::Range;
 
 use reopt_process::{PAGE, Process};
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -38,24 +39,30 @@ impl Originals {
         self.0.keys().copied()
     }
 
-    pub fn forget(&mut self, range: &std::ops::Range<u64>) {
+    pub fn forget(&mut self, range: &Range<u64>) {
         self.0.extract_if(range.clone(), |_, _| true).for_each(drop);
+    }
+
+    /// The whole pages of the first stretch at or after `from`, and of those that follow it closely.
+    fn run_from(&self, from: u64) -> Option<Range<u64>> {
+        let first = *self.0.range(from..).next()?.0;
+        let further = |&at: &u64| self.0.range(at + 1..at + NEAR).next_back().map(|(&start, _)| start);
+        let last = std::iter::successors(Some(first), further).last()?;
+        Some(first / PAGE * PAGE..last / PAGE * PAGE + PAGE)
     }
 
     /// The start of a stretch that differs by more than `patches`.
     pub fn changed(&self, process: &Process, patches: &BTreeMap<u64, Patch>, sound: &mut Sound) -> Option<u64> {
-        let starts: Vec<u64> = self.starts().collect();
-        let runs = starts
-            .chunk_by(|a, b| b - a < NEAR)
-            .map(|run| run[0] / PAGE * PAGE..run[run.len() - 1] / PAGE * PAGE + PAGE);
+        let next = |run: &Range<u64>| self.run_from(run.end);
+        let runs = std::iter::successors(self.run_from(0), next);
         // Only a page that is no longer the file's can differ.
         let pages: Vec<u64> = runs.flat_map(|run| process.private_pages(run).unwrap_or_default()).collect();
-        let before = std::mem::replace(sound, Sound { stretches: starts.len(), pages: FxHashMap::default() });
+        let before = std::mem::replace(sound, Sound { stretches: self.0.len(), pages: FxHashMap::default() });
         for run in pages.chunk_by(|a, b| a + PAGE == *b).flat_map(|run| run.chunks(PAGES_PER_READ)) {
             let Ok(mut memory) = process.read_vec(run[0], run.len() * PAGE as usize) else { continue };
             for (&page, memory) in run.iter().zip(memory.chunks_mut(PAGE as usize)) {
                 let hash = FxBuildHasher.hash_one(&*memory);
-                if before.stretches != starts.len() || before.pages.get(&page) != Some(&hash) {
+                if before.stretches != self.0.len() || before.pages.get(&page) != Some(&hash) {
                     patcher::hide(patches, page, memory);
                     let differs = |(at, bytes): &(&u64, &Vec<u8>)| !memory[(*at - page) as usize..].starts_with(bytes);
                     if let Some((&at, _)) = self.0.range(page..page + PAGE).find(differs) {
@@ -70,7 +77,7 @@ impl Originals {
 }
 
 /// The hashes of the pages that were right at the last look, and how many stretches there were then.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Sound {
     stretches: usize,
     pages: FxHashMap<u64, u64>,
