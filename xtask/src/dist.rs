@@ -1,5 +1,7 @@
 //! `cargo xtask dist`: builds a static binary, a .deb, an rpm and an OCI image of it, and the Helm chart, in `target/dist`.
 
+mod systemd;
+
 use std::ffi::OsStr;
 use std::path::PathBuf;
 
@@ -17,6 +19,9 @@ pub struct Args {
     /// Then have each optimize SQLite, in a throwaway copy of this machine that lacks the checkout
     #[arg(long)]
     check: bool,
+    /// Then install, upgrade and remove the packages with the playbooks, in a VM whose first process is systemd
+    #[arg(long)]
+    vm: bool,
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
@@ -38,6 +43,9 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     sh.write_file(folder.join("SHA256SUMS"), sums + "\n")?;
     if args.check {
         check(sh, &files)?;
+    }
+    if args.vm {
+        systemd::check(sh, [&files[0], &files[1], &files[2]])?;
     }
     files.iter().for_each(|file| println!("{}", file.display()));
     Ok(())

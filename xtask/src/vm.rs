@@ -1,4 +1,4 @@
-//! Runs the integration tests in QEMU, on Debian's kernels.
+//! Runs the integration tests, or the check of the packages, in QEMU, on Debian's kernels.
 //!
 //! The guest has no disk and no network. Its root is the host's, mounted read-only through virtiofs under an overlay
 //! in memory. So it has the test binary, the programs that the tests built on the host, and every tool that they run.
@@ -7,18 +7,21 @@ mod guest;
 mod qemu;
 mod verdict;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::host;
-use guest::Kernel;
+use guest::{Kernel, Plan};
 use qemu::Qemu;
 
 /// Debian 12's packages for Linux 6.1 and 6.12.
 const KERNELS: [&str; 2] = ["linux-image-cloud-amd64", "linux-image-6.12-cloud-amd64"];
+/// The guest's deadline, in seconds: for starting, and for each test.
+const TIME_TO_START: usize = 300;
+const TIME_PER_TEST: usize = 45;
 /// Tests for which emulation takes minutes: those that mostly run compilers or other tools, or that attach hundreds of times.
 const HOST_ONLY: &[&str] =
     &["families::a_container", "cc::", "death::killed_at_each", "fleet::", "runtimes::", "watching::"];
@@ -31,19 +34,34 @@ pub fn run(sh: &Shell, filters: &[String]) -> Result<()> {
     let tests: Vec<&str> = tests.filter(|test| !HOST_ONLY.iter().any(|module| test.starts_with(module))).collect();
     ensure!(!tests.is_empty(), "no integration test for the VM matches {filters:?}");
 
-    let kernels = KERNELS.iter().map(|package| Kernel::fetch(sh, package)).collect::<Result<Vec<_>>>()?;
+    let (script, seconds) = (guest::test_script(&binary, &tests)?, TIME_TO_START + tests.len() * TIME_PER_TEST);
+    let first_process = "exec /.vm/busybox sh /.vm/init tests\n";
+    carry_out(sh, &Plan { first_process, script, tests: tests.len(), seconds }, &KERNELS, "vm")
+}
+
+/// Runs a command as a service, on Debian's usual kernel. It must report as one test would.
+pub fn run_under_systemd(sh: &Shell, command: &[&Path], seconds: usize) -> Result<()> {
+    let words = command.iter().map(|word| word.to_str().context("the checkout's path is not UTF-8"));
+    let script = format!("exec {}\n", shlex::try_join(words.collect::<Result<Vec<_>>>()?)?);
+    let plan = Plan { first_process: include_str!("vm/systemd.sh"), script, tests: 1, seconds };
+    carry_out(sh, &plan, &KERNELS[..1], "dist-vm")
+}
+
+/// `folder` is the one in Cargo's for the logs.
+fn carry_out(sh: &Shell, plan: &Plan, kernels: &[&str], folder: &str) -> Result<()> {
+    let kernels = kernels.iter().map(|package| Kernel::fetch(sh, package)).collect::<Result<Vec<_>>>()?;
     let qemu = Qemu::install(sh, &kernels[0])?;
     for kernel in &kernels {
         let (release, start) = (&kernel.release, Instant::now());
-        let dir = host::target_dir().join("vm").join(release);
+        let dir = host::target_dir().join(folder).join(release);
         sh.remove_path(&dir)?;
         sh.create_dir(&dir)?;
-        eprintln!("Running {} tests on Linux {release} with {}", tests.len(), qemu.accelerator());
-        let initramfs = guest::build_initramfs(sh, kernel, &dir, &binary, &tests)?;
-        let logs = qemu.boot(sh, kernel, &initramfs, &dir, tests.len());
-        logs.and_then(|logs| verdict::judge(&logs, tests.len()))
+        eprintln!("Running {} tests on Linux {release} with {}", plan.tests, qemu.accelerator());
+        let initramfs = guest::build_initramfs(sh, kernel, &dir, plan)?;
+        let logs = qemu.boot(sh, kernel, &initramfs, &dir, plan.seconds);
+        logs.and_then(|logs| verdict::judge(&logs, plan.tests))
             .with_context(|| format!("on Linux {release} (logs are in {})", dir.display()))?;
-        eprintln!("Linux {release}: {} tests passed in {} s", tests.len(), start.elapsed().as_secs());
+        eprintln!("Linux {release}: {} tests passed in {} s", plan.tests, start.elapsed().as_secs());
     }
     Ok(())
 }

@@ -32,8 +32,18 @@ impl Kernel {
     }
 }
 
-/// Builds, in `dir`, an initramfs that runs `tests` of `binary` and powers off.
-pub fn build_initramfs(sh: &Shell, kernel: &Kernel, dir: &Path, binary: &Path, tests: &[&str]) -> Result<PathBuf> {
+/// What a guest is to do before it powers off.
+pub struct Plan {
+    /// A script for its first process, which leads to `script` being run.
+    pub first_process: &'static str,
+    pub script: String,
+    /// How many tests that must report as passed.
+    pub tests: usize,
+    pub seconds: usize,
+}
+
+/// Builds an initramfs in `dir`.
+pub fn build_initramfs(sh: &Shell, kernel: &Kernel, dir: &Path, plan: &Plan) -> Result<PathBuf> {
     // Installing this package would remove the host's own busybox.
     let busybox = packages::unpack(sh, "busybox-static")?.join("bin/busybox");
     let tree = dir.join("initramfs");
@@ -46,7 +56,8 @@ pub fn build_initramfs(sh: &Shell, kernel: &Kernel, dir: &Path, binary: &Path, t
     }
     sh.copy_file(&busybox, &tree)?;
     sh.write_file(tree.join("init"), include_str!("init.sh"))?;
-    sh.write_file(tree.join("tests.sh"), test_script(binary, tests)?)?;
+    sh.write_file(tree.join("first.sh"), plan.first_process)?;
+    sh.write_file(tree.join("tests.sh"), &plan.script)?;
 
     let _in_tree = sh.push_dir(&tree);
     cmd!(sh, "chmod +x init").quiet().run()?;
@@ -58,7 +69,7 @@ pub fn build_initramfs(sh: &Shell, kernel: &Kernel, dir: &Path, binary: &Path, t
 }
 
 /// Runs the tests as Cargo would.
-fn test_script(binary: &Path, tests: &[&str]) -> Result<String> {
+pub fn test_script(binary: &Path, tests: &[&str]) -> Result<String> {
     let package_dir = host::root().join("userspace/cli").display().to_string();
     let mut words = vec!["exec".to_owned(), "env".to_owned(), format!("CARGO_MANIFEST_DIR={package_dir}")];
     words.extend(VARIABLES.iter().filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?))));

@@ -48,5 +48,5 @@ ln -s fd/1 /new/dev/stdout
 ln -s fd/2 /new/dev/stderr
 ip link set lo up
 
-cp /busybox /init /tests.sh /new/.vm
-exec switch_root /new /.vm/busybox sh /.vm/init tests
+cp /busybox /init /first.sh /tests.sh /new/.vm
+exec switch_root /new /bin/sh /.vm/first.sh

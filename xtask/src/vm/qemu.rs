@@ -14,9 +14,6 @@ use super::guest::Kernel;
 use super::verdict::Logs;
 use crate::{host, packages};
 
-/// The guest's deadline, in seconds: for starting, and for each test.
-const TIME_TO_START: usize = 300;
-const TIME_PER_TEST: usize = 45;
 /// The status with which `timeout` reports that the deadline passed.
 const TIMED_OUT: i32 = 124;
 /// Where QEMU 7 has the file server, and where its own package puts it.
@@ -46,11 +43,11 @@ impl Qemu {
     }
 
     /// Runs the guest to its end, showing the tests' output as it comes. Its logs and socket go in `dir`.
-    pub fn boot(&self, sh: &Shell, kernel: &Kernel, initramfs: &Path, dir: &Path, tests: usize) -> Result<Logs> {
+    pub fn boot(&self, sh: &Shell, kernel: &Kernel, initramfs: &Path, dir: &Path, seconds: usize) -> Result<Logs> {
         // Paths relative to `dir` escape both the length limit of a socket's name and QEMU's syntax for options.
         let _in_dir = sh.push_dir(dir);
         let (sudo, virtiofsd, image) = (host::sudo(sh)?, self.virtiofsd, &kernel.image);
-        let seconds = (TIME_TO_START + tests * TIME_PER_TEST).to_string();
+        let seconds = seconds.to_string();
         let deadline = ["timeout", "--foreground", &seconds];
         let share = ["--socket-path=root.socket", "-o", "source=/", "-o", "sandbox=chroot", "-o", "cache=always"];
         let mut server = Command::from(cmd!(sh, "env {sudo...} {deadline...} {virtiofsd} {share...}"));

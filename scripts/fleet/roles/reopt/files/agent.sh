@@ -47,7 +47,7 @@ stop() {
         systemctl stop $unit
     else
         kill -TERM "$(cat $pid_file)"
-        flock --timeout 120 $pid_file true
+        flock --timeout 600 $pid_file true
     fi
 }
 
@@ -65,6 +65,12 @@ restart)
     if is_running; then stop; fi
     start
     ;;
+upgraded)
+    reopt doctor
+    # Under systemd the package has restarted a running agent itself.
+    if ! has_systemd && is_running; then stop; fi
+    is_running || start
+    ;;
 ensure)
     is_running || start
     ;;
@@ -72,7 +78,7 @@ reload)
     if is_running; then reload; else start; fi
     ;;
 *)
-    echo "usage: $0 start|restart|ensure|reload" >&2
+    echo "usage: $0 start|restart|upgraded|ensure|reload" >&2
     exit 2
     ;;
 esac

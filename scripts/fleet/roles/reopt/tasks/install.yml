@@ -2,11 +2,11 @@
 - name: Check the request
   ansible.builtin.assert:
     that: ([reopt_here, reopt_package] | path_join) is file
-    fail_msg: Set reopt_package to the .deb or the static binary that `cargo xtask dist` built
+    fail_msg: Set reopt_package to the .deb, the rpm or the static binary that `cargo xtask dist` built
     quiet: true
 
-- name: Install the Debian package
-  when: reopt_package.endswith('.deb')
+- name: Install a package
+  when: reopt_kind in ['.deb', '.rpm']
   block:
     - name: Remove a static binary and its unit, which would hide the package's
       ansible.builtin.file:
@@ -18,12 +18,13 @@
     - name: Copy the package
       ansible.builtin.copy:
         src: "{{ [reopt_here, reopt_package] | path_join }}"
-        dest: /var/cache/reopt.deb
+        dest: /var/cache/reopt{{ reopt_kind }}
         mode: "0644"
       register: reopt_copied
 
     # Unlike apt, dpkg also installs an older version, or another build of the same one.
-    - name: Install the package
+    - name: Install the Debian package
+      when: reopt_kind == '.deb'
       ansible.builtin.command: >-
         dpkg --force-confold {{ '' if reopt_copied.changed else '--skip-same-version' }} --install /var/cache/reopt.deb
       environment: "{{ reopt_environment }}"
@@ -33,8 +34,18 @@
       retries: 30
       delay: 10
 
+    - name: Install the rpm
+      when: reopt_kind == '.rpm'
+      ansible.builtin.command: >-  # noqa command-instead-of-module
+        rpm --upgrade --oldpackage {{ '--replacepkgs --replacefiles' if reopt_copied.changed else '' }}
+        /var/cache/reopt.rpm
+      environment: "{{ reopt_environment }}"
+      register: reopt_rpm
+      changed_when: reopt_rpm.rc == 0
+      failed_when: reopt_rpm.rc != 0 and 'is already installed' not in reopt_rpm.stderr
+
 - name: Install the static binary
-  when: not reopt_package.endswith('.deb')
+  when: reopt_kind not in ['.deb', '.rpm']
   block:
     - name: Copy the binary
       ansible.builtin.copy:
@@ -67,7 +78,8 @@
 
 - name: Check the host, and start the agent
   ansible.builtin.script: >-
-    agent.sh {{ 'restart' if reopt_static.changed or reopt_deb.changed or reopt_binary.changed else 'start' }}
+    agent.sh {{ 'restart' if reopt_static.changed or reopt_binary.changed
+    else 'upgraded' if reopt_deb.changed or reopt_rpm.changed else 'start' }}
   environment: "{{ reopt_environment }}"
   register: reopt_agent
   changed_when: "'started' in reopt_agent.stdout"

@@ -2,6 +2,7 @@
 # A relative path on the command line starts from where the command was typed, not from the playbook.
 reopt_here: "{{ lookup('ansible.builtin.env', 'PWD') }}"
 reopt_packaging: "{{ role_path }}/../../../../packaging"
+reopt_kind: "{{ reopt_package | splitext | last }}"
 reopt_python: "{{ ansible_python_interpreter | default('python3') }}"
 # sudo's own PATH may lack /usr/local/bin.
 reopt_environment:
