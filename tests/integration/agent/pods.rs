@@ -11,9 +11,10 @@ use crate::support::{Cgroup, REOPT, Reopt, Server, Signal, Tuning, wait_until};
 
 #[test]
 fn without_an_api_server_known_pods_are_served_and_unknown_ones_left_alone() {
-    let pod = Cgroup::new(&format!("pod{:032x}", std::process::id()));
+    let all = Cgroup::new(&format!("kubepods-test-{}", std::process::id()));
+    let pod = Cgroup(all.0.join(format!("pod{:032x}", std::process::id())));
     let groups = ["wanted", "unwilling", "unknown"].map(|id| Cgroup(pod.0.join(id)));
-    groups.iter().for_each(|group| fs::create_dir(&group.0).unwrap());
+    [&pod].into_iter().chain(&groups).for_each(|group| fs::create_dir(&group.0).unwrap());
     let targets = [words(), words(), words()];
     groups.iter().zip(&targets).for_each(|(group, target)| group.add(target.process()));
     let site = Site::new(

@@ -12,6 +12,8 @@ use serde::Deserialize;
 
 /// Annotations can hold whole manifests, secrets included.
 const LONGEST_ANNOTATION: usize = 256;
+/// A pod with more labels and annotations stays unknown, so that nobody can make the agent large.
+const MOST_KEYS: usize = 256;
 const LIST_TIME: Duration = Duration::from_secs(20);
 const WATCH_SECONDS: u32 = 120;
 const BETWEEN_WATCHES: Duration = Duration::from_secs(1);
@@ -55,8 +57,8 @@ impl ApiServer {
 
     /// Also returns the version to watch from.
     pub async fn list(&self) -> Result<(ContainersById, String)> {
-        // Any version comes from the server's cache, which spares etcd a search for each node.
-        let wanted = ListParams::default().fields(&self.on_node).match_any();
+        // The latest version, since an older one could bring back a pod that has opted out.
+        let wanted = ListParams::default().fields(&self.on_node);
         let answer = tokio::time::timeout(LIST_TIME, self.pods.list(&wanted)).await;
         let list = answer.map_err(|_| anyhow!("no answer within {LIST_TIME:?}"))??;
         let version = list.metadata.resource_version.unwrap_or_default();
@@ -102,7 +104,8 @@ fn containers(Pod { metadata, status, .. }: Pod) -> impl Iterator<Item = (String
         labels: metadata.labels.unwrap_or_default(),
         annotations,
     };
-    let PodStatus { container_statuses, init_container_statuses } = status.unwrap_or_default();
+    let PodStatus { container_statuses, init_container_statuses } =
+        status.filter(|_| common.labels.len() + common.annotations.len() <= MOST_KEYS).unwrap_or_default();
     container_statuses.into_iter().chain(init_container_statuses).filter_map(move |ContainerStatus { name, id }| {
         Some((id?.split_once("://")?.1.to_owned(), Container { name, ..common.clone() }))
     })

@@ -337,6 +337,7 @@ impl Census {
         };
         let (own, passed_on) =
             if facts.has_program { rule::matching(&self.rules, &self.units, &facts) } else { (None, None) };
-        Seen { facts, looked: now, own, passed_on, inherited: inherited.into_iter().flatten().min(), touched }
+        let inherited = inherited.into_iter().flatten().filter(|&it| rule::may_inherit(&self.rules, it, &facts)).min();
+        Seen { facts, looked: now, own, passed_on, inherited, touched }
     }
 }

@@ -106,6 +106,7 @@ fn is_to_be_optimized(rules: &[Rule], units: &rule::Units, pid: i32) -> bool {
     let generations = if rules.iter().any(|rule| rule.children) { MOST_ANCESTORS } else { 0 };
     let ancestors = std::iter::successors(Some(facts.clone()), |child| Facts::of(child.parent)).skip(1);
     let inherited = ancestors.take(generations).filter_map(|ancestor| rule::matching(rules, units, &ancestor).1);
+    let inherited = inherited.filter(|&index| rule::may_inherit(rules, index, &facts));
     rule::matching(rules, units, &facts).0.into_iter().chain(inherited).min().is_some_and(|it| {
         rules[it].mode == Mode::Optimize && rules[it].terms.suit_stored_code() && !is_stand_in(&facts)
     })

@@ -88,7 +88,7 @@ impl fmt::Display for PodCondition {
 }
 
 /// The kubelet names a control group after each pod's UID, and the runtime one below it after each container's ID. What
-/// lies further down belongs to that container, whatever it is called.
+/// lies further down belongs to that container, and what lies in a unit is that unit's, whatever it is called.
 pub fn container_id(groups: &[Membership]) -> Option<String> {
     let is_pod = |part: &&str| {
         let uid = part.trim_end_matches(".slice").rsplit_once("pod").map_or("", |(_, uid)| uid);
@@ -96,7 +96,10 @@ pub fn container_id(groups: &[Membership]) -> Option<String> {
     };
     groups.iter().find_map(|group| {
         let path = characters(group.path_on_host().as_os_str());
-        let name = path.split('/').skip_while(|part| !is_pod(part)).nth(1)?.trim_end_matches(".scope");
+        let above = || path.split('/').take_while(|part| !is_pod(part));
+        let is_unit = |part: &str| part.ends_with(".service") || part.ends_with(".scope");
+        (above().any(|part| part.contains("kubepods")) && !above().any(is_unit)).then_some(())?;
+        let name = path.split('/').nth(above().count() + 1)?.trim_end_matches(".scope");
         // CRI-O's monitor of a container, `crio-conmon-ID`, thus gets an ID that no container has.
         let bare = ["cri-containerd-", "crio-", "docker-"].into_iter().find_map(|runtime| name.strip_prefix(runtime));
         Some(bare.unwrap_or(name).to_owned())
@@ -127,7 +130,9 @@ mod tests {
             assert_eq!(container_id(&at(&path)).as_deref(), Some("c0ffee"), "{path}");
         }
         assert_ne!(container_id(&at(&format!("{slice}/crio-conmon-c0ffee.scope"))).as_deref(), Some("c0ffee"));
-        for path in ["/system.slice/docker-c0ffee.scope", "/kubepods/burstable/c0ffee", "/ipod/c0ffee", &slice] {
+        let forged = [format!("/user.slice/user@1000.service/kubepods/pod{UID}/c0ffee"), format!("/pod{UID}/c0ffee")];
+        let others = ["/system.slice/docker-c0ffee.scope", "/kubepods/burstable/c0ffee", "/ipod/c0ffee", &slice];
+        for path in others.into_iter().chain(forged.iter().map(String::as_str)) {
             assert_eq!(container_id(&at(path)), None, "{path}");
         }
     }

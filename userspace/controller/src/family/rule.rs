@@ -76,6 +76,14 @@ impl Units {
     }
 }
 
+/// Whether a rule of an ancestor's may count for the process. Its own container must meet that rule's conditions on pods,
+/// and must be known if any earlier rule has such conditions.
+pub(super) fn may_inherit(rules: &[Rule], index: usize, facts: &Facts) -> bool {
+    let cgroups = LazyCell::new(|| facts.cgroups());
+    let verdict = |rule: &Rule| rule.pod.as_ref().map_or(Some(true), |pod| pod.holds(&cgroups));
+    rules[..index].iter().all(|rule| verdict(rule).is_some()) && verdict(&rules[index]) == Some(true)
+}
+
 /// The first rule that the process matches, and the first that it matches and that covers its children. A rule that may
 /// hold, for a container that is still unknown, may be an exception to those after it, so then none counts.
 pub(super) fn matching(rules: &[Rule], units: &Units, facts: &Facts) -> (Option<usize>, Option<usize>) {
@@ -111,6 +119,14 @@ pub(super) fn matching(rules: &[Rule], units: &Units, facts: &Facts) -> (Option<
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_rule_for_pods_is_not_inherited_by_a_process_outside_them() {
+        let own = Facts::of(std::process::id() as i32).unwrap();
+        let pod = Some(PodCondition { namespace: Some("nowhere".into()), ..PodCondition::default() });
+        let rules = [Rule { children: true, ..Rule::default() }, Rule { pod, children: true, ..Rule::default() }];
+        assert_eq!([0, 1].map(|index| may_inherit(&rules, index, &own)), [true, false]);
+    }
 
     #[test]
     fn every_condition_must_hold_and_the_first_rule_wins() {
