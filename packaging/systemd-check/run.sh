@@ -154,7 +154,7 @@ the_playbook_installs_the_rpm_which_optimizes_and_restores() {
     systemctl reload reopt-agent
     await is_optimized
     note_stops
-    rpm --reinstall "$rpm"
+    rpm --upgrade --replacepkgs "$rpm"
     [ "$(cat /run/stops)" = original ]
     await is_optimized
     rpm --erase reopt

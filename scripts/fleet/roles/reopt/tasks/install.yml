@@ -34,9 +34,9 @@
       retries: 30
       delay: 10
 
-    - name: Install the rpm
+    - name: Install the rpm  # noqa command-instead-of-module
       when: reopt_kind == '.rpm'
-      ansible.builtin.command: >-  # noqa command-instead-of-module
+      ansible.builtin.command: >-
         rpm --upgrade --oldpackage {{ '--replacepkgs --replacefiles' if reopt_copied.changed else '' }}
         /var/cache/reopt.rpm
       environment: "{{ reopt_environment }}"
