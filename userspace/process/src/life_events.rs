@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
@@ -41,8 +42,9 @@ pub enum LifeEvent {
     Behind,
 }
 
-/// The kernel's process connector. It tells of every process, however short its life.
-pub struct LifeEvents(OwnedFd);
+/// The kernel's process connector. It tells of every process, however short its life. The flag says that events
+/// may still be getting lost.
+pub struct LifeEvents(OwnedFd, AtomicBool);
 
 impl LifeEvents {
     /// `None` without the right, or in a container that has its own process IDs.
@@ -69,7 +71,7 @@ impl LifeEvents {
         let request = [40, libc::NLMSG_DONE as u32, 0, 0, CHANNEL, CHANNEL, 0, 0, 4, LISTEN];
         send(fd.as_raw_fd(), request.map(u32::to_ne_bytes).as_flattened(), MsgFlags::empty()).ok()?;
         // The kernel acknowledges before `send` returns, and ignores those whose process IDs are not its own.
-        let events = Self(fd);
+        let events = Self(fd, AtomicBool::new(false));
         std::iter::from_fn(|| events.receive().ok()).take(MOST_AT_ONCE).find(|&[what, ..]| what == 0)?;
         Some(events)
     }
@@ -102,7 +104,8 @@ impl LifeEvents {
 
     /// What has happened since the last call. Threads are left out.
     pub fn drain(&self) -> Vec<LifeEvent> {
-        let mut events = Vec::new();
+        let was_lost = self.1.swap(false, Ordering::Relaxed);
+        let mut events = Vec::from_iter(was_lost.then_some(LifeEvent::Lost));
         for _ in 0..MOST_AT_ONCE {
             events.push(match self.receive().map(|words| words.map(|word| word as i32)) {
                 Ok([1, _, parent, tid, child]) if tid == child => LifeEvent::Fork { parent, child },
@@ -117,6 +120,8 @@ impl LifeEvents {
                 Err(_) => return events,
             });
         }
+        // After an overflow the kernel drops events, and says no more, until the queue is empty.
+        self.1.store(events.contains(&LifeEvent::Lost), Ordering::Relaxed);
         events.push(LifeEvent::Behind);
         events
     }

@@ -42,6 +42,8 @@ pub(super) struct Custody {
     code_size: Option<u64>,
     /// Its size without data, when that was last seen to be right.
     size_without_data: Option<u64>,
+    /// How often that has been compared.
+    looks: u32,
     /// As of its last inspection. Finding them anew would cost more than all the rest of one.
     modules: Option<Box<Modules>>,
     perf_map: PerfMap,
@@ -53,10 +55,14 @@ pub(super) struct Custody {
 impl Custody {
     /// One that has not run since the last call has loaded nothing.
     pub fn has_other_libraries(&mut self, process: &Process, has_run: bool) -> bool {
-        if self.code_size.is_none() {
-            self.size_without_data = None;
-        } else if !has_run {
+        // A change of protection, or of one library for another, can leave the cheaper figure as it was.
+        const LOOKS_PER_FULL_ONE: u32 = 16;
+        if self.code_size.is_some() && !has_run {
             return false;
+        }
+        self.looks = self.looks.wrapping_add(1);
+        if self.code_size.is_none() || self.looks.is_multiple_of(LOOKS_PER_FULL_ONE) {
+            self.size_without_data = None;
         }
         let size = process.size_without_data();
         let has_changed = (size.is_none() || size != self.size_without_data) && self.code_size != process.code_size();
@@ -193,6 +199,7 @@ impl MemberJob {
             post: None,
             code_size,
             size_without_data: None,
+            looks: 0,
             modules: None,
             perf_map,
             status,

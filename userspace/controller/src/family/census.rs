@@ -274,6 +274,10 @@ impl Census {
                 Some(earlier) => (earlier.is_of_interest() || seen.is_of_interest()) && !earlier.is_like(&seen),
                 None => seen.is_of_interest(),
             };
+            if self.seen.get(&seen.facts.pid).is_some_and(|it| it.rule_for_children() != seen.rule_for_children()) {
+                let children = self.seen.values().filter(|it| it.facts.parent == seen.facts.pid);
+                self.due.extend(children.map(|child| child.facts.pid));
+            }
             self.seen.insert(seen.facts.pid, seen);
         }
         self.recalled.clear();

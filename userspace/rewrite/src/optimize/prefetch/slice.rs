@@ -312,7 +312,7 @@ impl Builder {
         let (mut pairs, destination) =
             (self.inputs(index, holds, values_read(&item))?, instruction.op0_register().full_register());
         let ours = self.name(destination)?;
-        if pairs.iter().any(|&pair| pair == (destination, destination)) && ours != destination {
+        if pairs.contains(&(destination, destination)) && ours != destination {
             self.steps.push(Step::Plain(Instruction::with2(Code::Mov_r64_rm64, ours, destination).ok()?));
         }
         pairs.insert(0, (destination, ours));
