@@ -36,7 +36,7 @@ updateStrategy:
 # How long a new agent must have run before the next nodes get one.
 minReadySeconds: 120
 # Stopping restores every process.
-terminationGracePeriodSeconds: 180
+terminationGracePeriodSeconds: 600
 
 # Set no CPU limit: an agent that is throttled while it has stopped a thread keeps that thread waiting.
 resources:

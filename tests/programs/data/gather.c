@@ -39,7 +39,8 @@ int main(int argc, char **argv) {
     if (argc > 1) {
         struct perf_event_attr event = {.type = PERF_TYPE_SOFTWARE, .size = sizeof event, .exclude_kernel = 1};
         int device = syscall(SYS_perf_event_open, &event, 0, -1, -1, 0);
-        CHECK(!strcmp(argv[1], "device") && mmap(0, PAGE, PROT_READ, MAP_SHARED, device, 0) != MAP_FAILED);
+        room = mmap(0, PAGE, PROT_READ, MAP_SHARED, device, 0);
+        CHECK(!strcmp(argv[1], "device") && room != MAP_FAILED);
     }
     return run_rounds(one_round, 0);
 }
