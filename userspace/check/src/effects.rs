@@ -158,9 +158,11 @@ fn flags_overwritten(instruction: &Instruction) -> Places {
 }
 
 fn word_below(instruction: &Instruction) -> Uses {
-    let is_its_operand =
-        instruction.memory_base() == Register::RSP && (-15..0).contains(&(instruction.memory_displacement64() as i64));
-    if (instruction.is_call_near() || instruction.is_call_near_indirect()) && !is_its_operand {
+    let may_be_its_operand = match (instruction.memory_base(), instruction.memory_index()) {
+        (Register::RSP, Register::None) => (-15..0).contains(&(instruction.memory_displacement64() as i64)),
+        (base, index) => base.is_gpr() || index.is_gpr(),
+    };
+    if (instruction.is_call_near() || instruction.is_call_near_indirect()) && !may_be_its_operand {
         return Uses { reads: 0, overwrites: WORD_BELOW };
     }
     // Any pointer could lead to it.

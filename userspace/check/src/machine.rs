@@ -115,6 +115,11 @@ impl Machine<'_> {
         } else if !state.is_exact && state.touched != Some(value) {
             return Err(Flaw::HiddenFault);
         }
+        // Any register may point to the word below the stack pointer, so that must be untouched, or hold this very pointer.
+        let is_placed = address.above(Value::initial(RSP)).is_some() || at.is_some();
+        if state.has_borrowed_word && !is_placed && !state.keeps_below(value) {
+            return Err(Flaw::Load);
+        }
         state.loads.push(value);
         Ok(value)
     }
@@ -162,6 +167,12 @@ impl Machine<'_> {
 
     pub fn next_destination(&mut self, state: &State) -> Option<Value> {
         self.next_original(state).and_then(|next| self.destination(state, &next))
+    }
+
+    /// That of the original's next instruction, if it is a call that may read it from the word below the stack pointer.
+    pub fn pointer_of_call(&mut self, state: &State) -> Option<Value> {
+        let may_read = |next: &Instruction| next.is_call_near_indirect() && effects::uses(next).reads & WORD_BELOW != 0;
+        self.next_original(state).filter(may_read).and_then(|call| self.destination(state, &call))
     }
 
     pub fn store(&mut self, state: &mut State, address: Value, size: usize, value: Value) -> Result<(), Flaw> {

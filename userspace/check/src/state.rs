@@ -156,7 +156,12 @@ impl State {
 
     /// Whether the copy has put this return address where the original's call would.
     pub fn has_pushed(&self, address: u64) -> bool {
-        self.words.contains(&(self.stack(Side::Original) - 8, Value::constant(address)))
+        self.keeps_below(Value::constant(address))
+    }
+
+    /// Whether the copy has put this in the word below the original's stack pointer.
+    pub fn keeps_below(&self, value: Value) -> bool {
+        self.words.contains(&(self.stack(Side::Original) - 8, value))
     }
 
     /// Takes note if the copy has made up for a push.

@@ -8,7 +8,7 @@ mod transfer;
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::effects::{Places, REGISTERS};
+use crate::effects::{Places, REGISTERS, WORD_BELOW};
 use crate::liveness::Liveness;
 use crate::lookup::{CALL_LANDING, LANDING_DEPTH};
 use crate::machine::Machine;
@@ -337,8 +337,17 @@ impl<'a> Walk<'a> {
         if !state.has_progressed && (self.is_from_cut || self.origin != state.at) {
             self.stalls.add(self.origin, state.at);
         }
+        self.end_path(state)?;
         self.add_cut(hint, Cut { at: state.at, original: claim, inlined: std::mem::take(&mut state.inlined) });
         Ok(None)
+    }
+
+    /// What follows knows nothing of a borrowed word, from which the original's next call may read its pointer.
+    fn end_path(&mut self, state: &State) -> Result<(), Flaw> {
+        match state.has_borrowed_word && self.machine.pointer_of_call(state).is_some_and(|it| !state.keeps_below(it)) {
+            true => Err(Flaw::LiveValue(state.shown)),
+            false => Ok(()),
+        }
     }
 
     /// Whether what this path has learned must outlast the hint: it leads to a touch, a guarded transfer, a call to what
@@ -398,7 +407,11 @@ impl<'a> Walk<'a> {
     }
 
     fn agree_in_values(&mut self, state: &mut State, at: Option<u64>) -> Result<(), Flaw> {
-        let places = self.machine.differences(state);
+        let mut places = self.machine.differences(state);
+        // The word matters only to a reading of the pointer, which `load` and `end_path` see to.
+        if places & WORD_BELOW != 0 && self.machine.pointer_of_call(state).is_some() {
+            places &= !WORD_BELOW;
+        }
         if places != 0 && !at.is_some_and(|at| self.is_dead(state, at, places)) {
             return Err(Flaw::LiveValue(at.unwrap_or(state.shown)));
         }

@@ -91,6 +91,13 @@ impl Transfer {
         Self { is_loaded: !matches!(self.operand, Operand::Register(_)) && !targets.all(is_narrow), ..self }
     }
 
+    /// Whether its pointer may lie in the word that it is about to overwrite. A guard can then borrow that word only once it
+    /// has read the pointer, and must put that back before a miss reads it again.
+    pub fn may_read_word_below(&self) -> bool {
+        let is_anywhere = |memory: MemoryOperand| memory.base != Register::RSP || memory.index != Register::None;
+        self.is_call && matches!(self.operand, Operand::Memory(memory) if is_anywhere(memory))
+    }
+
     /// Pushes the operand, while the stack pointer is `depth` below the original's.
     fn push(&self, asm: &mut Asm, depth: i32) -> Result<(), EmitError> {
         match self.operand {
@@ -211,7 +218,7 @@ impl Transfer {
     }
 
     /// Goes back to the original's state before the transfer, in which the flags may be left out.
-    pub fn end_guard(&self, asm: &mut Asm, needs_flags: bool) -> Result<(), EmitError> {
+    pub fn end_guard(&self, asm: &mut Asm, needs_flags: bool, is_miss: bool) -> Result<(), EmitError> {
         let ((saved, word), mut depth) = (self.saved(), self.depth());
         if needs_flags {
             asm.bytes(&ADD_AL_SAHF);
@@ -219,11 +226,15 @@ impl Transfer {
         if saved != Register::RAX && !self.is_loaded {
             asm.encode(&Instruction::with2(Code::Mov_r64_rm64, Register::RAX, saved)?)?;
         }
+        let returns_pointer = self.is_loaded && is_miss && self.may_read_word_below();
+        if returns_pointer {
+            asm.bytes(&[0x48, 0x8b, 0x04, 0x24, 0x48, 0x89, 0x0c, 0x24]); // mov rax, [rsp]; mov [rsp], rcx
+        }
         asm.encode(&Instruction::with2(Code::Mov_r64_rm64, saved, word)?)?;
-        if self.is_loaded && self.is_call {
+        if self.is_loaded && self.is_call && !returns_pointer {
             asm.bytes(&[0x58]); // pop rax
             depth = 0;
-        } else if self.is_loaded {
+        } else if self.is_loaded && !self.is_call {
             asm.bytes(&[0x48, 0x8b, 0x04, 0x24]); // mov rax, [rsp]
         }
         if depth > 0 {
@@ -249,7 +260,7 @@ pub(crate) fn linked_exit(
     let transfer = Transfer::of(function, block).expecting(std::iter::once(destination.address));
     let last = *function.last(block);
     let leave = move |asm: &mut Asm, needs_flags: bool, to: To| -> Result<(), EmitError> {
-        transfer.end_guard(asm, needs_flags)?;
+        transfer.end_guard(asm, needs_flags, matches!(to, To::Slot(_)))?;
         if transfer.is_call {
             asm.call(&last, to);
         } else {

@@ -98,7 +98,8 @@ impl Walk<'_> {
             (_, Some(Term::LandingOf(original))) => (original, LANDING_DEPTH),
             _ => (target, 0),
         };
-        self.catch_up(state, goal, depth).map(|()| Path::Closed)
+        self.catch_up(state, goal, depth)?;
+        self.end_path(state).map(|()| Path::Closed)
     }
 
     /// Runs the original up to its next instruction that does something, or that `stops` accepts.

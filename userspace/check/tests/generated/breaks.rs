@@ -85,6 +85,7 @@ const ALWAYS_WRONG: &[(&str, Break)] = &[
     ("a call becomes a jump", |site| (site.instruction.code() == Code::Call_rel32_64).then(|| site.bytes()[0] = 0xe9)),
     ("a probe steps into the red zone", |site| site.replace(b"\x48\x8d\x64\x24\x80", b"\x48\x8d\x64\x24\x88")),
     ("a probe borrows a word of the red zone", |site| site.replace(b"\x48\x89\x44\x24\xf8", b"\x48\x89\x44\x24\xf0")),
+    ("a miss does not put the pointer back", |site| site.replace(b"\x48\x89\x0c\x24", b"\x48\x89\x04\x24")),
     ("an inlined return drops too much", |site| site.replace(b"\x48\x8d\x64\x24\x08", b"\x48\x8d\x64\x24\x10")),
     ("a counter lies in the program's data", |site| {
         let distance = (site.program.base + DATA).wrapping_sub(site.instruction.ip_rel_memory_address()) as i64;

@@ -631,7 +631,7 @@ impl Generator {
 
     fn call(&mut self) -> Done {
         let ([x, y], callee) = (self.registers(), self.callee());
-        let kind = self.rng.u8(..12);
+        let kind = self.rng.u8(..13);
         match kind {
             0..=4 => return self.a.call(callee),
             5 => return self.add(Instruction::with1(Code::Call_rm64, self.slot_like(callee))),
@@ -650,9 +650,15 @@ impl Generator {
         self.add(Instruction::with2(Code::Mov_rm64_r64, rip(pointer), Register::from(x)))?;
         if kind == 10 {
             self.add(Instruction::with2(Code::Lea_r64_m, Register::from(y), rip(pointer - 24)))?;
+        } else if kind == 11 {
+            // A pointer to the word that the call overwrites, from where no pass can see it.
+            self.a.lea(y, ptr(rsp - 32))?;
+            self.a.xchg(qword_ptr(rsp - 8), y)?;
+            self.a.xchg(qword_ptr(rsp - 8), y)?;
         }
         self.before_transfer([x, y])?;
         match kind {
+            11 => self.a.mov(qword_ptr(y + 24), x).and_then(|()| self.a.call(qword_ptr(y + 24))),
             7 | 8 => self.a.call(x),
             9 => self.add(Instruction::with1(Code::Call_rm64, rip(pointer))),
             10 => self.a.call(qword_ptr(y + 24)),

@@ -12,7 +12,7 @@ use super::probe::{Spare, check, count};
 use super::sums::{self, Sum};
 use crate::asm::{Asm, Label, To};
 use crate::regs::Regs;
-use crate::transfer::linked_exit;
+use crate::transfer::{Transfer, linked_exit};
 use crate::{Block, EmitError, Exit, Fragment, Function};
 
 /// Code without loops or calls burns fuel too, this much every this many blocks.
@@ -192,7 +192,9 @@ impl Emitter<'_> {
         let (insns, body) = (function.insns(block), function.body(block));
         let (index, spare) = match insns.iter().position(|insn| insn.flags_dead()) {
             Some(index) => (index, Spare::Flags),
-            None if block.is_call() => (body.len(), Spare::ReturnSlot),
+            None if block.is_call() && !Transfer::of(function, block).may_read_word_below() => {
+                (body.len(), Spare::ReturnSlot)
+            }
             None => (0, Spare::Nothing),
         };
         let at = insns[index].at;

@@ -59,10 +59,11 @@ impl Emitter<'_> {
         if outcome == (Outcome::Missed { is_counted: true }) {
             self.count_failure(GuessKind::CallTarget, transfer.at, node.count);
         }
-        self.asm.carries &= matches!(outcome, Outcome::Hit { .. });
+        let is_miss = matches!(outcome, Outcome::Missed { .. });
+        self.asm.carries &= !is_miss;
         match node.edits().snapshot {
-            Some(snapshot) => snapshot.end(&mut self.asm, &transfer, needs_flags),
-            None => transfer.end_guard(&mut self.asm, needs_flags),
+            Some(snapshot) => snapshot.end(&mut self.asm, &transfer, needs_flags, is_miss),
+            None => transfer.end_guard(&mut self.asm, needs_flags, is_miss),
         }
     }
 }

@@ -103,7 +103,8 @@ impl Snapshot {
             Operand::Register(register) => vec![(register, None)],
             _ => BORROWED.iter().map(|&register| (register, Some(home(register, Regs::NONE)))).collect(),
         };
-        let plans = registers.into_iter().flat_map(|(compared, source)| {
+        let is_safe = |it: &(Register, Option<Source>)| it.1 != Some(Source::Stack) || !transfer.may_read_word_below();
+        let plans = registers.into_iter().filter(is_safe).flat_map(|(compared, source)| {
             let borrowed = source.map_or(Regs::NONE, |_| Regs::of(compared));
             // A jump that has to save the register first touches its pointer, which changes the flags.
             let keeps_flags = transfer.is_call || source != Some(Source::Stack);
@@ -187,13 +188,16 @@ impl Snapshot {
     }
 
     /// Goes back to the original's state before the transfer, in which the flags may be left out.
-    pub fn end(&self, asm: &mut Asm, transfer: &Transfer, needs_flags: bool) -> Result<(), EmitError> {
+    pub fn end(&self, asm: &mut Asm, transfer: &Transfer, needs_flags: bool, is_miss: bool) -> Result<(), EmitError> {
         if needs_flags && matches!(self.flags, Flags::InRax(_)) {
             asm.bytes(&ADD_AL_SAHF);
         }
         match self.on_stack() {
             Some(register) if transfer.is_call => {
                 asm.encode(&Instruction::with2(Code::Mov_r64_rm64, register, word_below())?)?;
+                if is_miss && transfer.may_read_word_below() {
+                    save(asm, transfer, self.compared)?;
+                }
             }
             Some(register) => pop_above_red_zone(asm, transfer.at, register)?,
             None => {}
