@@ -7,7 +7,7 @@ use crate::support::{Build, Child, Reopt, STEADY_METRIC, Target, Tuning, wait_un
 /// A loaded machine must not end the pass.
 const PATIENT: &str = "--max-pause 200ms";
 
-/// The kilobytes in `field` of `smaps`, for the hot, the cold, the sparse and the unwanted part.
+/// The kilobytes in `field` of `smaps`, for the hot, the cold, the sparse, the unwanted and the half freed part.
 fn of_parts(target: &mut Target, field: &str) -> Vec<u64> {
     let smaps = std::fs::read_to_string(format!("/proc/{}/smaps", target.pid())).unwrap();
     let value = |start: u64| {
@@ -29,7 +29,7 @@ fn only_hot_data_that_is_all_there_goes_onto_huge_pages() {
     } else {
         assert!(note.ends_with("that takes Linux 6.1"), "{note}");
     }
-    assert_eq!(of_parts(&mut target, "AnonHugePages:")[1..], [0; 3]);
+    assert_eq!(of_parts(&mut target, "AnonHugePages:")[1..], [0; 4]);
     assert_eq!(of_parts(&mut target, "Rss:"), resident);
     target.finish_unharmed(reopt);
 }
@@ -40,6 +40,7 @@ fn a_program_that_huge_pages_could_harm_is_left_alone() {
         ("", "refuses", "it has asked for none"),
         ("", "forks", "snapshots"),
         ("", "forked", "snapshots"),
+        ("", "ignores", "snapshots"),
         ("-DWARNS", "", "snapshots"),
     ] {
         let mut target =
@@ -47,7 +48,7 @@ fn a_program_that_huge_pages_could_harm_is_left_alone() {
         let mut reopt = Reopt::attach(target.pid(), PATIENT);
         let note = reopt.progress("huge pages");
         assert!(note.contains("is not moved") && note.contains(why), "{habit}{flags}: {note}");
-        assert_eq!(of_parts(&mut target, "AnonHugePages:"), [0; 4]);
+        assert_eq!(of_parts(&mut target, "AnonHugePages:"), [0; 5]);
         reopt.interrupt();
     }
 }
@@ -69,5 +70,5 @@ fn nothing_is_moved_where_the_machine_or_the_user_says_so() {
     let flags = format!("{PATIENT} --disable-pass huge-data -d 4s");
     let said = Reopt::spawn(Tuning::Short.attach_command(target.pid(), &flags).args(STEADY_METRIC)).finish().success();
     assert!(said.stderr.contains("reopt: optimized") && !said.stderr.contains("huge pages"), "{}", said.stderr);
-    assert_eq!(of_parts(&mut target, "AnonHugePages:"), [0; 4]);
+    assert_eq!(of_parts(&mut target, "AnonHugePages:"), [0; 5]);
 }

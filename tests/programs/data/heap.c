@@ -1,12 +1,13 @@
 /* Works on several kinds of memory. "parts" gives the address of each. Its argument says what it does at its start. */
 #include "../rounds.h"
 
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <time.h>
 
-enum { HOT, COLD, SPARSE, UNWANTED, PARTS };
+enum { HOT, COLD, SPARSE, UNWANTED, LAZY, PARTS };
 enum { HUGE_PAGE = 2 << 20, PART = 32 << 20, WORDS = PART / 8, PAGE_WORDS = 512 };
 
 static uint64_t *parts[PARTS];
@@ -18,14 +19,16 @@ static uint64_t *fill(int part) {
     CHECK(part != UNWANTED || !madvise(words, PART, MADV_NOHUGEPAGE));
     for (size_t i = 0; i < WORDS; i++)
         if (part != SPARSE || i / PAGE_WORDS % 256)
-            words[i] = mix(part, i);
+            words[i] = part == LAZY ? 0 : mix(part, i);
+    for (size_t at = HUGE_PAGE / 2; part == LAZY && at < PART; at += HUGE_PAGE)
+        CHECK(!madvise((char *)words + at, HUGE_PAGE / 2, MADV_FREE));
     return words;
 }
 
 OPAQUE static uint64_t chase(uint64_t seed) {
-    static const int used[] = {HOT, SPARSE, UNWANTED};
+    static const int used[] = {HOT, SPARSE, UNWANTED, LAZY};
     for (int i = 0; i < 20000; i++) {
-        const uint64_t *word = parts[used[i % 3]] + seed % WORDS;
+        const uint64_t *word = parts[used[i % 4]] + seed % WORDS;
         __asm__("" : "+r"(word));
         seed = mix(seed, *word + i);
         __asm__ volatile("" : : "r"(word));
@@ -35,7 +38,8 @@ OPAQUE static uint64_t chase(uint64_t seed) {
 
 static void list(const char *line) {
     CHECK(!strcmp(line, "parts"));
-    answer("%lu %lu %lu %lu", (uintptr_t)parts[0], (uintptr_t)parts[1], (uintptr_t)parts[2], (uintptr_t)parts[3]);
+    answer("%lu %lu %lu %lu %lu", (uintptr_t)parts[0], (uintptr_t)parts[1], (uintptr_t)parts[2], (uintptr_t)parts[3],
+           (uintptr_t)parts[4]);
 }
 
 int main(int argc, char **argv) {
@@ -49,6 +53,7 @@ int main(int argc, char **argv) {
         _exit(0);
     }
     CHECK(strcmp(habit, "forked") || wait(0) > 0);
+    signal(SIGCHLD, strcmp(habit, "ignores") ? SIG_DFL : SIG_IGN);
 #ifdef WARNS
     CHECK(access("/sys/kernel/mm/transparent_hugepage/enabled", F_OK) <= 0);
 #endif

@@ -1,8 +1,10 @@
 //! Having the kernel move a process's data onto huge pages, from outside. It copies 2 MB, and holds up faults meanwhile.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 use std::time::Duration;
 
@@ -15,6 +17,10 @@ use crate::{HUGE_PAGE, PAGE, priority, thread_cpu_time};
 const SETTINGS: &str = "/sys/kernel/mm/transparent_hugepage";
 /// In a page map: no other process has the page, and it is not the zero page.
 const EXCLUSIVE: u64 = 1 << 56;
+/// The page's number, which is zero for a reader without `CAP_SYS_ADMIN`.
+const FRAME: u64 = (1 << 55) - 1;
+/// Among a page's flags. `MADV_FREE` clears it.
+const SWAP_BACKED: u64 = 1 << 14;
 
 /// The kernel would collapse even where the administrator has said "never".
 pub fn are_huge_pages_allowed() -> bool {
@@ -72,10 +78,26 @@ pub fn rehearse_collapse() -> Result<Duration, Errno> {
 }
 
 impl Process {
-    /// Whether the huge page's room at `start` is filled with pages that it shares with nobody. Then one takes no more memory.
-    pub fn fills_huge_page(&self, start: u64) -> bool {
-        let entries = self.page_map(start..start.saturating_add(HUGE_PAGE)).unwrap_or_default();
-        entries.into_iter().filter(|entry| !entry & (PRESENT | EXCLUSIVE) == 0).count() as u64 == HUGE_PAGE / PAGE
+    /// Whether the huge page's room at `start` is filled with pages that it shares with nobody, and that the kernel could not
+    /// just drop, as it can after `MADV_FREE`. Then one takes no more memory. Only root can tell.
+    pub fn fills_huge_page(&self, start: u64) -> io::Result<bool> {
+        let flags = File::open("/proc/kpageflags")?;
+        let mut entries = self.page_map(start..start.saturating_add(HUGE_PAGE)).unwrap_or_default();
+        entries.retain(|entry| !entry & (PRESENT | EXCLUSIVE) == 0);
+        if entries.len() as u64 != HUGE_PAGE / PAGE {
+            return Ok(false);
+        }
+        for frame in entries.into_iter().map(|entry| entry & FRAME) {
+            if frame == 0 {
+                return Err(io::ErrorKind::PermissionDenied.into());
+            }
+            let mut word = [0; 8];
+            flags.read_exact_at(&mut word, frame * 8)?;
+            if u64::from_le_bytes(word) & SWAP_BACKED == 0 {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Returns the longest that it can have held up the process. `EINVAL` if that wants no huge pages there.

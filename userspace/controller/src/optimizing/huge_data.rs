@@ -22,6 +22,7 @@ const SLICE: Duration = Duration::from_millis(50);
 const BARREN_SLICES: usize = 4;
 /// Children that have used this much CPU time may have written snapshots.
 const WORK_OF_CHILDREN: Duration = Duration::from_millis(100);
+const SIGCHLD: u32 = 17;
 
 /// What is known of a huge page's room.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,8 +74,12 @@ impl HugeData {
                 if !(terms.rest)(terms.purse, SLICE / 25) || !has_room(process) {
                     return Ok(Verdict::Moved(moved));
                 }
-                if !process.fills_huge_page(start) {
-                    continue;
+                match process.fills_huge_page(start) {
+                    Ok(true) => {}
+                    Ok(false) => continue,
+                    Err(error) => {
+                        return Ok(Verdict::LeftAlone(format!("it takes root to read its pages' flags: {error}")));
+                    }
                 }
                 match process.collapse(start) {
                     Ok(time) if time > terms.longest_pause => return Ok(Verdict::LeftAlone(too_slow(time))),
@@ -154,7 +159,10 @@ fn has_room(process: &Process) -> bool {
 
 fn has_forked(process: &Process) -> bool {
     let is_its_fork = |facts: Facts| facts.parent == process.pid() && facts.is_fork;
-    process.cpu_time_of_children() >= WORK_OF_CHILDREN
+    // The kernel keeps no account of children that it reaps by itself.
+    let ignores_children = process.status().is_some_and(|status| status.sigign >> (SIGCHLD - 1) & 1 == 1);
+    ignores_children
+        || process.cpu_time_of_children() >= WORK_OF_CHILDREN
         || kernel::all_processes().into_iter().filter_map(Facts::of).any(is_its_fork)
 }
 
