@@ -47,6 +47,9 @@ struct Layout {
     dials: Vec<Dial>,
     /// It has dials, or one of its guesses has failed. So it suits no counts, however alike they look.
     is_discredited: bool,
+    may_prefetch: bool,
+    /// It may prefetch, and that has since become unsafe. So it never comes back.
+    is_banned: bool,
     owner: Owner,
     /// The value of `Layouts::switches` when it was last in use.
     last_on: usize,
@@ -143,6 +146,10 @@ impl Layouts {
         self.live().flat_map(|layout| &layout.dials).copied().collect()
     }
 
+    pub fn ban_prefetches(&mut self) {
+        self.known.values_mut().for_each(|layout| layout.is_banned = layout.may_prefetch);
+    }
+
     /// The next round replaces the layout that made this guess.
     pub fn discredit(&mut self, failed: &Guess) {
         for layout in self.known.values_mut() {
@@ -199,10 +206,11 @@ impl Layouts {
         evicted.sort_unstable_by_key(|layout| std::cmp::Reverse(layout.last_on));
         let (holdings, mut code, mut memory) = (target.cache.holdings(), 0, 0);
         let most_code = self.bytes().max(evicted.first().map_or(0, |layout| layout.bytes)) * SPARE_PER_LIVE;
-        let spared = evicted.into_iter().filter(|layout| !layout.is_discredited).take_while(|layout| {
-            (code, memory) = (code + layout.bytes, memory + holdings.get(&layout.owner).unwrap_or(&0));
-            code <= most_code && memory <= target.limits.memory_bytes / SPARE_PART
-        });
+        let spared =
+            evicted.into_iter().filter(|layout| !layout.is_discredited && !layout.is_banned).take_while(|layout| {
+                (code, memory) = (code + layout.bytes, memory + holdings.get(&layout.owner).unwrap_or(&0));
+                code <= most_code && memory <= target.limits.memory_bytes / SPARE_PART
+            });
         spared.map(|layout| layout.owner).chain(self.live_owners()).collect()
     }
 
@@ -287,10 +295,24 @@ impl Layouts {
         let shape = Shape::of(functions.iter().map(|function| &function.counts), options.hot_count);
         let parts = slots.into_iter().zip(maps.into_iter().map(Arc::new)).collect();
         let is_discredited = !dials.is_empty();
+        let (may_prefetch, is_banned) = (is_discredited || options.stalls.are_helped(), false);
         self.next_id += 1;
         self.known.insert(
             self.next_id,
-            Layout { starts, parts, patches, bytes, shape, guesses, dials, is_discredited, owner, last_on: 0 },
+            Layout {
+                starts,
+                parts,
+                patches,
+                bytes,
+                shape,
+                guesses,
+                dials,
+                is_discredited,
+                may_prefetch,
+                is_banned,
+                owner,
+                last_on: 0,
+            },
         );
         Ok(self.next_id)
     }

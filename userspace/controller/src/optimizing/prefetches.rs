@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use crate::counting::profiler::Counts;
 use crate::error::Result;
+use crate::optimizing::layouts::Layouts;
 use crate::optimizing::reclaim;
 use crate::patching::target::Target;
 
@@ -29,7 +30,13 @@ pub(crate) struct Prefetches {
 
 impl Prefetches {
     /// `samples` are original addresses, and `counts` were taken in `time`. Returns whether new code is urgent.
-    pub fn note(&mut self, target: &Target, samples: &[u64], (counts, time): (&[Counts], Duration)) -> Result<bool> {
+    pub fn note(
+        &mut self,
+        target: &Target,
+        layouts: &mut Layouts,
+        samples: &[u64],
+        (counts, time): (&[Counts], Duration),
+    ) -> Result<bool> {
         let mut piles: FxHashMap<u64, usize> = FxHashMap::default();
         samples.iter().for_each(|&at| *piles.entry(at).or_default() += 1);
         let share = |pile: usize| pile as f64 / samples.len() as f64;
@@ -50,7 +57,8 @@ impl Prefetches {
         let is_large =
             target.process.status().and_then(|status| status.vmrss).is_some_and(|kb| kb * 1024 >= LEAST_RESIDENT);
         if !are_safe_in(target)? {
-            return Ok(std::mem::take(self).are_in_use());
+            layouts.ban_prefetches();
+            *self = Self::default();
         } else if is_large && self.stalls.places.len() + piles.len() <= MOST_STALLS {
             self.stalls.places.extend(piles.keys());
             return Ok(piles.values().any(|&pile| share(pile) >= URGENT_SHARE));
@@ -60,7 +68,7 @@ impl Prefetches {
 
     /// Whether the program waits for memory somewhere, and that is helped.
     pub fn are_in_use(&self) -> bool {
-        self.stalls.distances.values().any(|&distance| distance > 0)
+        self.stalls.are_helped()
     }
 
     pub fn stalls(&self, may_dial: bool) -> Stalls {

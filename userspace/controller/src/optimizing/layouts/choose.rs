@@ -78,7 +78,7 @@ impl Layouts {
     /// The live layouts, then the evicted ones, each newest first.
     fn by_preference(&self) -> Vec<LayoutId> {
         let evicted = self.known.keys().rev().filter(|id| !self.live.contains(id));
-        self.live.iter().rev().chain(evicted).copied().collect()
+        self.live.iter().rev().chain(evicted).copied().filter(|id| !self.known[id].is_banned).collect()
     }
 
     /// One layout for all that has been counted, if that fits.
@@ -175,7 +175,8 @@ impl Layouts {
             self.known[id].starts.iter().any(|&start| chosen.iter().any(|newer| self.known[newer].has(start)))
         };
         let mut total = 0;
-        let others = self.live.iter().rev().filter(|id| !chosen.contains(id) && !is_replaced(id));
+        let others =
+            self.live.iter().rev().filter(|id| !chosen.contains(id) && !is_replaced(id) && !self.known[id].is_banned);
         let spared: Vec<&LayoutId> = others
             .take_while(|id| {
                 total += self.known[id].bytes;

@@ -15,7 +15,7 @@ impl Rounds {
             return Ok((Stalls::default(), false));
         }
         let samples: Vec<u64> = self.hot.samples.iter().map(|it| layouts.origin(it.ip).unwrap_or(it.ip)).collect();
-        let is_urgent = prefetches.note(target, &samples, (&self.counts, self.counted_time))?;
+        let is_urgent = prefetches.note(target, layouts, &samples, (&self.counts, self.counted_time))?;
         Ok((prefetches.stalls(true), is_urgent))
     }
 
