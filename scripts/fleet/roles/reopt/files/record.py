@@ -13,44 +13,35 @@ import sys
 import tarfile
 import tempfile
 import time
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 LOOK_SECONDS = 0.5
 
 
-def is_of_unit(cgroups: str, unit: str) -> bool:
-    """As `reopt attach --unit` decides."""
-    names = [unit] if unit.endswith((".service", ".scope", ".slice")) else [f"{unit}.service", f"{unit}@*.service"]
-    return any(fnmatchcase(part, name) for part in cgroups.replace("\n", "/").split("/") for name in names)
+def matching(key: str, value: str) -> list[int]:
+    """The processes that `reopt attach --KEY VALUE` would follow."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".toml") as rules:
+        print("version = 1", "[[match]]", f"{key} = {json.dumps(value, ensure_ascii=False)}", sep="\n", file=rules, flush=True)
+        listing = subprocess.run(["reopt", "agent", "--check", "--config", rules.name], capture_output=True, check=False)
+    if listing.returncode != 0:
+        sys.exit(os.fsdecode(listing.stderr))
+    return [int(line.split()[0]) for line in listing.stdout.splitlines()[1:]]
 
 
-def is_called(folder: Path, own_name: str, name: str) -> bool:
-    """As `reopt attach --name` decides."""
-    return fnmatchcase(own_name, name) or fnmatchcase(os.path.basename(os.readlink(folder / "exe")), name)
-
-
-def cpu_ticks(name: str, unit: str) -> dict[int, int]:
-    """Of each process that matches."""
+def cpu_ticks(pids: list[int]) -> dict[int, int]:
     found = {}
-    for folder in Path("/proc").glob("[0-9]*"):
+    for pid in pids:
         try:
-            head, _, fields = (folder / "stat").read_bytes().rpartition(b")")
-            if name:
-                matches = is_called(folder, os.fsdecode(head.partition(b"(")[2]), name)
-            else:
-                matches = is_of_unit(os.fsdecode((folder / "cgroup").read_bytes()), unit)
-            if matches:
-                found[int(folder.name)] = int(fields.split()[11])
+            found[pid] = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11])
         except (OSError, IndexError):
             continue  # It has ended.
     return found
 
 
-def busiest(name: str, unit: str, count: int) -> list[int]:
-    before = cpu_ticks(name, unit)
+def busiest(pids: list[int], count: int) -> list[int]:
+    before = cpu_ticks(pids)
     time.sleep(LOOK_SECONDS)
-    used = {pid: ticks - before[pid] for pid, ticks in cpu_ticks(name, unit).items() if pid in before}
+    used = {pid: ticks - before[pid] for pid, ticks in cpu_ticks(list(before)).items()}
     ranked = sorted(used, key=lambda pid: -used[pid])[:count]
     return [pid for pid in ranked if used[pid] > 0] or ranked
 
@@ -99,7 +90,8 @@ def main() -> None:
     parser.add_argument("--max-pause", required=True)
     arguments = parser.parse_args()
     flags = ["--duration", str(arguments.seconds), "--max-pause", arguments.max_pause]
-    pids = busiest(arguments.name, arguments.unit, arguments.processes)
+    matches = matching("name", arguments.name) if arguments.name else matching("unit", arguments.unit)
+    pids = busiest(matches, arguments.processes)
     if not pids:
         sys.exit(f"no process matches {arguments.name or arguments.unit}")
     descriptor, path = tempfile.mkstemp(prefix="reopt-", suffix=".tar.gz")
