@@ -153,6 +153,12 @@ fn pprof_disassembles_a_program_at_any_address() {
         let listing = scratch.run("./pprof -sample_index=samples -disasm mix program p.pb.gz");
         let has_samples = |line: &str| line.split_whitespace().next().is_some_and(|flat| flat.parse::<u64>().is_ok());
         assert!(listing.lines().any(|line| has_samples(line) && line.contains(";")), "{flags}: {listing}");
+        let page = scratch
+            .run("./pprof -sample_index=samples -weblist mix -output page.html program p.pb.gz && cat page.html");
+        assert!(
+            page.contains("<h2>mix</h2>") && page.contains("class=livesrc") && page.contains("class=asm"),
+            "{flags}: {page}"
+        );
     }
 }
 

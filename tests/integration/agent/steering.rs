@@ -33,6 +33,23 @@ fn each_rule_has_its_own_terms_even_for_one_build() {
 }
 
 #[test]
+fn a_rule_can_include_and_have_a_memory_limit() {
+    let (target, group) = (words(), Cgroup::new(&Server::unique_name()));
+    group.add(target.process());
+    let rules = |terms: &str| format!("[[match]]\ncgroup = {:?}\n{terms}\n", group.0);
+    let site = Site::new("optimize", &rules("max_memory = '4KiB'"));
+    let mut agent = site.start();
+    agent.reopt.progress("the memory that reopt may add to the target is used up");
+
+    site.write("optimize", &rules("include = ['libc.so*']"));
+    agent.reopt.signal(Signal::SIGHUP);
+    agent.wait_for_metric(OPTIMIZED, 1.0);
+    wait_until("only its library to be patched", || target.process().patched_files() == ["libc.so.6"]);
+    agent.stop();
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
 fn detach_and_record_go_through_the_agent() {
     let mut server = Server::start();
     let (site, busy) = (Site::new("optimize", &rule(&server)), server.child("busy"));

@@ -59,7 +59,9 @@ fn shows_a_process_live_and_gives_the_terminal_back() {
     let reopt = Reopt::settle(target.pid(), "");
     let title = format!(r"a\u{{1b}}[31mb (process {})", target.pid());
     let details = ["speed-up", "time in the cache", "pauses", "deoptimizations", "skipped", "%  inner", "q: quit"];
-    terminal.wait_for(&[&["1 of 1 optimized", &title, "hottest traces"], &details[..]].concat());
+    terminal.wait_for(
+        &[&["1 of 1 optimized", ": 1 process, ", "% CPU, ", &title, "hottest traces"], &details[..]].concat(),
+    );
 
     terminal.tmux(&["resize-window", "-x", "40", "-y", "8"]);
     wait_until("a smaller screen", || terminal.wait_for(&["q: quit", "reopt top"]).lines().count() == 8);

@@ -114,6 +114,10 @@ impl Account {
         (is_free && books.budget.allows(at, Haste::Urgent)).then(|| Turn(self.clone(), *books.turns.push_mut(now)))
     }
 
+    pub fn set_share(&self, share: f64) {
+        self.books().budget.set_share(share);
+    }
+
     /// `None` once the last figure no longer holds.
     pub fn set_speedup(&self, speedup: Option<Speedup>) {
         let mut books = self.books();

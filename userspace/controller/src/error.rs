@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use reopt_policy::Failure;
-use reopt_process::{Errno, ProcessError};
+use reopt_process::{Errno, Process, ProcessError};
 use reopt_rewrite::EmitError;
 
 pub(crate) const TUNING_VARIABLE: &str = "REOPT_TUNING";
@@ -99,9 +99,13 @@ impl Error {
         }
     }
 
-    pub(crate) fn from_mmap(errno: Errno) -> Self {
+    pub(crate) fn from_mmap(process: &Process, errno: Errno) -> Self {
         Self::CacheRefused(match errno {
-            Errno::EACCES | Errno::EPERM => "its security policy denies new executable memory".into(),
+            Errno::EACCES | Errno::EPERM => {
+                let module = reopt_process::security_module(process.pid());
+                let hint = module.map(|it| format!("; it is confined by {it}: see the audit log")).unwrap_or_default();
+                format!("its security policy denies new executable memory{hint}")
+            }
             _ => format!("mmap failed with {errno}"),
         })
     }

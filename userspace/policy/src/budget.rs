@@ -65,6 +65,11 @@ impl Budget {
         self.share
     }
 
+    /// What has been paid counts against the new share too.
+    pub fn set_share(&mut self, share: f64) {
+        self.share = share;
+    }
+
     /// `saved` is negative for code that loses.
     pub fn note(&mut self, now: Time, cost: f64, saved: f64) {
         self.debt = ((self.debt_at(now) + cost).min(self.pace * self.window.as_secs_f64()), now);

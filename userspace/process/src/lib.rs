@@ -65,7 +65,7 @@ pub use mapped_file::{path_of, without_deleted_mark};
 pub use memory_limits::MemoryLimit;
 pub use nix::errno::Errno;
 pub use process::{Backing, Mapping, Process};
-pub use rights::{Capability, Rights};
+pub use rights::{Capability, Rights, security_module};
 pub use sampler::{Clock, Sample, Sampler};
 pub use sealed::{HUGE_PAGE, MESSAGE_LEN, Sealed, Unsealed};
 pub use signals::{Caught, Signals};

@@ -33,11 +33,12 @@ pub(crate) fn is_in_user_namespace(pid: i32) -> bool {
     text(&format!("/proc/{pid}/uid_map")).is_some_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
 }
 
-fn confinement() -> Option<String> {
-    let profile = text("/proc/self/attr/apparmor/current").filter(|profile| profile.ends_with("(enforce)"));
+/// The security module that confines a process, and as what.
+pub fn security_module(pid: i32) -> Option<String> {
+    let profile = text(&format!("/proc/{pid}/attr/apparmor/current")).filter(|profile| profile.ends_with("(enforce)"));
     let is_enforcing = text("/sys/fs/selinux/enforce").is_some_and(|it| it == "1");
-    let context = || text("/proc/self/attr/current").filter(|_| is_enforcing).map(|it| format!("SELinux, as {it}"));
-    profile.map(|profile| format!("AppArmor, as {profile}")).or_else(context)
+    let context = || text(&format!("/proc/{pid}/attr/current")).filter(|_| is_enforcing);
+    profile.map(|it| format!("AppArmor, as {it}")).or_else(|| context().map(|it| format!("SELinux, as {it}")))
 }
 
 impl Rights {
@@ -48,7 +49,7 @@ impl Rights {
             is_in_user_namespace: is_in_user_namespace(pid),
             ptrace_scope: number("/proc/sys/kernel/yama/ptrace_scope").unwrap_or(0),
             perf_paranoia: number("/proc/sys/kernel/perf_event_paranoid"),
-            confinement: confinement(),
+            confinement: security_module(pid),
         }
     }
 
@@ -83,6 +84,9 @@ impl Rights {
             _ if self.confinement.is_some() || self.have(Capability::SysAdmin) || self.have(Capability::Perfmon) => {
                 self.other_cause()
             }
+            _ if self.is_in_user_namespace => {
+                format!("{OUTSIDE}, and under no seccomp filter that denies perf_event_open")
+            }
             _ => "run as root or with CAP_PERFMON, and under no seccomp filter that denies perf_event_open".to_owned(),
         }
     }
@@ -109,6 +113,8 @@ mod tests {
         assert!(with(0).remedy_for_tracing(false).ends_with("with CAP_SYS_PTRACE"));
         let debian = Rights { perf_paranoia: Some(3), ..with(1 << Capability::Perfmon as u32) };
         assert!(debian.remedy_for_sampling().contains("CAP_SYS_ADMIN, or lower kernel.perf_event_paranoid from 3"));
+        let contained = Rights { is_in_user_namespace: true, ..with(u64::MAX) };
+        assert!(contained.remedy_for_sampling().starts_with(OUTSIDE));
         let confined = Rights { confinement: Some("AppArmor, as docker-default (enforce)".into()), ..with(u64::MAX) };
         assert!(confined.remedy_for_tracing(true).contains("by AppArmor"));
         assert!(confined.remedy_for_sampling().contains("by AppArmor"));

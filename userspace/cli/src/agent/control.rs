@@ -1,7 +1,7 @@
 //! The socket on which an agent is asked to let go of processes, so that `detach` and `record` can work on them.
 //!
-//! It lies in the state folder, which only the agent's user can enter. A request is one line of JSON, and the answer a line
-//! break, once those processes run their own code.
+//! It lies in the state folder, which only the agent's user can enter. A request is one line of JSON. The agent says at once
+//! how many of its processes it holds, and sends a line break when those run their own code.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,6 +18,8 @@ use serde::{Deserialize, Serialize};
 const EXTENSION: &str = "agent";
 const MOST_BYTES: u64 = 1 << 20;
 const TIME_TO_ASK: Duration = Duration::from_millis(200);
+/// An agent that is stopped must not hold up work on processes that it is not known to have.
+const TIME_TO_COUNT: Duration = Duration::from_secs(2);
 const TIME_TO_ANSWER: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
@@ -68,8 +70,10 @@ impl Control {
         self.clients
             .retain_mut(|it| it.stream.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock));
         let mut has_changed = self.clients.len() < before;
-        while let Ok((stream, _)) = self.listener.accept() {
+        while let Ok((mut stream, _)) = self.listener.accept() {
             let Ok(request) = read_request(&stream) else { continue };
+            let held = request.processes.iter().filter(|&&(pid, _)| family.holds(pid)).count();
+            let _ = stream.write_all(&held.to_le_bytes());
             self.detached.extend(request.processes.iter().filter(|_| request.is_lasting));
             self.clients.push(Client { stream, request, is_answered: false });
             has_changed = true;
@@ -134,15 +138,22 @@ pub fn lease(processes: impl FnOnce() -> Vec<Facts>, is_lasting: bool) -> Result
     let request = Request { processes: processes.iter().map(|it| (it.pid, it.start_ticks)).collect(), is_lasting };
     let line = serde_json::to_string(&request)? + "\n";
     for path in paths {
+        let is_controller = controllers.iter().any(|pid| path.file_stem() == Some(pid.as_ref()));
         let ask = |mut stream: UnixStream| {
-            stream.set_write_timeout(Some(TIME_TO_ASK)).and_then(|()| stream.set_read_timeout(Some(TIME_TO_ANSWER)))?;
+            stream.set_write_timeout(Some(TIME_TO_ASK))?;
+            stream.set_read_timeout(Some(if is_controller { TIME_TO_ANSWER } else { TIME_TO_COUNT }))?;
             stream.write_all(line.as_bytes()).map(|()| stream)
         };
         let Ok(mut stream) = UnixStream::connect(&path).and_then(ask) else { continue };
-        // One that holds none of them is not waited for.
-        let held = controllers.iter().filter(|pid| path.file_stem() == Some(pid.as_ref())).count();
-        let is_late = held > 0 && stream.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
-        ensure!(!is_late, "the agent has not let go within {TIME_TO_ANSWER:?}: see its log");
+        let mut count = 0usize.to_le_bytes();
+        let counted = stream.read_exact(&mut count).and_then(|()| stream.set_read_timeout(Some(TIME_TO_ANSWER)));
+        let held = usize::from_le_bytes(count);
+        let answered = if held > 0 { stream.read_exact(&mut [0]) } else { counted };
+        let is_late = answered.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+        ensure!(
+            !is_late || (held == 0 && !is_controller),
+            "the agent has not let go within {TIME_TO_ANSWER:?}: see its log"
+        );
         lease.taken += held;
         lease.agents.push(stream);
     }

@@ -36,7 +36,7 @@ pub fn write(level: Level, event: &str, message: &str) {
     emit(level, event, message, None);
 }
 
-pub fn event(Event { pid, name, build_id, what }: &Event) {
+pub fn event(Event { pid, name, build_id, what, .. }: &Event) {
     let (level, event) = match what {
         EventKind::Progress(Progress::Attached { .. }) => (Level::Info, "profiling"),
         EventKind::Progress(Progress::Measured(_)) => (Level::Info, "measured"),

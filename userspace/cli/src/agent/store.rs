@@ -62,6 +62,7 @@ mod tests {
     use std::path::Path;
     use std::time::{Duration, SystemTime};
 
+    use reopt_controller::{Progress, Speedup};
     use reopt_profile::Profile;
 
     use super::super::config::Absolute;
@@ -75,7 +76,7 @@ mod tests {
         let mut profile = Profile::new(reopt_profile::Kind::Instrumented);
         let id = profile.add_module(build_id, "/bin/demo");
         profile[id].add_block(0..10, 5);
-        Event { pid: 1, name: "demo".into(), build_id: build_id.into(), what: EventKind::Profiled(profile.into()) }
+        Event::new(1, "demo", build_id, EventKind::Profiled(profile.into()))
     }
 
     #[test]
@@ -96,6 +97,19 @@ mod tests {
         assert_eq!(ids.map(|id| store.files.load_profile(id).unwrap().is_some()), [true, false, true]);
         assert_eq!((store.bytes(), foreign.exists()), (two, true));
         assert!(store.hear(&profiled("../escape")).is_err());
+    }
+
+    #[test]
+    fn only_a_loss_of_the_whole_code_removes_what_other_rules_share() {
+        let (folder, id) = (tempfile::tempdir().unwrap(), "aaaaaaaa");
+        let mut store = open(folder.path(), u64::MAX);
+        store.hear(&profiled(id)).unwrap();
+        for (estimate, is_partial, stays) in [(1.03, false, true), (0.9, true, true), (0.9, false, false)] {
+            let speedup = Speedup { estimate, low: estimate, high: estimate };
+            let what = EventKind::Progress(Progress::RolledBack { speedup, retry_after: None });
+            store.hear(&Event { is_partial, ..Event::new(1, "demo", id, what) }).unwrap();
+            assert_eq!(store.files.has(id, StoreKind::Profile), stays, "{estimate} {is_partial}");
+        }
     }
 
     #[test]

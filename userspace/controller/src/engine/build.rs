@@ -72,6 +72,18 @@ impl Build {
         }
     }
 
+    /// `options` are those of all builds.
+    pub fn configure(&mut self, options: &Options) {
+        self.options = Arc::new(self.terms.apply(options));
+        self.account.set_share(self.options.limits.overhead);
+    }
+
+    /// For when the last figure is of another load, or of processes that have ended.
+    pub fn forget_speedup(&mut self) {
+        self.speedup = None;
+        self.account.set_speedup(None);
+    }
+
     pub fn profile(&self) -> Option<Arc<Profile>> {
         self.code.as_ref().map(|code| Arc::clone(&code.profile))
     }
@@ -108,10 +120,12 @@ impl Build {
 
 #[cfg(test)]
 mod tests {
+    use reopt_process::Events;
     use reopt_profile::{Function, Kind};
 
     use super::*;
-    use crate::account::Load;
+    use crate::account::{Load, Purse};
+    use crate::options::Limits;
 
     fn profile(counts: [u64; 2]) -> Profile {
         let mut profile = Profile::new(Kind::Instrumented);
@@ -139,6 +153,20 @@ mod tests {
         (build.half_life, build.learned) = (Duration::from_millis(1), Instant::now() - Duration::from_secs(5));
         build.begin_pilot();
         assert_eq!(build.learn(profile([0, 500]), None).as_deref(), Some(&profile([1, 501])));
+    }
+
+    #[test]
+    fn a_new_overhead_limit_holds_at_once_unless_the_rule_has_its_own() {
+        let with = |overhead| Options { limits: Limits { overhead, ..Limits::default() }, ..Options::default() };
+        for (own, waits) in [(None, true), (Some(1.0), false)] {
+            let mut build = Build::new("demo".into(), None, &with(1.0));
+            let purse = Purse::new(build.account.clone(), Arc::new(Events::on_request().unwrap().0), None);
+            purse.pay(Duration::from_secs(1));
+            assert!(purse.allows());
+            build.terms.overhead = own;
+            build.configure(&with(0.02));
+            assert_eq!(!purse.allows(), waits);
+        }
     }
 
     #[test]

@@ -28,6 +28,7 @@ use crate::account::Load;
 use crate::error::{Error, Result};
 use crate::optimizing::installed::Installed;
 use crate::options::{Options, Terms};
+use crate::patching::selection::Selection;
 use crate::report::Progress;
 
 /// Waits for up to some time, or until a descriptor is readable. Returns whether it is time to leave.
@@ -101,7 +102,7 @@ impl Engine {
     pub fn configure(&mut self, options: &Options, max_processes: usize, host: &dyn Host) {
         self.options = Arc::new(options.clone());
         self.inform(policy::Event::Configured(settings(self.scope, options, max_processes)));
-        self.builds.values_mut().for_each(|build| build.options = Arc::new(build.terms.apply(options)));
+        self.builds.values_mut().for_each(|build| build.configure(options));
         let blocks = self.builds.iter().map(|(key, build)| (key.clone(), host.is_blocked(&build.id)));
         for (build, is_blocked) in blocks.collect::<Vec<_>>() {
             self.inform(policy::Event::Blocked { build, is_blocked });
@@ -151,7 +152,8 @@ impl Engine {
         else {
             return;
         };
-        (build.speedup, build.share_in_cache) = (None, None);
+        build.forget_speedup();
+        build.share_in_cache = None;
         self.inform(policy::Event::Restarted { build: key.into() });
     }
 
@@ -159,7 +161,7 @@ impl Engine {
         let (pid, cpu_time, process) = (facts.pid, (Instant::now(), process.cpu_time()?), Arc::new(process));
         let known = self.builds.get_mut(&build).ok_or(Error::Quit)?;
         known.vacated_by = None;
-        let build_id = known.id.clone();
+        let (build_id, is_partial) = (known.id.clone(), known.terms.selection != Selection::default());
         self.inform(policy::Event::Found { pid, build: build.clone(), mode, age: facts.age() });
         let (error, refusal, summary, worker, job, custody, permit, brood, is_mere_parent, reported, is_counted) =
             Default::default();
@@ -168,6 +170,7 @@ impl Engine {
             process,
             build_id,
             build,
+            is_partial,
             mode,
             error,
             refusal,
@@ -397,9 +400,7 @@ impl Engine {
                     self.sentry.watch(&member.build, post.insert(Arc::new(Post { process, installed })));
                 }
                 if let Ok(Outcome::Inspected(Some(Service::Poor))) = outcome {
-                    // The figure is of another load.
-                    build.speedup = None;
-                    build.account.set_speedup(None);
+                    build.forget_speedup();
                     member
                         .custody
                         .iter_mut()
@@ -465,8 +466,9 @@ impl Engine {
         };
         member.tell(host, EventKind::Progress(progress));
         if let Notice::Measured(speedup) | Notice::RolledBack { speedup, .. } = notice {
+            // Code that only falls short of its rule's `min_speedup` is no cause for alarm.
+            self.rollbacks += usize::from(matches!(notice, Notice::RolledBack { .. }) && speedup.estimate < 1.0);
             let (key, speedup) = (member.build.clone(), Some((speedup, SystemTime::now())));
-            self.rollbacks += usize::from(matches!(notice, Notice::RolledBack { .. }));
             let siblings = self.members.values_mut().filter(|member| member.build == key);
             for publisher in siblings.filter_map(|member| member.custody.as_mut()?.status.as_mut()) {
                 publisher.update(|status| status.set_speedup(speedup));

@@ -35,6 +35,14 @@ pub struct Event {
     /// The executable's. Empty if it could not be read.
     pub build_id: String,
     pub what: EventKind,
+    /// The process has only a part of its build's code, so its trials say nothing of what the store has.
+    pub is_partial: bool,
+}
+
+impl Event {
+    pub fn new(pid: i32, name: &str, build_id: &str, what: EventKind) -> Self {
+        Self { pid, name: name.into(), build_id: build_id.into(), what, is_partial: false }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -42,6 +42,8 @@ pub(crate) struct Member {
     pub build_id: String,
     /// Its build's key.
     pub build: String,
+    /// Its rule includes or excludes some code.
+    pub(super) is_partial: bool,
     pub mode: Mode,
     /// Why its last job failed, and the failure that made the policy give up on it.
     pub error: Option<Error>,
@@ -62,7 +64,8 @@ pub(crate) struct Member {
 
 impl Member {
     pub(super) fn tell(&self, host: &mut dyn Host, what: EventKind) {
-        host.hear(Event { pid: self.facts.pid, name: self.facts.name.clone(), build_id: self.build_id.clone(), what });
+        let event = Event::new(self.facts.pid, &self.facts.name, &self.build_id, what);
+        host.hear(Event { is_partial: self.is_partial, ..event });
     }
 
     /// Whether it has ended or runs another program, and has no job. Reading its memory would tell at once, but waits for

@@ -40,7 +40,7 @@ struct Keeper<'a> {
 impl Keeper<'_> {
     fn complain(&mut self, build_id: &str, error: Error) {
         let what = EventKind::Dropped(error.to_string());
-        (self.report)(Event { pid: 0, name: String::new(), build_id: build_id.into(), what });
+        (self.report)(Event::new(0, "", build_id, what));
     }
 }
 
@@ -145,7 +145,7 @@ fn check_present(family: &mut Family, host: &mut dyn Host) -> Result<()> {
     }
     if first_error.is_none() {
         let what = EventKind::Progress(Progress::Note("no process matches yet; waiting for one".into()));
-        host.hear(Event { pid: 0, name: String::new(), build_id: String::new(), what });
+        host.hear(Event::new(0, "", "", what));
     }
     first_error.map_or(Ok(()), Err)
 }

@@ -56,7 +56,7 @@ impl Deaths {
             LifeEvent::Exit { pid, status: 0 } if self.carriers.contains_key(&pid) && runs_on(pid) => {}
             LifeEvent::Exit { pid, status } => {
                 let (name, build_id) = Arc::unwrap_or_clone(self.carriers.remove(&pid)?);
-                return Some(Event { pid, name, build_id, what: EventKind::Crashed(crash_signal(status)?) });
+                return Some(Event::new(pid, &name, &build_id, EventKind::Crashed(crash_signal(status)?)));
             }
             LifeEvent::Lost => self.carriers.clear(),
             LifeEvent::Renamed(_) | LifeEvent::Traced(_) | LifeEvent::Behind => {}

@@ -93,7 +93,7 @@ impl Records {
     fn save_roster(&mut self, host: &mut dyn Host) {
         if let Some(Err(error)) = self.roster.as_mut().map(|roster| roster.save(self.census.touched())) {
             let (pid, what) = (std::process::id() as i32, EventKind::Failed(error.to_string()));
-            host.hear(Event { pid, name: "reopt".into(), build_id: String::new(), what });
+            host.hear(Event::new(pid, "reopt", "", what));
         }
     }
 }
@@ -145,7 +145,7 @@ impl Family {
     pub fn configure(&mut self, settings: Settings, host: &mut dyn Host) {
         if let Err(error) = self.launches.start(None, &settings.rules, &settings.options) {
             let what = EventKind::Failed(format!("new processes will not start with stored code: {error}"));
-            host.hear(Event { pid: std::process::id() as i32, name: "reopt".into(), build_id: String::new(), what });
+            host.hear(Event::new(std::process::id() as i32, "reopt", "", what));
         }
         self.records.census.set_rules(settings.rules.clone());
         self.engine.configure(&settings.options, settings.max_processes, host);
@@ -324,9 +324,8 @@ impl Family {
                     if matches!(error, Error::NotX86_64(_)) {
                         self.records.census.mark_clean(facts.pid);
                     }
-                    let (pid, name, what) = (facts.pid, facts.name.clone(), EventKind::Refused(error.to_string()));
-                    host.hear(Event { pid, name, build_id: String::new(), what });
-                    self.strangers.insert(pid, (facts, error));
+                    host.hear(Event::new(facts.pid, &facts.name, "", EventKind::Refused(error.to_string())));
+                    self.strangers.insert(facts.pid, (facts, error));
                 }
             }
         }
@@ -347,7 +346,7 @@ impl Family {
                 Some(given) => {
                     let refusal = warm::check_build(given, facts.pid, &build_id).err();
                     if let Some(what) = refusal.as_ref().map(|why| EventKind::Refused(why.to_string())) {
-                        host.hear(Event { pid: facts.pid, name: facts.name.clone(), build_id: build_id.clone(), what });
+                        host.hear(Event::new(facts.pid, &facts.name, &build_id, what));
                     }
                     refusal.is_none().then(|| Arc::clone(given))
                 }

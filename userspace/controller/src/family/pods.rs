@@ -59,9 +59,13 @@ impl PodCondition {
         self.namespace.is_none() && self.container.is_none() && self.labels.is_empty() && self.annotations.is_empty()
     }
 
-    /// `None` for a process in a container that has not been heard of.
+    /// `None` for a process in a container that has not been heard of, or that cannot be told from its control group.
     pub(super) fn holds(&self, groups: &[Membership]) -> Option<bool> {
-        let Some(id) = container_id(groups) else { return Some(false) };
+        let Some(id) = container_id(groups) else {
+            let may_be_in_pod =
+                groups.iter().any(|group| characters(group.path_on_host().as_os_str()).contains("kubepods"));
+            return (!may_be_in_pod).then_some(false);
+        };
         let fits = |pattern: &str, text: &str| WildMatch::new(pattern).matches(text);
         let has_all = |wanted: &BTreeMap<String, String>, found: &BTreeMap<String, String>| {
             wanted.iter().all(|(key, pattern)| found.get(key).is_some_and(|value| fits(pattern, value)))
@@ -96,6 +100,12 @@ pub fn container_id(groups: &[Membership]) -> Option<String> {
     };
     groups.iter().find_map(|group| {
         let path = characters(group.path_on_host().as_os_str());
+        // A containerd that does not use systemd takes the kubelet's name for a systemd scope as one folder's.
+        let flat =
+            ["/system.slice/containerd.service/", "/system.slice/"].into_iter().find_map(|it| path.strip_prefix(it));
+        if let Some((pod, id)) = flat.and_then(|rest| rest.split('/').next()?.split_once(":cri-containerd:")) {
+            return (pod.starts_with("kubepods") && is_pod(&pod)).then(|| id.to_owned());
+        }
         let above = || path.split('/').take_while(|part| !is_pod(part));
         let is_unit = |part: &str| part.ends_with(".service") || part.ends_with(".scope");
         (above().any(|part| part.contains("kubepods")) && !above().any(is_unit)).then_some(())?;
@@ -126,11 +136,17 @@ mod tests {
             format!("{slice}/cri-containerd-c0ffee.scope"),
             format!("{slice}/crio-c0ffee.scope/container"),
             format!("{slice}/docker-c0ffee.scope"),
+            format!("/system.slice/kubepods-pod{UID}.slice:cri-containerd:c0ffee"),
+            format!("/system.slice/containerd.service/kubepods-burstable-pod{UID}.slice:cri-containerd:c0ffee"),
         ] {
             assert_eq!(container_id(&at(&path)).as_deref(), Some("c0ffee"), "{path}");
         }
         assert_ne!(container_id(&at(&format!("{slice}/crio-conmon-c0ffee.scope"))).as_deref(), Some("c0ffee"));
-        let forged = [format!("/user.slice/user@1000.service/kubepods/pod{UID}/c0ffee"), format!("/pod{UID}/c0ffee")];
+        let forged = [
+            format!("/user.slice/user@1000.service/kubepods/pod{UID}/c0ffee"),
+            format!("/pod{UID}/c0ffee"),
+            format!("/system.slice/shop.service/kubepods-pod{UID}.slice:cri-containerd:c0ffee"),
+        ];
         let others = ["/system.slice/docker-c0ffee.scope", "/kubepods/burstable/c0ffee", "/ipod/c0ffee", &slice];
         for path in others.into_iter().chain(forged.iter().map(String::as_str)) {
             assert_eq!(container_id(&at(path)), None, "{path}");
@@ -152,6 +168,7 @@ mod tests {
         };
         let groups = at(&format!("/kubepods/pod{UID}/c0ffee"));
         assert_eq!((all.holds(&groups), all.holds(&at("/system.slice"))), (None, Some(false)));
+        assert_eq!(all.holds(&at("/runtime.service/kubepods.c0ffee")), None);
         all.among.set([("c0ffee".into(), found)].into());
         assert_eq!(all.holds(&groups), Some(true));
         for other in [

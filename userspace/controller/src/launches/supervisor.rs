@@ -177,7 +177,7 @@ impl Drop for Listing<'_> {
             return;
         };
         let optimized = self.2.as_ref().map(|it| EventKind::Stored { functions: it.functions, bytes: it.bytes });
-        let event = |what| Event { pid, name: program.name.clone(), build_id: program.build_id.clone(), what };
+        let event = |what| Event::new(pid, &program.name, &program.build_id, what);
         news.events.extend(crash.filter(|_| !is_replaced).map(EventKind::Crashed).or(optimized).map(event));
         news.left.push(Left { lineage, installed: self.2.take() });
     }
@@ -264,7 +264,7 @@ impl Shared {
     fn say_once(&self, topic: String, pid: i32, program: &Program, what: EventKind) {
         let mut news = lock(&self.news);
         if news.said.len() < MOST_FILES && news.said.insert(topic) {
-            news.events.push(Event { pid, name: program.name.clone(), build_id: program.build_id.clone(), what });
+            news.events.push(Event::new(pid, &program.name, &program.build_id, what));
         }
     }
 

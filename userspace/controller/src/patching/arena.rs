@@ -343,7 +343,7 @@ impl Arena {
         match returned {
             // Small pages serve too, so neither the kernel's refusal of huge ones nor seccomp's matters.
             Some(Ok(_)) => Ok(()),
-            Some(Err(errno)) if errno != Errno::EEXIST => Err(Error::from_mmap(errno)),
+            Some(Err(errno)) if errno != Errno::EEXIST => Err(Error::from_mmap(process, errno)),
             _ => {
                 outcome?;
                 self.look_around(&process.mappings()?);

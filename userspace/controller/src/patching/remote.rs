@@ -70,7 +70,7 @@ impl Remote {
                 needed.iter().try_for_each(|call| detour.permits(call))?;
                 detour.call(&Syscall::map_code_page())
             })?;
-            let page = mapped.map_err(Error::from_mmap)?;
+            let page = mapped.map_err(|errno| Error::from_mmap(process, errno))?;
             let mut bytes =
                 [&[0; SLOT_LEN as usize - STORE.len()][..], &STORE].concat().repeat((PAGE / SLOT_LEN) as usize);
             bytes[..MAGIC.len()].copy_from_slice(&MAGIC);

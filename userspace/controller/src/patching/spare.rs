@@ -55,7 +55,7 @@ impl Spare {
     pub fn for_cache(process: &Process, remote: &mut Remote, len: u64, huge_pages: bool) -> Result<Self> {
         // The page after it keeps the kernel from joining it to a neighbour.
         let spare = Self::reserve(process, remote, &(0..len), 0, PAGE)?;
-        if let Err(error) = remote.call(process, Syscall::map_code_over(spare.range.start, len)).and_then(mapped) {
+        if let Err(error) = map(process, remote, Syscall::map_code_over(spare.range.start, len)) {
             spare.abandon(process, remote);
             return Err(error);
         }
@@ -125,7 +125,7 @@ impl Spare {
         let len = live.end - live.start;
         let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
         let total = before + alignment + len + after;
-        let start = remote.call(process, Syscall::reserve(total)).and_then(mapped)?;
+        let start = map(process, remote, Syscall::reserve(total))?;
         let lowest = start + before + PAGE;
         let at = lowest + live.start.wrapping_sub(lowest) % alignment;
         let spare = Self { range: at..at + len, reservation: start..start + total };
@@ -149,8 +149,8 @@ impl Spare {
     }
 }
 
-fn mapped(returned: reopt_process::Returned) -> Result<u64> {
-    returned.map_err(Error::from_mmap)
+fn map(process: &Process, remote: &mut Remote, call: Syscall) -> Result<u64> {
+    remote.call(process, call)?.map_err(|errno| Error::from_mmap(process, errno))
 }
 
 fn write_marker(process: &Process, before: u64, reservation: &Range<u64>) -> reopt_process::Result<()> {

@@ -275,7 +275,9 @@ impl Target {
     /// Takes counters that the process's forks add to.
     pub fn take_shared(&mut self, arena: usize, len: u64, owner: Owner) -> Result<Range<u64>> {
         let (start, len) = (self.take_steps((arena, Region::Data), len, None, owner)?, len.next_multiple_of(STEP));
-        self.remote.call(&self.process, Syscall::share(start, len))?.map_err(Error::from_mmap)?;
+        self.remote
+            .call(&self.process, Syscall::share(start, len))?
+            .map_err(|errno| Error::from_mmap(&self.process, errno))?;
         Ok(start..start + len)
     }
 

@@ -15,12 +15,14 @@ const BLOCK_VERSION: u64 = 1;
 
 impl Store {
     /// Returns whether it has grown or shrunk.
-    pub fn hear(&self, Event { name, build_id, what, .. }: &Event) -> Result<bool> {
+    pub fn hear(&self, Event { name, build_id, what, is_partial, .. }: &Event) -> Result<bool> {
         match what {
             EventKind::Profiled(profile) => self.save_profile(build_id, profile)?,
-            EventKind::Progress(Progress::RolledBack { .. } | Progress::Unmeasured) => {
-                let is_loss = matches!(what, EventKind::Progress(Progress::RolledBack { .. }));
-                self.remove(build_id, if is_loss { &[Kind::Code, Kind::Profile] } else { &[Kind::Code] })?;
+            EventKind::Progress(_) if *is_partial => return Ok(false),
+            EventKind::Progress(Progress::Unmeasured) => self.remove(build_id, &[Kind::Code])?,
+            // One that gains has only fallen short of one rule's `min_speedup`.
+            EventKind::Progress(Progress::RolledBack { speedup, .. }) if speedup.estimate < 1.0 => {
+                self.remove(build_id, &[Kind::Code, Kind::Profile])?;
             }
             EventKind::Progress(Progress::Measured(speedup)) if self.distrust().is_none() => {
                 let named = || Dossier { name: name.clone(), ..Dossier::default() };

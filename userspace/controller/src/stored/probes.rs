@@ -150,7 +150,7 @@ fn share(target: &mut Target, ranges: &[Range<u64>]) -> Result<File> {
             if file.is_ok()
                 && let Err(errno) = detour.call(&call)?
             {
-                file = Err(Error::from_mmap(errno));
+                file = Err(Error::from_mmap(process, errno));
             }
             offset += range.end - range.start;
         }

@@ -55,7 +55,7 @@ impl Shared {
         let mut parts = Vec::new();
         for range in ranges {
             let mapped = target.remote.call(&target.process, Syscall::share(range.start, range.end - range.start))?;
-            mapped.map_err(Error::from_mmap)?;
+            mapped.map_err(|errno| Error::from_mmap(&target.process, errno))?;
             let file = target.process.with_mapped(&range, File::open);
             parts.push((range, file.map_err(|error| refuse(format!("its counters cannot be opened: {error}")))?));
         }
