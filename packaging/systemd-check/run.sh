@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: run.sh SERVICE STATIC DEB NEWER_DEB RPM SHELL_RPM
+# Usage: run.sh SERVICE STATIC DEB NEWER_DEB RPM SHELL_RPM APPARMOR_PARSER
 # Takes the packages through their whole life, with the playbooks. It is for the VM of `cargo xtask dist --vm`, where
 # systemd is the first process. SERVICE is a busy program that ends if it gets a wrong result.
 set -Eeuo pipefail
@@ -7,7 +7,7 @@ shopt -s inherit_errexit
 [ -d /.vm ] || { echo "run.sh changes the machine, so it runs only in the VM" >&2 && exit 2; }
 
 here=$(dirname "$(realpath "$0")")
-service=$1 static=$2 deb=$3 newer_deb=$4 rpm=$5 shell_rpm=$6
+service=$1 static=$2 deb=$3 newer_deb=$4 rpm=$5 shell_rpm=$6 apparmor_parser=$7
 user=4242
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin HOME=/root LC_ALL=C.UTF-8
 
@@ -80,6 +80,20 @@ start_services() {
     grep "/user@$user.service/.*/shop.service$" "/proc/$namesake/cgroup"
     # It must be busy enough to be worth optimizing, and leave the rest its CPU.
     systemctl set-property user@$user.service CPUQuota=5%
+}
+
+advice_names_what_debians_kernel_and_apparmor_deny() {
+    local said
+    said=$(setpriv --bounding-set=-all,+perfmon "$static" doctor -p "$shop" || true)
+    grep 'CAP_SYS_ADMIN, or lower kernel.perf_event_paranoid from 3' <<<"$said"
+    said=$(setpriv --bounding-set=-all,+sys_admin "$static" doctor -p "$shop" || true)
+    grep 'perf events work' <<<"$said"
+
+    echo 'profile strict flags=(attach_disconnected) { file, capability, network, signal, deny ptrace, }' |
+        "$apparmor_parser" --replace --skip-cache --config-file=/dev/null
+    said=$(echo 'exec strict' >/proc/self/attr/apparmor/exec && exec "$static" attach -p "$shop" --keep 2>&1) && false
+    grep 'reopt is confined by AppArmor, as strict (enforce)' <<<"$said"
+    code_is original "$shop"
 }
 
 the_playbook_installs_the_deb() {
@@ -191,6 +205,7 @@ the_deb_replaces_a_static_binary() {
 [ "$(cat /proc/1/comm)" = systemd ]
 start_services
 steps=(
+    advice_names_what_debians_kernel_and_apparmor_deny
     the_playbook_installs_the_deb
     a_rollout_optimizes_the_hardened_unit_by_its_alias
     the_unit_restarts_warm

@@ -26,12 +26,13 @@ const TIME_PER_TEST: usize = 45;
 const HOST_ONLY: &[&str] =
     &["families::a_container", "cc::", "death::killed_at_each", "fleet::", "runtimes::", "watching::"];
 
-/// Runs the tests whose names contain one of `filters`, or all of them if there is none.
+/// Runs the tests whose names contain one of `filters`, or all but `HOST_ONLY` if there is none.
 pub fn run(sh: &Shell, filters: &[String]) -> Result<()> {
     let binary = build_test_binary(sh)?;
     let listing = cmd!(sh, "{binary} --list --format terse {filters...}").read()?;
     let tests = listing.lines().filter_map(|line| line.strip_suffix(": test"));
-    let tests: Vec<&str> = tests.filter(|test| !HOST_ONLY.iter().any(|module| test.starts_with(module))).collect();
+    let is_wanted = |test: &&str| !filters.is_empty() || !HOST_ONLY.iter().any(|module| test.starts_with(module));
+    let tests: Vec<&str> = tests.filter(is_wanted).collect();
     ensure!(!tests.is_empty(), "no integration test for the VM matches {filters:?}");
 
     let (script, seconds) = (guest::test_script(&binary, &tests)?, TIME_TO_START + tests.len() * TIME_PER_TEST);

@@ -18,8 +18,10 @@ pub fn check(sh: &Shell, [binary, deb, rpm]: [&Path; 3]) -> Result<()> {
     let service = sh.create_dir(&folder)?.join("shop");
     cmd!(sh, "gcc -O2 -o {service} xtask/kernels/phases.c").run()?;
     let (newer, shell) = (newer_deb(sh, deb, &folder)?, shell_rpm(sh, &folder)?);
+    // Installing it would load its profiles on this machine.
+    let apparmor = packages::unpack(sh, "apparmor")?.join("sbin/apparmor_parser");
     let script = host::root().join("packaging/systemd-check/run.sh");
-    vm::run_under_systemd(sh, &[&script, &service, binary, deb, &newer, rpm, &shell], SECONDS)
+    vm::run_under_systemd(sh, &[&script, &service, binary, deb, &newer, rpm, &shell, &apparmor], SECONDS)
 }
 
 /// The same package with a later version, whose program differs by a byte at its end.
