@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use self::allowance::Demand;
 use self::tape::{Tape, Taped};
 use crate::error::{Error, Result};
+use crate::options::Limits;
 use crate::patching::arena::{self, Arena, Mapper, Owner, Region};
 use crate::patching::modules::{Module, Modules};
 use crate::patching::origins::Origins;
@@ -191,7 +192,9 @@ impl Cache {
             cluster = cluster.start.min(module.extent.start)..cluster.end.max(module.extent.end);
             text_bytes += text_len(module);
         }
-        let size = |wish: u64| wish.min(self.limit_bytes).next_multiple_of(HUGE_PAGE);
+        // A later attach takes the arena over, and may have a higher limit.
+        let size =
+            |wish: u64| wish.min(self.limit_bytes.max(Limits::default().memory_bytes)).next_multiple_of(HUGE_PAGE);
         let sizes = [size(64 * MB + text_bytes * 16), size(32 * MB + text_bytes * 4), size(32 * MB + text_bytes)];
         let (len, stack_limit) = (Arena::footprint(sizes), mapper.process.stack_and_address_limits().0);
         let program_end = modules.iter().find(|module| module.is_main).map_or(0, |module| module.extent.end);
