@@ -1,6 +1,7 @@
 //! Which processes `--unit` and `--cgroup` mean, and the commands that take them.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use crate::attach::words;
@@ -33,6 +34,11 @@ fn a_unit_is_the_systems_own_under_any_of_its_names() {
     let pids = processes.each_ref().map(|it| it.pid());
     assert_eq!(matches(&format!("unit = '{name}'"), ""), [pids[0]]);
     assert_eq!(matches(&format!("unit = '{name}.slice'"), "").len(), 2);
+    let mut playbook = Command::new("python3");
+    playbook.args(["-B", "-c", "import record, sys; print(*record.matching('unit', sys.argv[1]))", &name]);
+    playbook.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/fleet/roles/reopt/files"));
+    playbook.env("PATH", format!("{}:/usr/bin", Path::new(REOPT).parent().unwrap().display()));
+    assert_eq!(Child::spawn(&mut playbook).finish().success().stdout, format!("{}\n", pids[0]));
 
     let enable = format!(
         "mount -t tmpfs none /etc/systemd/system; mount -t tmpfs none /usr/lib/systemd/system

@@ -3,7 +3,6 @@
 import unittest
 
 from gate import COUNTERS, Metrics, Unfit, judge
-from record import is_of_unit
 
 HEALTHY = """# TYPE reopt_processes gauge
 reopt_processes{phase="optimized"} 2
@@ -50,15 +49,6 @@ class Gate(unittest.TestCase):
         self.assertEqual(verdict('"optimized"', '"waiting"'), "no process is optimized")
         self.assertRegex(verdict("valid 1", "valid 0"), "has not accepted")
         self.assertRegex(verdict("switch 0", "switch 1"), "kill switch")
-
-
-class Units(unittest.TestCase):
-    def test_a_name_covers_its_service_and_the_instances_of_its_template(self):
-        groups = "0::/system.slice/system-postgresql.slice/postgresql@15-main.service\n1:cpu:/php8.2-fpm.service\n"
-        for unit in ["postgresql", "postgresql@15-main", "php8.2-fpm", "php*", "system.slice"]:
-            self.assertTrue(is_of_unit(groups, unit), unit)
-        for unit in ["postgres", "system", "postgresql.service"]:
-            self.assertFalse(is_of_unit(groups, unit), unit)
 
 
 unittest.main()
