@@ -25,6 +25,26 @@ fn installed(reopt: &mut Reopt, processes: &[Process]) -> Vec<String> {
 }
 
 #[test]
+fn a_change_to_the_code_of_all_is_found_in_a_quiet_crowd() {
+    let mut server = Server::start();
+    let (busy, idle) = (server.child("busy"), [(); 70].map(|()| server.child("idle")));
+    let mut reopt = Reopt::attach_steady(server.parent().0, "--children --max-overhead 100%");
+    installed(&mut reopt, &[&idle[..], &[busy]].concat());
+    busy.stop();
+    // As a uprobe on the file would, just after a patch.
+    let patched: Vec<u64> = idle[0].changed_text().into_iter().filter(|it| it.1 == "server").map(|it| it.0).collect();
+    let at = patched.iter().map(|at| at + 8).find(|at| !patched.contains(at)).unwrap();
+    idle.iter().for_each(|process| process.write(at, &[0xcc]));
+    wait_until("one to be restored", || {
+        let line = reopt.progress(": removed ");
+        idle.iter().any(|process| line.contains(&format!("({})", process.0)))
+    });
+    busy.signal(Signal::SIGCONT);
+    reopt.interrupt();
+    server.finish();
+}
+
+#[test]
 fn one_childs_profile_serves_the_idle_parent_and_children_old_and_new() {
     let mut server = Server::start();
     let (parent, busy) = (server.parent(), server.child("busy"));

@@ -31,7 +31,10 @@ use self::server::Server;
 use self::store::Store;
 use crate::units::count;
 
+/// The figures are renewed this often. That takes as long again for each so many processes, up to `MOST_METRICS_PERIODS`.
 const METRICS_PERIOD: Duration = Duration::from_millis(500);
+const PROCESSES_PER_PERIOD: usize = 200;
+const MOST_METRICS_PERIODS: usize = 6;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -82,7 +85,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
             return Ok(ExitCode::FAILURE);
         }
     };
-    let mut published: Option<Instant> = None;
+    let mut metrics_due = Instant::now();
     loop {
         agent.watch_kill_switch();
         agent.pods.iter_mut().for_each(|pods| pods.tell(&mut agent.family));
@@ -96,9 +99,10 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
                 "every process that the rules or the roster cover runs its own code",
             );
         }
-        if published.is_none_or(|at| at.elapsed() >= METRICS_PERIOD) {
+        if Instant::now() >= metrics_due {
             agent.publish();
-            published = Some(Instant::now());
+            let periods = MOST_METRICS_PERIODS.min(1 + agent.family.changed() / PROCESSES_PER_PERIOD);
+            metrics_due = Instant::now() + METRICS_PERIOD * periods as u32;
         }
         match signals.wait(&[agent.family.as_fd(), agent.control.as_fd()], agent.family.period()) {
             Some(caught) if caught.is_hangup() => agent.reload(),

@@ -27,6 +27,12 @@ pub(crate) struct Load {
     pub optimized: f64,
 }
 
+impl std::ops::AddAssign for Load {
+    fn add_assign(&mut self, other: Self) {
+        *self = Self { all: self.all + other.all, optimized: self.optimized + other.optimized };
+    }
+}
+
 /// Shared by all the jobs of one build.
 #[derive(Clone)]
 pub(crate) struct Account(Arc<Mutex<Books>>);

@@ -56,7 +56,7 @@ fn follow(
 ) -> Result<Summary> {
     let (began, mut engine, process) = (Instant::now(), Engine::new(Scope::Process, options, 1)?, Process::open(pid)?);
     engine.add_build(("", &Terms::default()), String::new(), stored, false);
-    engine.add(Facts::of(pid).ok_or(ProcessError::NoSuchProcess(pid))?, process, String::new(), Mode::Optimize)?;
+    engine.add(Facts::of(pid).ok_or(ProcessError::NoSuchProcess(pid))?, process, "", Mode::Optimize)?;
     let host = &mut |event: Event| {
         if let EventKind::Progress(progress) = event.what {
             report(progress);

@@ -10,6 +10,7 @@ mod heaps;
 mod jobs;
 mod member;
 mod pilot;
+mod rota;
 mod sentry;
 mod shared;
 mod worker;

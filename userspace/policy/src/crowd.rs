@@ -37,7 +37,7 @@ impl State {
 
     /// Whether the build's pilot is tried against code that most of its siblings keep warm.
     pub fn can_prove_copies(&self, build: &str) -> bool {
-        let crowd = self.members.values().filter(|member| member.build == build && takes_turns(member));
+        let crowd = self.members.values().filter(|member| *member.build == *build && takes_turns(member));
         let (all, with_code) =
             (crowd.clone().count(), crowd.filter(|it| matches!(it.holding, Holding::Code(_))).count());
         with_code * 2 <= all

@@ -29,7 +29,8 @@ pub use estimate::{Pair, Slice, Speedup};
 pub use machine::{Policy, Standing};
 pub use member::{BUSY, WORKING_PARENT};
 pub use protocol::{
-    Action, Event, Failure, Job, Mode, Notice, Outcome, Pid, Rigour, Scope, Service, Settings, Source, Time, Verdict,
+    Action, BuildKey, Event, Failure, Job, Mode, Notice, Outcome, Pid, Rigour, Scope, Service, Settings, Source, Time,
+    Verdict,
 };
 pub use ranging::Ranging;
 pub use savings::Savings;

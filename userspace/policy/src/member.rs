@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::backoff::Backoff;
-use crate::protocol::{Failure, Job, Mode, Notice, Time};
+use crate::protocol::{BuildKey, Failure, Job, Mode, Notice, Time};
 use crate::tuning::Tuning;
 
 /// A process that uses this share of a CPU is worth sampling.
@@ -26,7 +26,7 @@ pub(crate) enum Holding {
 
 #[derive(Debug)]
 pub(crate) struct Member {
-    pub build: String,
+    pub build: BuildKey,
     pub mode: Mode,
     pub holding: Holding,
     pub job: Option<Running>,
@@ -75,7 +75,7 @@ impl Attempts {
 }
 
 impl Member {
-    pub fn new(tuning: &Tuning, build: String, mode: Mode, found: (Time, Duration)) -> Self {
+    pub fn new(tuning: &Tuning, build: BuildKey, mode: Mode, found: (Time, Duration)) -> Self {
         let retry = Backoff::new(tuning.retry / 20, tuning.first_back_off.max(tuning.retry));
         let attempts = Attempts { retry, failure: None };
         Self {

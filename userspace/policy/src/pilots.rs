@@ -23,7 +23,7 @@ impl State {
                 break;
             }
             let member = &self.members[&pid];
-            let is_free = member.job.is_none() && !self.serving().any(|build| build == member.build);
+            let is_free = member.job.is_none() && !self.serving().any(|build| *build == *member.build);
             if is_free && (member.is_changed() || self.room() > 0) {
                 self.pilots.insert(pid, Pilot::new(member.mode, source, self.now));
                 self.members.entry(pid).and_modify(|it| (it.holding, it.is_ill_served) = (Holding::Pilot, false));
@@ -36,7 +36,7 @@ impl State {
     fn serving(&self) -> impl Iterator<Item = &str> {
         let is_stuck = |recall: Recall| self.now > recall.since + self.tuning.pilot_patience;
         let serving = self.pilots.iter().filter(move |(_, pilot)| !pilot.recall.is_some_and(is_stuck));
-        serving.filter_map(|(pid, _)| Some(self.members.get(pid)?.build.as_str()))
+        serving.filter_map(|(pid, _)| Some(&*self.members.get(pid)?.build))
     }
 
     /// The members that could serve as pilots, if their builds had none. The best is first.
@@ -64,8 +64,8 @@ impl State {
             return false;
         }
         let serving: Vec<&str> = self.serving().collect();
-        let mut rivals = waiting.iter().map(|(pid, _)| self.members[pid].build.as_str());
-        rivals.any(|build| build == member.build || serving.len() >= MOST_PILOTS && !serving.contains(&build))
+        let mut rivals = waiting.iter().map(|(pid, _)| &*self.members[pid].build);
+        rivals.any(|build| *build == *member.build || serving.len() >= MOST_PILOTS && !serving.contains(&build))
     }
 
     /// Has the pilot released after its job, if it is no longer wanted. Returns whether that is new.

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use crate::estimate::Speedup;
 
+/// Shared by all of a build's members, so that going through a thousand of them reads one text.
+pub type BuildKey = std::sync::Arc<str>;
 pub type Pid = i32;
 /// Since the engine began.
 pub type Time = Duration;
@@ -48,25 +50,25 @@ pub enum Event {
     Configured(Settings),
     /// Before the first process that runs the build with this ID.
     BuildFound {
-        build: String,
+        build: BuildKey,
         has_profile: bool,
     },
     /// A member has crashed, or the user has said that it may be optimized again.
     Blocked {
-        build: String,
+        build: BuildKey,
         is_blocked: bool,
     },
     /// Forgets a build, unless it has members or is backed off.
     BuildUnused {
-        build: String,
+        build: BuildKey,
     },
     /// Its figures are of processes that have all ended.
     Restarted {
-        build: String,
+        build: BuildKey,
     },
     Found {
         pid: Pid,
-        build: String,
+        build: BuildKey,
         mode: Mode,
         age: Duration,
     },
@@ -108,7 +110,7 @@ pub enum Action {
     Announce(Pid, Notice),
     /// Its code has lost a trial.
     DropProfile {
-        build: String,
+        build: BuildKey,
     },
 }
 

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use crate::build::Build;
 use crate::member::{Member, Running};
 use crate::pilot::Pilot;
-use crate::protocol::{Action, Job, Pid, Scope, Settings, Time};
+use crate::protocol::{Action, BuildKey, Job, Pid, Scope, Settings, Time};
 use crate::tuning::Tuning;
 
 pub(crate) struct State {
     pub tuning: Tuning,
     pub settings: Settings,
     pub members: BTreeMap<Pid, Member>,
-    pub builds: BTreeMap<String, Build>,
+    pub builds: BTreeMap<BuildKey, Build>,
     pub pilots: BTreeMap<Pid, Pilot>,
     /// Whether the code is to be kept, once it is time to leave.
     pub leaving: Option<bool>,

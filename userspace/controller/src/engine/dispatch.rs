@@ -1,5 +1,6 @@
 //! The engine's state, and the step that passes events to the policy and its actions to the workers.
 
+mod loads;
 mod overview;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -9,12 +10,11 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant, SystemTime};
 
 use reopt_policy::{
-    self as policy, Action, Job, Mode, Notice, Outcome, Pid, Policy, Scope, Service, Source, Standing, WORKING_PARENT,
+    self as policy, Action, BuildKey, Job, Mode, Notice, Outcome, Pid, Policy, Scope, Service, Source, Standing,
 };
 use reopt_process::{Facts, Lineage, Process};
 use reopt_profile::Profile;
 use reopt_rewrite::optimize::Pass;
-use rustc_hash::FxHashMap;
 
 use super::build::{self, Build};
 use super::events::{EventKind, Host};
@@ -24,7 +24,6 @@ use super::member::{Change, Ledger, Member, report};
 use super::sentry::Sentry;
 use super::shared::Post;
 use super::worker::{Mailbox, Message, Product, Worker};
-use crate::account::Load;
 use crate::error::{Error, Result};
 use crate::optimizing::installed::Installed;
 use crate::options::{Options, Terms};
@@ -42,7 +41,7 @@ pub(crate) struct Engine {
     scope: Scope,
     options: Arc<Options>,
     pub members: BTreeMap<Pid, Member>,
-    builds: BTreeMap<String, Build>,
+    builds: BTreeMap<BuildKey, Build>,
     mailbox: Mailbox,
     sentry: Sentry,
     heaps: Heaps,
@@ -50,6 +49,8 @@ pub(crate) struct Engine {
     began: Instant,
     longest_pause: Duration,
     rollbacks: usize,
+    /// How often the loads have been measured.
+    load_periods: usize,
     /// A job has ended, or a member has gone.
     has_news: bool,
 }
@@ -81,6 +82,7 @@ impl Engine {
             began,
             longest_pause,
             rollbacks,
+            load_periods: 0,
             has_news: false,
         })
     }
@@ -132,7 +134,7 @@ impl Engine {
         profile: Option<Arc<Profile>>,
         is_blocked: bool,
     ) {
-        let key = build::key(id, terms);
+        let key = BuildKey::from(build::key(id, terms));
         self.inform(policy::Event::BuildFound { build: key.clone(), has_profile: profile.is_some() });
         self.inform(policy::Event::Blocked { build: key.clone(), is_blocked });
         let mut build = Build::new(name, profile, &terms.apply(&self.options));
@@ -157,8 +159,9 @@ impl Engine {
         self.inform(policy::Event::Restarted { build: key.into() });
     }
 
-    pub fn add(&mut self, facts: Facts, process: Process, build: String, mode: Mode) -> Result<()> {
+    pub fn add(&mut self, facts: Facts, process: Process, build: &str, mode: Mode) -> Result<()> {
         let (pid, cpu_time, process) = (facts.pid, (Instant::now(), process.cpu_time()?), Arc::new(process));
+        let build = Arc::clone(self.builds.get_key_value(build).ok_or(Error::Quit)?.0);
         let known = self.builds.get_mut(&build).ok_or(Error::Quit)?;
         known.vacated_by = None;
         let (build_id, is_partial) = (known.id.clone(), known.terms.selection != Selection::default());
@@ -180,6 +183,7 @@ impl Engine {
             custody,
             permit,
             cpu_time,
+            quiet_load: None,
             brood,
             is_mere_parent,
             reported,
@@ -199,45 +203,6 @@ impl Engine {
             self.builds.entry(member.build.clone()).and_modify(|build| build.vacated_by = Some(member.facts.lineage));
         }
         Some(member)
-    }
-
-    /// Tells the policy how busy each member is, and which have loaded libraries. `parents` are those that have forks, each
-    /// with whether one of those is too young to be a member.
-    pub fn measure(&mut self, parents: &FxHashMap<Pid, bool>) {
-        let (mut events, mut loads) = (Vec::new(), BTreeMap::<&str, (Load, Duration)>::new());
-        for (&pid, member) in &mut self.members {
-            let (since, before) = member.cpu_time;
-            let Some(used) =
-                member.process.cpu_time().ok().filter(|_| since.elapsed() >= self.options.tuning.load_period / 5)
-            else {
-                continue;
-            };
-            member.cpu_time = (Instant::now(), used);
-            let has_young = parents.get(&pid) == Some(&true) && member.mode != Mode::Off;
-            let work = used.saturating_sub(before) + member.brood.measure(&member.process, has_young);
-            let (load, works_in_forks) = (work.div_duration_f64(since.elapsed()), member.brood.is_at_work());
-            let own_load = used.saturating_sub(before).div_duration_f64(since.elapsed());
-            member.is_mere_parent = works_in_forks || (parents.contains_key(&pid) && own_load < WORKING_PARENT);
-            let (total, optimized) = loads.entry(&member.build).or_default();
-            match self.policy.standing(pid) {
-                Some(Standing::Profiling) => {}
-                Some(Standing::Optimized) => {
-                    *total = Load { all: total.all + load, optimized: total.optimized + load };
-                    *optimized += work;
-                }
-                _ => total.all += load,
-            }
-            // Forking alone must not make it a pilot meanwhile.
-            let load = if member.brood.is_undecided() && load < WORKING_PARENT { 0.0 } else { load };
-            events.push(policy::Event::Measured { pid, load, works_in_forks, is_parent: parents.contains_key(&pid) });
-            if member.custody.as_mut().is_some_and(|it| it.has_other_libraries(&member.process, used != before)) {
-                events.push(policy::Event::LibrariesChanged { pid });
-            }
-        }
-        for (build_id, (load, optimized)) in loads {
-            self.builds.get(build_id).inspect(|build| build.account.note_members(load, optimized));
-        }
-        events.into_iter().for_each(|event| self.inform(event));
     }
 
     /// Frees what no member is likely to need, and if it `forgets` the builds that have long had no member.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use reopt_policy::{Job, Mode, Outcome};
+use reopt_policy::{BuildKey, Job, Mode, Outcome};
 use reopt_process::{Facts, Process};
 
 use super::brood::Brood;
@@ -12,6 +12,7 @@ use super::events::{Event, EventKind, Host};
 use super::heaps::Permit;
 use super::jobs::{Custody, Findings};
 use super::worker::Worker;
+use crate::account::Load;
 use crate::error::Error;
 use crate::report::{Progress, Summary};
 
@@ -40,8 +41,7 @@ pub(crate) struct Member {
     pub facts: Facts,
     pub process: Arc<Process>,
     pub build_id: String,
-    /// Its build's key.
-    pub build: String,
+    pub build: BuildKey,
     /// Its rule includes or excludes some code.
     pub(super) is_partial: bool,
     pub mode: Mode,
@@ -55,6 +55,8 @@ pub(crate) struct Member {
     pub(super) custody: Option<Custody>,
     pub(super) permit: Option<Arc<Permit>>,
     pub(super) cpu_time: (Instant, Duration),
+    /// Its part in its build's load, if it was quiet when last measured.
+    pub(super) quiet_load: Option<Load>,
     pub(super) brood: Brood,
     pub(super) is_mere_parent: bool,
     /// The last failure that was reported.

@@ -16,6 +16,8 @@ const RECHECK: Duration = Duration::from_secs(5);
 /// Where the kernel tells of forks, programs, names and exits, only a move to another cgroup is left to find. So many
 /// processes then have their turn in each `RECHECK`.
 const TURNS: usize = 100;
+/// Among more processes, the turns come half as often.
+const MANY: usize = 800;
 /// Listing so many processes takes as long as looking at one.
 const LISTED_PER_LOOK: usize = 8;
 
@@ -236,7 +238,8 @@ impl Census {
         let (now, own_pid) = (Instant::now(), std::process::id() as i32);
         let (is_thorough, mut due) =
             (std::mem::take(&mut self.has_missed_events) | is_thorough, std::mem::take(&mut self.due));
-        let has_turns = !self.is_told || self.listed.is_none_or(|at| now >= at + RECHECK);
+        let rest = if self.seen.len() > MANY { RECHECK * 2 } else { RECHECK };
+        let has_turns = !self.is_told || self.listed.is_none_or(|at| now >= at + rest);
         if has_turns {
             due.extend(self.turns(now));
             (self.listed, self.has_news) = (Some(now), true);

@@ -279,7 +279,7 @@ impl Family {
             }
             let Some(seen) = seen else { continue };
             // One whose terms have changed is restored, and then comes back.
-            let rule = census.rule(seen).filter(|rule| build_key(&member.build_id, &rule.terms) == member.build);
+            let rule = census.rule(seen).filter(|rule| build_key(&member.build_id, &rule.terms) == *member.build);
             let mode = rule.map_or(Mode::Off, |rule| rule.mode);
             self.engine.members.entry(pid).and_modify(|member| member.mode = mode);
             self.engine.inform(policy::Event::ModeChanged { pid, mode });
@@ -361,7 +361,7 @@ impl Family {
         if self.records.roster.is_some() {
             self.engine.note_restart(&build, facts.lineage);
         }
-        self.engine.add(facts.clone(), process, build, mode)
+        self.engine.add(facts.clone(), process, &build, mode)
     }
 
     /// Steps until no job is running or wanted, or for `time`. Returns whether it got there.

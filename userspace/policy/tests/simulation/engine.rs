@@ -54,7 +54,7 @@ impl Engine {
 
     pub fn add_program(&mut self, has_profile: bool) -> usize {
         self.programs.push(Program { has_profile, phases: has_profile.into(), ..Program::default() });
-        self.send(Event::BuildFound { build: (self.programs.len() - 1).to_string(), has_profile });
+        self.send(Event::BuildFound { build: (self.programs.len() - 1).to_string().into(), has_profile });
         self.programs.len() - 1
     }
 
@@ -73,7 +73,7 @@ impl Engine {
         self.last_pid += 1;
         let (pid, build, mode) = (self.last_pid, process.build.to_string(), process.mode);
         self.processes.insert(pid, process);
-        self.send(Event::Found { pid, build, mode, age: secs(1.0) });
+        self.send(Event::Found { pid, build: build.into(), mode, age: secs(1.0) });
         pid
     }
 
@@ -88,7 +88,7 @@ impl Engine {
 
     pub fn block(&mut self, build: usize, is_blocked: bool) {
         self.programs[build].is_blocked = is_blocked;
-        self.send(Event::Blocked { build: build.to_string(), is_blocked });
+        self.send(Event::Blocked { build: build.to_string().into(), is_blocked });
     }
 
     pub fn configure(&mut self, settings: Settings) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use reopt_policy::{Mode, Standing};
+use reopt_policy::{BuildKey, Mode, Standing};
 
 use super::Engine;
 use crate::engine::build::Build;
@@ -22,7 +22,7 @@ impl Engine {
                 *optimized.entry(&member.build).or_default() += usize::from(is_changed);
             }
         }
-        let describe = |(key, build): (&String, &Build)| BuildOverview {
+        let describe = |(key, build): (&BuildKey, &Build)| BuildOverview {
             build_id: build.id.clone(),
             name: build.name.clone(),
             terms_of: Some(build.terms.label.clone()).filter(|label| !label.is_empty()),
