@@ -175,9 +175,11 @@ impl Attacker {
         // More samples lead to more copied code, and to a slower cycle.
         let freq = if self.random.u32(..8) == 0 { "--freq=19997" } else { "--freq=1999" };
         let cache = format!("--cache-size={}K", 4 << self.random.u32(..8));
+        // Keeping to the usual limit makes a cycle ten times as long, nearly all of it rests.
+        let overhead = if self.random.u32(..32) == 0 { "--max-overhead=10%" } else { "--max-overhead=100%" };
         // A constant metric has the code kept, whatever it gains.
         let metric = duration.is_none().then_some("--metric-command=echo 1");
-        self.start(&[&["attach", "-p", &pid, "--wait", freq, &cache, &ending], metric.as_slice()].concat())
+        self.start(&[&["attach", "-p", &pid, "--wait", freq, overhead, &cache, &ending], metric.as_slice()].concat())
     }
 
     fn detach(&mut self, victim: Victim) -> Result<()> {
