@@ -152,7 +152,9 @@ fn pprof_disassembles_a_program_at_any_address() {
         scratch.run("sleep 1 | reopt record --samples-only -o p -- ./program && reopt export p -f pprof -o p.pb.gz");
         let listing = scratch.run("./pprof -sample_index=samples -disasm mix program p.pb.gz");
         let has_samples = |line: &str| line.split_whitespace().next().is_some_and(|flat| flat.parse::<u64>().is_ok());
-        assert!(listing.lines().any(|line| has_samples(line) && line.contains(";")), "{flags}: {listing}");
+        let is_instruction = |line: &str| line.split_whitespace().nth(2).is_some_and(|address| address.ends_with(':'));
+        assert!(listing.lines().any(|line| has_samples(line) && is_instruction(line)), "{flags}: {listing}");
+        assert!(listing.contains(";mix busy.c:"), "{flags}: {listing}");
         let page = scratch
             .run("./pprof -sample_index=samples -weblist mix -output page.html program p.pb.gz && cat page.html");
         assert!(
