@@ -35,10 +35,11 @@ fn a_change_to_the_code_of_all_is_found_in_a_quiet_crowd() {
     let patched: Vec<u64> = idle[0].changed_text().into_iter().filter(|it| it.1 == "server").map(|it| it.0).collect();
     let at = patched.iter().map(|at| at + 8).find(|at| !patched.contains(at)).unwrap();
     idle.iter().for_each(|process| process.write(at, &[0xcc]));
-    wait_until("one to be restored", || {
+    let mut left = idle.to_vec();
+    while !left.is_empty() {
         let line = reopt.progress(": removed ");
-        idle.iter().any(|process| line.contains(&format!("({})", process.0)))
-    });
+        left.retain(|process| !line.contains(&format!("({})", process.0)));
+    }
     busy.signal(Signal::SIGCONT);
     reopt.interrupt();
     server.finish();

@@ -60,13 +60,13 @@ fn detach_and_record_go_through_the_agent() {
     let profile = site.path("recorded");
     let sampled =
         Reopt::run(&format!("record -p {} --samples-only -d 0.3s -o {}", busy.0, profile.display())).success();
-    assert!(!sampled.stderr.contains("restored"), "{}", sampled.stderr);
+    assert!(!sampled.stderr.contains("let go"), "{}", sampled.stderr);
     let said = Reopt::run(&format!("record -p {} -d 1s -o {}", busy.0, profile.display())).success().stderr;
-    assert!(said.contains("the agent has restored it") && said.contains("counted"), "{said}");
+    assert!(said.contains("the agent has let go of it") && said.contains("counted"), "{said}");
     wait_until("the agent to take it back", is_held);
     agent.wait_for_metric(OPTIMIZED, 2.0);
 
-    assert!(Reopt::detach(busy.0).success().stdout.starts_with("The agent has restored 1 process"));
+    assert!(Reopt::detach(busy.0).success().stdout.starts_with("The agent has let go of 1 process"));
     agent.wait_for_metric(OPTIMIZED, 1.0);
     busy.assert_text_is_original();
     assert!(!is_held());

@@ -21,7 +21,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         let processes = count(taken, "process");
         writeln!(
             std::io::stdout(),
-            "The agent has restored {processes}, and will not touch them until it is reloaded."
+            "The agent has let go of {processes}, and will not touch them until it is reloaded."
         )?;
     }
     let result = match chosen {

@@ -79,7 +79,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         let lease =
             (!arguments.samples_only).then(|| control::lease(|| Chosen::One(pid).processes(), false)).transpose()?;
         if lease.as_ref().is_some_and(|lease| lease.taken > 0) {
-            say("the agent has restored it, and takes it back afterwards");
+            say("the agent has let go of it, and takes it back afterwards");
         }
         return save(arguments, Source::Running(pid), events).map(|_| ExitCode::SUCCESS);
     };

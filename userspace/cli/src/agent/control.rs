@@ -147,7 +147,7 @@ pub fn lease(processes: impl FnOnce() -> Vec<Facts>, is_lasting: bool) -> Result
         let Ok(mut stream) = UnixStream::connect(&path).and_then(ask) else { continue };
         let mut count = 0usize.to_le_bytes();
         let counted = stream.read_exact(&mut count).and_then(|()| stream.set_read_timeout(Some(TIME_TO_ANSWER)));
-        let held = usize::from_le_bytes(count);
+        let held = if counted.is_ok() { usize::from_le_bytes(count) } else { 0 };
         let answered = if held > 0 { stream.read_exact(&mut [0]) } else { counted };
         let is_late = answered.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
         ensure!(

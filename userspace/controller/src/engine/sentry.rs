@@ -96,7 +96,7 @@ fn hear_of_tracers<'a>(tracers: Option<&LifeEvents>, members: impl Iterator<Item
     is_complete
 }
 
-/// After a find it looks at all that have run.
+/// After a find it looks at all that have run, and at all that would not have a turn once they do.
 fn patrol(members: &mut Vec<Watched>, (period, rota): (Duration, Rota), mailbox: &Mailbox) {
     members.sort_by_key(|member| member.looked);
     // Among hundreds, turns come too seldom to be of use. One look at any member finds what all have.
@@ -125,7 +125,7 @@ fn patrol(members: &mut Vec<Watched>, (period, rota): (Duration, Rota), mailbox:
         has_found = members.iter_mut().find_map(look).unwrap_or(false);
     }
     for member in members.iter_mut().take_while(|_| has_found).filter(|it| it.looked.is_none_or(|(at, _)| at < began)) {
-        if let Some((_, used, _)) = member.time().filter(|(.., worked)| !worked.is_zero()) {
+        if let Some((_, used, _)) = member.time().filter(|(.., worked)| !worked.is_zero() || rota.leaves_some_out()) {
             member.look(used, mailbox);
         }
     }
