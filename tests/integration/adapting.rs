@@ -40,6 +40,20 @@ fn the_cache_follows_three_phases_and_remembers_the_first() {
 }
 
 #[test]
+fn samples_in_an_inlined_leaf_do_not_cost_its_caller_its_place() {
+    let mut target = Target::start(Build::new("adapting/leafy.c").program());
+    let mut reopt = Reopt::attach_steady(target.pid(), "--dump-pass leaves");
+    reopt.progress("leaf-call");
+    reopt.wait_until_optimized();
+    target.ask("more");
+    reopt.progress("moved on");
+    reopt.progress("leaf-call");
+    let summary = reopt.interrupt().stdout;
+    assert!(!summary.contains("cannot be moved"), "{summary}");
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
 fn the_code_arrives_on_default_times_with_a_low_overhead() {
     let target = phases();
     let mut reopt = Tuning::Default.attach(target.pid(), "--wait --max-overhead 3%");

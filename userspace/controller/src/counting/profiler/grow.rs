@@ -85,7 +85,9 @@ impl Profiler {
             }
             let covered = if is_entry { self.landed.contains(&at) } else { self.way_in(at).is_some() };
             let tracked = self.functions.entry(start).or_default();
-            let tried = tracked.entries.contains(&at) || tracked.original_calls.iter().any(|call| call.start == at);
+            let tried = tracked.entries.contains(&at)
+                || (!is_entry && tracked.call_tails.contains(&at))
+                || tracked.original_calls.iter().any(|call| call.start == at);
             if tracked.copies.is_empty() || !(covered || tried || at == start || tracked.copies.len() >= MAX_COPIES) {
                 if is_entry && at != start && !tried {
                     tracked.entries.push(at);
@@ -112,7 +114,10 @@ impl Profiler {
         if let Ok(function) = &decoded {
             let known =
                 |at: u64| function.locate(at).is_some() || function.original_calls.iter().any(|call| call.start == at);
-            let hidden: Vec<u64> = addresses.iter().copied().filter(|&at| !known(at)).collect();
+            let is_tail = |&at: &u64| function.blocks.iter().any(|block| block.is_call() && block.end == at + 1);
+            let (tails, hidden): (Vec<u64>, Vec<u64>) =
+                addresses.iter().copied().filter(|&at| !known(at)).partition(is_tail);
+            tracked.call_tails.extend(tails);
             if !hidden.is_empty() {
                 tracked.entries.extend(hidden);
                 decoded = target.code().copyable(start, &tracked.entries);

@@ -42,6 +42,8 @@ pub(super) struct Tracked {
     pub(super) gate_entries: Vec<(u64, bool)>,
     /// Calls that run in the original, after which the copy has to be entered again.
     pub(super) original_calls: Vec<Range<u64>>,
+    /// Samples in a leaf that was inlined with no frame stand for its call's last byte. Decoding from there gives junk.
+    pub(super) call_tails: Vec<u64>,
 }
 
 /// The part of the copy that is in one arena.
