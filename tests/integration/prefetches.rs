@@ -16,7 +16,8 @@ fn said_for(arguments: &[&str]) -> String {
 #[test]
 fn a_prefetch_is_tried_and_never_reads_past_its_array() {
     let said = said_for(&[]);
-    let layouts: Vec<&str> = said.split("\nn0 ").skip(1).collect();
+    // A layout has a part of its own for libc, high in memory, if a sample has fallen there.
+    let layouts: Vec<&str> = said.split("\nn0 ").skip(1).filter(|part| !part.starts_with("0x7")).collect();
     assert!(layouts.len() >= 2 && layouts[0].contains(" prefetches"), "{said}");
     // Whether it pays depends on the machine.
     assert_eq!(layouts[layouts.len() - 1].contains(" prefetches"), said.contains("iterations ahead"), "{said}");
