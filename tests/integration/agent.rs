@@ -315,6 +315,12 @@ fn it_learns_a_containers_short_lived_program_whose_code_it_loads_with_no_rights
         launcher.send("");
         launcher.stdout_line("from ") == "from a copy"
     }));
+    let log = agent.stop();
+    assert!(!log.contains("already traced"), "{log}");
+
+    // It runs for a fixed time and so gains nothing. Its timings could have every further launch left untouched.
+    site.stored("dossier").into_iter().for_each(|timings| fs::remove_file(timings).unwrap());
+    let agent = site.start();
     let (other, mut command) = (tempfile::tempdir().unwrap(), Command::new("unshare"));
     let mut neighbour =
         Child::spawn(command.args(["-m", "sh", "-ec", script]).arg(program).arg(&name).current_dir(&other));
