@@ -47,8 +47,8 @@ struct Layout {
     dials: Vec<Dial>,
     /// It has dials, or one of its guesses has failed. So it suits no counts, however alike they look.
     is_discredited: bool,
-    may_prefetch: bool,
-    /// It may prefetch, and that has since become unsafe. So it never comes back.
+    has_prefetches: bool,
+    /// It prefetches, and that has since become unsafe. So it never comes back.
     is_banned: bool,
     owner: Owner,
     /// The value of `Layouts::switches` when it was last in use.
@@ -147,7 +147,7 @@ impl Layouts {
     }
 
     pub fn ban_prefetches(&mut self) {
-        self.known.values_mut().for_each(|layout| layout.is_banned = layout.may_prefetch);
+        self.known.values_mut().for_each(|layout| layout.is_banned = layout.has_prefetches);
     }
 
     /// The next round replaces the layout that made this guess.
@@ -276,7 +276,7 @@ impl Layouts {
 
     /// Writes a draft of `functions` into the target. Nothing leads into it yet.
     fn add(&mut self, target: &mut Target, draft: Draft, functions: &[&Counts], options: &Options) -> Result<LayoutId> {
-        let (bytes, mut starts) = (draft.bytes(), draft.starts);
+        let (bytes, has_prefetches, mut starts) = (draft.bytes(), draft.has_prefetches(), draft.starts);
         starts.sort_unstable();
         self.modules.extend(starts.iter().filter_map(|&at| Some((target.modules.at(at)?.id, at))));
         let maps: Vec<CodeMap> = draft.parts.iter().map(|part| part.optimized.fragment.map()).collect();
@@ -295,7 +295,6 @@ impl Layouts {
         let shape = Shape::of(functions.iter().map(|function| &function.counts), options.hot_count);
         let parts = slots.into_iter().zip(maps.into_iter().map(Arc::new)).collect();
         let is_discredited = !dials.is_empty();
-        let (may_prefetch, is_banned) = (is_discredited || options.stalls.are_helped(), false);
         self.next_id += 1;
         self.known.insert(
             self.next_id,
@@ -308,8 +307,8 @@ impl Layouts {
                 guesses,
                 dials,
                 is_discredited,
-                may_prefetch,
-                is_banned,
+                has_prefetches,
+                is_banned: false,
                 owner,
                 last_on: 0,
             },

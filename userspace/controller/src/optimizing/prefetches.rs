@@ -68,7 +68,7 @@ impl Prefetches {
 
     /// Whether the program waits for memory somewhere, and that is helped.
     pub fn are_in_use(&self) -> bool {
-        self.stalls.are_helped()
+        self.stalls.distances.values().any(|&distance| distance > 0)
     }
 
     pub fn stalls(&self, may_dial: bool) -> Stalls {

@@ -38,13 +38,6 @@ pub struct Stalls {
     pub may_dial: bool,
 }
 
-impl Stalls {
-    /// Whether a prefetch has been found to pay.
-    pub fn are_helped(&self) -> bool {
-        self.distances.values().any(|&distance| distance > 0)
-    }
-}
-
 /// The data of a prefetch that is being tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dial {
