@@ -47,6 +47,14 @@ fn a_unit_is_the_systems_own_under_any_of_its_names() {
     );
     let alias = format!("unit = '{name}-alias'");
     assert_eq!((matches(&alias, ""), matches(&alias, &enable)), (vec![], vec![pids[0]]));
+    for (folder, is_alias) in
+        [(".", true), ("../../../lib/systemd/system", true), ("..", false), ("/opt/canary", false)]
+    {
+        let link = format!(
+            "mount -t tmpfs none /etc/systemd/system; ln -s {folder}/{name}.service /etc/systemd/system/{name}-alias.service;"
+        );
+        assert_eq!(matches(&alias, &link), pids[..usize::from(is_alias)], "{folder}");
+    }
 
     let container = Cgroup::new(&format!("{name}.slice/agent.scope"));
     // A host of its own, whose first process starts one in the unit, and then the container.

@@ -1,7 +1,7 @@
 //! What `--cgroup` and `--unit` mean.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
 use reopt_process::{Facts, Membership};
 use wildmatch::WildMatch;
@@ -65,7 +65,8 @@ pub(super) fn unit_names(unit: &str) -> Vec<String> {
     names
 }
 
-/// An alias is a link to the file of a unit of the same kind. That of a template holds for each instance.
+/// An alias is a link to the file of a unit of the same kind, in one of the unit folders: a link to anywhere else is a unit of
+/// its own. That of a template holds for each instance.
 fn aliased(root: &Path, name: &str) -> Option<String> {
     let (stem, kind) = name.rsplit_once('.').filter(|_| !name.contains('/'))?;
     let (template, instance) =
@@ -73,6 +74,11 @@ fn aliased(root: &Path, name: &str) -> Option<String> {
     let files = std::iter::once(name).chain(template.as_deref());
     let mut paths = files.flat_map(|file| UNIT_FOLDERS.map(|folder| root.join(folder).join(file)));
     let target = fs::read_link(paths.find(|path| path.symlink_metadata().is_ok())?).ok()?;
+    let folder = || target.parent().into_iter().flat_map(Path::components).filter(|part| *part != Component::CurDir);
+    let from_root: PathBuf = folder().skip_while(|part| !matches!(part, Component::Normal(_))).collect();
+    if folder().next().is_some() && !UNIT_FOLDERS.iter().any(|known| from_root == Path::new(known)) {
+        return None;
+    }
     let found = characters(target.file_name()?).replace("@.", &format!("@{instance}."));
     (found != name && found.ends_with(&format!(".{kind}"))).then_some(found)
 }
