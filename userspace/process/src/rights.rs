@@ -81,13 +81,12 @@ impl Rights {
                 let first = if self.is_in_user_namespace { OUTSIDE } else { "run as root or with CAP_SYS_ADMIN" };
                 format!("{first}, or lower kernel.perf_event_paranoid from {level} to 2")
             }
-            _ if self.confinement.is_some() || self.have(Capability::SysAdmin) || self.have(Capability::Perfmon) => {
-                self.other_cause()
+            _ if self.have(Capability::SysAdmin) || self.have(Capability::Perfmon) => self.other_cause(),
+            _ => {
+                let first = if self.is_in_user_namespace { OUTSIDE } else { "run as root or with CAP_PERFMON" };
+                let also = self.confinement.as_ref().map(|_| format!("; besides, {}", self.other_cause()));
+                format!("{first}, and under no seccomp filter that denies perf_event_open{}", also.unwrap_or_default())
             }
-            _ if self.is_in_user_namespace => {
-                format!("{OUTSIDE}, and under no seccomp filter that denies perf_event_open")
-            }
-            _ => "run as root or with CAP_PERFMON, and under no seccomp filter that denies perf_event_open".to_owned(),
         }
     }
 
@@ -118,5 +117,7 @@ mod tests {
         let confined = Rights { confinement: Some("AppArmor, as docker-default (enforce)".into()), ..with(u64::MAX) };
         assert!(confined.remedy_for_tracing(true).contains("by AppArmor"));
         assert!(confined.remedy_for_sampling().contains("by AppArmor"));
+        let docker = Rights { capabilities: 1 << Capability::SysPtrace as u32, ..confined }.remedy_for_sampling();
+        assert!(docker.contains("with CAP_PERFMON") && docker.contains("by AppArmor"), "{docker}");
     }
 }
