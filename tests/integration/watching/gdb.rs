@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use super::{nested, run};
-use crate::support::{Child, REOPT, Reopt, Target, wait_for};
+use crate::support::{Build, Child, REOPT, Reopt, Target, wait_for};
 
 const SOURCE: &str = include_str!("../../programs/watching/nested.c");
 
@@ -62,16 +62,26 @@ fn a_crash_in_the_cache_has_a_whole_backtrace_live_and_in_a_core() {
     assert_eq!(frames(&plain.stdout)[0].0, "??", "gdb needs no help");
 }
 
-#[test]
-fn a_stripped_program_is_unwound_to_its_start() {
-    let target = crate::attach::words();
+fn backtrace_in_cache(target: &Target) -> String {
     Reopt::attach(target.pid(), "--keep").finish().success();
     let pid = target.pid().to_string();
     let stopped_in_cache = || {
         let output = run(&mut gdb(&["-p", &pid, "-ex", r"echo BACKTRACE\n", "-ex", "backtrace"])).stdout;
         output.contains("[reopt]").then_some(output)
     };
-    let output = wait_for("a frame in the cache", stopped_in_cache);
+    wait_for("a frame in the cache", stopped_in_cache)
+}
+
+#[test]
+fn a_cxx_frame_has_its_demangled_name() {
+    let output = backtrace_in_cache(&Target::start(Build::new("watching/named.cpp").unstripped().program()));
+    assert!(output.contains("shop::Till::total(unsigned long) [reopt]"), "{output}");
+}
+
+#[test]
+fn a_stripped_program_is_unwound_to_its_start() {
+    let target = crate::attach::words();
+    let output = backtrace_in_cache(&target);
     assert!(output.contains("__libc_start_main"), "{output}");
     target.assert_same_output_as_untouched();
 }

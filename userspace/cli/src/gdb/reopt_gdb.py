@@ -70,7 +70,7 @@ def find_directory() -> int | None:
 @functools.cache
 def function_name(address: int) -> str:
     """The symbol of the original code, or else its file."""
-    answer = gdb.execute(f"with demangle-style none -- info symbol {address:#x}", to_string=True) or ""
+    answer = gdb.execute(f"info symbol {address:#x}", to_string=True) or ""
     found = re.match(r"(.+?)(?: \+ \d+)? in section ", answer)
     if found:
         return found[1]
