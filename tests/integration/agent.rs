@@ -251,6 +251,14 @@ fn a_crash_blocks_the_build_until_its_file_is_removed() {
     wait_until("status to say so", || Reopt::run("status").success().stdout.contains(" is blocked after a crash"));
     agent.stop();
 
+    site.write("optimize", "");
+    let agent = site.start();
+    wait_until("status to say so of a build that is not followed", || {
+        Reopt::run("status").success().stdout.contains("A build is blocked after a crash")
+    });
+    agent.stop();
+
+    site.write("optimize", &rule(&server));
     let mut agent = site.start();
     agent.wait_for_metric("reopt_processes{phase=\"blocked\"}", 2.0);
     assert_eq!(agent.metric("reopt_blocked_builds"), Some(1.0));

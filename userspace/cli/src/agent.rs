@@ -87,7 +87,9 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     };
     let mut metrics_due = Instant::now();
     loop {
-        agent.watch_kill_switch();
+        if agent.kill_switch().is_some() != agent.records.figures.is_killed {
+            agent.apply();
+        }
         agent.pods.iter_mut().for_each(|pods| pods.tell(&mut agent.family));
         agent.family.step(&mut agent.records);
         agent.control.serve(&mut agent.family);
@@ -154,6 +156,8 @@ impl<'a> Agent<'a> {
     }
 
     fn apply(&mut self) {
+        let found = self.kill_switch().cloned();
+        let was_killed = std::mem::replace(&mut self.records.figures.is_killed, found.is_some());
         let mut settings: Settings = self.config.settings();
         (settings.options.tuning, settings.options.store) = (self.tuning, Some(self.records.store.files.clone()));
         settings.is_killed = self.records.figures.is_killed;
@@ -163,27 +167,25 @@ impl<'a> Agent<'a> {
         self.is_restoring = self.records.figures.is_killed || self.config.is_off;
         self.family.configure(settings, &mut self.records);
         self.publish();
-    }
-
-    fn watch_kill_switch(&mut self) {
-        let found = self.config.kill_switches.iter().find(|path| path.symlink_metadata().is_ok()).cloned();
-        let is_killed = found.is_some();
-        if is_killed != std::mem::replace(&mut self.records.figures.is_killed, is_killed) {
-            self.apply();
-            let all: Vec<_> = self.config.kill_switches.iter().map(|path| path.to_string_lossy()).collect();
-            match found {
-                Some(path) => log::write(
+        match found {
+            Some(path) if !was_killed => {
+                log::write(
                     Level::Warning,
                     "kill_switch_on",
                     &format!("{} exists: restoring everything", path.display()),
-                ),
-                None => log::write(
-                    Level::Info,
-                    "kill_switch_off",
-                    &format!("{} does not exist: resuming", all.join(" or ")),
-                ),
+                );
             }
+            None if was_killed => {
+                let all: Vec<_> = self.config.kill_switches.iter().map(|path| path.to_string_lossy()).collect();
+                log::write(Level::Info, "kill_switch_off", &format!("{} does not exist: resuming", all.join(" or ")));
+            }
+            _ => {}
         }
+    }
+
+    /// The first that is on.
+    fn kill_switch(&self) -> Option<&PathBuf> {
+        self.config.kill_switches.iter().find(|path| path.symlink_metadata().is_ok())
     }
 
     /// Changes nothing unless all of the new configuration can be had.
@@ -268,5 +270,9 @@ impl Host for Records {
 
     fn is_blocked(&self, build_id: &str) -> bool {
         self.store.is_blocked(build_id)
+    }
+
+    fn blocked(&self) -> Vec<String> {
+        self.store.blocked().cloned().collect()
     }
 }

@@ -90,7 +90,7 @@ pub fn render(overview: &Overview, figures: &Figures, store: &Store) -> String {
     registry.register("longest_pause_seconds", "The longest that a thread was stopped", pause);
     for (name, help, value) in [
         ("changed_processes", "The processes that may hold a patch", overview.changed as i64),
-        ("blocked_builds", "Builds that are left alone after a crash", store.blocked_builds() as i64),
+        ("blocked_builds", "Builds that are left alone after a crash", store.blocked().count() as i64),
         ("config_valid", "0 if the last reload failed", (!figures.is_config_stale).into()),
         ("kill_switch", "1 while the kill switch's file exists", figures.is_killed.into()),
         (

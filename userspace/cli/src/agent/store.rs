@@ -47,8 +47,8 @@ impl Store {
         self.blocked.contains(build_id) || self.unsaved.contains(build_id)
     }
 
-    pub fn blocked_builds(&self) -> usize {
-        self.blocked.union(&self.unsaved).count()
+    pub fn blocked(&self) -> impl Iterator<Item = &String> {
+        self.blocked.union(&self.unsaved)
     }
 
     pub fn bytes(&self) -> u64 {

@@ -20,6 +20,11 @@ pub trait Host {
     fn is_blocked(&self, _build_id: &str) -> bool {
         false
     }
+
+    /// The build IDs that `reopt status` is to call blocked, even while nothing runs them.
+    fn blocked(&self) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 impl<F: FnMut(Event)> Host for F {

@@ -8,7 +8,8 @@ use crate::inspect::status::{Bulletin, Notice};
 
 impl Family {
     pub(super) fn post_bulletin(&mut self, host: &dyn Host) {
-        let mut builds = BTreeMap::<String, Notice>::new();
+        let absent = || Notice { name: "A build".into(), is_blocked: true, ..Notice::default() };
+        let mut builds: BTreeMap<String, Notice> = host.blocked().into_iter().map(|id| (id, absent())).collect();
         for build in self.engine.overview().builds {
             let notice = builds.entry(build.build_id.clone()).or_default();
             (notice.name, notice.is_blocked) = (build.name, host.is_blocked(&build.build_id));
