@@ -37,7 +37,8 @@ fn without_an_api_server_known_pods_are_served_and_unknown_ones_left_alone() {
     fs::write(site.path("kubeconfig"), kubeconfig.to_string()).unwrap();
     let mut command = Tuning::Short.reopt(&format!("agent --config {}", site.path("agent.toml").display()));
     command.env("NODE_NAME", node).env("KUBECONFIG", site.path("kubeconfig"));
-    command.env_remove("HTTPS_PROXY").env_remove("https_proxy");
+    // As on many hosts, there is a proxy for other servers.
+    command.env("HTTPS_PROXY", "http://127.0.0.1:1").env("NO_PROXY", "127.0.0.1");
     let mut agent = Agent::started(Reopt::spawn(&mut command));
     drop(silent);
     agent.event("pods_stale");
