@@ -114,7 +114,7 @@ the_unit_restarts_warm() {
     systemctl restart shop
     shop=$(pid_of shop)
     await has_logged "\"event\":\"optimized\".*from the store.*\"pid\":$shop,"
-    agent_log | grep "\"pid\":$shop,\"name\":\"shop\"" | sed -n 1p | grep "from the store"
+    agent_log | grep "\"pid\":$shop,\"name\":\"shop\"" | sed -n 1p | grep "started with"
     await is_optimized
 }
 

@@ -288,9 +288,36 @@ fn a_service_that_restarts_has_stored_code_until_the_kill_switch() {
     let child = server.child("busy");
     child.assert_runs_from_cache();
     fs::write(site.path("disabled"), "").unwrap();
-    agent.reopt.progress("from the store");
+    agent.reopt.progress("started with ");
     agent.event("all_restored");
     [server.parent(), child].into_iter().for_each(Process::assert_text_is_original);
+    agent.stop();
+    server.finish();
+}
+
+#[test]
+fn a_service_gets_stored_code_though_the_agent_has_taken_up_its_start_script() {
+    let (folders, name) = ([(); 2].map(|()| tempfile::tempdir().unwrap()), Server::unique_name());
+    let [program, shell] = folders.each_ref().map(|folder| folder.path().join(&name));
+    std::os::unix::fs::symlink(Server::program(), &program).unwrap();
+    std::os::unix::fs::symlink("/bin/sh", &shell).unwrap();
+    let start =
+        |command: &mut Command| Server { target: Target::start_command(command.arg(&name)), name: name.clone() };
+    let mut server = start(&mut Command::new(&program));
+    let site = Site::new("optimize", &rule(&server));
+    let mut agent = site.start();
+    server.child("busy");
+    agent.wait_for_metric(OPTIMIZED, 2.0);
+    server.finish();
+    agent.wait_for_metric(OPTIMIZED, 0.0);
+    let script = r#"echo ready; until [ -e "$0" ]; do :; done; exec "$@""#;
+    let mut server = start(Command::new(&shell).args(["-c", script]).arg(site.path("go")).arg(&program));
+    agent.wait_for_metric(OPTIMIZED, 1.0);
+    fs::write(site.path("go"), "").unwrap();
+    server.target.stdout_line("ready");
+    server.parent().wait_until_patched();
+    fs::write(site.path("disabled"), "").unwrap();
+    agent.reopt.progress("started with ");
     agent.stop();
     server.finish();
 }

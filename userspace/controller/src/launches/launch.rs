@@ -150,7 +150,8 @@ impl Launch<'_> {
         install: impl FnOnce(&mut Target) -> Result<T> + Send,
     ) -> Result<(Target, Lineage, T)> {
         let Options { limits, tuning, .. } = *self.options;
-        let nap = || match self.began.elapsed() < tuning.launch_age && self.poll(LOADER_POLL) {
+        let is_worth_waiting = || self.began.elapsed() < tuning.launch_age || !self.program.is_short_lived();
+        let nap = || match is_worth_waiting() && self.poll(LOADER_POLL) {
             true => Ok(()),
             false => Err(Error::Starting),
         };
@@ -158,7 +159,13 @@ impl Launch<'_> {
         while !kit.cast.may_be_loaded_in(self.process)? {
             nap()?;
         }
-        let (mut target, _) = Target::open(self.process.pid(), limits, tuning)?;
+        let (mut target, _) = loop {
+            match Target::open(self.process.pid(), limits, tuning) {
+                // We may still hold it as the program that it ran before, such as a start script.
+                Err(Error::Controlled(_)) if self.poll(SAMPLE_POLL) => {}
+                opened => break opened?,
+            }
+        };
         let lineage =
             Facts::of(self.process.pid()).filter(|_| self.process.is_alive()).ok_or(ProcessError::Gone)?.lineage;
         let loader = target.modules.iter().find(|module| module.is_loader()).map(|module| module.extent.clone());
