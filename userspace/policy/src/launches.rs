@@ -31,8 +31,9 @@ const FULL_ROUNDS: u32 = 3;
 /// Code that is dropped this often, with fewer than the second number of good launches between, is not built again.
 const MOST_DROPS: u32 = 4;
 const LAUNCHES_PER_DROP: usize = 100;
-/// These are multiples of `learning_work`: the sampled time that is enough, and the counted time.
+/// These are multiples of `learning_work`: the sampled time that is enough, and the counted time for the first code and in all.
 const ENOUGH_SAMPLED: f64 = 5.0;
+const FIRST_COUNTED: f64 = 2.0;
 const ENOUGH_COUNTED: f64 = 30.0;
 /// The share of a counted launch that goes to the probes.
 const COUNTING_LOSS: f64 = 0.6;
@@ -193,9 +194,13 @@ impl History {
     /// `dice` is a random number. Only with `may_learn` is a launch sampled, and only with `may_count` too is it counted.
     pub fn treat(&self, stock: Stock, tuning: &Tuning, [may_learn, may_count]: [bool; 2], dice: u64) -> Treatment {
         let (work, one_in) = (tuning.learning_work.as_secs_f64(), |count: u64| dice.is_multiple_of(count));
+        // Counting spends all the credit, so it has to stop before a build can be paid for.
         let wants_counts = match stock.has_code {
             true => self.credit > 0.0 && !self.has_counted_enough(tuning),
-            false => self.counted == 0.0 || self.credit > 0.0 || !(stock.has_counts || stock.has_profile),
+            false if stock.has_counts || stock.has_profile => {
+                self.counted == 0.0 || (self.credit > 0.0 && self.counted < work * FIRST_COUNTED)
+            }
+            false => true,
         };
         match self.verdict() {
             Some(Verdict::NoGain | Verdict::Unsteady) => Treatment::Ignore,

@@ -10,6 +10,8 @@ const INSTALL: f64 = 0.02;
 struct World {
     history: History,
     stock: Stock,
+    /// As under the agent, no command ends.
+    is_endless: bool,
     /// CPU seconds: what the launches would have taken alone, and what all has taken.
     alone: f64,
     spent: f64,
@@ -35,7 +37,7 @@ impl World {
                     self.history.add(Entry::Ended { command, treatment, seconds, setup }, OVERHEAD);
                 }
                 treatments.push(treatment);
-                if self.history.wants_build(self.stock, &tuning, command == 49) {
+                if self.history.wants_build(self.stock, &tuning, command == 49 && !self.is_endless) {
                     self.build();
                 }
             }
@@ -66,6 +68,16 @@ fn a_program_that_gains_has_code_from_its_third_command_on_and_keeps_it() {
     }
     // Of 50 launches each. The dice choose the controls, which are a third at first.
     assert!(optimized.iter().all(|&it| it >= 20) && optimized.iter().sum::<usize>() >= 33 * 50, "{optimized:?}");
+}
+
+#[test]
+fn launches_that_never_pause_pay_for_their_code_as_they_go() {
+    for seed in 0..50 {
+        let mut world = World { is_endless: true, ..World::default() };
+        world.run(seed, 10, 0.5, 1.3);
+        assert!(world.stock.has_code, "{seed}: {:?}", world.history);
+        assert!(world.spent < world.alone * (1.0 + OVERHEAD), "{seed}");
+    }
 }
 
 #[test]
