@@ -150,7 +150,7 @@ impl SharedCode {
     pub fn layouts(&self, target: &mut Target, options: &Options) -> Result<Layouts> {
         let (variant, _) = self.variant_for(target, options)?;
         target.originals = Originals::clone(&variant.originals);
-        variant.layouts(target)
+        variant.layouts(target).inspect(|_| widen_data_rooms(target))
     }
 
     fn variant_for(&self, target: &mut Target, options: &Options) -> Result<(Arc<Variant>, bool)> {
@@ -177,6 +177,7 @@ impl SharedCode {
         if let Some(variant) = find(target)? {
             return Ok((variant, false));
         }
+        widen_data_rooms(target);
         let variant = Arc::new(Variant::emit(target, &self.profile, options)?);
         let mut state = self.state();
         state.variants.truncate(MOST_VARIANTS - 1);
@@ -283,6 +284,11 @@ impl Variant {
         installed.skipped.clone_from(&self.skipped);
         Ok(installed)
     }
+}
+
+/// `suits` aims them at a variant's counters, which may lie in a gap that holds little else.
+fn widen_data_rooms(target: &mut Target) {
+    target.cache.arenas.iter_mut().for_each(|arena| arena.aim(Region::Data, u64::MAX));
 }
 
 /// Reads each page once.
