@@ -43,9 +43,26 @@ fn a_rule_can_include_and_have_a_memory_limit() {
 
     site.write("optimize", &rules("include = ['libc.so*']"));
     agent.reopt.signal(Signal::SIGHUP);
-    agent.wait_for_metric(OPTIMIZED, 1.0);
+    agent.event("optimized");
     wait_until("only its library to be patched", || target.process().patched_files() == ["libc.so.6"]);
     agent.stop();
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn time_in_code_that_a_rule_leaves_out_is_no_reason_to_count_again() {
+    let (target, group) = (words(), Cgroup::new(&Server::unique_name()));
+    group.add(target.process());
+    let site = Site::new("optimize", &format!("[[match]]\ncgroup = {:?}\nexclude = ['libc.so*']\n", group.0));
+    let mut agent = site.start();
+    agent.event("optimized");
+    let age = || agent.metric("reopt_cache_share_age_seconds{");
+    wait_until("an inspection to age", || age() > Some(2.0));
+    wait_until("the next", || age().is_some_and(|seconds| seconds < 2.0));
+    let log = agent.stop();
+    let lines: Vec<&str> = log.lines().collect();
+    let is = |line: &str, event: &str| line.contains(&format!("\"event\":\"{event}\""));
+    assert!(!lines.windows(2).any(|pair| is(pair[0], "optimized") && is(pair[1], "profiling")), "{log}");
     target.assert_same_output_as_untouched();
 }
 

@@ -250,7 +250,12 @@ impl MemberJob {
     }
 
     fn judge(&mut self, samples: &[Sample]) -> Result<Service> {
-        let mut modules = self.custody.as_mut().and_then(|custody| custody.modules.take()).unwrap_or_default();
+        let mut modules = self.custody.as_mut().and_then(|custody| custody.modules.take()).unwrap_or_else(|| {
+            // Time in code that the user has left out is no reason to count again.
+            let mut modules = Box::<Modules>::default();
+            modules.select(&self.options.selection);
+            modules
+        });
         let (process, mut heat) = (&self.process, Heat::default());
         modules.refresh(process)?;
         let cache = Cache::adopt(process, 0)?;
