@@ -90,6 +90,8 @@ pub(crate) struct Survey {
     between: VecDeque<u64>,
     /// Those from within bursts that have yet to show whether threads get into the copy.
     unreviewed: Vec<Sample>,
+    /// Some have shown that in this round. Until then, a copy that no thread leaves may be one that none enters.
+    is_reviewed: bool,
     /// The counters as they were last read, if growing has broken off. The target may have gone since.
     pub broken_off: Option<Snapshot>,
 }
@@ -216,6 +218,7 @@ impl Survey {
         (steps, last): (usize, &mut Snapshot),
     ) -> Result<(Snapshot, Duration)> {
         self.between = hot.samples.iter().map(|sample| sample.ip).collect();
+        (self.unreviewed, self.is_reviewed) = (Vec::new(), false);
         let mut requests = first_requests(target, hot);
         // Only samples can show that the gates are too few.
         let has_budget = !hot.samples.is_empty() && !self.profiler.atomic;
@@ -254,7 +257,7 @@ impl Survey {
             self.is_leaky = exits > COVERED_EXIT_SHARE && step < LEAKY_STEPS;
             requests.gates.extend(self.profiler.rare_blocks(last, LONG_LIVED_SHARE));
             let wants_gates = untapped > 0 || (self.was_outside && self.profiler.gate_budget.is_some());
-            quiet = if exits < covered && !wants_gates { quiet + 1 } else { 0 };
+            quiet = if exits < covered && !wants_gates && self.is_reviewed { quiet + 1 } else { 0 };
             match quiet {
                 0 => quiet_since = last.clone(),
                 1 => {}
@@ -285,6 +288,7 @@ impl Survey {
                 burst.outside.extend(bursts.run(target, watch, &self.profiler, time / 2, true)?.outside);
             }
             self.review_gates(target, &samples);
+            self.is_reviewed = true;
         }
         hot_code::to_originals(target, &mut burst.outside);
         self.between.extend(burst.outside.iter().map(|sample| sample.ip).filter(|&at| !target.cache.contains(at)));
