@@ -204,3 +204,13 @@ fn a_system_call_stub_is_erased_with_no_journal_and_by_a_new_attach() {
         assert_recovers(target);
     }
 }
+
+#[test]
+fn a_thread_that_is_busy_in_the_kernel_does_not_fail_the_attach_after_a_kill() {
+    let mut target = worker("kernel");
+    sabotaged(&keep_arguments(&target), "memory", 1).unwrap();
+    fs::remove_file(journal(&target)).unwrap();
+    Tuning::Restless.optimize(target.pid(), "").interrupt();
+    target.process().assert_text_is_original();
+    target.assert_works_on();
+}

@@ -19,6 +19,8 @@ const SLOT_LEN: u64 = 128;
 /// No call is begun after this share of `--max-pause`. The rest is for that call, and for noise.
 const STOP_SHARE: u32 = 25;
 const RETRY_AFTER: Duration = Duration::from_millis(2);
+/// A thread that works in the kernel, or waits for a CPU there, shows where it is only once it returns or sleeps.
+const LONGEST_LOOK: Duration = Duration::from_secs(3);
 
 pub(crate) struct Remote {
     pub catcher: Catcher,
@@ -83,9 +85,14 @@ impl Remote {
     fn ensure_vacant(&mut self, process: &Process, stubs: std::ops::Range<u64>) -> Result<()> {
         let stubs = stubs.start - STORE.len() as u64..stubs.end;
         for tid in process.threads()? {
-            let is_in = self.catcher.look(process, tid, |position| stubs.contains(&position.ip))?;
-            if is_in != Some(false) && process.has_user_thread(tid) {
-                return Err(ProcessError::Busy("a thread may still be in a system call stub").into());
+            let began = Instant::now();
+            while self.catcher.look(process, tid, |position| stubs.contains(&position.ip))? != Some(false)
+                && process.has_user_thread(tid)
+            {
+                if began.elapsed() >= LONGEST_LOOK {
+                    return Err(ProcessError::Busy("a thread may still be in a system call stub").into());
+                }
+                std::thread::sleep(RETRY_AFTER);
             }
         }
         Ok(())

@@ -533,8 +533,8 @@ impl Target {
         Ok(())
     }
 
-    /// Makes sure that no call of a killed controller is still to come, and clears the padding that a controller killed in the middle of a system call left its stub in. A stub is known by
-    /// its shape, so that a damaged journal or a `fork` loses none.
+    /// Makes sure that no call of a killed controller is still to come, and clears any padding that it left its stub in.
+    /// A stub is known by its shape, so that a damaged journal or a `fork` loses none.
     pub fn erase_stubs(&mut self) -> Result<()> {
         self.remote.settle(&self.process)?;
         for (module, at) in self.modules.paddings() {
