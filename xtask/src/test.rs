@@ -51,12 +51,15 @@ const LCOV_2: [&str; 2] = ["lcov_2.3.1-1_all.deb", "b89bfb28e8a6dee12b25ca63d269
 /// Install what the tests need, and run them
 #[derive(clap::Args)]
 pub struct Args {
-    /// Afterwards, run the integration tests in QEMU on Linux 6.1 and 6.12
+    /// Afterwards, run the integration tests in QEMU
     #[arg(long)]
     vm: bool,
     /// Run only in QEMU. Programs that no earlier run on the host has built are compiled there, slowly
     #[arg(long, conflicts_with = "vm")]
     vm_only: bool,
+    /// The kernels to boot in QEMU
+    #[arg(long, value_delimiter = ',', default_value = "6.1,6.12")]
+    kernel: Vec<vm::Series>,
     /// Passed on to `cargo test --workspace`. With a VM, they must be parts of test names
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     cargo_args: Vec<String>,
@@ -72,7 +75,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
         run_on_host(sh, &args.cargo_args)?;
     }
     if args.vm || args.vm_only {
-        vm::run(sh, &args.cargo_args)?;
+        vm::run(sh, &args.kernel, &args.cargo_args)?;
     }
     Ok(())
 }

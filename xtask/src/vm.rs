@@ -17,8 +17,6 @@ use crate::host;
 use guest::{Kernel, Plan};
 use qemu::Qemu;
 
-/// Debian 12's packages for Linux 6.1 and 6.12.
-const KERNELS: [&str; 2] = ["linux-image-cloud-amd64", "linux-image-6.12-cloud-amd64"];
 /// The guest's deadline, in seconds: for starting, and for each test.
 const TIME_TO_START: usize = 300;
 const TIME_PER_TEST: usize = 45;
@@ -26,8 +24,26 @@ const TIME_PER_TEST: usize = 45;
 const HOST_ONLY: &[&str] =
     &["families::a_container", "cc::", "death::killed_at_each", "fleet::", "runtimes::", "watching::"];
 
+/// The kernels of Debian 12.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Series {
+    #[value(name = "6.1")]
+    Usual,
+    #[value(name = "6.12")]
+    Newer,
+}
+
+impl Series {
+    fn package(self) -> &'static str {
+        match self {
+            Self::Usual => "linux-image-cloud-amd64",
+            Self::Newer => "linux-image-6.12-cloud-amd64",
+        }
+    }
+}
+
 /// Runs the tests whose names contain one of `filters`, or all but `HOST_ONLY` if there is none.
-pub fn run(sh: &Shell, filters: &[String]) -> Result<()> {
+pub fn run(sh: &Shell, kernels: &[Series], filters: &[String]) -> Result<()> {
     let binary = build_test_binary(sh)?;
     let listing = cmd!(sh, "{binary} --list --format terse {filters...}").read()?;
     let tests = listing.lines().filter_map(|line| line.strip_suffix(": test"));
@@ -37,7 +53,7 @@ pub fn run(sh: &Shell, filters: &[String]) -> Result<()> {
 
     let (script, seconds) = (guest::test_script(&binary, &tests)?, TIME_TO_START + tests.len() * TIME_PER_TEST);
     let first_process = "exec /.vm/busybox sh /.vm/init tests\n";
-    carry_out(sh, &Plan { first_process, script, tests: tests.len(), seconds }, &KERNELS, "vm")
+    carry_out(sh, &Plan { first_process, script, tests: tests.len(), seconds }, kernels, "vm")
 }
 
 /// Runs a command as a service, on Debian's usual kernel. It must report as one test would.
@@ -45,12 +61,12 @@ pub fn run_under_systemd(sh: &Shell, command: &[&Path], seconds: usize) -> Resul
     let words = command.iter().map(|word| word.to_str().context("the checkout's path is not UTF-8"));
     let script = format!("exec {}\n", shlex::try_join(words.collect::<Result<Vec<_>>>()?)?);
     let plan = Plan { first_process: include_str!("vm/systemd.sh"), script, tests: 1, seconds };
-    carry_out(sh, &plan, &KERNELS[..1], "dist-vm")
+    carry_out(sh, &plan, &[Series::Usual], "dist-vm")
 }
 
 /// `folder` is the one in Cargo's for the logs.
-fn carry_out(sh: &Shell, plan: &Plan, kernels: &[&str], folder: &str) -> Result<()> {
-    let kernels = kernels.iter().map(|package| Kernel::fetch(sh, package)).collect::<Result<Vec<_>>>()?;
+fn carry_out(sh: &Shell, plan: &Plan, kernels: &[Series], folder: &str) -> Result<()> {
+    let kernels = kernels.iter().map(|series| Kernel::fetch(sh, series.package())).collect::<Result<Vec<_>>>()?;
     let qemu = Qemu::install(sh, &kernels[0])?;
     for kernel in &kernels {
         let (release, start) = (&kernel.release, Instant::now());

@@ -68,12 +68,12 @@ pub fn build_initramfs(sh: &Shell, kernel: &Kernel, dir: &Path, plan: &Plan) -> 
     Ok(initramfs)
 }
 
-/// Runs the tests as Cargo would.
+/// Runs the tests as Cargo would, but shows why one fails at once: the end can be an hour away.
 pub fn test_script(binary: &Path, tests: &[&str]) -> Result<String> {
     let package_dir = host::root().join("userspace/cli").display().to_string();
     let mut words = vec!["exec".to_owned(), "env".to_owned(), format!("CARGO_MANIFEST_DIR={package_dir}")];
     words.extend(VARIABLES.iter().filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?))));
-    words.extend([binary.display().to_string(), "--color=never".to_owned(), "--exact".to_owned()]);
-    words.extend(tests.iter().map(|&test| test.to_owned()));
+    words.push(binary.display().to_string());
+    words.extend(["--color=never", "--nocapture", "--exact"].iter().chain(tests).map(|&word| word.to_owned()));
     Ok(format!("cd {} && {}\n", shlex::try_quote(&package_dir)?, shlex::try_join(words.iter().map(String::as_str))?))
 }

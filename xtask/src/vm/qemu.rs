@@ -20,7 +20,8 @@ const TIMED_OUT: i32 = 124;
 const VIRTIOFSD: [&str; 2] = ["/usr/lib/qemu/virtiofsd", "/usr/libexec/virtiofsd"];
 const BARE_MACHINE: [&str; 6] = ["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"];
 const KVM: [&str; 4] = ["-accel", "kvm", "-cpu", "host"];
-const TCG: [&str; 4] = ["-accel", "tcg", "-cpu", "max,la57=off"];
+/// Emulated, the "fast" string instructions move one byte at a time.
+const TCG: [&str; 4] = ["-accel", "tcg", "-cpu", "max,la57=off,erms=off,fsrm=off"];
 
 pub struct Qemu {
     virtiofsd: &'static str,
@@ -59,8 +60,8 @@ impl Qemu {
         }
 
         let accelerator = if self.has_kvm { KVM } else { TCG };
-        // Mitigations guard nothing here, and emulating them is slow.
-        let kernel_args = "console=ttyS0 panic=-1 oops=panic mitigations=off";
+        // Hardening guards nothing here, and emulating it is slow. So is any clock but the processor's.
+        let kernel_args = "console=ttyS0 panic=-1 oops=panic mitigations=off init_on_alloc=0 tsc=reliable";
         let qemu = cmd!(
             sh,
             "env {sudo...} {deadline...} qemu-system-x86_64 {BARE_MACHINE...} {accelerator...} -smp 2 -m 4G
