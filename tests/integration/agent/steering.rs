@@ -4,7 +4,7 @@ use std::fs;
 
 use super::{OPTIMIZED, Site, rule};
 use crate::attach::words;
-use crate::support::{Cgroup, Process, Reopt, Server, Signal, wait_for, wait_until};
+use crate::support::{Build, Cgroup, Process, Reopt, Server, Signal, Target, wait_for, wait_until};
 
 #[test]
 fn each_rule_has_its_own_terms_even_for_one_build() {
@@ -45,6 +45,23 @@ fn a_rule_can_include_and_have_a_memory_limit() {
     agent.reopt.signal(Signal::SIGHUP);
     agent.event("optimized");
     wait_until("only its library to be patched", || target.process().patched_files() == ["libc.so.6"]);
+    agent.stop();
+    target.assert_same_output_as_untouched();
+}
+
+#[test]
+fn a_rule_has_its_own_longest_pause() {
+    let (target, group) = (Target::start(Build::new("data/heap.c").program()), Cgroup::new(&Server::unique_name()));
+    group.add(target.process());
+    let rules = |pause: &str| format!("[[match]]\ncgroup = {:?}\nmax_pause = {pause:?}\n", group.0);
+    let site = Site::new("optimize", &rules("20us"));
+    let mut agent = site.start();
+    let note = agent.reopt.progress("huge pages");
+    assert!(note.contains("too near the longest pause"), "{note}");
+
+    site.write("optimize", &rules("1s"));
+    agent.reopt.signal(Signal::SIGHUP);
+    agent.reopt.progress("of its hot data are on huge pages");
     agent.stop();
     target.assert_same_output_as_untouched();
 }
