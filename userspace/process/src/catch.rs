@@ -18,11 +18,13 @@ use std::time::{Duration, Instant};
 
 use libc::user_regs_struct;
 use nix::sys::ptrace;
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, gettid};
 
 use crate::alarm::{Alarm, WAKE};
 use crate::error::{ProcessError, Result};
+use crate::proc_file::Whereabouts;
 use crate::process::Process;
 use crate::restartable::{self, RESTART_NO_HANDLER, RESTART_WITH_BLOCK};
 use crate::stopped::{self, Stop, Stopped};
@@ -35,6 +37,8 @@ use crate::{priority, proc_file, seccomp, signals};
 const QUIET_SIGNALS: [Signal; 2] = [Signal::SIGURG, Signal::SIGWINCH];
 /// How often a wait for a stop looks at the time.
 const ALARM_PERIOD: Duration = Duration::from_millis(50);
+/// The scheduler seldom moves a thread that has run within this time. A look that takes longer is out of date.
+const CACHE_HOT: Duration = Duration::from_micros(500);
 
 thread_local!(static IS_TRACER: Cell<bool> = const { Cell::new(false) });
 
@@ -99,7 +103,7 @@ fn in_user_code(process: &Process, tid: Pid, patience: Duration) -> Result<Optio
         None => signal(process, tid, patience),
     }?;
     Ok(stopped.map(|mut stopped| {
-        // It got to another CPU and into a call within microseconds. All that we can do is to let go at once.
+        // It got to another CPU and into a call since our last look. All that we can do is to let go at once.
         if stopped.is_in_system_call() && stopped.stop == Stop::Interrupt {
             restartable::requested(&stopped.registers).map(|again| stopped.set_registers(again));
             stopped.stop = Stop::Syscall;
@@ -125,14 +129,26 @@ fn preempt(process: &Process, tid: Pid, cpu: i32, patience: Duration) -> Result<
     if !priority::pin(cpu) {
         return signal(process, tid, patience);
     }
+    let Some(mut place) = Whereabouts::open(process.pid(), tid.as_raw()) else { return Ok(None) };
     if tick.arm().is_err() || !Tick::wait(WAKE, patience) {
         return Ok(None);
     }
-    let since = Instant::now();
-    if !stopped::seize(process, tid)? || ptrace::interrupt(tid).is_err() {
+    let (since, switches) = (Instant::now(), own_switches());
+    // It can have run on meanwhile, here if we had to wait, or on another CPU if a hypervisor has held up this one.
+    let mut is_still = || {
+        let looking = Instant::now();
+        own_switches() == switches && place.is_ready_on(cpu) && looking.elapsed() < CACHE_HOT
+    };
+    if !stopped::seize(process, tid)? || !is_still() || ptrace::interrupt(tid).is_err() {
         return Ok(None);
     }
     Ok(Stopped::new(process, tid, stopped::wait(tid)?, since))
+}
+
+/// How often the calling thread has left its CPU.
+fn own_switches() -> Option<i64> {
+    let usage = getrusage(UsageWho::RUSAGE_THREAD).ok()?;
+    Some(usage.voluntary_context_switches() + usage.involuntary_context_switches())
 }
 
 fn signal(process: &Process, tid: Pid, patience: Duration) -> Result<Option<Stopped<'_>>> {

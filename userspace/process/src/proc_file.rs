@@ -2,8 +2,10 @@
 //! And a process's folder is that of its main thread, which shows no memory, files or root once that thread has ended.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::FileExt;
 
 use procfs::process::{MemoryMap, MemoryMaps, Stat, StatFlags, Status};
 use procfs::{FromRead, ProcError, ProcResult};
@@ -72,6 +74,25 @@ pub fn name(pid: i32) -> Option<OsString> {
 
 pub(crate) fn thread_stat(pid: i32, tid: i32) -> Option<Stat> {
     parse(format!("/proc/{pid}/task/{tid}/stat"))
+}
+
+/// A thread's `stat`, for when each microsecond counts between reading it and acting on it.
+pub(crate) struct Whereabouts(File, [u8; 1024]);
+
+impl Whereabouts {
+    pub fn open(pid: i32, tid: i32) -> Option<Self> {
+        Some(Self(File::open(format!("/proc/{pid}/task/{tid}/stat")).ok()?, [0; 1024]))
+    }
+
+    /// Whether the thread runs on `cpu`, or waits for it.
+    pub fn is_ready_on(&mut self, cpu: i32) -> bool {
+        const FROM_STATE_TO_CPU: usize = 36;
+        let len = self.0.read_at(&mut self.1, 0).unwrap_or(0);
+        let after_name = self.1[..len].rsplit(|&byte| byte == b')').next().unwrap_or_default();
+        let mut fields = after_name.split(|&byte| byte == b' ').skip(1);
+        let number = |field| str::from_utf8(field).ok()?.parse().ok();
+        fields.next() == Some(b"R") && fields.nth(FROM_STATE_TO_CPU - 1).and_then(number) == Some(cpu)
+    }
 }
 
 /// Of one thread. The main thread has the process's ID.
