@@ -67,6 +67,9 @@ static void put(const char *how, uint64_t bytes) {
     }
     protect(how, price, RX | PROT_WRITE);
     *start = bytes;
+    /* QEMU forgets its translation just before a store, and the other thread can make it again from the old bytes. */
+    usleep(20000);
+    *start = bytes;
     protect(how, price, RX);
 }
 

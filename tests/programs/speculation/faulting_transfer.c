@@ -1,6 +1,7 @@
 /* Indirect calls and jumps that now and then fault: their pointer cannot be read, or holds no address. The handler must
  * see the registers and flags that they had. */
 #include "../rounds.h"
+#include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -24,7 +25,9 @@ TRANSFER(jump_register, "mov rdx, [rdi]; jmp rdx");
 
 static volatile uint64_t arrivals, faults;
 static const char *volatile way_on;
-static void *const *unreadable;
+static void *const *unreadable, *const *misleading;
+static void *const wild = NO_ADDRESS;
+static sigjmp_buf probed;
 
 OPAQUE static void arrive(void) {
     arrivals += 70000;
@@ -40,10 +43,10 @@ static void skip(int number, siginfo_t *info, void *context) {
 }
 
 OPAQUE static uint64_t one_round(uint64_t hash) {
-    static void *const good = arrive, *const wild = NO_ADDRESS;
+    static void *const good = arrive;
     arrivals = faults = 0;
     for (int i = 0; i < 20000; i++) {
-        void *const *pointer = i % 2000 != 1999 ? &good : i % 4000 == 1999 ? unreadable : &wild;
+        void *const *pointer = i % 2000 != 1999 ? &good : i % 4000 == 1999 ? unreadable : misleading;
         hash = mix(hash, i);
         if (pointer != &good)
             MET();
@@ -56,8 +59,17 @@ OPAQUE static uint64_t one_round(uint64_t hash) {
     return hash + arrivals;
 }
 
+/* A processor refuses a transfer to no address. QEMU makes it and faults there, which leaves nothing to compare. */
+static void choose_misleading(int number, siginfo_t *info, void *context) {
+    misleading = ((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP] == (greg_t)NO_ADDRESS ? unreadable : &wild;
+    siglongjmp(probed, 1);
+}
+
 int main(void) {
     unreadable = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = choose_misleading, .sa_flags = SA_SIGINFO}, NULL);
+    if (!sigsetjmp(probed, 1))
+        call_memory(&wild, 0);
     sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = skip, .sa_flags = SA_SIGINFO}, NULL);
     return run_rounds(one_round, NULL);
 }
