@@ -1,5 +1,7 @@
 //! `cargo xtask test`: installs what the tests need, and runs them as root.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
@@ -60,6 +62,9 @@ pub struct Args {
     /// The kernels to boot in QEMU
     #[arg(long, value_delimiter = ',', default_value = "6.1,6.12")]
     kernel: Vec<vm::Series>,
+    /// Another build of reopt to test in QEMU. Under emulation, the release build takes far less time
+    #[arg(long)]
+    reopt: Option<PathBuf>,
     /// Passed on to `cargo test --workspace`. With a VM, they must be parts of test names
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     cargo_args: Vec<String>,
@@ -75,7 +80,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
         run_on_host(sh, &args.cargo_args)?;
     }
     if args.vm || args.vm_only {
-        vm::run(sh, &args.kernel, &args.cargo_args)?;
+        vm::run(sh, &args.kernel, args.reopt.as_deref(), &args.cargo_args)?;
     }
     Ok(())
 }

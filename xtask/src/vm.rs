@@ -17,6 +17,8 @@ use crate::host;
 use guest::{Kernel, Plan};
 use qemu::Qemu;
 
+/// A first process that only runs the script.
+const NO_INIT: &str = "exec /.vm/busybox sh /.vm/init tests\n";
 /// The guest's deadline, in seconds: for starting, and for each test.
 const TIME_TO_START: usize = 300;
 const TIME_PER_TEST: usize = 45;
@@ -42,8 +44,9 @@ impl Series {
     }
 }
 
-/// Runs the tests whose names contain one of `filters`, or all but `HOST_ONLY` if there is none.
-pub fn run(sh: &Shell, kernels: &[Series], filters: &[String]) -> Result<()> {
+/// Runs the tests whose names contain one of `filters`, or all but `HOST_ONLY` if there is none. `reopt` takes the
+/// place of the debug build.
+pub fn run(sh: &Shell, kernels: &[Series], reopt: Option<&Path>, filters: &[String]) -> Result<()> {
     let binary = build_test_binary(sh)?;
     let listing = cmd!(sh, "{binary} --list --format terse {filters...}").read()?;
     let tests = listing.lines().filter_map(|line| line.strip_suffix(": test"));
@@ -51,17 +54,32 @@ pub fn run(sh: &Shell, kernels: &[Series], filters: &[String]) -> Result<()> {
     let tests: Vec<&str> = tests.filter(is_wanted).collect();
     ensure!(!tests.is_empty(), "no integration test for the VM matches {filters:?}");
 
-    let (script, seconds) = (guest::test_script(&binary, &tests)?, TIME_TO_START + tests.len() * TIME_PER_TEST);
-    let first_process = "exec /.vm/busybox sh /.vm/init tests\n";
-    carry_out(sh, &Plan { first_process, script, tests: tests.len(), seconds }, kernels, "vm")
+    let (mut script, seconds) = (guest::test_script(&binary, &tests)?, TIME_TO_START + tests.len() * TIME_PER_TEST);
+    if let Some(reopt) = reopt {
+        let other = reopt.canonicalize().with_context(|| format!("cannot find {}", reopt.display()))?;
+        script =
+            format!("{} && {script}", line_for(&[Path::new("cp"), &other, &host::target_dir().join("debug/reopt")])?);
+    }
+    let plan = Plan { kernel_args: "", first_process: NO_INIT, script, tests: tests.len(), seconds };
+    carry_out(sh, &plan, kernels, "vm")
 }
 
 /// Runs a command as a service, on Debian's usual kernel. It must report as one test would.
 pub fn run_under_systemd(sh: &Shell, command: &[&Path], seconds: usize) -> Result<()> {
+    let (first_process, script) = (include_str!("vm/systemd.sh"), line_for(command)?);
+    carry_out(sh, &Plan { kernel_args: "", first_process, script, tests: 1, seconds }, &[Series::Usual], "dist-vm")
+}
+
+/// The same with no systemd, and with SELinux in place of AppArmor. It has no policy yet.
+pub fn run_with_selinux(sh: &Shell, command: &[&Path]) -> Result<()> {
+    let (script, seconds) = (line_for(command)?, TIME_TO_START);
+    let plan = Plan { kernel_args: "security=selinux", first_process: NO_INIT, script, tests: 1, seconds };
+    carry_out(sh, &plan, &[Series::Usual], "dist-vm/selinux")
+}
+
+fn line_for(command: &[&Path]) -> Result<String> {
     let words = command.iter().map(|word| word.to_str().context("the checkout's path is not UTF-8"));
-    let script = format!("exec {}\n", shlex::try_join(words.collect::<Result<Vec<_>>>()?)?);
-    let plan = Plan { first_process: include_str!("vm/systemd.sh"), script, tests: 1, seconds };
-    carry_out(sh, &plan, &[Series::Usual], "dist-vm")
+    Ok(shlex::try_join(words.collect::<Result<Vec<_>>>()?)?)
 }
 
 /// `folder` is the one in Cargo's for the logs.
@@ -75,7 +93,7 @@ fn carry_out(sh: &Shell, plan: &Plan, kernels: &[Series], folder: &str) -> Resul
         sh.create_dir(&dir)?;
         eprintln!("Running {} tests on Linux {release} with {}", plan.tests, qemu.accelerator());
         let initramfs = guest::build_initramfs(sh, kernel, &dir, plan)?;
-        let logs = qemu.boot(sh, kernel, &initramfs, &dir, plan.seconds);
+        let logs = qemu.boot(sh, kernel, &initramfs, &dir, plan);
         logs.and_then(|logs| verdict::judge(&logs, plan.tests))
             .with_context(|| format!("on Linux {release} (logs are in {})", dir.display()))?;
         eprintln!("Linux {release}: {} tests passed in {} s", plan.tests, start.elapsed().as_secs());

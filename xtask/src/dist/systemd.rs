@@ -1,4 +1,4 @@
-//! `cargo xtask dist --vm`: what `packaging/systemd-check/run.sh` needs besides the packages, and its run in the VM.
+//! `cargo xtask dist --vm`: what the checks under SELinux and systemd need besides the packages, and their runs in the VM.
 
 use std::fs::OpenOptions;
 use std::io::Write;
@@ -17,6 +17,8 @@ pub fn check(sh: &Shell, [binary, deb, rpm]: [&Path; 3]) -> Result<()> {
     sh.remove_path(&folder)?;
     let service = sh.create_dir(&folder)?.join("shop");
     cmd!(sh, "gcc -O2 -o {service} xtask/kernels/phases.c").run()?;
+    let secilc = packages::unpack_program(sh, "secilc")?.join("usr/bin/secilc");
+    vm::run_with_selinux(sh, &[&host::root().join("packaging/selinux-check/run.sh"), &service, binary, &secilc])?;
     let (newer, shell) = (newer_deb(sh, deb, &folder)?, shell_rpm(sh, &folder)?);
     // Installing it would load its profiles on this machine.
     let apparmor = packages::unpack(sh, "apparmor")?.join("sbin/apparmor_parser");

@@ -34,6 +34,8 @@ impl Kernel {
 
 /// What a guest is to do before it powers off.
 pub struct Plan {
+    /// Beyond those that every guest has.
+    pub kernel_args: &'static str,
     /// A script for its first process, which leads to `script` being run.
     pub first_process: &'static str,
     pub script: String,
@@ -68,12 +70,24 @@ pub fn build_initramfs(sh: &Shell, kernel: &Kernel, dir: &Path, plan: &Plan) -> 
     Ok(initramfs)
 }
 
-/// Runs the tests as Cargo would, but shows why one fails at once: the end can be an hour away.
+/// Runs the tests as Cargo would, but shows why one fails at once: the end can be an hour away. They take turns, which is
+/// quicker: `reopt` spends most of its time resting where it has no CPU of its own.
 pub fn test_script(binary: &Path, tests: &[&str]) -> Result<String> {
     let package_dir = host::root().join("userspace/cli").display().to_string();
     let mut words = vec!["exec".to_owned(), "env".to_owned(), format!("CARGO_MANIFEST_DIR={package_dir}")];
     words.extend(VARIABLES.iter().filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?))));
     words.push(binary.display().to_string());
-    words.extend(["--color=never", "--nocapture", "--exact"].iter().chain(tests).map(|&word| word.to_owned()));
-    Ok(format!("cd {} && {}\n", shlex::try_quote(&package_dir)?, shlex::try_join(words.iter().map(String::as_str))?))
+    words.extend(
+        ["--color=never", "--nocapture", "--test-threads=1", "--exact"]
+            .iter()
+            .chain(tests)
+            .map(|&word| word.to_owned()),
+    );
+    // Debian's own level would deny perf events to the tests that give up `CAP_SYS_ADMIN`.
+    let setup = "echo 2 >/proc/sys/kernel/perf_event_paranoid";
+    Ok(format!(
+        "{setup} && cd {} && {}\n",
+        shlex::try_quote(&package_dir)?,
+        shlex::try_join(words.iter().map(String::as_str))?
+    ))
 }

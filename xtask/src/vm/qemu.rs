@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use super::guest::Kernel;
+use super::guest::{Kernel, Plan};
 use super::verdict::Logs;
 use crate::{host, packages};
 
@@ -44,11 +44,11 @@ impl Qemu {
     }
 
     /// Runs the guest to its end, showing the tests' output as it comes. Its logs and socket go in `dir`.
-    pub fn boot(&self, sh: &Shell, kernel: &Kernel, initramfs: &Path, dir: &Path, seconds: usize) -> Result<Logs> {
+    pub fn boot(&self, sh: &Shell, kernel: &Kernel, initramfs: &Path, dir: &Path, plan: &Plan) -> Result<Logs> {
         // Paths relative to `dir` escape both the length limit of a socket's name and QEMU's syntax for options.
         let _in_dir = sh.push_dir(dir);
         let (sudo, virtiofsd, image) = (host::sudo(sh)?, self.virtiofsd, &kernel.image);
-        let seconds = seconds.to_string();
+        let seconds = plan.seconds.to_string();
         let deadline = ["timeout", "--foreground", &seconds];
         let share = ["--socket-path=root.socket", "-o", "source=/", "-o", "sandbox=chroot", "-o", "cache=always"];
         let mut server = Command::from(cmd!(sh, "env {sudo...} {deadline...} {virtiofsd} {share...}"));
@@ -61,7 +61,8 @@ impl Qemu {
 
         let accelerator = if self.has_kvm { KVM } else { TCG };
         // Hardening guards nothing here, and emulating it is slow. So is any clock but the processor's.
-        let kernel_args = "console=ttyS0 panic=-1 oops=panic mitigations=off init_on_alloc=0 tsc=reliable";
+        let quick = "mitigations=off init_on_alloc=0 tsc=reliable";
+        let kernel_args = format!("console=ttyS0 panic=-1 oops=panic {quick} {}", plan.kernel_args);
         let qemu = cmd!(
             sh,
             "env {sudo...} {deadline...} qemu-system-x86_64 {BARE_MACHINE...} {accelerator...} -smp 2 -m 4G
