@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::{build, meet, survives};
-use crate::support::{REOPT, Reopt, Signal, Target, Tuning, wait_until};
+use crate::support::{Build, REOPT, Reopt, Signal, Target, Tuning, wait_until};
 
 /// A way to profile or optimize a process, with many stops, and leave it again.
 #[derive(Clone, Copy)]
@@ -162,6 +162,16 @@ fn transfers_of_the_busy_thread_under_attach_by_signal() {
 #[test]
 fn transfers_of_the_busy_thread_under_record() {
     transfers("busy", Visit::Record);
+}
+
+#[test]
+fn a_thread_that_runs_on_while_we_are_held_up_is_stopped_before_its_transfer() {
+    let target = start("transfers", &["traced"]);
+    let mut command = Tuning::Restless.reopt(&Tuning::Restless.attach_arguments(target.pid(), ""));
+    command.env("LD_PRELOAD", Build::new("death/sabotage.c").library("sabotage.so")).env("SABOTAGE", "stall 3");
+    let mut reopt = Reopt::spawn(&mut command);
+    reopt.wait_until_optimized();
+    assert!(target.finish_unharmed(reopt).stderr.matches("sabotaged").count() > 3);
 }
 
 #[test]

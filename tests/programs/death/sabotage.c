@@ -4,10 +4,12 @@
  *   memory    killed after that write to the target's memory
  *   journal   killed halfway through that write to the journal
  *   disk      the disk fills up halfway through that write to the journal, and stays full
+ *   stall     held up just before that PTRACE_INTERRUPT and each multiple of it, as by a hypervisor
  *
  * It says "sabotaged" on standard error when the step is reached. Processes that reopt starts are left alone.
  */
 #include <errno.h>
+#include <linux/ptrace.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -50,6 +52,10 @@ long ptrace(int request, ...) {
     int thread = va_arg(arguments, int);
     void *address = va_arg(arguments, void *), *data = va_arg(arguments, void *);
     va_end(arguments);
+    if (request == PTRACE_INTERRUPT && is_due("stall")) {
+        steps = 0;
+        usleep(30000);
+    }
     long result = syscall(SYS_ptrace, request, thread, address, data);
     if (is_due("ptrace"))
         raise(SIGKILL);

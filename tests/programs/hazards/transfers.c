@@ -4,6 +4,7 @@
  *   transfers busy      the only thread makes the calls, between its work
  *   transfers masked    as busy, but in a worker. Every thread blocks every signal, and none may become pending
  *   transfers handled   as busy, with handlers for the signals that are ignored by default. None may run unasked
+ *   transfers traced    the only thread works, and turns to transfers if it has run for a while under a tracer
  *
  * A command is answered with the fewest transfers of any kind. With handlers, it also raises each signal once.
  */
@@ -23,7 +24,7 @@ enum { WRITE, WRITEV, SENDMSG, SENDFILE, RECV, RECVMSG, URANDOM, GETRANDOM, KIND
 _Static_assert((int)KINDS == (int)SEEDS, "each seed has its call");
 
 static const int quiet_signals[] = {SIGURG, SIGWINCH, SIGCHLD, SIGCONT};
-static int ends[KINDS][2], file, urandom, is_aside, is_masked, is_handled;
+static int ends[KINDS][2], file, urandom, is_aside, is_masked, is_handled, waits_for_tracer;
 static char buffers[KINDS][SIZE];
 static unsigned long transfers[KINDS];
 static volatile int awaited;
@@ -89,9 +90,22 @@ static void check_mask(void) {
     }
 }
 
+static int is_traced(void) {
+    char status[1024] = "";
+    int self = open("/proc/self/status", O_RDONLY);
+    CHECK(read(self, status, sizeof status - 1) > 0 && close(self) == 0);
+    return !strstr(status, "TracerPid:\t0\n");
+}
+
 static uint64_t one_round(uint64_t seed) {
-    if (!is_aside)
+    static int traced_rounds;
+    if (waits_for_tracer) {
+        traced_rounds = is_traced() ? traced_rounds + 1 : 0;
+        while (traced_rounds > 5 && is_traced())
+            transfer(WRITE);
+    } else if (!is_aside) {
         transfer(seed);
+    }
     check_mask();
     return churn(churn(churn(seed)));
 }
@@ -123,6 +137,7 @@ int main(int argc, char **argv) {
     sigset_t blocked;
     CHECK(argc == 2);
     is_aside = !strcmp(argv[1], "aside"), is_masked = !strcmp(argv[1], "masked"), is_handled = !strcmp(argv[1], "handled");
+    waits_for_tracer = !strcmp(argv[1], "traced");
     CHECK((file = memfd_create("file", 0)) >= 0 && write(file, buffers[0], SIZE) == SIZE);
     CHECK((urandom = open("/dev/urandom", O_RDONLY)) >= 0);
     start_other_end();

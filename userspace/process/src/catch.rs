@@ -4,8 +4,8 @@
 //! into a stop.
 //!
 //! - *Preempting.* We wait as a real-time thread on the thread's own CPU, and the event wakes us. The thread is then
-//!   off the CPU, still in user code, while we seize and interrupt it. It is sent no signal, and is never traced while
-//!   it sleeps.
+//!   off the CPU, still in user code, while we seize and interrupt it. It is never traced while it sleeps, and is sent
+//!   a signal only if it gets to run after all.
 //! - *Signalling*, where we may not be real-time or may not run on that CPU. We seize the thread, and the event sends it
 //!   a signal that it neither handles nor blocks. Its tracer sees that, and if we are dead it is ignored.
 //!
@@ -125,6 +125,8 @@ fn tick(process: &Process, tid: Pid, cpu: Option<i32>, signal: Signal, receiver:
 }
 
 fn preempt(process: &Process, tid: Pid, cpu: i32, patience: Duration) -> Result<Option<Stopped<'_>>> {
+    // If it runs on after our last look, this stops it in user code, before the interrupt can find it in a call.
+    let net = quiet_signal(process, tid).and_then(|signal| tick(process, tid, None, signal, tid).ok()?);
     let Some(tick) = tick(process, tid, Some(cpu), WAKE, gettid())? else { return Ok(None) };
     if !priority::pin(cpu) {
         return signal(process, tid, patience);
@@ -139,9 +141,13 @@ fn preempt(process: &Process, tid: Pid, cpu: i32, patience: Duration) -> Result<
         let looking = Instant::now();
         own_switches() == switches && place.is_ready_on(cpu) && looking.elapsed() < CACHE_HOT
     };
-    if !stopped::seize(process, tid)? || !is_still() || ptrace::interrupt(tid).is_err() {
+    if !stopped::seize(process, tid)? || net.iter().any(|net| net.arm().is_err()) {
         return Ok(None);
     }
+    if !is_still() || ptrace::interrupt(tid).is_err() {
+        return Ok(None);
+    }
+    drop(net);
     Ok(Stopped::new(process, tid, stopped::wait(tid)?, since))
 }
 
@@ -151,15 +157,17 @@ fn own_switches() -> Option<i64> {
     Some(usage.voluntary_context_switches() + usage.involuntary_context_switches())
 }
 
+/// One that a running thread neither blocks nor handles.
+fn quiet_signal(process: &Process, tid: Pid) -> Option<Signal> {
+    let status = proc_file::status(process.pid(), tid.as_raw()).filter(|status| status.state.starts_with('R'))?;
+    QUIET_SIGNALS.into_iter().find(|&signal| (status.sigblk | status.sigcgt) >> (signal as i32 - 1) & 1 == 0)
+}
+
 fn signal(process: &Process, tid: Pid, patience: Duration) -> Result<Option<Stopped<'_>>> {
-    let quiet = || {
-        let status = proc_file::status(process.pid(), tid.as_raw()).filter(|status| status.state.starts_with('R'))?;
-        QUIET_SIGNALS.into_iter().find(|&signal| (status.sigblk | status.sigcgt) >> (signal as i32 - 1) & 1 == 0)
-    };
-    let Some(signal) = quiet() else { return Ok(None) };
+    let Some(signal) = quiet_signal(process, tid) else { return Ok(None) };
     let Some(tick) = tick(process, tid, None, signal, tid)? else { return Ok(None) };
     // The mask that a thread shows may be one that it has only within `ppoll` and its kin, so ask twice.
-    if quiet() != Some(signal) || !stopped::seize(process, tid)? || tick.arm().is_err() {
+    if quiet_signal(process, tid) != Some(signal) || !stopped::seize(process, tid)? || tick.arm().is_err() {
         return Ok(None);
     }
     let began = Instant::now();
