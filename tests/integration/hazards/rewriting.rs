@@ -19,7 +19,7 @@ fn no_call_misses_a_hook_and_its_file_is_left_alone_from_then_on() {
     assert_eq!(target.ask("unhook"), "0");
     reopt.progress("some of its code was unloaded or changed");
     reopt.progress("counted ");
-    assert_eq!(target.ask("hook mprotect"), "0");
+    assert_eq!(target.ask("hook slowly"), "0");
     assert_eq!(target.ask("unhook"), "0");
     let summary = target.finish_unharmed(reopt).stdout;
     assert!(summary.contains("has made some of its file's code or constants writable"), "{summary}");

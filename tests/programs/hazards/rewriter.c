@@ -7,9 +7,11 @@
  *   fork HOW   hooks it in a child, and answers with the child's status
  *
  * HOW is `mprotect`, `syscall` or `mmap` for the function's code, or `slot` for a GOT slot that is read-only.
+ * `slowly` is `mprotect` with the code left writable for a while.
  * With an argument, it forbids itself `madvise`.
  */
 #include "rounds.h"
+#include <cpuid.h>
 #include <ctype.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -54,6 +56,12 @@ static void protect(const char *how, void *page, int protection) {
 
 static uint64_t saved;
 
+static int is_emulated(void) {
+    unsigned leaf, name[3];
+    __cpuid(0x40000000, leaf, name[0], name[1], name[2]);
+    return !memcmp(name, "TCGTCGTCGTCG", sizeof name);
+}
+
 static void put(const char *how, uint64_t bytes) {
     volatile uint64_t *start = (uint64_t *)price;
     if (!strcmp(how, "mmap")) {
@@ -68,8 +76,10 @@ static void put(const char *how, uint64_t bytes) {
     protect(how, price, RX | PROT_WRITE);
     *start = bytes;
     /* QEMU forgets its translation just before a store, and the other thread can make it again from the old bytes. */
-    usleep(20000);
-    *start = bytes;
+    if (is_emulated() || !strcmp(how, "slowly")) {
+        usleep(is_emulated() ? 20000 : 300000);
+        *start = bytes;
+    }
     protect(how, price, RX);
 }
 

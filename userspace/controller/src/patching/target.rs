@@ -200,7 +200,9 @@ impl Target {
         for module in &gone {
             self.originals.forget(&module.extent);
             self.patcher.forget(&module.extent);
-            self.skipped.retain(|at, _| !module.extent.contains(at));
+            // A permanent module is back at once, and is still left alone for having been rewritten.
+            let still_holds = |refusal| module.permanent && refusal == Refusal::Rewritten;
+            self.skipped.retain(|at, (refusal, _)| !module.extent.contains(at) || still_holds(*refusal));
             self.swept.retain(|at, _| !module.extent.contains(at));
             self.callees.clear();
         }
