@@ -1,6 +1,6 @@
 //! Loops that wait for memory.
 
-use crate::support::{Build, Reopt, Target};
+use crate::support::{Build, Reopt, Target, Tuning};
 
 /// Returns what `reopt` says while it optimizes the program for good, with the blocks of each layout that it makes.
 fn said_for(arguments: &[&str]) -> String {
@@ -21,6 +21,23 @@ fn a_prefetch_is_tried_and_never_reads_past_its_array() {
     assert!(layouts.len() >= 2 && layouts[0].contains(" prefetches"), "{said}");
     // Whether it pays depends on the machine.
     assert_eq!(layouts[layouts.len() - 1].contains(" prefetches"), said.contains("iterations ahead"), "{said}");
+}
+
+#[test]
+fn prefetches_go_if_the_whole_code_shows_no_gain() {
+    let target = Target::start(Build::new("data/gather.c").program());
+    let flags = "--dump-pass prefetch --max-overhead 100% --metric-command";
+    let mut reopt = Reopt::spawn(Tuning::Short.attach_command(target.pid(), flags).arg("echo 1"));
+    // Whether a loop gets one at all depends on the machine.
+    let mut said = std::iter::repeat_with(|| reopt.progress("reopt: "));
+    let first = said.find(|line| line.contains("iterations ahead") || line.contains("reopt: optimized ")).unwrap();
+    if first.contains("iterations ahead") {
+        reopt.progress("the prefetches show no clear gain");
+        reopt.wait_until_optimized();
+    }
+    let said = target.finish_unharmed(reopt).stderr;
+    let last = said.split("\nn0 ").skip(1).filter(|part| !part.starts_with("0x7")).last().unwrap();
+    assert!(!last.split("reopt: ").next().unwrap().contains(" prefetches"), "{said}");
 }
 
 #[test]

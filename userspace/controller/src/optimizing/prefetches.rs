@@ -22,10 +22,14 @@ const LEAST_SAMPLES: usize = 8;
 /// One with this share is worth new code by itself.
 const URGENT_SHARE: f64 = 0.2;
 const MOST_STALLS: usize = 64;
+/// A trial that finds this speed-up vouches for the prefetches, however rough it is.
+const PLAIN_GAIN: f64 = 1.1;
 
 #[derive(Default)]
 pub(crate) struct Prefetches {
     stalls: Stalls,
+    /// Some have been kept since the last trial. A later one may fall in a time when their loops do not run.
+    await_trial: bool,
 }
 
 impl Prefetches {
@@ -71,6 +75,19 @@ impl Prefetches {
         self.stalls.distances.values().any(|&distance| distance > 0)
     }
 
+    /// After new ones have been kept, gives all up for good unless `speedup`, of the whole code over the original, is a gain.
+    /// Returns whether it has.
+    ///
+    /// A dial at zero still has its probe's instructions, which can cost a tight loop more than any distance wins back.
+    pub fn give_up_unless_gain(&mut self, layouts: &mut Layouts, speedup: Speedup) -> bool {
+        let may_lose = std::mem::take(&mut self.await_trial) && speedup.low <= 1.0 && speedup.estimate < PLAIN_GAIN;
+        if may_lose {
+            self.stalls.distances.values_mut().for_each(|distance| *distance = 0);
+            layouts.ban_prefetches();
+        }
+        may_lose
+    }
+
     pub fn stalls(&self, may_dial: bool) -> Stalls {
         Stalls { may_dial, ..self.stalls.clone() }
     }
@@ -101,6 +118,7 @@ impl Prefetches {
         let kept: Vec<_> = dials.iter().enumerate().filter_map(best).collect();
         self.stalls.distances.extend(dials.iter().map(|dial| (dial.site, 0)));
         self.stalls.distances.extend(kept.iter().map(|&(site, distance, _)| (site, distance)));
+        self.await_trial |= !kept.is_empty();
         Ok(kept)
     }
 }

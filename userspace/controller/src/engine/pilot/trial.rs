@@ -68,6 +68,10 @@ impl Trials {
         if let Outcome::Tried(verdict @ (Verdict::Stands(speedup) | Verdict::Loses(speedup))) = outcome {
             session.set_speedup(Some(speedup));
             session.has_lost = matches!(verdict, Verdict::Loses(_));
+            if adapts && session.prefetches.give_up_unless_gain(&mut session.layouts, speedup) {
+                session.note("the prefetches show no clear gain, so the next code has none".into());
+                session.has_bad_guess = true;
+            }
         }
         switch(session, !session.has_lost)?;
         if session.has_lost {
