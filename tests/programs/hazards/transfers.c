@@ -93,7 +93,8 @@ static void check_mask(void) {
 static int is_traced(void) {
     char status[1024] = "";
     int self = open("/proc/self/status", O_RDONLY);
-    CHECK(read(self, status, sizeof status - 1) > 0 && close(self) == 0);
+    CHECK(read(self, status, sizeof status - 1) > 0);
+    close(self);
     return !strstr(status, "TracerPid:\t0\n");
 }
 
