@@ -13,11 +13,15 @@ fn said_for(arguments: &[&str]) -> String {
     said
 }
 
+/// Leaves out the part that a layout has for libc, high in memory, if a sample has fallen there.
+fn layouts(said: &str) -> Vec<&str> {
+    said.split("\nn0 ").skip(1).filter(|part| !part.starts_with("0x7")).collect()
+}
+
 #[test]
 fn a_prefetch_is_tried_and_never_reads_past_its_array() {
     let said = said_for(&[]);
-    // A layout has a part of its own for libc, high in memory, if a sample has fallen there.
-    let layouts: Vec<&str> = said.split("\nn0 ").skip(1).filter(|part| !part.starts_with("0x7")).collect();
+    let layouts = layouts(&said);
     assert!(layouts.len() >= 2 && layouts[0].contains(" prefetches"), "{said}");
     // Whether it pays depends on the machine.
     assert_eq!(layouts[layouts.len() - 1].contains(" prefetches"), said.contains("iterations ahead"), "{said}");
@@ -36,7 +40,7 @@ fn prefetches_go_if_the_whole_code_shows_no_gain() {
         reopt.wait_until_optimized();
     }
     let said = target.finish_unharmed(reopt).stderr;
-    let last = said.split("\nn0 ").skip(1).filter(|part| !part.starts_with("0x7")).last().unwrap();
+    let last = layouts(&said).pop().unwrap();
     assert!(!last.split("reopt: ").next().unwrap().contains(" prefetches"), "{said}");
 }
 
