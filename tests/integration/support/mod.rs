@@ -38,16 +38,18 @@ pub use {
 /// Enough for an emulated processor on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
-/// Polls until `probe` has an answer.
+/// Polls until `probe` has an answer. It rests for ten times as long as a look takes, within bounds. On a slow machine the
+/// looks would otherwise take the CPU that is to spare, and without that `reopt` holds back.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
     loop {
+        let look = Instant::now();
         if let Some(answer) = probe() {
             return answer;
         }
         assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep((look.elapsed() * 10).clamp(Duration::from_millis(10), Duration::from_millis(250)));
     }
 }
 
