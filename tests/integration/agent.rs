@@ -10,7 +10,9 @@ use reopt_process::Facts;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{Build, Cgroup, Child, Held, Process, Reopt, Server, Signal, StateFolder, Target, wait_until};
+use crate::support::{
+    Build, Cgroup, Child, Held, Process, Reopt, Server, Signal, StateFolder, Target, long_launch, wait_until,
+};
 
 mod pods;
 mod steering;
@@ -33,12 +35,13 @@ impl Site {
         self.0.path().join(name)
     }
 
-    /// `rules` start on line 6.
+    /// `rules` start on line 7. The overhead is that of the tests' attaches, unless `rules` set it.
     fn write(&self, mode: &str, rules: &str) {
         let (switch, store) = (self.path("disabled"), self.path("store"));
+        let limit = if rules.contains("limits.max_overhead") { "" } else { "limits.max_overhead = '60%'" };
         let text = format!(
             "version = 1\nmode = {mode:?}\nkill_switch = {switch:?}\nmetrics.listen = '127.0.0.1:0'\n\
-             store.path = {store:?}\n{rules}"
+             store.path = {store:?}\n{limit}\n{rules}"
         );
         fs::write(self.path("agent.toml"), text).unwrap();
     }
@@ -122,9 +125,9 @@ fn it_follows_reloads_and_the_kill_switch_and_outlives_a_bad_file() {
     wait_until("a share in the cache", || agent.metric("reopt_cache_share_ratio{build_id=") > Some(0.5));
 
     site.write("off", "[[match]]\nnmae = 'x'\n");
-    site.launch("--check").finish().failure("line 7: unknown field `nmae`");
+    site.launch("--check").finish().failure("line 8: unknown field `nmae`");
     agent.reopt.signal(Signal::SIGHUP);
-    assert!(agent.event("config_invalid")["message"].as_str().unwrap().contains("line 7"));
+    assert!(agent.event("config_invalid")["message"].as_str().unwrap().contains("line 8"));
     agent.wait_for_metric("reopt_config_valid", 0.0);
 
     assert!(agent.metric("reopt_changed_processes") >= Some(2.0));
@@ -329,12 +332,13 @@ fn it_learns_a_containers_short_lived_program_whose_code_it_loads_with_no_rights
     let program = Build::new("launches/tool.cpp").flags(intruder.to_str().unwrap()).program();
     let script = r#"mkdir usr out; ln -s usr/lib usr/lib64 .; cp "$0" "$1"; chmod 755 . "$1"; chmod 777 out
         mount --bind /usr usr
-        while read -r _; do chroot --userspec 1:1 . "/$1" 500 2>&1 > /dev/null; done"#;
+        while read -r _; do chroot --userspec 1:1 . "/$1" "$2" 2>&1 > /dev/null; done"#;
     let site = Site::new("optimize", &format!("limits.max_overhead = '100%'\n[[match]]\nname = '{name}'\n"));
     let agent = site.start();
     let mut command = Command::new("unshare");
-    let mut launcher =
-        Child::spawn(command.args(["-m", "sh", "-ec", script]).arg(&program).arg(&name).current_dir(&root));
+    let mut launcher = Child::spawn(
+        command.args(["-m", "sh", "-ec", script]).arg(&program).args([&name, long_launch()]).current_dir(&root),
+    );
     let list = || Reopt::run(&format!("store --json --store {}", site.path("store").display())).success().json();
     let mut launch = || {
         launcher.send("");
@@ -357,8 +361,9 @@ fn it_learns_a_containers_short_lived_program_whose_code_it_loads_with_no_rights
     site.stored("dossier").into_iter().for_each(|timings| fs::remove_file(timings).unwrap());
     let agent = site.start();
     let (other, mut command) = (tempfile::tempdir().unwrap(), Command::new("unshare"));
-    let mut neighbour =
-        Child::spawn(command.args(["-m", "sh", "-ec", script]).arg(program).arg(&name).current_dir(&other));
+    let mut neighbour = Child::spawn(
+        command.args(["-m", "sh", "-ec", script]).arg(program).args([&name, long_launch()]).current_dir(&other),
+    );
     for _ in 0..12 {
         neighbour.send("");
         neighbour.stdout_line("from ");

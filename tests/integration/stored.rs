@@ -12,10 +12,7 @@ use std::sync::OnceLock;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{Build, Child, Outcome, REOPT, Reopt, Tuning, wait_until};
-
-/// Several times what an install takes, even in a build of `reopt` that is not optimized.
-const LONG_ENOUGH: &str = "500";
+use crate::support::{Build, Child, Outcome, REOPT, Reopt, Tuning, long_launch, wait_until};
 
 fn tool() -> PathBuf {
     Build::new("launches/tool.cpp").program()
@@ -78,7 +75,7 @@ impl Store {
     /// Runs a build of `tool` so many times, requires its usual results, and waits for the builder.
     #[track_caller]
     fn launch(&self, program: &Path, times: usize) -> Outcome {
-        let outcome = self.start("", program, times, LONG_ENOUGH).finish().success();
+        let outcome = self.start("", program, times, long_launch()).finish().success();
         assert_eq!(outcome.stdout, expected().repeat(times));
         self.list();
         outcome
@@ -123,7 +120,7 @@ fn launches_teach_the_store_and_later_ones_start_with_its_code_at_any_addresses(
     let profile = reopt_profile::Profile::load(store.file("profile")).unwrap();
     let counted = profile.modules().filter(|(_, module)| module.blocks().values().any(|block| block.count > 100));
     assert!(counted.count() >= 2, "its libraries are counted too");
-    let outcome = store.start("-v", &tool(), 10, LONG_ENOUGH).finish().success();
+    let outcome = store.start("-v", &tool(), 10, long_launch()).finish().success();
     assert_eq!(outcome.stdout, expected().repeat(10));
     let optimized = outcome.stderr.matches("from a copy").count();
     assert!(optimized >= 1, "{}", outcome.stderr);
@@ -171,7 +168,7 @@ fn a_profile_from_another_host_is_enough() {
 fn two_commands_learn_into_one_store_at_once() {
     let store = Store::new();
     for _ in 0..2 {
-        let both = [(); 2].map(|()| store.start("", &tool(), 2, LONG_ENOUGH));
+        let both = [(); 2].map(|()| store.start("", &tool(), 2, long_launch()));
         for outcome in both.map(|mut command| command.finish().success()) {
             assert!(outcome.stdout == expected().repeat(2) && !outcome.stderr.contains("reopt:"), "{outcome:?}");
         }
@@ -191,7 +188,7 @@ fn the_store_is_listed_and_emptied_and_keeps_to_its_size() {
     let (profile, code) = (store.file("profile"), store.file("code"));
     let limit = entry["bytes"].as_u64().unwrap() - fs::metadata(&code).unwrap().len() / 2;
     fs::remove_file(&code).unwrap();
-    store.start(&format!("--store-size {limit}"), &tool(), 1, LONG_ENOUGH).finish().success();
+    store.start(&format!("--store-size {limit}"), &tool(), 1, long_launch()).finish().success();
     assert!(store.entry("tool")["bytes"].as_u64().unwrap() <= limit && profile.exists() && !code.exists());
 
     fs::write(&foreign, "mine").unwrap();

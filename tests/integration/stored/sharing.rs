@@ -4,8 +4,10 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::process::Command;
 
-use super::{LONG_ENOUGH, Store, expected, tool};
-use crate::support::{Build, Child, Mapping, Process, Reopt, STEADY_METRIC, Signal, Target, Tuning, wait_until};
+use super::{Store, expected, tool};
+use crate::support::{
+    Build, Child, Mapping, Process, Reopt, STEADY_METRIC, Signal, Target, Tuning, long_launch, wait_until,
+};
 
 /// Starts launches that do not end, each in namespaces of its own, until one has the code.
 /// The others are stopped, since the time of one that ended would be held against the code.
@@ -59,7 +61,7 @@ fn launches_in_other_containers_run_from_the_same_pages_which_nobody_can_write()
 fn a_launch_that_may_not_receive_the_file_gets_pages_of_its_own() {
     let (store, sandbox) = (Store::learned(), Build::new("launches/no_sockets.c").program());
     let has_run_from_a_copy = (0..16).any(|_| {
-        let outcome = Child::spawn(store.command("").arg(&sandbox).arg(tool()).arg(LONG_ENOUGH)).finish().success();
+        let outcome = Child::spawn(store.command("").arg(&sandbox).arg(tool()).arg(long_launch())).finish().success();
         assert_eq!(outcome.stdout, expected());
         outcome.stderr == "from a copy\n"
     });

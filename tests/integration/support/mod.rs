@@ -38,6 +38,12 @@ pub use {
 /// Enough for an emulated processor on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
+/// The milliseconds of work for which a launch is worth an install, even with a build of `reopt` that is not optimized.
+pub fn long_launch() -> &'static str {
+    let is_emulated = std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("QEMU TCG");
+    if is_emulated { "2000" } else { "500" }
+}
+
 /// Polls until `probe` has an answer. It rests for ten times as long as a look takes, within bounds. On a slow machine the
 /// looks would otherwise take the CPU that is to spare, and without that `reopt` holds back.
 #[track_caller]
