@@ -1,11 +1,16 @@
 //! Loops that wait for memory.
 
-use crate::support::{Build, Reopt, Target, Tuning};
+use std::path::PathBuf;
+
+use crate::support::{Build, Reopt, Target, Tuning, is_emulated};
+
+fn gather() -> PathBuf {
+    Build::new("data/gather.c").flags(if is_emulated() { "-DEMULATED" } else { "" }).program()
+}
 
 /// Returns what `reopt` says while it optimizes the program for good, with the blocks of each layout that it makes.
 fn said_for(arguments: &[&str]) -> String {
-    let program = Build::new("data/gather.c").program();
-    let mut target = Target::start_command(std::process::Command::new(program).args(arguments));
+    let mut target = Target::start_command(std::process::Command::new(gather()).args(arguments));
     let said = Reopt::keep(target.pid(), "--dump-pass prefetch --max-overhead 100%").stderr;
     target.process().assert_runs_from_cache();
     target.assert_works_on();
@@ -29,7 +34,7 @@ fn a_prefetch_is_tried_and_never_reads_past_its_array() {
 
 #[test]
 fn prefetches_go_if_the_whole_code_shows_no_gain() {
-    let target = Target::start(Build::new("data/gather.c").program());
+    let target = Target::start(gather());
     let flags = "--dump-pass prefetch --max-overhead 100% --metric-command";
     let mut reopt = Reopt::spawn(Tuning::Short.attach_command(target.pid(), flags).arg("echo 1"));
     // Whether a loop gets one at all depends on the machine.

@@ -105,7 +105,8 @@ fn members_that_are_stopped_or_frozen_from_the_start_are_passed_over() {
     let mut server = Server::start();
     let [parent, stopped, frozen] = [server.parent(), server.child("busy"), server.child("busy")];
     let (held, busy) = (Held::new([stopped, frozen]), server.child("busy"));
-    let reopt = Reopt::start(&format!("attach -p {} --children", parent.0));
+    // A wait for the budget would look like one for them.
+    let reopt = Reopt::start(&format!("attach -p {} --children --max-overhead 100%", parent.0));
     parent.wait_until_patched();
     busy.assert_runs_from_cache();
     // By its turn, all that are older have had theirs.

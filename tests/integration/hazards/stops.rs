@@ -234,7 +234,8 @@ fn exec_in_thread(visit: Visit, who: &str, arguments: &str) {
     for sighting in [1, 2, 5] {
         let mut target = start("exec_in_thread", &[who, &sighting.to_string()]);
         wait_until("the program to start anew", || {
-            visit.start(&format!("{arguments} -p {}", target.pid())).finish().success();
+            // Its busy threads leave no CPU to spare, so within a budget a short visit may make no stop at all.
+            visit.start(&format!("{arguments} --max-overhead 100% -p {}", target.pid())).finish().success();
             target.stdout_line_so_far("ready").is_some()
         });
         target.assert_works_on();

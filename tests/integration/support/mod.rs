@@ -38,10 +38,14 @@ pub use {
 /// Enough for an emulated processor on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
+/// Whether QEMU emulates the processor, which makes all work about ten times as slow.
+pub fn is_emulated() -> bool {
+    std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("QEMU TCG")
+}
+
 /// The milliseconds of work for which a launch is worth an install, even with a build of `reopt` that is not optimized.
 pub fn long_launch() -> &'static str {
-    let is_emulated = std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("QEMU TCG");
-    if is_emulated { "2000" } else { "500" }
+    if is_emulated() { "2000" } else { "500" }
 }
 
 /// Polls until `probe` has an answer. It rests for ten times as long as a look takes, within bounds. On a slow machine the

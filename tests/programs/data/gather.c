@@ -14,7 +14,12 @@ static uint32_t *keys;
 /* Nothing can overlap the waits but a prefetch. */
 OPAQUE static uint64_t gather(const uint32_t *key, const uint32_t *end, const uint64_t *words, uint64_t hash) {
     for (; key != end; key++) {
-        hash = mix(hash, words[*key * 2654435761u >> 8]);
+        uint64_t word = words[*key * 2654435761u >> 8];
+#ifdef EMULATED
+        /* QEMU takes a sample only between the blocks that it translates, and this ends one. */
+        __asm__ volatile("pause" : "+r"(word));
+#endif
+        hash = mix(hash, word);
         __asm__ volatile("lfence");
     }
     return hash;
