@@ -235,7 +235,7 @@ fn an_agent_that_cannot_start_restores_what_the_last_one_left() {
     agent.reopt.finish();
     assert!(parent.is_patched());
     site.write("optimize", "nonsense");
-    site.assert_start_fails("line 6");
+    site.assert_start_fails("line 7");
     [parent, busy].into_iter().for_each(Process::assert_text_is_original);
     server.finish();
 }
