@@ -19,12 +19,20 @@ use qemu::Qemu;
 
 /// A first process that only runs the script.
 const NO_INIT: &str = "exec /.vm/busybox sh /.vm/init tests\n";
-/// The guest's deadline, in seconds: for starting, and for each test.
+/// The guest's deadline, in seconds: for starting, for each test, and for each that is in `HOST_ONLY`.
 const TIME_TO_START: usize = 300;
 const TIME_PER_TEST: usize = 45;
-/// Tests for which emulation takes minutes: those that mostly run compilers or other tools, or that attach hundreds of times.
-const HOST_ONLY: &[&str] =
-    &["families::a_container", "cc::", "death::killed_at_each", "fleet::", "runtimes::", "watching::"];
+const TIME_PER_SLOW_TEST: usize = 900;
+/// Tests for which emulation takes minutes: those that mostly run compilers or other tools, or that install hundreds of times.
+const HOST_ONLY: &[&str] = &[
+    "adapting::a_small_cache",
+    "families::a_container",
+    "cc::",
+    "death::killed_at_each",
+    "fleet::",
+    "runtimes::",
+    "watching::",
+];
 
 /// The kernels of Debian 12.
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -50,11 +58,12 @@ pub fn run(sh: &Shell, kernels: &[Series], reopt: Option<&Path>, filters: &[Stri
     let binary = build_test_binary(sh)?;
     let listing = cmd!(sh, "{binary} --list --format terse {filters...}").read()?;
     let tests = listing.lines().filter_map(|line| line.strip_suffix(": test"));
-    let is_wanted = |test: &&str| !filters.is_empty() || !HOST_ONLY.iter().any(|module| test.starts_with(module));
-    let tests: Vec<&str> = tests.filter(is_wanted).collect();
+    let is_slow = |test: &str| HOST_ONLY.iter().any(|module| test.starts_with(module));
+    let tests: Vec<&str> = tests.filter(|test| !filters.is_empty() || !is_slow(test)).collect();
     ensure!(!tests.is_empty(), "no integration test for the VM matches {filters:?}");
 
-    let (mut script, seconds) = (guest::test_script(&binary, &tests)?, TIME_TO_START + tests.len() * TIME_PER_TEST);
+    let times = tests.iter().map(|test| if is_slow(test) { TIME_PER_SLOW_TEST } else { TIME_PER_TEST });
+    let (mut script, seconds) = (guest::test_script(&binary, &tests)?, TIME_TO_START + times.sum::<usize>());
     if let Some(reopt) = reopt {
         let other = reopt.canonicalize().with_context(|| format!("cannot find {}", reopt.display()))?;
         script =
