@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use reopt_profile::Profile;
 
-use crate::support::{Build, Reopt, STEADY_METRIC, Target, Tuning, is_emulated, wait_for};
+use crate::support::{Build, Reopt, Target, Tuning, wait_for};
 
 /// What `explain` says of one loop.
 #[derive(Debug)]
@@ -77,13 +77,7 @@ impl Loop {
 fn loops_of_one_run(arguments: &str, flags: &str) -> Vec<Loop> {
     let program = Build::new("loops/known.c").unstripped().program();
     let target = Target::start_command(Command::new(program).args(arguments.split(' ')));
-    // Emulated, a turn of the widest loop takes longer than a burst usually does.
-    let mut tuning = tempfile::NamedTempFile::new().unwrap();
-    let burst = if is_emulated() { "burst_time = 0.02" } else { "" };
-    writeln!(tuning, "{}{burst}", std::fs::read_to_string(Tuning::Short.file().unwrap()).unwrap()).unwrap();
-    let mut command = Tuning::Short.attach_command(target.pid(), flags);
-    let mut reopt = Reopt::spawn(command.args(STEADY_METRIC).env("REOPT_TUNING", tuning.path()));
-    reopt.wait_until_measured();
+    let reopt = Tuning::LongBursts.settle(target.pid(), flags);
     let loops = Loop::all(target.pid(), arguments.split(' ').next().unwrap());
     target.process().assert_runs_from_cache();
     reopt.interrupt();

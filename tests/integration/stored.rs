@@ -134,12 +134,14 @@ fn it_takes_no_root_and_no_flag() {
     let script = r#"cp "$0" reopt; cp "$1" tool; cp "$REOPT_TUNING" tuning; chown -R 65534 .; chmod 755 .
         as_nobody() { setpriv --reuid 65534 --regid 65534 --clear-groups env -i HOME="$PWD" REOPT_TUNING=tuning "$@"; }
         for _ in 1 2 3 4 5 6; do
-            as_nobody ./reopt run --children -- /bin/sh -c './tool 500; ./tool 500' > /dev/null
+            as_nobody ./reopt run --children -- /bin/sh -c "./tool $2; ./tool $2" > /dev/null
             while as_nobody ./reopt store | grep -q building; do sleep 0.1; done
         done
         as_nobody ./reopt store"#;
     let mut command = Tuning::Short.command("sh");
-    let outcome = Child::spawn(command.args(["-ec", script, REOPT]).arg(tool()).current_dir(&home)).finish().success();
+    let outcome = Child::spawn(command.args(["-ec", script, REOPT]).arg(tool()).arg(long_launch()).current_dir(&home))
+        .finish()
+        .success();
     assert!(outcome.stdout.contains("optimized") && outcome.stdout.contains(".cache/reopt/store"), "{outcome:?}");
     assert!(outcome.stderr.lines().rev().take(8).any(|line| line == "from a copy"), "{outcome:?}");
     assert!(!outcome.stderr.contains("reopt:"), "{outcome:?}");

@@ -234,8 +234,7 @@ fn exec_in_thread(visit: Visit, who: &str, arguments: &str) {
     for sighting in [1, 2, 5] {
         let mut target = start("exec_in_thread", &[who, &sighting.to_string()]);
         wait_until("the program to start anew", || {
-            // Its busy threads leave no CPU to spare, so within a budget a short visit may make no stop at all.
-            visit.start(&format!("{arguments} --max-overhead 100% -p {}", target.pid())).finish().success();
+            visit.start(&format!("{arguments} -p {}", target.pid())).finish().success();
             target.stdout_line_so_far("ready").is_some()
         });
         target.assert_works_on();
@@ -246,16 +245,19 @@ fn exec_in_thread(visit: Visit, who: &str, arguments: &str) {
     }
 }
 
+/// The program's busy threads leave no CPU to spare, so within a budget a short attach may make no stop at all.
+const SHORT_ATTACH: &str = "attach --wait -d 5s --max-overhead 100%";
+
 #[test]
 fn exec_in_thread_under_attach() {
-    exec_in_thread(Visit::Attach, "other", "attach --wait -d 5s");
+    exec_in_thread(Visit::Attach, "other", SHORT_ATTACH);
 }
 
 /// Only here does a thread run on while it is traced.
 #[test]
 fn exec_in_thread_under_attach_by_signal() {
     for who in ["self", "other"] {
-        exec_in_thread(Visit::AttachBySignal, who, "attach --wait -d 5s");
+        exec_in_thread(Visit::AttachBySignal, who, SHORT_ATTACH);
     }
 }
 

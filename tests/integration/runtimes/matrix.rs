@@ -22,9 +22,9 @@ fn unwinds(program: Build, [first, second]: [&str; 2]) {
     assert!(!said.stderr.contains("no calls") && !said.stderr.contains("bug in reopt"), "{}", said.stderr);
     target.send("resume");
 
-    Reopt::keep(target.pid(), "");
+    let said = Reopt::keep(target.pid(), "").stderr;
     let met = target.ask_numbers("met")[0];
-    wait_until("the kept code to be unwound", || target.ask_numbers("met")[0] > met + 50);
+    wait_until(&format!("the kept code to be unwound, after:\n{said}"), || target.ask_numbers("met")[0] > met + 50);
     assert_eq!(target.ask(second), "parked");
     Reopt::detach(target.pid()).success();
     target.send("resume");

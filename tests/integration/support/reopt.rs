@@ -38,18 +38,16 @@ impl Reopt {
         Tuning::Short.optimize(pid, flags)
     }
 
-    /// Attaches with a metric by which every trial is a draw, so that nothing is rolled back on any machine.
+    /// See [`Tuning::attach_steady`].
     #[track_caller]
     pub fn attach_steady(pid: i32, flags: &str) -> Self {
-        Self::spawn(Tuning::Short.attach_command(pid, flags).args(STEADY_METRIC))
+        Tuning::Short.attach_steady(pid, flags)
     }
 
-    /// Returns after the first trial of [`Self::attach_steady`]. The code then stays on until the program moves on.
+    /// See [`Tuning::settle`].
     #[track_caller]
     pub fn settle(pid: i32, flags: &str) -> Self {
-        let mut reopt = Self::attach_steady(pid, flags);
-        reopt.wait_until_measured();
-        reopt
+        Tuning::Short.settle(pid, flags)
     }
 
     /// Installs optimized code and leaves it on, after a trial that is a draw.

@@ -1,9 +1,11 @@
 //! The time constants with which a test runs `reopt`. Its logic is always that which users get.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
-use super::{Child, REOPT, Reopt};
+use super::{Child, REOPT, Reopt, STEADY_METRIC, is_emulated};
 
 const VARIABLE: &str = "REOPT_TUNING";
 /// A metric that never changes, in flags that spaces can separate.
@@ -19,13 +21,23 @@ pub enum Tuning {
     Restless,
     /// `tests/tuning/changing.toml`
     Changing,
+    /// `Short`, with longer bursts under emulation. There a turn of a test's program can outlast the usual ones.
+    LongBursts,
 }
+
+static LONG_BURSTS: LazyLock<PathBuf> = LazyLock::new(|| {
+    let short = fs::read_to_string(Tuning::Short.file().unwrap()).unwrap();
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("long_bursts.toml");
+    fs::write(&path, short + "burst_time = 0.02\n").unwrap();
+    path
+});
 
 impl Tuning {
     pub fn file(self) -> Option<PathBuf> {
         let name = match self {
             Self::Default => return None,
-            Self::Short => "short.toml",
+            Self::LongBursts if is_emulated() => return Some(LONG_BURSTS.clone()),
+            Self::Short | Self::LongBursts => "short.toml",
             Self::Restless => "restless.toml",
             Self::Changing => "changing.toml",
         };
@@ -78,6 +90,20 @@ impl Tuning {
     pub fn optimize(self, pid: i32, flags: &str) -> Reopt {
         let mut reopt = self.attach(pid, flags);
         reopt.wait_until_optimized();
+        reopt
+    }
+
+    /// Attaches with a metric by which every trial is a draw, so that nothing is rolled back on any machine.
+    #[track_caller]
+    pub fn attach_steady(self, pid: i32, flags: &str) -> Reopt {
+        Reopt::spawn(self.attach_command(pid, flags).args(STEADY_METRIC))
+    }
+
+    /// Returns after the first trial of [`Self::attach_steady`]. The code then stays on until the program moves on.
+    #[track_caller]
+    pub fn settle(self, pid: i32, flags: &str) -> Reopt {
+        let mut reopt = self.attach_steady(pid, flags);
+        reopt.wait_until_measured();
         reopt
     }
 }
