@@ -1,7 +1,7 @@
 //! C libraries by unwinders. Each program throws, cancels and takes backtraces, whose addresses are part of its results.
 
 use super::{build, glibc, musl, musl_with_llvm, with_llvm};
-use crate::support::{Build, Reopt, Target, unpacked, wait_until};
+use crate::support::{Build, Reopt, Target, Tuning, unpacked, wait_until};
 
 fn cxx(flags: &str) -> Build {
     Build::new("hazards/unwinding.cpp").flags(flags)
@@ -15,14 +15,15 @@ fn threads() -> Build {
 #[track_caller]
 fn unwinds(program: Build, [first, second]: [&str; 2]) {
     let mut target = Target::start(program.program());
-    let reopt = Reopt::optimize(target.pid(), "");
+    // Short bursts can all fall within one of its backtraces, and then the function that throws is never counted.
+    let reopt = Tuning::LongBursts.optimize(target.pid(), "");
     target.assert_met_both_caches();
     assert_eq!(target.ask(first), "parked");
     let said = reopt.interrupt();
     assert!(!said.stderr.contains("no calls") && !said.stderr.contains("bug in reopt"), "{}", said.stderr);
     target.send("resume");
 
-    let said = Reopt::keep(target.pid(), "").stderr;
+    let said = Tuning::LongBursts.attach(target.pid(), "--keep").finish().success().stderr;
     let met = target.ask_numbers("met")[0];
     wait_until(&format!("the kept code to be unwound, after:\n{said}"), || target.ask_numbers("met")[0] > met + 50);
     assert_eq!(target.ask(second), "parked");

@@ -27,8 +27,9 @@ pub enum Tuning {
 
 static LONG_BURSTS: LazyLock<PathBuf> = LazyLock::new(|| {
     let short = fs::read_to_string(Tuning::Short.file().unwrap()).unwrap();
+    let others: Vec<&str> = short.lines().filter(|line| !line.starts_with("counting_burst")).collect();
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("long_bursts.toml");
-    fs::write(&path, short + "burst_time = 0.02\n").unwrap();
+    fs::write(&path, others.join("\n") + "\nburst_time = 0.02\ncounting_burst = 0.2\n").unwrap();
     path
 });
 
