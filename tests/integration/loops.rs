@@ -77,7 +77,7 @@ impl Loop {
 fn loops_of_one_run(arguments: &str, flags: &str) -> Vec<Loop> {
     let program = Build::new("loops/known.c").unstripped().program();
     let target = Target::start_command(Command::new(program).args(arguments.split(' ')));
-    let reopt = Tuning::LongBursts.settle(target.pid(), flags);
+    let reopt = Tuning::Unhurried.settle(target.pid(), flags);
     let loops = Loop::all(target.pid(), arguments.split(' ').next().unwrap());
     target.process().assert_runs_from_cache();
     reopt.interrupt();

@@ -11,7 +11,7 @@ fn lopsided(wastes_in: &str) -> Target {
 
 #[track_caller]
 fn keep(target: &Target, flags: &str) -> Outcome {
-    Reopt::run(&format!("attach -p {} --wait --keep --json {flags}", target.pid())).success()
+    Tuning::Unhurried.start(&format!("attach -p {} --wait --keep --json {flags}", target.pid())).finish().success()
 }
 
 #[test]

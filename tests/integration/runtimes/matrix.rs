@@ -16,14 +16,14 @@ fn threads() -> Build {
 fn unwinds(program: Build, [first, second]: [&str; 2]) {
     let mut target = Target::start(program.program());
     // Short bursts can all fall within one of its backtraces, and then the function that throws is never counted.
-    let reopt = Tuning::LongBursts.optimize(target.pid(), "");
+    let reopt = Tuning::Unhurried.optimize(target.pid(), "");
     target.assert_met_both_caches();
     assert_eq!(target.ask(first), "parked");
     let said = reopt.interrupt();
     assert!(!said.stderr.contains("no calls") && !said.stderr.contains("bug in reopt"), "{}", said.stderr);
     target.send("resume");
 
-    let said = Tuning::LongBursts.attach(target.pid(), "--keep").finish().success().stderr;
+    let said = Tuning::Unhurried.attach(target.pid(), "--keep").finish().success().stderr;
     let met = target.ask_numbers("met")[0];
     wait_until(&format!("the kept code to be unwound, after:\n{said}"), || target.ask_numbers("met")[0] > met + 50);
     assert_eq!(target.ask(second), "parked");

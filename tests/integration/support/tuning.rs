@@ -1,5 +1,6 @@
 //! The time constants with which a test runs `reopt`. Its logic is always that which users get.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -21,28 +22,34 @@ pub enum Tuning {
     Restless,
     /// `tests/tuning/changing.toml`
     Changing,
-    /// `Short`, with longer bursts under emulation. There a turn of a test's program can outlast the usual ones.
-    LongBursts,
+    /// `Short`, and under emulation `tests/tuning/unhurried.toml` too.
+    Unhurried,
 }
 
-static LONG_BURSTS: LazyLock<PathBuf> = LazyLock::new(|| {
-    let short = fs::read_to_string(Tuning::Short.file().unwrap()).unwrap();
-    let others: Vec<&str> = short.lines().filter(|line| !line.starts_with("counting_burst")).collect();
-    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("long_bursts.toml");
-    fs::write(&path, others.join("\n") + "\nburst_time = 0.02\ncounting_burst = 0.2\n").unwrap();
+/// `short.toml` with `unhurried.toml` over it.
+static UNHURRIED: LazyLock<PathBuf> = LazyLock::new(|| {
+    let read = |name| toml::from_str::<BTreeMap<String, f64>>(&fs::read_to_string(tuning_file(name)).unwrap()).unwrap();
+    let mut times = read("short.toml");
+    times.extend(read("unhurried.toml"));
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("unhurried.toml");
+    fs::write(&path, times.iter().map(|(name, time)| format!("{name} = {time:?}\n")).collect::<String>()).unwrap();
     path
 });
+
+fn tuning_file(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/tuning").join(name)
+}
 
 impl Tuning {
     pub fn file(self) -> Option<PathBuf> {
         let name = match self {
             Self::Default => return None,
-            Self::LongBursts if is_emulated() => return Some(LONG_BURSTS.clone()),
-            Self::Short | Self::LongBursts => "short.toml",
+            Self::Unhurried if is_emulated() => return Some(UNHURRIED.clone()),
+            Self::Short | Self::Unhurried => "short.toml",
             Self::Restless => "restless.toml",
             Self::Changing => "changing.toml",
         };
-        Some(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/tuning").join(name))
+        Some(tuning_file(name))
     }
 
     /// A command for `reopt`, or for a program that starts it.
