@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{Build, Cgroup, Outcome, Process, Reopt, Server, Signal, Target, wait_until};
+use crate::support::{Build, Cgroup, Outcome, Process, Reopt, Server, Signal, Target, is_emulated, wait_until};
 
 fn attach(selectors: &str) -> Reopt {
     Reopt::start(&format!("attach {selectors}"))
@@ -50,7 +50,9 @@ fn one_childs_profile_serves_the_idle_parent_and_children_old_and_new() {
     let mut server = Server::start();
     let (parent, busy) = (server.parent(), server.child("busy"));
     let idle = [server.child("idle"), server.child("idle"), server.child("orphan")];
-    let mut reopt = attach(&format!("-p {} --children --json", parent.0));
+    // Running children get copies only once a trial rules out a loss, which an emulator's noise can prevent.
+    let metric = if is_emulated() { "--metric-command=nproc" } else { "" };
+    let mut reopt = attach(&format!("-p {} --children --json {metric}", parent.0));
     let lines = installed(&mut reopt, &[parent, idle[0], idle[1], idle[2], busy]);
     assert!(lines[..4].iter().filter(|line| line.contains("shared with its kin")).count() >= 2, "{lines:?}");
     assert!(idle.iter().all(|child| child.is_patched()));
@@ -98,7 +100,9 @@ fn detach_after_a_kill_overtakes_a_family_that_keeps_forking() {
     let mut server = Server::start();
     let (parent, busy, breeder) = (server.parent(), server.child("busy"), server.child("breeder"));
     let selectors = format!("-p {} --children", parent.0);
-    let mut reopt = attach(&selectors);
+    // Under emulation this family leaves no CPU to spare, and the default budget makes sampling alone take minutes.
+    let overhead = if is_emulated() { "--max-overhead 100%" } else { "" };
+    let mut reopt = attach(&format!("{selectors} {overhead}"));
     installed(&mut reopt, &[parent, breeder]);
     attach(&selectors).finish().failure("another reopt");
     reopt.kill();
