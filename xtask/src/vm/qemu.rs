@@ -22,6 +22,9 @@ const BARE_MACHINE: [&str; 6] = ["-nodefaults", "-no-reboot", "-display", "none"
 const KVM: [&str; 4] = ["-accel", "kvm", "-cpu", "host"];
 /// Emulated, the "fast" string instructions move one byte at a time.
 const TCG: [&str; 4] = ["-accel", "tcg", "-cpu", "max,la57=off,erms=off,fsrm=off"];
+/// QEMU 7.2's `cmpxchg16b` can leave a register's bits in the flags, and an interrupt just then is a double fault. This
+/// keeps the kernel's allocator off it. Programs still see the instruction.
+const TCG_KERNEL_ARGS: &str = "clearcpuid=cx16";
 
 pub struct Qemu {
     virtiofsd: &'static str,
@@ -59,10 +62,10 @@ impl Qemu {
             thread::sleep(Duration::from_millis(20));
         }
 
-        let accelerator = if self.has_kvm { KVM } else { TCG };
+        let (accelerator, workaround) = if self.has_kvm { (KVM, "") } else { (TCG, TCG_KERNEL_ARGS) };
         // Hardening guards nothing here, and emulating it is slow. So is any clock but the processor's.
         let quick = "mitigations=off init_on_alloc=0 tsc=reliable";
-        let kernel_args = format!("console=ttyS0 panic=-1 oops=panic {quick} {}", plan.kernel_args);
+        let kernel_args = format!("console=ttyS0 panic=-1 oops=panic {quick} {workaround} {}", plan.kernel_args);
         let qemu = cmd!(
             sh,
             "env {sudo...} {deadline...} qemu-system-x86_64 {BARE_MACHINE...} {accelerator...} -smp 2 -m 4G
