@@ -8,8 +8,8 @@ use xshell::{Shell, cmd};
 
 use crate::{host, packages};
 
-/// Kernel modules that mount the root, as patterns for `find`. A kernel may have some of them built in.
-const MODULES: [&str; 3] = ["*/drivers/virtio/*.ko*", "*/fs/fuse/*.ko*", "*/fs/overlayfs/*.ko*"];
+/// Kernel modules that mount the root or link the fleet test's hosts, as patterns for `find`. Some may be built in.
+const MODULES: [&str; 4] = ["*/drivers/virtio/*.ko*", "*/fs/fuse/*.ko*", "*/fs/overlayfs/*.ko*", "*/net/veth.ko*"];
 /// The part of the host's environment that tests see.
 const VARIABLES: [&str; 6] = ["CARGO_HOME", "HOME", "PATH", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "XDG_CACHE_HOME"];
 

@@ -23,7 +23,7 @@ fi
 export PATH=/bin
 mount -t proc proc /proc
 depmod
-for module in virtio_pci virtiofs overlay; do
+for module in virtio_pci virtiofs overlay veth; do
     # A module with no file is built in.
     if grep -q "$module\.ko" /lib/modules/*/modules.dep; then
         modprobe "$module"
