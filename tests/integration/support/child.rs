@@ -39,7 +39,7 @@ impl Stream {
     }
 
     fn find(&mut self, wanted: impl Fn(&str) -> bool) -> Result<String, RecvTimeoutError> {
-        self.find_within(PATIENCE, wanted)
+        self.find_within(*PATIENCE, wanted)
     }
 
     fn find_within(&mut self, time: Duration, wanted: impl Fn(&str) -> bool) -> Result<String, RecvTimeoutError> {

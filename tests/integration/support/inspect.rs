@@ -85,7 +85,7 @@ impl Process {
         let (began, text) = (Instant::now(), self.executable_text());
         let (mut last, mut seen) = (self.read(text.range.start, text.len()), 0);
         while seen < count {
-            assert!(began.elapsed() < PATIENCE, "its code changed {seen} times, not {count}");
+            assert!(began.elapsed() < *PATIENCE, "its code changed {seen} times, not {count}");
             std::thread::sleep(Duration::from_millis(2));
             let now = self.read(text.range.start, text.len());
             seen += usize::from(now != last);

@@ -17,6 +17,7 @@ mod target;
 mod threads;
 mod tuning;
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use build::{Build, unpacked};
@@ -35,8 +36,8 @@ pub use {
     tuning::Tuning,
 };
 
-/// Enough for an emulated processor on a loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(180);
+/// Enough for a loaded machine. Under emulation, one playbook takes minutes.
+pub static PATIENCE: LazyLock<Duration> = LazyLock::new(|| Duration::from_secs(if is_emulated() { 600 } else { 180 }));
 
 /// Whether QEMU emulates the processor, which makes all work about ten times as slow.
 pub fn is_emulated() -> bool {
@@ -58,7 +59,7 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         if let Some(answer) = probe() {
             return answer;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(began.elapsed() < *PATIENCE, "gave up waiting for {what}");
         std::thread::sleep((look.elapsed() * 10).clamp(Duration::from_millis(10), Duration::from_millis(250)));
     }
 }
