@@ -146,6 +146,30 @@ fn libraries_that_keep_replacing_each_other_get_no_stale_code() {
     target.finish_unharmed(reopt);
 }
 
+/// Returns whether another library took the plugin's place during reads of `symbol`. `stand_in.c` explains `step`.
+fn another_library_stands_in(symbol: &str, step: u32) -> bool {
+    let plugins = [0, 1].map(|n| build("switching_plugin").flags(&format!("-DVARIANT={n}")).library("plugin.so"));
+    let (board, mut program) = (tempfile::NamedTempFile::new().unwrap(), Command::new(build("stand_in").program()));
+    let mut target = Target::start_command(program.args(plugins).arg(symbol).env("BOARD", board.path()));
+    let mut command = Tuning::Restless.attach_command(target.pid(), "--keep");
+    command.env("LD_PRELOAD", build("stand_in").flags("-DPRELOAD").library("ask.so"));
+    let said = Reopt::spawn(command.env("BOARD", board.path()).env("STEP", step.to_string())).finish().success().stderr;
+    target.assert_works_on();
+    target.assert_same_output_as_untouched();
+    said.contains("stood in")
+}
+
+#[test]
+fn a_page_of_a_library_that_stood_in_for_a_moment_is_not_swapped_in() {
+    // These reads take in the first swap. During some of them the program is stopped.
+    assert!((1..=6).filter(|&step| another_library_stands_in("work", step)).count() >= 3);
+}
+
+#[test]
+fn a_table_of_a_library_that_stood_in_for_a_moment_is_not_copied() {
+    assert!(another_library_stands_in("offsets", 0) && another_library_stands_in("addresses", 0));
+}
+
 #[test]
 fn seccomp_that_kills_for_a_swap_is_refused() {
     for call in ["mremap", "munmap"] {

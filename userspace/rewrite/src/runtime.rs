@@ -92,13 +92,15 @@ pub fn call_doors(room: Range<u64>, state: u64, doors: &[CallDoor]) -> Result<(R
     Ok((Routine(fragment), stubs.into_iter().map(|stub| labels.address(stub)).collect()))
 }
 
+/// The longest wait in a routine: between some tenths of a second and some seconds, by processor. Whoever it waits for may
+/// have died, or have been left behind by a `fork`. But it may also be alive, and throttled for 0.1 s by its control group.
+const SPINS: u32 = 100_000_000;
+
 /// Where in a `latch_hook` the address of its byte is.
 pub const LATCH_WORD: u64 = 3;
 
-/// Replaces an empty function with one that waits while the byte at `word` is set. After a tenth of a second or so it
-/// clears the byte itself.
+/// Replaces an empty function with one that waits while the byte at `word` is set. After `SPINS` it clears the byte itself.
 pub fn latch_hook(room: Range<u64>, word: u64) -> Result<Routine, EmitError> {
-    const SPINS: u32 = 4_000_000;
     let mut asm = Asm::new(room);
     asm.enter(&Arc::new(Frame::leaf(0..1)));
     asm.routine(0, |a| {

@@ -19,7 +19,7 @@ use crate::optimizing::{prefetches, reclaim, warm};
 use crate::options::Options;
 use crate::patching::arena::Region;
 use crate::patching::cache::tape::Tape;
-use crate::patching::modules::Module;
+use crate::patching::modules::{Module, are_bound};
 use crate::patching::originals::Originals;
 use crate::patching::patcher::Layer;
 use crate::patching::target::Target;
@@ -232,11 +232,10 @@ impl Variant {
         }
         let is_loaded = |loaded: &Loaded| {
             let module = loaded.text.first().and_then(|text| target.modules.at(text.range.start));
-            let is_bound_alike = |(&slot, &value)| target.process.read_u64(slot).is_ok_and(|now| now == value);
             module.is_some_and(|module| {
                 module.text == loaded.text
                     && (module.permanent, module.refusal) == (loaded.is_permanent, loaded.refusal)
-            }) && loaded.bindings.iter().all(is_bound_alike)
+            }) && are_bound(&target.process, &loaded.bindings)
         };
         if target.call_free.is_some() != self.is_call_free || !self.modules.iter().all(is_loaded) {
             return Ok(false);

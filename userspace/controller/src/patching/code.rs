@@ -191,7 +191,7 @@ impl Code<'_> {
             Err(Refusal::NoUnwindEntry) if !module.extent.contains(&value) => {}
             _ => return None,
         }
-        self.modules.at_mut(slot)?.bindings.insert(slot, value);
+        self.modules.at_mut(slot)?.bind(slot, value).then_some(())?;
         let mut callee = self.resolve(value, depth.min(MAX_DEPTH - 1));
         let writable = self.constant(slot, 8).is_none().then_some(slot);
         // A guard tests one slot, and only shows that it leads to `value`.
@@ -244,7 +244,15 @@ impl Program for Code<'_> {
             _ if !segment.writable => segment.start.0.saturating_add(segment.file_size),
             _ => return None,
         };
-        self.process.read_vec(at, len.min((end - here.0) as usize)).ok()
+        let (len, process) = (len.min((end - here.0) as usize), self.process);
+        // Another library may have its place just now, and be gone again before any swap.
+        match segment.writable {
+            _ if module.permanent => process.read_vec(at, len).ok(),
+            false => {
+                module.image.read(here, len as u64).filter(|file| process.read_vec(at, len).is_ok_and(|it| it == *file))
+            }
+            true => self.modules.at_mut(at)?.read_and_bind(process, at, len),
+        }
     }
 
     fn reaches(&self, from: u64, at: u64) -> bool {

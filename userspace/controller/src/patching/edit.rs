@@ -28,7 +28,8 @@ pub(super) struct Draft {
     pub old: Pages,
     pub new: Pages,
     pub written: Vec<bool>,
-    /// The pages that hold something that is neither the file's nor changed by the edit.
+    /// The pages that hold something that is neither the file's nor changed by the edit. That can also be the page of
+    /// another library, which had the module's place just as it was read.
     foreign: Vec<u64>,
 }
 
@@ -73,7 +74,7 @@ impl Edit<'_> {
         let written = self.changes.iter().map(|change| new.apply(change)).collect();
         self.undo(&mut undone);
         let is_foreign = |at: &u64| !self.module.lends(*at) && undone.0.get(at) != self.file_page(*at).as_ref();
-        Ok(Draft { foreign: private.iter().copied().filter(is_foreign).collect(), private, old, new, written })
+        Ok(Draft { foreign: old.0.keys().copied().filter(is_foreign).collect(), private, old, new, written })
     }
 
     pub(super) fn fill(&self, process: &Process, spare: &Spare, draft: &Draft) -> Result<()> {

@@ -47,7 +47,8 @@ pub(crate) struct Module {
     pub trigger: Option<u64>,
     /// Its `reopt_cache_space`.
     pub cache_space: Option<Range<u64>>,
-    /// The loader's slots that copies were bound through, with their values.
+    /// The loader's slots that copies were bound through, with their values. If it can be unloaded, these include the
+    /// relocated constants that were read.
     pub bindings: BTreeMap<u64, u64>,
 }
 
@@ -124,13 +125,25 @@ impl Module {
         self.text.iter().all(|mapping| process.still_maps(mapping, self.image.file())) && self.has_its_bindings(process)
     }
 
+    /// Fails if it can be unloaded and the slot had another value before. One of the two may be another library's.
+    pub fn bind(&mut self, slot: u64, value: u64) -> bool {
+        let bound = self.bindings.entry(slot).or_insert(value);
+        if self.permanent {
+            *bound = value;
+        }
+        *bound == value
+    }
+
+    /// Binds each word that holds any of the bytes.
+    pub fn read_and_bind(&mut self, process: &Process, at: u64, len: usize) -> Option<Vec<u8>> {
+        let skipped = at as usize % 8;
+        let bytes = process.read_vec(at - at % 8, (skipped + len).next_multiple_of(8)).ok()?;
+        let mut words = (at - at % 8..).step_by(8).zip(bytes.as_chunks().0);
+        words.all(|(slot, word)| self.bind(slot, u64::from_le_bytes(*word))).then(|| bytes[skipped..][..len].to_vec())
+    }
+
     pub fn has_its_bindings(&self, process: &Process) -> bool {
-        let (Some(first), Some(last)) = (self.bindings.keys().next(), self.bindings.keys().last()) else { return true };
-        let Ok(table) = process.read_vec(*first, (last - first + 8).min(16 << 20) as usize) else { return false };
-        let holds = |slot: u64, value: u64| {
-            table.get((slot - first) as usize..).is_some_and(|rest| rest.starts_with(&value.to_le_bytes()))
-        };
-        self.bindings.iter().all(|(&slot, &value)| holds(slot, value))
+        are_bound(process, &self.bindings)
     }
 
     /// Until the loader has relocated it, what looks like a constant may still change.
@@ -249,6 +262,17 @@ impl Module {
             text,
         })
     }
+}
+
+/// Whether each slot has its value. Those that are near each other share a read.
+pub(crate) fn are_bound(process: &Process, bindings: &BTreeMap<u64, u64>) -> bool {
+    let bindings: Vec<(u64, u64)> = bindings.iter().map(|(&slot, &value)| (slot, value)).collect();
+    bindings.chunk_by(|a, b| b.0 - a.0 <= PAGE).all(|near| {
+        let (first, last) = (near[0].0, near[near.len() - 1].0);
+        process.read_vec(first, (last - first + 8) as usize).is_ok_and(|table| {
+            near.iter().all(|&(slot, value)| table[(slot - first) as usize..].starts_with(&value.to_le_bytes()))
+        })
+    })
 }
 
 fn is_loader(image: &Image) -> bool {

@@ -76,7 +76,9 @@ impl Swapper {
                 Ok(Some(written)) => return Ok(written),
                 Err(error) if edit.is_removal && !error.is_gone() && edit.is_there(process) => {
                     let draft = edit.draft(process)?;
-                    return write_in_place(process, remote, &draft.new, &draft.old, error).map(|()| draft.written);
+                    let is_there = || edit.is_there(process);
+                    write_in_place(process, remote, (&draft.new, &draft.old), is_there, error)?;
+                    return Ok(draft.written);
                 }
                 Err(error) => return Err(error),
             }
@@ -153,19 +155,20 @@ impl Swapper {
         }
         let (len, compared, mut outcome) = (live.end - live.start, Instant::now(), Ok(None));
         remote.each(process, &[()], |detour, ()| {
-            outcome = Ok(None);
-            let is_fresh = compared.elapsed() < FRESH;
-            let listed = Some(edit.mapping).filter(|_| len <= SMALL_MAPPING || !is_fresh);
-            if draft.is_current(process, listed, if is_fresh { LAST_LOOK } else { LATE_LOOK })
-                && (code_size.is_none() || process.code_size() >= code_size)
-            {
-                outcome = Err(Error::ModuleChanged);
-                while_there(&mut || {
+            outcome = Err(Error::ModuleChanged);
+            // Only here are the pages sure to be this module's, and not those of a library that has come and gone.
+            while_there(&mut || {
+                outcome = Ok(None);
+                let is_fresh = compared.elapsed() < FRESH;
+                let listed = Some(edit.mapping).filter(|_| len <= SMALL_MAPPING || !is_fresh);
+                if draft.is_current(process, listed, if is_fresh { LAST_LOOK } else { LATE_LOOK })
+                    && (code_size.is_none() || process.code_size() >= code_size)
+                {
                     let returned = detour.call(&Syscall::move_pages(spare.range.start, len, live.start))?;
                     outcome = returned.map(Some).map_err(Error::from_mremap);
-                    Ok(())
-                })?;
-            }
+                }
+                Ok(())
+            })?;
             Ok(true)
         })?;
         Ok(outcome?.map(|_| draft.written))
@@ -201,7 +204,9 @@ impl Swapper {
             }
         }
         match self.move_runs(process, remote, &runs, &new, huge_pages) {
-            Err(error) if is_removal && !error.is_gone() => write_in_place(process, remote, &new, &old, error),
+            Err(error) if is_removal && !error.is_gone() => {
+                write_in_place(process, remote, (&new, &old), || true, error)
+            }
             outcome => outcome,
         }
     }
@@ -281,12 +286,22 @@ impl Swapper {
 
 /// For taking our changes out of a process that cannot swap, because it is stopped, frozen or asleep, or has forbidden
 /// itself the call. Each page is written just after its threads are seen not to run. Fails with `cause` if they do.
-fn write_in_place(process: &Process, remote: &mut Remote, new: &Pages, old: &Pages, cause: Error) -> Result<()> {
+fn write_in_place(
+    process: &Process,
+    remote: &mut Remote,
+    (new, old): (&Pages, &Pages),
+    is_there: impl Fn() -> bool + Sync,
+    cause: Error,
+) -> Result<()> {
     remote.settle(process)?;
     let differences: Vec<(u64, &[u8])> = new.differences(old).collect();
     let mut rest = &differences[..];
     let mut write = |held: Option<i32>| {
         let stillness = process.stillness(held);
+        // A library that has gone has taken our changes with it.
+        if stillness.is_some() && !is_there() {
+            return Ok(true);
+        }
         while let [(at, bytes), later @ ..] = rest
             && stillness.as_ref().is_some_and(|stillness| stillness.lasts())
         {

@@ -4,6 +4,7 @@
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
+use super::SPINS;
 use super::system_calls::{Call, Shared};
 
 /// Words in writable memory.
@@ -88,8 +89,6 @@ const MADVISE: u32 = 28;
 const MLOCK: u32 = 149;
 const MUNLOCK: u32 = 150;
 const FUTEX: u32 = 202;
-/// Between some tenths of a second and some seconds, by processor. Whoever it waits for may have died, or have been left behind by a `fork`.
-const SPINS: u32 = 100_000_000;
 
 /// For just after `call`, whose arguments and result are in their registers. Changes those, `rcx`, `r11` and the flags.
 pub(super) fn after(a: &mut CodeAssembler, shared: Shared, call: Call) -> Result<(), IcedError> {
