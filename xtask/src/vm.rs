@@ -22,7 +22,7 @@ const NO_INIT: &str = "exec /.vm/busybox sh /.vm/init tests\n";
 /// The guest's deadline, in seconds: for starting, for each test, and for each that is in `HOST_ONLY`.
 const TIME_TO_START: usize = 300;
 const TIME_PER_TEST: usize = 45;
-const TIME_PER_SLOW_TEST: usize = 900;
+const TIME_PER_SLOW_TEST: usize = 1500;
 /// Tests for which emulation takes minutes: those that mostly run compilers or other tools, or that install hundreds of times.
 const HOST_ONLY: &[&str] = &[
     "adapting::a_small_cache",
