@@ -173,3 +173,40 @@ pub(super) fn switches_stacks(target: &Target) -> bool {
     let mut switchers = target.skipped.iter().filter(|(_, (refusal, _))| may_switch(refusal));
     target.modules.iter().any(has_contexts) || switchers.any(|(&at, _)| !target.modules.at(at).is_some_and(is_common))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    fn with_target(test: impl FnOnce(&mut Target)) {
+        let mut child = Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        child.stdin.as_mut().unwrap().write_all(b"x").unwrap();
+        child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        test(&mut Target::open(child.id() as i32, Default::default(), Default::default()).unwrap().0);
+        child.wait().unwrap();
+    }
+
+    #[test]
+    fn a_sample_in_our_own_stubs_says_nothing_of_the_program() {
+        with_target(|target| {
+            for at in [target.remote.padding.unwrap(), target.remote.prepare(&target.process).unwrap()] {
+                target.skip(at, target.modules.function_at(at).unwrap_err(), 1);
+            }
+            assert!(!switches_stacks(target) && target.skipped.is_empty(), "{:x?}", target.skipped);
+        });
+    }
+
+    #[test]
+    fn a_linker_stub_does_not_hide_code_without_an_unwind_entry() {
+        with_target(|target| {
+            let start = target.modules.iter().find(|module| module.is_main).unwrap().extent.start;
+            target.skip(start + 1, Refusal::LinkerStub, 1);
+            assert!(!switches_stacks(target));
+            target.skip(start + 2, Refusal::NoUnwindEntry, 1);
+            assert!(switches_stacks(target));
+        });
+    }
+}

@@ -48,6 +48,11 @@ impl Remote {
         Self { catcher, settled: slots.start, slots, padding, time_per_stop: max_pause / STOP_SHARE, patience }
     }
 
+    pub fn has_stub_at(&self, at: u64) -> bool {
+        let is_in_page = self.slots.end.checked_sub(PAGE).is_some_and(|page| (page..self.slots.end).contains(&at));
+        is_in_page || self.padding.is_some_and(|stub| (stub..stub + STUB_LEN as u64).contains(&at))
+    }
+
     /// Fails while a thread has a call of ours, or of a killed controller, still to make.
     pub fn settle(&mut self, process: &Process) -> Result<()> {
         while !self.slots.is_empty() && is_stub(&process.read_vec(self.slots.start, STUB_LEN)?) {

@@ -311,9 +311,18 @@ impl Target {
     }
 
     pub fn skip(&mut self, at: u64, refusal: Refusal, samples: usize) {
+        // A thread can be sampled while it makes a call for us.
+        if self.remote.has_stub_at(at) {
+            return;
+        }
         let module = self.modules.at(at);
         let key = module.map_or(0, |module| module.function_at(at).map_or(module.extent.start, |range| range.start));
-        self.skipped.entry(key).or_insert((refusal, 0)).1 += samples;
+        let (reason, count) = self.skipped.entry(key).or_insert((refusal, 0));
+        *count += samples;
+        // What is in no function shares a key, and this reason can mean coroutines.
+        if refusal == Refusal::NoUnwindEntry {
+            *reason = refusal;
+        }
     }
 
     /// What was left alone, by reason. `samples` is the number of those that chose the hot code.
