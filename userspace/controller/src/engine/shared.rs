@@ -11,7 +11,7 @@ use reopt_rewrite::Refusal;
 use rustc_hash::FxHashMap;
 
 use crate::counting::profiler::Counts;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::optimizing::installed::Installed;
 use crate::optimizing::layouts::Layouts;
 use crate::optimizing::optimizer::{self, Draft, Part};
@@ -263,8 +263,10 @@ impl Variant {
     fn layouts(&self, target: &mut Target) -> Result<Layouts> {
         for loaded in &self.modules {
             // Each swap of a library that can be unloaded compares them again.
-            if let Some(module) = loaded.text.first().and_then(|text| target.modules.at_mut(text.range.start)) {
-                module.bindings.extend(&loaded.bindings);
+            if let Some(module) = loaded.text.first().and_then(|text| target.modules.at_mut(text.range.start))
+                && !loaded.bindings.iter().all(|(&slot, &value)| module.bind(slot, value))
+            {
+                return Err(Error::ModuleChanged);
             }
         }
         let mut draft = self.draft.clone();

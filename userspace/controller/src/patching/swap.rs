@@ -296,9 +296,9 @@ fn write_in_place(
     remote.settle(process)?;
     let differences: Vec<(u64, &[u8])> = new.differences(old).collect();
     let mut rest = &differences[..];
+    // Returns whether there is no use in another try.
     let mut write = |held: Option<i32>| {
         let stillness = process.stillness(held);
-        // A library that has gone has taken our changes with it.
         if stillness.is_some() && !is_there() {
             return Ok(true);
         }
@@ -310,17 +310,15 @@ fn write_in_place(
         }
         reopt_process::Result::Ok(rest.is_empty())
     };
-    if !matches!(cause, Error::Process(ProcessError::Traced { .. })) && write(None)? {
-        return Ok(());
-    }
-
-    let busy = || ProcessError::Busy("it forbids mremap, and several of its threads run");
-    match is_forbidden(&cause) {
-        true => {
-            Ok(remote.catcher.any(process, |stopped| write(Some(stopped.tid()))?.then_some(()).ok_or_else(busy))?)
+    if matches!(cause, Error::Process(ProcessError::Traced { .. })) || !write(None)? {
+        if !is_forbidden(&cause) {
+            return Err(cause);
         }
-        false => Err(cause),
+        let busy = || ProcessError::Busy("it forbids mremap, and several of its threads run");
+        remote.catcher.any(process, |stopped| write(Some(stopped.tid()))?.then_some(()).ok_or_else(busy))?;
     }
+    // A mapping that has only been split still holds our changes.
+    if rest.is_empty() { Ok(()) } else { Err(Error::ModuleChanged) }
 }
 
 fn is_forbidden(error: &Error) -> bool {
