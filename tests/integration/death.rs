@@ -18,7 +18,7 @@ fn keep_arguments(target: &Target) -> String {
 
 #[track_caller]
 fn optimize_and_keep(target: &Target) {
-    let outcome = Tuning::Restless.start(&keep_arguments(target)).finish().success();
+    let outcome = Tuning::Restless.keep(target.pid(), "");
     assert!(!target.process().changed_text().is_empty(), "nothing was installed: {outcome:#?}");
 }
 

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{Build, Cgroup, Outcome, Process, Reopt, Server, Signal, Target, is_emulated, wait_until};
+use crate::support::{Build, Cgroup, DRAW, Outcome, Process, Reopt, Server, Signal, Target, is_emulated, wait_until};
 
 fn attach(selectors: &str) -> Reopt {
     Reopt::start(&format!("attach {selectors}"))
@@ -51,7 +51,7 @@ fn one_childs_profile_serves_the_idle_parent_and_children_old_and_new() {
     let (parent, busy) = (server.parent(), server.child("busy"));
     let idle = [server.child("idle"), server.child("idle"), server.child("orphan")];
     // Running children get copies only once a trial rules out a loss, which an emulator's noise can prevent.
-    let metric = if is_emulated() { "--metric-command=nproc" } else { "" };
+    let metric = if is_emulated() { DRAW } else { "" };
     let mut reopt = attach(&format!("-p {} --children --json {metric}", parent.0));
     let lines = installed(&mut reopt, &[parent, idle[0], idle[1], idle[2], busy]);
     assert!(lines[..4].iter().filter(|line| line.contains("shared with its kin")).count() >= 2, "{lines:?}");
@@ -77,7 +77,7 @@ fn one_childs_profile_serves_the_idle_parent_and_children_old_and_new() {
 #[test]
 fn a_name_covers_later_processes_and_no_others_and_detach_undoes_keep() {
     let (name, mut bystander) = (Server::unique_name(), Server::start());
-    let mut reopt = attach(&format!("--name {name} --keep --metric-command=nproc"));
+    let mut reopt = attach(&format!("--name {name} --keep {DRAW}"));
     reopt.progress("no process matches yet");
     let mut target = crate::support::Target::start_command(Command::new(Server::program()).arg(&name));
     let (parent, busy) = (target.process(), Process(target.ask("busy").parse().unwrap()));
@@ -139,7 +139,7 @@ fn a_container_is_optimized_from_the_host_by_its_cgroup_and_restored_by_its_unit
     let parent = server.parent().children()[0];
     let busy = parent.children()[0];
 
-    attach(&format!("--cgroup /{unit}.service --keep --metric-command=nproc")).finish().success();
+    attach(&format!("--cgroup /{unit}.service --keep {DRAW}")).finish().success();
     assert!(parent.is_patched());
     busy.assert_runs_from_cache();
     detach(&format!("--unit {unit}"));

@@ -23,7 +23,7 @@ fn unwinds(program: Build, [first, second]: [&str; 2]) {
     assert!(!said.stderr.contains("no calls") && !said.stderr.contains("bug in reopt"), "{}", said.stderr);
     target.send("resume");
 
-    let said = Tuning::Unhurried.attach(target.pid(), "--keep").finish().success().stderr;
+    let said = Tuning::Unhurried.keep(target.pid(), "").stderr;
     let met = target.ask_numbers("met")[0];
     wait_until(&format!("the kept code to be unwound, after:\n{said}"), || target.ask_numbers("met")[0] > met + 50);
     assert_eq!(target.ask(second), "parked");

@@ -33,7 +33,7 @@ pub use {
     reopt::{REOPT, Reopt, STEADY_METRIC},
     state_folder::StateFolder,
     target::Target,
-    tuning::Tuning,
+    tuning::{DRAW, Tuning},
 };
 
 /// Enough for a loaded machine. Under emulation, one playbook takes minutes.

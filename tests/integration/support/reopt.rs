@@ -50,10 +50,10 @@ impl Reopt {
         Tuning::Short.settle(pid, flags)
     }
 
-    /// Installs optimized code and leaves it on, after a trial that is a draw.
+    /// See [`Tuning::keep`].
     #[track_caller]
     pub fn keep(pid: i32, flags: &str) -> Outcome {
-        Self::attach(pid, &format!("--keep {flags}")).finish().success()
+        Tuning::Short.keep(pid, flags)
     }
 
     #[track_caller]

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use super::{Child, REOPT, Reopt, STEADY_METRIC, is_emulated};
+use super::{Child, Outcome, REOPT, Reopt, STEADY_METRIC, is_emulated};
 
 const VARIABLE: &str = "REOPT_TUNING";
 /// A metric that never changes, in flags that spaces can separate.
-const DRAW: &str = "--metric-command=nproc";
+pub const DRAW: &str = "--metric-command=nproc";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tuning {
@@ -99,6 +99,12 @@ impl Tuning {
         let mut reopt = self.attach(pid, flags);
         reopt.wait_until_optimized();
         reopt
+    }
+
+    /// Installs optimized code and leaves it on, after a trial that is a draw.
+    #[track_caller]
+    pub fn keep(self, pid: i32, flags: &str) -> Outcome {
+        self.attach(pid, &format!("--keep {flags}")).finish().success()
     }
 
     /// Attaches with a metric by which every trial is a draw, so that nothing is rolled back on any machine.
