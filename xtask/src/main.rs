@@ -27,6 +27,8 @@ enum Task {
     BuildEbpf(build_ebpf::Args),
     Demo(demo::Args),
     Dist(dist::Args),
+    /// Install now what `torture` and the tests in a VM would install as they start
+    Install,
     Kubernetes(kubernetes::Args),
     Lint(lint::Args),
     Test(test::Args),
@@ -40,6 +42,7 @@ fn run(task: Task) -> Result<()> {
         Task::BuildEbpf(args) => build_ebpf::run(sh, &args),
         Task::Demo(args) => demo::run(sh, &args),
         Task::Dist(args) => dist::run(sh, &args),
+        Task::Install => torture::install(sh).and_then(|()| vm::install(sh)),
         Task::Kubernetes(args) => kubernetes::run(sh, &args),
         Task::Lint(args) => lint::run(sh, &args),
         Task::Test(args) => test::run(sh, &args),

@@ -121,6 +121,12 @@ impl Name {
     }
 }
 
+pub fn install(sh: &Shell) -> Result<()> {
+    // These two would only be compiled, and then thrown away.
+    let mut names = Name::value_variants().iter().filter(|name| !matches!(name, Name::Rust | Name::Go));
+    names.try_for_each(|name| name.prepare(sh, tempfile::tempdir()?.path()).map(drop))
+}
+
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     let Some(reopt) = &args.reopt else {
         return host::run_again_as_root(sh, &[("--reopt", host::build_with_checks(sh)?)]);

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
 use crate::host;
@@ -35,7 +36,7 @@ const HOST_ONLY: &[&str] = &[
 ];
 
 /// The kernels of Debian 12.
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 pub enum Series {
     #[value(name = "6.1")]
     Usual,
@@ -91,10 +92,19 @@ fn line_for(command: &[&Path]) -> Result<String> {
     Ok(shlex::try_join(words.collect::<Result<Vec<_>>>()?)?)
 }
 
-/// `folder` is the one in Cargo's for the logs.
-fn carry_out(sh: &Shell, plan: &Plan, kernels: &[Series], folder: &str) -> Result<()> {
+pub fn install(sh: &Shell) -> Result<()> {
+    fetch(sh, Series::value_variants()).map(drop)
+}
+
+fn fetch(sh: &Shell, kernels: &[Series]) -> Result<(Vec<Kernel>, Qemu)> {
     let kernels = kernels.iter().map(|series| Kernel::fetch(sh, series.package())).collect::<Result<Vec<_>>>()?;
     let qemu = Qemu::install(sh, &kernels[0])?;
+    Ok((kernels, qemu))
+}
+
+/// `folder` is the one in Cargo's for the logs.
+fn carry_out(sh: &Shell, plan: &Plan, kernels: &[Series], folder: &str) -> Result<()> {
+    let (kernels, qemu) = fetch(sh, kernels)?;
     for kernel in &kernels {
         let (release, start) = (&kernel.release, Instant::now());
         let dir = host::target_dir().join(folder).join(release);
