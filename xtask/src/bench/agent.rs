@@ -33,31 +33,32 @@ fn measure(bench: &Bench) -> Result<Report> {
         let has_them = |job: &Job| (job.log().matches(r#""event":"optimized""#).count() >= wanted).then_some(());
         agent.wait_for("the backends are optimized", has_them)?;
     }
-    let (optimizing, time) = (began.elapsed().as_secs_f64(), bench.time * 4);
+    let (optimizing, time) = (began.elapsed().as_secs_f64(), bench.time * 12);
     let percent = settled_percent(&agent, time)?;
     let resident = Process::new(agent.pid() as i32)?.status()?.vmrss.context("the agent has ended")? as f64 / 1024.0;
-    let peak = optimizer::peak_megabytes(agent.pid())?;
+    let mut peak = optimizer::peak_megabytes(agent.pid())?;
     let mut table = Table::new(&format!("The agent with {} processes | Result", postgres.family()?.len()));
     table.row(format!("Optimizes {CLIENTS} of them, from cold, in | {optimizing:.0} s"));
     table.row(format!("Processes that have its code | {}", postgres.patched()?));
     table.row(format!("CPU, once settled | {percent:.2}% of one"));
     table.row(format!("Memory, once settled | {resident:.0} MB"));
-    table.row(format!("Peak memory | {peak:.0} MB"));
     let began = Instant::now();
     agent.signal(Signal::SIGTERM)?;
     // On a busy machine this too may take longer than one wait lasts.
     while agent.ensure_alive().is_ok() && began.elapsed() < PATIENCE * 3 {
+        peak = optimizer::peak_megabytes(agent.pid()).unwrap_or(peak);
         std::thread::sleep(Duration::from_millis(100));
     }
     agent.wait_for_success()?;
     table.row(format!("Restores all in | {:.1} s", began.elapsed().as_secs_f64()));
+    table.row(format!("Peak memory, restoring included | {peak:.0} MB"));
     postgres.ensure_restored()?;
     let method = format!(
         "A PostgreSQL server has one busy client, and {CLIENTS} that make a transaction a second each. The store starts \
          empty, and `max_overhead` is 100%. The agent has settled once it has logged nothing for {SETTLING:?}. The CPU \
          time is over the next {time:?}, if it logs nothing then either, and memory is the resident set."
     );
-    let is_over = percent >= MOST_PERCENT || resident >= MOST_MEGABYTES;
+    let is_over = percent >= MOST_PERCENT || peak >= MOST_MEGABYTES;
     let missed_goal = is_over.then(|| format!("the goal is under {MOST_PERCENT}% of a CPU and {MOST_MEGABYTES} MB"));
     let mut report = Report::new(table, method);
     report.missed_goal = missed_goal;

@@ -1,7 +1,7 @@
 //! A running `reopt attach`: how far it has got, and what it costs.
 
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
@@ -108,8 +108,8 @@ impl Optimizer {
 }
 
 pub fn cpu_seconds(pid: u32) -> Result<f64> {
-    let stat = Process::new(pid as i32)?.stat()?;
-    Ok((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid as i32))?;
+    Ok(Duration::from(clock.now()?).as_secs_f64())
 }
 
 pub fn peak_megabytes(pid: u32) -> Result<f64> {
