@@ -77,6 +77,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
         return check::list_matches(&config.rules).map(|()| ExitCode::SUCCESS);
     }
+    reopt_process::return_large_blocks();
     let signals = Signals::for_service()?;
     let mut agent = match Agent::start(&arguments.config) {
         Ok(agent) => agent,

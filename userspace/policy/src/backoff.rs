@@ -28,6 +28,11 @@ impl Backoff {
         wait
     }
 
+    /// Makes this wait last until it is shortened.
+    pub fn suspend(&mut self) {
+        self.until = Time::MAX;
+    }
+
     /// Shortens this wait, and no later one.
     pub fn end_by(&mut self, time: Time) {
         self.until = self.until.min(time);

@@ -12,10 +12,15 @@ use crate::state::State;
 /// or stuck, and makes room for another.
 const MOST_JOBS: usize = 2;
 const SLOW_JOB: Duration = Duration::from_millis(100);
-/// A slow restore makes room for two, up to this many, so that a frozen container does not use up the time to leave.
+/// A slow restore that wants no CPU makes room for two, up to this many, so that a frozen container does not use up the
+/// time to leave.
 const MOST_RESTORES: usize = 64;
 /// Installs also wait for one another's code, so even slow ones are limited, until they seem to be stuck.
 const MOST_INSTALLS: usize = 32;
+/// On a busy machine all jobs are slow, and each further one would hold memory and slow the rest. So none starts while this
+/// many of its kind have been seen `COMPUTING_LATELY`.
+const MOST_COMPUTING: usize = 8;
+const COMPUTING_LATELY: Duration = Duration::from_millis(400);
 
 impl State {
     /// Whether the member should have its build's code.
@@ -48,15 +53,17 @@ impl State {
 
     pub fn start_jobs(&mut self) {
         let (now, mut room) = (self.now, self.room());
-        let (mut fresh, mut installs, mut slow_restores) = (0, 0, 0);
-        let (mut ranked, mut needless) = (Vec::new(), Vec::new());
+        let (mut fresh, mut installs, mut held_restores) = (0, 0, 0);
+        let (mut ranked, mut needless, mut computing) = (Vec::new(), Vec::new(), Vec::new());
         for (&pid, member) in self.members.iter().filter(|(_, member)| member.holding != Holding::Pilot) {
             let wanted = self.wanted(member, room > 0).filter(|&job| member.attempts(job).retry.is_over(now));
-            if let Some(Running { job, since, .. }) = member.job {
+            if let Some(Running { job, since, computed, .. }) = member.job {
                 let (is_fresh, is_stuck) = (now < since + SLOW_JOB, now > since + self.tuning.leave_patience);
                 fresh += usize::from(is_fresh && job != Job::Inspect);
                 installs += usize::from(!is_stuck && job == Job::Install);
-                slow_restores += usize::from(!is_fresh && !is_stuck && job == Job::Restore);
+                let is_computing = computed.is_some_and(|at| now < at + COMPUTING_LATELY);
+                held_restores += usize::from(!is_fresh && !is_computing && !is_stuck && job == Job::Restore);
+                computing.extend(is_computing.then_some(job));
                 let is_needless = match job {
                     Job::Inspect => wanted.is_some() || self.leaving.is_some(),
                     Job::Install => !self.is_to_be_optimized(member),
@@ -79,10 +86,11 @@ impl State {
         for (.., pid) in ranked {
             let member = &self.members[&pid];
             let Some(job) = self.wanted(member, room > 0) else { continue };
-            if fresh >= if job == Job::Restore { MOST_RESTORES.min(MOST_JOBS + slow_restores) } else { MOST_JOBS } {
+            if fresh >= if job == Job::Restore { MOST_RESTORES.min(MOST_JOBS + held_restores) } else { MOST_JOBS } {
                 break;
             }
-            if member.attempts(job).retry.is_over(now) && (job != Job::Install || installs < MOST_INSTALLS) {
+            let has_cpu = computing.iter().filter(|&&other| other == job).count() < MOST_COMPUTING;
+            if has_cpu && member.attempts(job).retry.is_over(now) && (job != Job::Install || installs < MOST_INSTALLS) {
                 (fresh, installs) = (fresh + 1, installs + usize::from(job == Job::Install));
                 room =
                     room.saturating_sub(usize::from(matches!(job, Job::Install | Job::Adopt) && !member.is_changed()));
@@ -107,11 +115,12 @@ impl State {
         let is_due = |(_, member): &(&Pid, &Member)| {
             let Some(build) = self.builds.get(&member.build) else { return false };
             let rest = if build.is_inspected { self.tuning.inspection_rest } else { self.tuning.load_period };
-            let is_fit = member.holding == Holding::Code(build.generation) && member.load >= BUSY;
+            let is_fit = member.holding == Holding::Code(build.generation);
             let is_free = || member.job.is_none() && self.wanted(member, true).is_none();
             rested(rest) && is_fit && is_free() && !member.is_mere_parent()
         };
-        if let Some((&pid, _)) = self.members.iter().filter(is_due).min_by_key(|(_, member)| member.inspected) {
+        let busy = self.members.iter().filter(|(_, member)| member.load >= BUSY);
+        if let Some((&pid, _)) = busy.filter(is_due).min_by_key(|(_, member)| member.inspected) {
             self.last_inspection = Some(self.now);
             self.members.entry(pid).and_modify(|member| member.inspected = self.last_inspection);
             self.start(pid, Job::Inspect);

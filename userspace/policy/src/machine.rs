@@ -95,6 +95,10 @@ impl State {
                 change(pid, &|member| member.measure(load, is_parent, works_in_forks));
             }
             Event::LibrariesChanged { pid } => change(pid, &|member| member.has_new_libraries = true),
+            Event::Computing { pid } => {
+                let now = Some(self.now);
+                change(pid, &|member| member.job.iter_mut().for_each(|running| running.computed = now));
+            }
             Event::Configured(settings) => {
                 self.settings = settings;
                 self.members.values_mut().for_each(|member| member.is_refused = false);

@@ -54,6 +54,8 @@ pub(crate) struct Member {
 pub(crate) struct Running {
     pub job: Job,
     pub since: Time,
+    /// When it was last known to want a CPU.
+    pub computed: Option<Time>,
     /// That of its build when it began.
     pub generation: u64,
     pub is_cancelled: bool,
@@ -119,9 +121,10 @@ impl Member {
     }
 
     pub fn measure(&mut self, load: f64, is_parent: bool, works_in_forks: bool) {
+        let has_woken = load >= BUSY || (is_parent || works_in_forks) && !self.is_parent;
         (self.load, self.is_parent, self.works_in_forks) = (load, is_parent || works_in_forks, works_in_forks);
         for attempts in [&mut self.changing, &mut self.restoring] {
-            if load >= BUSY && attempts.failure == Some(Failure::Asleep) {
+            if has_woken && attempts.failure == Some(Failure::Asleep) {
                 attempts.retry.end_by(Time::ZERO);
             }
         }
@@ -158,6 +161,10 @@ impl Member {
         // It takes a moment to load libraries, and there is nothing to say about that.
         if failure == Failure::Loading && waits < tuning.retry * 3 {
             return None;
+        }
+        // Each try costs milliseconds, and a sleeper gains nothing from code until it works or forks.
+        if (job, failure) == (Job::Install, Failure::Asleep) && waits >= tuning.retry * 30 && !self.is_parent {
+            attempts.retry.suspend();
         }
         attempts.failure = Some(failure);
         match failure {

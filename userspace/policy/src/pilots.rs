@@ -42,7 +42,8 @@ impl State {
     /// The members that could serve as pilots, if their builds had none. The best is first.
     fn candidates(&self) -> Vec<(Pid, Source)> {
         let (has_room, mut found) = (self.room() > 0, Vec::new());
-        let members = self.members.iter().filter(|(_, member)| has_room || member.is_changed());
+        let members = self.members.iter().filter(|(_, member)| member.load >= BUSY || self.is_alone());
+        let members = members.filter(|(_, member)| has_room || member.is_changed());
         for (&pid, member) in members.filter(|_| self.leaving.is_none()) {
             let Some(build) = self.builds.get(&member.build) else { continue };
             let Some(source) = build.pilot_source(&self.tuning, &self.settings, self.now, member) else { continue };

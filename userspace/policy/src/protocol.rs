@@ -87,6 +87,10 @@ pub enum Event {
     LibrariesChanged {
         pid: Pid,
     },
+    /// Its job has a CPU or waits for one, so it is not the process that holds the job up.
+    Computing {
+        pid: Pid,
+    },
     /// It has ended, runs another program, or is of no more interest. It has no job and is no pilot.
     Gone {
         pid: Pid,

@@ -39,7 +39,7 @@ impl State {
     pub fn start(&mut self, pid: Pid, job: Job) {
         let Some(member) = self.members.get_mut(&pid) else { return };
         let generation = self.builds.get(&member.build).map_or(0, |build| build.generation);
-        member.job = Some(Running { job, since: self.now, generation, is_cancelled: false });
+        member.job = Some(Running { job, since: self.now, computed: None, generation, is_cancelled: false });
         self.actions.push(Action::Start(pid, job));
     }
 

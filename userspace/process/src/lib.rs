@@ -96,6 +96,16 @@ pub fn drop_inheritance() {
     unsafe { libc::syscall(libc::SYS_close_range, 3usize, u32::MAX as usize, 0usize) };
 }
 
+/// Has each large block go back to the kernel when it is freed. Otherwise glibc raises its idea of large to the largest that
+/// it has seen, and every thread's arena keeps that much. For a program's start.
+pub fn return_large_blocks() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it sets a parameter under the allocator's own lock, to glibc's initial value.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10)
+    };
+}
+
 /// Gives the kernel back what a large job has freed, which glibc would keep.
 pub fn return_free_memory() {
     #[cfg(target_env = "gnu")]

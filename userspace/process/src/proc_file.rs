@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 use procfs::process::{MemoryMap, MemoryMaps, Stat, StatFlags, Status};
 use procfs::{FromRead, ProcError, ProcResult};
@@ -13,7 +14,7 @@ use procfs::{FromRead, ProcError, ProcResult};
 /// How often threads are listed, in a process whose threads all end before they can be asked.
 const LISTINGS: usize = 8;
 
-fn parse<T: FromRead>(path: String) -> Option<T> {
+fn parse<T: FromRead>(path: impl AsRef<Path>) -> Option<T> {
     T::from_read(String::from_utf8_lossy(&std::fs::read(path).ok()?).as_bytes()).ok()
 }
 
@@ -74,6 +75,20 @@ pub fn name(pid: i32) -> Option<OsString> {
 
 pub(crate) fn thread_stat(pid: i32, tid: i32) -> Option<Stat> {
     parse(format!("/proc/{pid}/task/{tid}/stat"))
+}
+
+/// One of our own threads, as the others can see it.
+pub struct OwnThread(PathBuf);
+
+impl OwnThread {
+    pub fn current() -> Option<Self> {
+        std::fs::canonicalize("/proc/thread-self/stat").ok().map(Self)
+    }
+
+    /// Whether it has a CPU, or waits for nothing else.
+    pub fn is_ready(&self) -> bool {
+        parse(&self.0).is_some_and(|stat: Stat| stat.state == 'R')
+    }
 }
 
 /// A thread's `stat`, for when each microsecond counts between reading it and acting on it.

@@ -21,6 +21,7 @@ use super::events::{EventKind, Host};
 use super::heaps::{Heaps, Permit};
 use super::jobs::{Custody, Findings, MemberJob};
 use super::member::{Change, Ledger, Member, report};
+use super::rota::Rota;
 use super::sentry::Sentry;
 use super::shared::Post;
 use super::worker::{Mailbox, Message, Product, Worker};
@@ -53,6 +54,8 @@ pub(crate) struct Engine {
     load_periods: usize,
     /// A job has ended, or a member has gone.
     has_news: bool,
+    /// At the last tick no job was running, and the policy has heard nothing since.
+    is_at_rest: bool,
 }
 
 fn settings(scope: Scope, options: &Options, max_processes: usize) -> policy::Settings {
@@ -84,6 +87,7 @@ impl Engine {
             rollbacks,
             load_periods: 0,
             has_news: false,
+            is_at_rest: false,
         })
     }
 
@@ -98,6 +102,7 @@ impl Engine {
 
     /// For the events that start no job.
     pub fn inform(&mut self, event: policy::Event) {
+        self.is_at_rest = false;
         self.policy.step(self.began.elapsed(), event);
     }
 
@@ -228,6 +233,13 @@ impl Engine {
     pub fn step(&mut self, host: &mut dyn Host, ledger: &mut dyn Ledger) {
         self.mailbox.bell.silence();
         let messages: Vec<_> = self.messages.try_iter().collect();
+        // Among many members a tick is dear, and it can wait until their loads are next measured.
+        if self.is_at_rest && messages.is_empty() && Rota::new(0, self.members.len()).leaves_some_out() {
+            return;
+        }
+        for (&pid, _) in self.members.iter().filter(|(_, it)| it.worker.as_ref().is_some_and(Worker::is_computing)) {
+            self.policy.step(self.began.elapsed(), policy::Event::Computing { pid });
+        }
         for (pid, message) in messages {
             match message {
                 Message::Progress(progress) => {
@@ -241,7 +253,9 @@ impl Engine {
             }
         }
         self.decide(policy::Event::Tick, host, ledger);
+        self.is_at_rest = !self.policy.is_leaving();
         for (&pid, member) in &mut self.members {
+            self.is_at_rest &= member.job.is_none();
             let is_barred = || matches!(self.policy.standing(pid), Some(Standing::Blocked | Standing::Refused));
             member.permit.take_if(|_| member.mode != Mode::Optimize || self.policy.is_leaving() || is_barred());
         }
@@ -288,7 +302,7 @@ impl Engine {
         }
         member.job = Some(job);
         // Until it answers, even if it cannot be started.
-        let worker = member.worker.get_or_insert(Worker { jobs: None, quitter: None });
+        let worker = member.worker.get_or_insert_default();
         if let Some(jobs) = &worker.jobs {
             return jobs.send(job).map_err(|_| Error::Panicked);
         }

@@ -45,13 +45,14 @@ impl Heaps {
         worker::spawn(move || {
             let (mut heaps, events) = (Vec::<Heap>::new(), Arc::new(events));
             loop {
-                let due = heaps.iter().map(|heap| heap.rest.saturating_sub(heap.looked.0.elapsed())).min();
-                match new.recv_timeout(due.map_or(Duration::MAX, |due| due.max(tuning.first_heap_look))) {
+                let wait = heaps.iter().map(Heap::due).min().map(|due| due.saturating_duration_since(Instant::now()));
+                match new.recv_timeout(wait.map_or(Duration::MAX, |wait| wait.max(tuning.first_heap_look))) {
                     Ok(permit) => heaps.extend(Heap::new(permit, &tuning)),
                     Err(RecvTimeoutError::Disconnected) => return,
                     Err(RecvTimeoutError::Timeout) => {}
                 }
-                heaps.retain_mut(|heap| heap.looked.0.elapsed() < heap.rest || heap.look(&events, &mailbox, &tuning));
+                let now = Instant::now();
+                heaps.retain_mut(|heap| now < heap.due() || heap.look(&events, &mailbox, &tuning));
             }
         })?;
         Ok(Self { sender, _quitter })
@@ -69,6 +70,10 @@ impl Heap {
     fn new(permit: Weak<Permit>, tuning: &Tuning) -> Option<Self> {
         let looked = (Instant::now(), permit.upgrade()?.process.cpu_time().ok()?);
         Some(Self { permit, data: HugeData::default(), looked, rest: tuning.first_heap_look, moved: (0, 0) })
+    }
+
+    fn due(&self) -> Instant {
+        self.looked.0 + self.rest
     }
 
     /// Returns whether there is to be another.

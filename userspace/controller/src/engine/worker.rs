@@ -1,10 +1,11 @@
 //! The threads on which jobs run, so that no process holds up the work on another.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, OnceLock};
 
 use reopt_policy::{Job, Outcome, Pid, Scope, Source};
+use reopt_process::proc_file::OwnThread;
 use reopt_process::{Bell, Events, ProcessError, Quitter};
 use reopt_profile::Profile;
 
@@ -51,20 +52,32 @@ impl Mailbox {
 }
 
 /// The thread that works on one process: for one job, or for all of a pilot's.
+#[derive(Default)]
 pub(super) struct Worker {
     pub jobs: Option<Sender<Job>>,
     /// Dropping it ends the thread's waits.
     pub quitter: Option<Quitter>,
+    /// For one job: its thread, once that has run.
+    thread: Option<Arc<OnceLock<Option<OwnThread>>>>,
 }
 
 impl Worker {
     pub fn for_job(mailbox: &Mailbox, job: Job, mut member: Box<MemberJob>) -> Result<Self> {
         let (mailbox, (events, quitter)) = (mailbox.clone(), Events::on_request()?);
+        let thread = Arc::new(OnceLock::new());
+        let own = Arc::clone(&thread);
         spawn(move || {
+            own.get_or_init(OwnThread::current);
             let outcome = unless_it_panics(|| member.run(job, &Arc::new(events)));
             mailbox.post(member.facts.pid, Message::Done(outcome, Product::Member(member)));
         })?;
-        Ok(Self { jobs: None, quitter: Some(quitter) })
+        Ok(Self { jobs: None, quitter: Some(quitter), thread: Some(thread) })
+    }
+
+    /// Whether it is for one job, which has a CPU or waits for one.
+    pub fn is_computing(&self) -> bool {
+        let is_ready = |thread: &Option<OwnThread>| thread.as_ref().is_some_and(OwnThread::is_ready);
+        self.thread.as_ref().is_some_and(|thread| thread.get().is_none_or(is_ready))
     }
 
     /// The first job is to attach. A family's member is restored for that, and a lone process must have no patches.
@@ -86,7 +99,7 @@ impl Worker {
             mailbox.post(pid, Message::Done(outcome, Product::Nothing));
             serve(pilot, &jobs, scope, |outcome, product| mailbox.post(pid, Message::Done(outcome, product)));
         })?;
-        Ok(Self { jobs: Some(sender), quitter: Some(quitter) })
+        Ok(Self { jobs: Some(sender), quitter: Some(quitter), thread: None })
     }
 }
 

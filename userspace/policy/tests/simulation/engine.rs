@@ -24,6 +24,8 @@ pub struct Engine {
     pub log: Vec<(Time, Action)>,
     /// Without it, each job takes its longest.
     pub jitter: Option<fastrand::Rng>,
+    /// The machine is so busy that each job takes a hundred times as long.
+    pub is_starved: bool,
     invariants: Invariants,
     ticked: Time,
     measured: Time,
@@ -45,6 +47,7 @@ impl Engine {
             leaving,
             log,
             jitter,
+            is_starved: false,
             invariants,
             ticked,
             measured,
@@ -125,6 +128,7 @@ impl Engine {
             Action::Start(pid, job) => {
                 let is_timed = matches!(job, Job::Watch { .. } | Job::RollBack(_) | Job::Wait(_));
                 let share = self.jitter.as_mut().filter(|_| !is_timed).map_or(1.0, |rng| 0.1 + 0.9 * rng.f64());
+                let share = if self.is_starved && !is_timed { share * 100.0 } else { share };
                 let ends = duration(job).map(|time| now + time.mul_f64(share));
                 let version = self.programs[self.processes[&pid].build].version;
                 let process = self.process(pid);
@@ -174,10 +178,21 @@ impl Engine {
         let process = self.processes.get_mut(&pid).unwrap();
         let running = process.job.take().unwrap();
         let result = process.finish(running, &mut self.programs[process.build], self.settings.scope == Scope::Process);
-        if result.is_err() {
-            self.invariants.note_failure(time, pid, running.job);
+        if let Err(failure) = result {
+            self.invariants.note_failure(time, pid, running.job, failure);
         }
+        self.look_at_workers();
         self.send(Event::Done { pid, result });
+    }
+
+    fn look_at_workers(&mut self) {
+        let computes = |it: &Process| it.job.is_some() && !it.is_pilot && it.health != Health::Frozen;
+        let computing = self.processes.iter().filter(|(_, process)| computes(process));
+        computing
+            .map(|(&pid, _)| pid)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|pid| self.send(Event::Computing { pid }));
     }
 
     fn tick_at(&mut self, time: Time) {
@@ -194,6 +209,7 @@ impl Engine {
             events.extend(is_gone.then_some(Event::Gone { pid }));
             !is_gone
         });
+        self.look_at_workers();
         events.into_iter().chain([Event::Tick]).for_each(|event| self.send(event));
         let mut invariants = std::mem::take(&mut self.invariants);
         invariants.check_world(self);

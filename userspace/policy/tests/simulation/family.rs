@@ -311,6 +311,30 @@ fn a_frozen_container_does_not_use_up_the_time_to_leave() {
 }
 
 #[test]
+fn a_member_that_sleeps_on_is_not_tried_again_until_it_works_or_forks() {
+    let mut engine = family(FAMILY, true, &[0.0; 2]);
+    [1, 2].into_iter().for_each(|pid| engine.process(pid).health = Health::Unfit(Failure::Asleep));
+    engine.run(60.0);
+    let tries = installed(&engine).len();
+    engine.run(3600.0);
+    assert_eq!(installed(&engine).len(), tries);
+    [1, 2].into_iter().for_each(|pid| engine.process(pid).health = Health::Well);
+    (engine.process(1).load, engine.process(2).is_parent) = (0.05, true);
+    assert!(engine.run_until(3.0, |it| it.with_code() == 2));
+}
+
+#[test]
+fn restores_that_wait_for_a_cpu_do_not_pile_up() {
+    let mut engine = family(FAMILY, true, &[0.0; 200]);
+    assert!(engine.run_until(30.0, |it| it.with_code() == 200 && it.policy.is_settled()));
+    (engine.is_starved, engine.tick) = (true, secs(0.04));
+    engine.leave(false);
+    let is_crowded = |it: &Engine| it.processes.values().filter(|process| process.job.is_some()).count() > 10;
+    assert!(engine.run_until(90.0, |it| it.has_left() || is_crowded(it)));
+    assert_eq!(engine.with_code(), 0);
+}
+
+#[test]
 fn a_thousand_members_are_optimized_and_restored_with_few_jobs_each() {
     let mut engine = family(FAMILY, false, &[0.01; 1000]);
     engine.process(500).load = 1.0;

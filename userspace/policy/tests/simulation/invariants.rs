@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use reopt_policy::{Action, Job, Mode, Notice, Pid, Scope, Time};
+use reopt_policy::{Action, Failure, Job, Mode, Notice, Pid, Scope, Time};
 
 use crate::engine::Engine;
 use crate::world::{Code, Health, Process, adds_code, secs};
@@ -30,6 +30,8 @@ struct Record {
     /// Until when failures excuse each of those.
     restore_excuse: Time,
     install_excuse: Time,
+    /// An install has found it asleep, and it has neither worked nor forked since.
+    is_sleeper: bool,
 }
 
 fn is_off_limits(engine: &Engine, process: &Process) -> bool {
@@ -42,8 +44,9 @@ fn is_changed(process: &Process) -> bool {
 }
 
 impl Invariants {
-    pub fn note_failure(&mut self, now: Time, pid: Pid, job: Job) {
+    pub fn note_failure(&mut self, now: Time, pid: Pid, job: Job, failure: Failure) {
         let record = self.records.entry(pid).or_default();
+        record.is_sleeper |= (job, failure) == (Job::Install, Failure::Asleep);
         record.install_excuse = now + secs(LONGEST_RETRY);
         if job == Job::Restore {
             record.restore_excuse = record.install_excuse;
@@ -117,7 +120,10 @@ impl Invariants {
             assert!(record.restore_by.is_none_or(|by| now <= by), "{now:?}: {pid} has not been restored");
 
             let is_open = !is_off_limits(engine, process) && process.mode == Mode::Optimize && !process.is_refused;
-            let is_able = process.health == Health::Well && !process.is_pilot && now >= record.install_excuse;
+            let is_awake = process.load >= 0.02 && process.health != Health::Frozen || process.is_parent;
+            record.is_sleeper &= !is_awake;
+            let is_excused = now < record.install_excuse || record.is_sleeper;
+            let is_able = process.health == Health::Well && !process.is_pilot && !is_excused;
             let lacks_code = program.has_profile && process.code != Some(Code::Shared(program.version));
             let has_room = engine.settings.max_processes == usize::MAX && !self.crowds.contains(&process.build);
             let is_due = is_open && is_able && lacks_code && has_room && engine.leaving.is_none();

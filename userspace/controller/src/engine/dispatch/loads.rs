@@ -15,7 +15,7 @@ impl Engine {
     /// with whether one of those is too young to be a member.
     pub fn measure(&mut self, parents: &FxHashMap<Pid, bool>) {
         let (mut events, mut loads) = (Vec::new(), BTreeMap::<&str, (Load, Duration)>::new());
-        self.load_periods = self.load_periods.wrapping_add(1);
+        (self.load_periods, self.is_at_rest) = (self.load_periods.wrapping_add(1), false);
         let rota = Rota::new(self.load_periods, self.members.len());
         for (&pid, member) in &mut self.members {
             if let Some(load) = member.quiet_load.filter(|_| !rota.has_turn(pid) && !parents.contains_key(&pid)) {
