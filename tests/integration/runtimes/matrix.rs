@@ -1,7 +1,7 @@
 //! C libraries by unwinders. Each program throws, cancels and takes backtraces, whose addresses are part of its results.
 
 use super::{build, glibc, musl, musl_with_llvm, with_llvm};
-use crate::support::{Build, Reopt, Target, Tuning, unpacked, wait_until};
+use crate::support::{Build, Reopt, Target, Tuning, is_emulated, unpacked, wait_until};
 
 fn cxx(flags: &str) -> Build {
     Build::new("hazards/unwinding.cpp").flags(flags)
@@ -23,7 +23,14 @@ fn unwinds(program: Build, [first, second]: [&str; 2]) {
     assert!(!said.stderr.contains("no calls") && !said.stderr.contains("bug in reopt"), "{}", said.stderr);
     target.send("resume");
 
-    let said = Tuning::Unhurried.keep(target.pid(), "").stderr;
+    let mut said = Tuning::Unhurried.keep(target.pid(), "").stderr;
+    // `--keep` counts only once, and under emulation even long bursts can miss that function.
+    for _ in (0..2).filter(|_| is_emulated()) {
+        let [first, .., last] = [(); 20].map(|()| target.ask_numbers("met")[0]);
+        if last == first {
+            said += &Tuning::Unhurried.keep(target.pid(), "").stderr;
+        }
+    }
     let met = target.ask_numbers("met")[0];
     wait_until(&format!("the kept code to be unwound, after:\n{said}"), || target.ask_numbers("met")[0] > met + 50);
     assert_eq!(target.ask(second), "parked");
