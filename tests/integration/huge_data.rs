@@ -17,8 +17,23 @@ fn of_parts(target: &mut Target, field: &str) -> Vec<u64> {
     target.ask_numbers("parts").into_iter().map(value).collect()
 }
 
+/// The kilobytes that `khugepaged` has moved, if the machine lets it take memory that has not asked for huge pages.
+fn moved_by_the_kernel() -> u64 {
+    let read = |name| std::fs::read_to_string(format!("/sys/kernel/mm/transparent_hugepage/{name}")).unwrap();
+    let pages: u64 = read("khugepaged/pages_collapsed").trim().parse().unwrap();
+    if read("enabled").contains("[always]") { pages * 2048 } else { 0 }
+}
+
+/// From the part `first` on, no more is on huge pages than the kernel has moved by itself since it had moved `before`.
+#[track_caller]
+fn assert_left_alone(target: &mut Target, first: usize, before: u64) {
+    let huge = of_parts(target, "AnonHugePages:");
+    assert!(huge[first..].iter().sum::<u64>() <= moved_by_the_kernel() - before, "{huge:?}");
+}
+
 #[test]
 fn only_hot_data_that_is_all_there_goes_onto_huge_pages() {
+    let before = moved_by_the_kernel();
     let mut target = Target::start(Build::new("data/heap.c").program());
     let resident = of_parts(&mut target, "Rss:");
     let mut reopt = Reopt::attach(target.pid(), PATIENT);
@@ -29,8 +44,9 @@ fn only_hot_data_that_is_all_there_goes_onto_huge_pages() {
     } else {
         assert!(note.ends_with("that takes Linux 6.1"), "{note}");
     }
-    assert_eq!(of_parts(&mut target, "AnonHugePages:")[1..], [0; 4]);
-    assert_eq!(of_parts(&mut target, "Rss:"), resident);
+    assert_left_alone(&mut target, 1, before);
+    let grown: u64 = of_parts(&mut target, "Rss:").iter().zip(resident).map(|(now, then)| now.abs_diff(then)).sum();
+    assert!(grown <= moved_by_the_kernel() - before, "{grown} kB");
     target.finish_unharmed(reopt);
 }
 
@@ -43,18 +59,20 @@ fn a_program_that_huge_pages_could_harm_is_left_alone() {
         ("", "ignores", "snapshots"),
         ("-DWARNS", "", "snapshots"),
     ] {
+        let before = moved_by_the_kernel();
         let mut target =
             Target::start_command(Command::new(Build::new("data/heap.c").flags(flags).program()).arg(habit));
         let mut reopt = Reopt::attach(target.pid(), PATIENT);
         let note = reopt.progress("huge pages");
         assert!(note.contains("is not moved") && note.contains(why), "{habit}{flags}: {note}");
-        assert_eq!(of_parts(&mut target, "AnonHugePages:"), [0; 5]);
+        assert_left_alone(&mut target, 0, before);
         reopt.interrupt();
     }
 }
 
 #[test]
 fn nothing_is_moved_where_the_machine_or_the_user_says_so() {
+    let before = moved_by_the_kernel();
     let (mut target, setting) =
         (Target::start(Build::new("data/heap.c").program()), tempfile::NamedTempFile::new().unwrap());
     std::fs::write(&setting, "always madvise [never]\n").unwrap();
@@ -70,5 +88,5 @@ fn nothing_is_moved_where_the_machine_or_the_user_says_so() {
     let flags = format!("{PATIENT} --disable-pass huge-data -d 4s");
     let said = Reopt::spawn(Tuning::Short.attach_command(target.pid(), &flags).args(STEADY_METRIC)).finish().success();
     assert!(said.stderr.contains("reopt: optimized") && !said.stderr.contains("huge pages"), "{}", said.stderr);
-    assert_eq!(of_parts(&mut target, "AnonHugePages:"), [0; 5]);
+    assert_left_alone(&mut target, 0, before);
 }
