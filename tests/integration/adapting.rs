@@ -161,7 +161,7 @@ fn at_the_memory_cap_what_is_installed_stays() {
 fn time_in_code_that_cannot_be_copied_starts_no_round() {
     let mut target = phases();
     let mut reopt = Reopt::settle(target.pid(), "");
-    target.ask("vdso");
+    target.ask("jit");
     // A second and a half of its time, which is several times what a change takes to be noticed.
     target.process().samples(3000);
     change(&mut target, &mut reopt, "phase 1");

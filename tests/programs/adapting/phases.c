@@ -2,18 +2,19 @@
  *
  *   phase N   run workload N from now on
  *   flip      reverse the branches
- *   vdso      spend the time in code that cannot be copied
+ *   jit       spend the time in code that cannot be copied
  *   jumps     how many jumps one step of the first workload takes, found by single-stepping it
  *
  * Every round checks its result against the one from before `ready`.
  */
 #include <signal.h>
-#include <time.h>
+#include <sys/mman.h>
 #include <ucontext.h>
 
 #include "../rounds.h"
 
-static int phase, flipped, in_vdso;
+static int phase, flipped;
+static void (*generated)(int);
 
 /* In assembly, so that no compiler improves it. Each step skips three arms, where a better layout takes no branch. */
 #define ARM(jump, operation) "test %1, %1\n" jump " 1f\n" operation "\n1:\n"
@@ -49,11 +50,19 @@ WORKLOAD(fourth, 400)
 static uint64_t (*const workloads[])(uint64_t) = {first, second, third, fourth};
 static uint64_t expected[4][2][SEEDS];
 
+/* A whole loop, since calls into the vDSO would leave much of the time in their callers, which can be copied. */
+static void *generate(void) {
+    static const unsigned char count_down[] = {0xff, 0xcf, 0x75, 0xfc, 0xc3};
+    void *page = mmap(0, sizeof count_down, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(page != MAP_FAILED);
+    memcpy(page, count_down, sizeof count_down);
+    CHECK(!mprotect(page, sizeof count_down, PROT_READ | PROT_EXEC));
+    return page;
+}
+
 static uint64_t one_round(uint64_t seed) {
-    struct timespec now;
-    if (in_vdso)
-        for (int i = 0; i < 20000; i++)
-            clock_gettime(CLOCK_MONOTONIC, &now);
+    if (generated)
+        generated(2000000);
     else
         CHECK(workloads[phase](seed) == expected[phase][flipped][seed]);
     return seed;
@@ -87,10 +96,10 @@ static void command(const char *line) {
         count_jumps();
         return;
     }
-    in_vdso = !strcmp(line, "vdso");
+    generated = strcmp(line, "jit") ? NULL : generate();
     if (!strcmp(line, "flip"))
         flipped = !flipped;
-    else if (!in_vdso)
+    else if (!generated)
         CHECK(sscanf(line, "phase %d", &phase) == 1 && phase >= 0 && phase < 4);
     answer("done");
 }
